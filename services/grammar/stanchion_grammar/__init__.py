@@ -1,0 +1,1 @@
+"""The grammar service: screens schemas and compiles them in child processes."""

@@ -1,0 +1,1 @@
+"""The scheduler: admits, queues and places sequences on workers."""

@@ -1,0 +1,1 @@
+"""The worker: batches sequences, keeps the KV cache and runs the model."""

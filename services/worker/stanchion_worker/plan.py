@@ -1,0 +1,61 @@
+"""One step's work, as plain data."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from stanchion_shared.sequences import Sampling, TokenLogprobs
+
+# [ceil(vocab_size / 32)]; bit `t % 32` of word `t // 32` allows token `t`.
+TokenMask = NDArray[np.int32]
+
+
+class Chunk(msgspec.Struct, frozen=True):
+    """Consecutive tokens of one sequence, which attend to all that precedes them."""
+
+    start: int  # the position of the first; everything before it is in the cache
+    num_tokens: int
+    block_table: list[int]  # covers at least `start + num_tokens` positions
+
+
+class BlockCopy(msgspec.Struct, frozen=True):
+    source: int
+    destination: int
+    num_tokens: int  # from the start of the block
+
+
+class StepPlan(msgspec.Struct, frozen=True):
+    token_ids: list[int]  # of all chunks, end to end
+    chunks: list[Chunk]
+    copies: list[BlockCopy]  # made first, in this order; a source may be overwritten afterwards
+    logit_rows: list[int]  # ascending indices into `token_ids`; may be empty
+
+
+@dataclass(slots=True)
+class Draw:
+    """Asks for one token from one row of logits."""
+
+    row: int  # an index into `StepPlan.logit_rows`
+    sampling: Sampling
+    choice: int = 0
+    position: int = 0  # how many tokens were generated before this one
+    mask: TokenMask | None = None
+    prompt_ids: Set[int] = frozenset()  # given only with a repetition penalty
+    output_counts: Mapping[int, int] = field(default_factory=dict)  # given only with penalties
+    given_token_id: int | None = None  # draw nothing, and report this token's logprobs
+
+
+@dataclass(slots=True)
+class Sample:
+    token_id: int
+    logprobs: TokenLogprobs | None = None
+
+
+@dataclass(slots=True)
+class DrawFailure:
+    """The row holds NaN or infinity, or the mask allows no token."""
+
+    reason: str

@@ -1,0 +1,64 @@
+"""The boundary between the step loop and whatever computes the model.
+
+A backend is a function `(RunnerOptions) -> Runner`. Other packages offer theirs under the entry
+point group `stanchion.backends`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
+
+Device = Literal["auto", "cpu", "cuda", "npu"]
+WeightType = Literal["auto", "bfloat16", "float16", "float32"]
+CacheType = Literal["auto", "float16", "float32"]
+Quantization = Literal["int8"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunnerOptions:
+    folder: Path  # holds config.json and the safetensors files
+    device: Device = "auto"
+    dtype: WeightType = "auto"  # "auto" keeps the checkpoint's
+    quantization: Quantization | None = None
+    kv_cache_dtype: CacheType = "auto"
+    kv_cache_bytes: int | None = None  # None: the backend sizes the pool from free memory
+    num_local_workers: int = 1  # how many share this machine's memory
+    gpu_memory_utilization: float = 0.9
+    block_size: int | None = None  # None: the backend's own
+    max_model_len: int | None = None  # None: the model's own
+    max_step_tokens: int = 512  # no plan holds more
+    num_threads: int = 1
+    enforce_eager: bool = False
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunnerTraits:
+    backend: str
+    arithmetic: str  # all but the weights that decides the results' bits: kernels, types, CPU
+    vocab_size: int
+    context_length: int
+    block_size: int
+    num_blocks: int
+    # Attending to this many tokens of context costs as much as one token's matrix products.
+    context_per_token: float
+
+
+class DeviceError(Exception):
+    """The device can no longer be trusted. The engine exits and is replaced."""
+
+
+class Runner(Protocol):
+    """Any exception but `DeviceError` fails only the step, and the runner must stay usable."""
+
+    @property
+    def traits(self) -> RunnerTraits: ...
+
+    def forward(self, plan: StepPlan) -> None:
+        """Makes the copies, writes the chunks to the cache and keeps the logits for `sample`."""
+
+    def sample(self, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
+        """Draws from the last step's logits, which it leaves as they are."""

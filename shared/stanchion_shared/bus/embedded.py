@@ -1,0 +1,35 @@
+"""The bus of `stanchion serve` without NATS: the services share one event loop."""
+
+import asyncio
+from collections.abc import Callable
+
+from stanchion_shared.bus.base import Bus, Receiver
+
+
+class EmbeddedBus(Bus):
+    def __init__(self) -> None:
+        super().__init__()
+        self._receivers: dict[str, list[Receiver]] = {}
+
+    @property
+    def is_connected(self) -> bool:
+        return True
+
+    def _send(self, subject: str, payload: bytes) -> None:
+        # Deferred, as over a network, so that a handler never runs inside its publisher.
+        for receiver in self._receivers.get(subject, ()):
+            asyncio.get_running_loop().call_soon(self._hand_over, subject, receiver, payload)
+
+    def _hand_over(self, subject: str, receiver: Receiver, payload: bytes) -> None:
+        if receiver in self._receivers.get(subject, ()):
+            receiver(payload)
+
+    def _listen(self, subject: str, receiver: Receiver) -> Callable[[], None]:
+        receivers = self._receivers.setdefault(subject, [])
+        receivers.append(receiver)
+        return lambda: receivers.remove(receiver)
+
+    async def close(self) -> None:
+        await asyncio.sleep(0)
+        for receivers in self._receivers.values():
+            receivers.clear()

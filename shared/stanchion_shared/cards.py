@@ -1,0 +1,46 @@
+"""What a worker tells the other services about its model."""
+
+import hashlib
+
+import msgspec
+
+
+class ModelAssets(msgspec.Struct, frozen=True):
+    """All that is needed to turn text into a model's tokens and back."""
+
+    tokenizer_json: str
+    vocab_size: int  # the width of the logits, which may exceed the tokenizer's
+    eos_token_ids: tuple[int, ...]
+    chat_templates: dict[str, str] = {}  # by name: "default", and "tool_use" for a few models
+    special_tokens: dict[str, str] = {}  # the template's variables, such as "bos_token"
+
+    def digest(self) -> str:
+        encoded = msgspec.msgpack.encode(self, order="deterministic")
+        return hashlib.sha256(encoded).hexdigest()[:32]
+
+
+class Card(msgspec.Struct, frozen=True, kw_only=True):
+    """One loaded model on one worker. A restarted engine has a new `boot_id`."""
+
+    model: str  # the served name
+    boot_id: str
+    context_length: int
+    block_size: int
+    num_blocks: int
+    max_num_sequences: int
+    generation_defaults: dict[str, float] = {}  # keyed by the API's names, such as "top_p"
+    features: frozenset[str] = frozenset()
+    xgrammar_version: str
+    assets_id: str  # `ModelAssets.digest()`
+    weights_id: str  # a sequence resumes only on equal weights and assets
+    fingerprint: str  # equal fingerprints give equal arithmetic
+    backend: str
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.block_size * self.num_blocks
+
+    @property
+    def max_sequence_tokens(self) -> int:
+        """The most tokens, prompt and output together, that a sequence can reach here."""
+        return min(self.context_length, self.pool_tokens)

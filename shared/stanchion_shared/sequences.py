@@ -1,0 +1,59 @@
+"""What a sequence asks for and what it yields."""
+
+from typing import Literal
+
+import msgspec
+
+FinishReason = Literal["stop", "length"]
+GrammarKind = Literal["json_schema", "json_object", "regex", "choice", "ebnf", "structural_tag"]
+
+
+class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a token is drawn from a row of logits. The defaults change nothing."""
+
+    seed: int = 0  # a signed 64-bit integer
+    temperature: float = 1.0  # 0 takes the likeliest token
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    num_top_logprobs: int | None = None  # None: no logprobs; 0: the chosen token's alone
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+class GrammarSpec(msgspec.Struct, frozen=True):
+    """A constraint as the client gave it.
+
+    `source` is the text of a regex or EBNF grammar, JSON for a schema, a list of choices or one
+    of xgrammar's structural tags, and empty for `json_object`.
+    """
+
+    kind: GrammarKind
+    source: str = ""
+
+
+class SequenceSpec(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One choice of one prompt. Every attempt at it carries the same spec."""
+
+    prompt_ids: list[int]
+    max_tokens: int  # 0 computes the prompt and stops
+    sampling: Sampling = Sampling()
+    choice: int = 0  # with the seed and the position, this decides each random draw
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()  # all of them, the model's own included
+    grammar: GrammarSpec | None = None
+    num_prompt_logprobs: int | None = None  # as `Sampling.num_top_logprobs`, for the prompt
+    cache_salt: str = ""  # sequences share cached prefixes only if their salts are equal
+
+
+class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):
+    """The model's own distribution at one position, before any penalty, bias or mask."""
+
+    logprob: float
+    top: list[tuple[int, float]]  # (token id, logprob), likeliest first

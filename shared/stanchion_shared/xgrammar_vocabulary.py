@@ -1,0 +1,28 @@
+"""xgrammar's view of a vocabulary, which the compiler and the worker must build alike.
+
+This module loads torch. Only engine and compiler processes import it.
+"""
+
+import xgrammar
+import zstandard
+
+from stanchion_shared.cards import ModelAssets
+from stanchion_shared.vocabulary import read_vocabulary
+
+
+def tokenizer_info(assets: ModelAssets) -> xgrammar.TokenizerInfo:
+    # xgrammar never allows a blank token, except for the stop tokens once a grammar is complete.
+    return xgrammar.TokenizerInfo(
+        read_vocabulary(assets).token_bytes,
+        xgrammar.VocabType.RAW,
+        vocab_size=assets.vocab_size,
+        stop_token_ids=list(assets.eos_token_ids),
+    )
+
+
+def pack_grammar(grammar: xgrammar.CompiledGrammar) -> bytes:
+    return zstandard.compress(grammar.serialize_json().encode(), 1)
+
+
+def unpack_grammar(blob: bytes, info: xgrammar.TokenizerInfo) -> xgrammar.CompiledGrammar:
+    return xgrammar.CompiledGrammar.deserialize_json(zstandard.decompress(blob).decode(), info)
