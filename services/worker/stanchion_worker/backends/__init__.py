@@ -1,0 +1,1 @@
+"""What computes a model. Importing this package loads nothing heavy."""

@@ -1,0 +1,60 @@
+"""Whether the weights fit, and how many KV blocks the pool gets."""
+
+import torch
+
+from stanchion_shared import machine
+from stanchion_shared.errors import StartupError
+from stanchion_worker.runner import RunnerOptions
+
+_CPU_POOL_SHARE = 0.25
+_ACCELERATOR_WORKSPACE_BYTES = 2**30  # left to activations and logits
+
+
+def check_weights_fit(num_bytes: int, device: torch.device, options: RunnerOptions) -> None:
+    free = _free_bytes(device, options)
+    if num_bytes > free:
+        raise StartupError(
+            f"the weights need {_size(num_bytes)} but {_size(free)} of {device.type} memory is "
+            "free; free some, or use a smaller model"
+            + (
+                " or --quantization int8"
+                if device.type == "cpu" and not options.quantization
+                else ""
+            )
+        )
+
+
+def count_blocks(block_bytes: int, device: torch.device, options: RunnerOptions) -> int:
+    """Call this once the weights are loaded."""
+    free = _free_bytes(device, options)
+    if options.kv_cache_bytes is not None:
+        pool_bytes = options.kv_cache_bytes
+    elif device.type == "cpu":
+        pool_bytes = int(free * _CPU_POOL_SHARE / options.num_local_workers)
+    else:
+        pool_bytes = max(free - _ACCELERATOR_WORKSPACE_BYTES, 0)
+    if pool_bytes > free:
+        raise StartupError(
+            f"--kv-cache-memory is {_size(pool_bytes)} but {_size(free)} is free beside the "
+            "weights; give less"
+        )
+    if pool_bytes < block_bytes:
+        raise StartupError(
+            f"the KV pool of {_size(pool_bytes)} is smaller than one block of "
+            f"{_size(block_bytes)}; free some memory or raise --kv-cache-memory"
+        )
+    return pool_bytes // block_bytes
+
+
+def _free_bytes(device: torch.device, options: RunnerOptions) -> int:
+    if device.type == "cpu":
+        return machine.available_memory_bytes()
+    free, total = torch.get_device_module(device).mem_get_info(device)
+    return max(int(free - total * (1 - options.gpu_memory_utilization)), 0)
+
+
+def _size(num_bytes: int) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if num_bytes >= scale:
+            return f"{num_bytes / scale:.1f} {unit}"
+    return f"{num_bytes} bytes"

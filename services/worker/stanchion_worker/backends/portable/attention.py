@@ -1,0 +1,81 @@
+"""Paged attention in plain torch: gather each sequence's context, then attend."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stanchion_worker.backends.base import Geometry
+from stanchion_worker.models.rope import rope_table
+from stanchion_worker.plan import StepPlan
+
+
+@dataclass(frozen=True)
+class _Context:
+    rows: slice  # of the step
+    slots: Tensor  # of positions 0 to the chunk's end; unwritten slots are never read
+    visible: Tensor  # [rows, slots]
+
+
+class PagedAttention:
+    def __init__(self, geometry: Geometry, num_blocks: int, device: torch.device) -> None:
+        self._spec = spec = geometry.attention
+        self._block_size = geometry.block_size
+        self._device = device
+        # Slots come first, so that a pool that is little used touches few pages.
+        self._cache = torch.empty(
+            (num_blocks * self._block_size, spec.num_layers, 2 * spec.num_kv_heads, spec.head_size),
+            dtype=geometry.cache_dtype,
+            device=device,
+        )
+
+    def begin(self, plan: StepPlan) -> None:
+        """Makes the plan's copies, and works out what all layers share."""
+        size = self._block_size
+        for copy in plan.copies:
+            source = self._cache.narrow(0, copy.source * size, copy.num_tokens)
+            self._cache.narrow(0, copy.destination * size, copy.num_tokens).copy_(source)
+        self._contexts: list[_Context] = []
+        new_positions, new_slots, row = [], [], 0
+        for chunk in plan.chunks:
+            positions = torch.arange(chunk.start + chunk.num_tokens, device=self._device)
+            blocks = torch.tensor(chunk.block_table, device=self._device)
+            slots = blocks[positions // size] * size + positions % size
+            visible = positions <= positions[chunk.start :, None]
+            self._contexts.append(_Context(slice(row, row + chunk.num_tokens), slots, visible))
+            new_positions.append(positions[chunk.start :])
+            new_slots.append(slots[chunk.start :])
+            row += chunk.num_tokens
+        if plan.chunks:
+            self._new_slots = torch.cat(new_slots)
+            table = rope_table(self._spec.rope_frequencies, torch.cat(new_positions))
+            self._cos, self._sin = table[:, None].chunk(2, dim=-1)
+
+    def __call__(self, layer: int, qkv: Tensor) -> Tensor:
+        spec, cache = self._spec, self._cache[:, layer]
+        queries, keys, values = qkv.view(len(qkv), -1, spec.head_size).split_with_sizes(
+            [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1
+        )
+        queries = self._rotated(queries)
+        limit = torch.finfo(cache.dtype).max
+        entries = torch.cat([self._rotated(keys), values], dim=1).float().clamp(-limit, limit)
+        cache[self._new_slots] = entries.to(cache.dtype)
+        outputs = []
+        for context in self._contexts:
+            # [1, heads, tokens, head_size]
+            keys, values = cache[context.slots].to(qkv.dtype).transpose(0, 1)[None].chunk(2, dim=1)
+            attended = functional.scaled_dot_product_attention(
+                queries[context.rows].transpose(0, 1)[None],
+                keys,
+                values,
+                attn_mask=context.visible,
+                enable_gqa=True,
+            )
+            outputs.append(attended[0].transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def _rotated(self, heads: Tensor) -> Tensor:
+        low, high = heads.chunk(2, dim=-1)
+        halves = [low * self._cos - high * self._sin, high * self._cos + low * self._sin]
+        return torch.cat(halves, dim=-1).to(heads.dtype)

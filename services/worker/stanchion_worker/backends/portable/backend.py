@@ -1,0 +1,93 @@
+"""Every operation in plain torch, run eagerly."""
+
+import platform
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stanchion_worker.backends.base import Geometry
+from stanchion_worker.backends.portable.attention import PagedAttention
+from stanchion_worker.backends.portable.sampler import sample_row
+from stanchion_worker.models.operations import Linear, Projection, joined_bias
+from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
+
+
+class PortableBackend:
+    name = "portable"
+
+    def __init__(self, geometry: Geometry, device: torch.device) -> None:
+        self.device = device
+        self._geometry = geometry
+        # On a CPU torch's 16-bit products are coarse, and mostly slower too.
+        self._dtype = torch.float32 if device.type == "cpu" else geometry.weight_dtype
+        self.bytes_per_weight = self._dtype.itemsize
+        self.arithmetic = f"torch {torch.__version__} on {device.type} ({platform.machine()})"
+
+    def embedding(self, table: Tensor) -> Callable[[], Tensor]:
+        return self.tied_embedding(table)[0]
+
+    def tied_embedding(self, table: Tensor) -> tuple[Callable[[], Tensor], Linear[Tensor]]:
+        held = self._held(table)
+        return lambda: held[self._token_ids], _Linear(held, None)
+
+    def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
+        held = weight.to(self.device)
+        return lambda x: functional.rms_norm(x.float(), held.shape, held, epsilon).to(x.dtype)
+
+    def linear(self, *parts: Projection) -> Linear[Tensor]:
+        bias = joined_bias(parts)
+        weight = self._held(torch.cat([part.weight for part in parts]))
+        return _Linear(weight, None if bias is None else self._held(bias))
+
+    def swiglu(self, gate: Projection, up: Projection) -> Callable[[Tensor], Tensor]:
+        project = self.linear(gate, up)
+
+        def apply(x: Tensor) -> Tensor:
+            gates, values = project(x).chunk(2, dim=1)
+            return functional.silu(gates) * values
+
+        return apply
+
+    def attention(self, layer: int) -> Callable[[Tensor], Tensor]:
+        return lambda qkv: self._attention(layer, qkv)
+
+    def logit_rows(self, x: Tensor) -> Tensor:
+        return x[self._logit_rows]
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self._attention = PagedAttention(self._geometry, num_blocks, self.device)
+
+    def begin(self, plan: StepPlan) -> None:
+        """Points the operations at a step."""
+        self._token_ids = torch.tensor(plan.token_ids, dtype=torch.long, device=self.device)
+        self._logit_rows = torch.tensor(plan.logit_rows, dtype=torch.long, device=self.device)
+        self._attention.begin(plan)
+
+    def prepare(self, model: Callable[[], Tensor], num_blocks: int) -> Callable[[StepPlan], Tensor]:
+        self.allocate_cache(num_blocks)
+
+        @torch.inference_mode()
+        def run(plan: StepPlan) -> Tensor:
+            self.begin(plan)
+            return model().float().cpu() if plan.chunks else torch.empty(0, 0)
+
+        return run
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
+        return [sample_row(logits[draw.row].numpy(), draw) for draw in draws]
+
+    def _held(self, weight: Tensor) -> Tensor:
+        # A copy, or the weight would change with the file that it was mapped from.
+        return weight.to(self.device, self._dtype, copy=True)
+
+
+class _Linear:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight = weight
+        self._bias = bias
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        product = functional.linear(x, self._weight, self._bias)
+        return product if residual is None else product.add_(residual)

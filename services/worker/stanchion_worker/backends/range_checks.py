@@ -1,0 +1,51 @@
+"""Checks on the host of every index that a backend is about to follow."""
+
+from collections.abc import Collection
+from itertools import pairwise
+
+from stanchion_worker.plan import Draw, StepPlan
+from stanchion_worker.runner import RunnerTraits
+
+
+def check_plan(plan: StepPlan, traits: RunnerTraits, max_step_tokens: int) -> None:
+    num_tokens = len(plan.token_ids)
+    if num_tokens > max_step_tokens:
+        raise ValueError(f"a step holds at most {max_step_tokens} tokens, got {num_tokens}")
+    if (in_chunks := sum(chunk.num_tokens for chunk in plan.chunks)) != num_tokens:
+        raise ValueError(f"the chunks hold {in_chunks} tokens but the plan has {num_tokens}")
+    _check_range("token id", plan.token_ids, traits.vocab_size)
+    _check_range("logit row", plan.logit_rows, num_tokens)
+    if any(first >= second for first, second in pairwise(plan.logit_rows)):
+        raise ValueError(f"logit rows must ascend, got {plan.logit_rows}")
+    for chunk in plan.chunks:
+        end = chunk.start + chunk.num_tokens
+        if not 0 <= chunk.start < end <= traits.context_length:
+            raise ValueError(
+                f"positions must be in [0, {traits.context_length}), got [{chunk.start}, {end})"
+            )
+        if len(chunk.block_table) * traits.block_size < end:
+            raise ValueError(
+                f"{len(chunk.block_table)} blocks of {traits.block_size} cannot hold {end} tokens"
+            )
+        _check_range("block", chunk.block_table, traits.num_blocks)
+    for copy in plan.copies:
+        _check_range("block", (copy.source, copy.destination), traits.num_blocks)
+        _check_range("length of a copy", (copy.num_tokens,), traits.block_size + 1)
+
+
+def check_draw(draw: Draw, num_rows: int, vocab_size: int) -> None:
+    _check_range("row", (draw.row,), num_rows)
+    _check_range("biased token id", draw.sampling.logit_bias, vocab_size)
+    _check_range("prompt token id", draw.prompt_ids, vocab_size)
+    _check_range("output token id", draw.output_counts, vocab_size)
+    if draw.given_token_id is not None:
+        _check_range("given token id", (draw.given_token_id,), vocab_size)
+    num_words = -(-vocab_size // 32)
+    if draw.mask is not None and draw.mask.shape != (num_words,):
+        raise ValueError(f"a mask must have shape ({num_words},), got {draw.mask.shape}")
+
+
+def _check_range(what: str, values: Collection[int], limit: int) -> None:
+    if values and not (min(values) >= 0 and max(values) < limit):
+        stray = next(value for value in values if not 0 <= value < limit)
+        raise ValueError(f"{what} must be in [0, {limit}), got {stray}")

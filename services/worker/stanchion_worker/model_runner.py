@@ -1,0 +1,77 @@
+"""Joins a model, its checkpoint and a backend into a `Runner`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from stanchion_shared.errors import StartupError
+from stanchion_worker.backends.base import Backend, Geometry
+from stanchion_worker.backends.memory_budget import check_weights_fit, count_blocks
+from stanchion_worker.backends.range_checks import check_draw, check_plan
+from stanchion_worker.models.checkpoint import Checkpoint
+from stanchion_worker.models.config import context_length, read_config
+from stanchion_worker.models.llama import Llama
+from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
+from stanchion_worker.runner import RunnerOptions, RunnerTraits
+
+_BLOCK_SIZE_UNIT = 16
+_NO_LOGITS = torch.empty(0, 0)
+
+
+class ModelRunner:
+    def __init__(
+        self, options: RunnerOptions, make_backend: Callable[[Geometry], Backend[Any]]
+    ) -> None:
+        config = read_config(options.folder)
+        checkpoint = Checkpoint(options.folder, options.dtype)
+        geometry = Geometry(
+            attention=config.attention_spec(),
+            weight_dtype=checkpoint.dtype,
+            cache_dtype=torch.float32 if options.kv_cache_dtype == "float32" else torch.float16,
+            block_size=_block_size(options),
+            context_length=context_length(config, options.max_model_len),
+            max_step_tokens=options.max_step_tokens,
+        )
+        self._backend = backend = make_backend(geometry)
+        check_weights_fit(config.num_weights * backend.bytes_per_weight, backend.device, options)
+        model = Llama(config, checkpoint, backend)
+        num_blocks = count_blocks(geometry.block_bytes, backend.device, options)
+        self._run = backend.prepare(model, num_blocks)
+        self._max_step_tokens = options.max_step_tokens
+        self._logits = _NO_LOGITS
+
+        types = f"weights {geometry.weight_dtype}, KV {geometry.cache_dtype}".replace("torch.", "")
+        products_per_key = 2 * config.num_hidden_layers * config.num_attention_heads
+        self.traits = RunnerTraits(
+            backend=backend.name,
+            arithmetic=f"{backend.arithmetic}, {types}",
+            vocab_size=config.vocab_size,
+            context_length=geometry.context_length,
+            block_size=geometry.block_size,
+            num_blocks=num_blocks,
+            context_per_token=config.num_layer_weights / (products_per_key * config.head_size),
+        )
+
+    def forward(self, plan: StepPlan) -> None:
+        self._logits = _NO_LOGITS  # a step that fails must not leave the last one's behind
+        check_plan(plan, self.traits, self._max_step_tokens)
+        self._logits = self._run(plan)
+
+    def sample(self, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
+        num_rows = self._logits.shape[0]
+        for draw in draws:
+            check_draw(draw, num_rows, self.traits.vocab_size)
+        return self._backend.sample(self._logits, draws) if draws else []
+
+    @property
+    def logits(self) -> torch.Tensor:
+        """[logit rows, vocab_size] of the last step; the next may overwrite them."""
+        return self._logits
+
+
+def _block_size(options: RunnerOptions) -> int:
+    size = _BLOCK_SIZE_UNIT if options.block_size is None else options.block_size
+    if size <= 0 or size % _BLOCK_SIZE_UNIT:
+        raise StartupError(f"--block-size must be a multiple of {_BLOCK_SIZE_UNIT}, got {size}")
+    return size

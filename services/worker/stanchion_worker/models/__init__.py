@@ -1,0 +1,1 @@
+"""Architectures, written once against the operations that every backend supplies."""
