@@ -1,0 +1,16 @@
+"""What the service asks of its child processes, besides the bus's own `CheckAnswer`."""
+
+import msgspec
+
+from stanchion_shared.cards import ModelAssets
+from stanchion_shared.sequences import GrammarSpec
+
+
+class LoadVocabulary(msgspec.Struct, frozen=True, tag=True):
+    assets_id: str
+    assets: ModelAssets
+
+
+class Compile(msgspec.Struct, frozen=True, tag=True):
+    assets_id: str
+    spec: GrammarSpec

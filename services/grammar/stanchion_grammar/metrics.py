@@ -1,0 +1,32 @@
+"""The grammar service's Prometheus metrics."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+
+class GrammarMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self.compile_seconds = Histogram(
+            "stanchion_grammar_compile_seconds",
+            "Wall time from a cache miss to its verdict",
+            ["kind"],
+            buckets=(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60),
+            registry=registry,
+        )
+        self.compiling = Gauge(
+            "stanchion_grammar_compiling", "Compiles running or queued", registry=registry
+        )
+        self.cache_hits = Counter(
+            "stanchion_grammar_cache_hits",
+            "Questions answered without compiling",
+            ["cache"],
+            registry=registry,
+        )
+        self.refusals = Counter(
+            "stanchion_grammar_refusals",
+            "Grammars turned down, by error code",
+            ["code"],
+            registry=registry,
+        )
+        self.checks = Counter(
+            "stanchion_grammar_checks", "Finished answers validated", ["result"], registry=registry
+        )

@@ -1,0 +1,34 @@
+"""What passes between the service and its children.
+
+A command to a fork server is one byte with a socket attached. That socket then carries frames:
+the id of the process that serves it, and after that a job and its reply, in turn.
+"""
+
+import struct
+
+import msgspec
+
+from stanchion_shared.messages import AnswerChecked, CompiledGrammar, Refused
+
+FORK = b"f"  # serve the socket in a new process
+PREPARE = b"p"  # serve it in the fork server itself, so that later forks inherit the result
+
+LENGTH = struct.Struct("!Q")
+
+
+class Prepared(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Bug(msgspec.Struct, frozen=True, tag=True):
+    """An unexpected exception, without its message, which might quote a client's input."""
+
+    trace: str
+
+
+Reply = CompiledGrammar | AnswerChecked | Refused | Prepared | Bug
+
+
+def frame(value: object) -> bytes:
+    payload = msgspec.msgpack.encode(value)
+    return LENGTH.pack(len(payload)) + payload

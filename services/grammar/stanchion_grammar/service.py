@@ -1,0 +1,259 @@
+"""Answers `CompileGrammar` and `CheckAnswer`, and leaves the work itself to child processes."""
+
+import asyncio
+import contextlib
+import hashlib
+import importlib.metadata
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from stanchion_grammar.jobs import Compile, LoadVocabulary
+from stanchion_grammar.metrics import GrammarMetrics
+from stanchion_grammar.processes.children import Child, ChildLostError, ForkServer
+from stanchion_grammar.processes.pool import Limits, OverLimitError, Pool
+from stanchion_grammar.processes.wire import Bug, Reply
+from stanchion_grammar.settings import GrammarSettings
+from stanchion_shared import __version__
+from stanchion_shared.bus import Bus, Envelope
+from stanchion_shared.byte_cache import ByteCache
+from stanchion_shared.errors import Problem, RequestError, bad_request, unavailable
+from stanchion_shared.messages import (
+    AnswerChecked,
+    CheckAnswer,
+    CompiledGrammar,
+    CompileGrammar,
+    Heartbeat,
+    Message,
+    Refused,
+)
+from stanchion_shared.questions import fetch_assets, grammar_key
+from stanchion_shared.sequences import GrammarSpec
+from stanchion_shared.service import Service
+from stanchion_shared.store import Store, StoreError
+
+log = logging.getLogger(__name__)
+
+_WARM_UP_DELAY_S = 0.5
+_ASSETS_TIMEOUT_S = 30
+_STORE_TIMEOUT_S = 0.05
+_STORE_TTL_S = 24 * 3600
+_MAX_QUESTIONS = 4096  # in hand at once, not counting repeats
+_ENTRY_BYTES = 512  # what a cache entry weighs besides its blob or message
+
+# A job's limit is in CPU time. In wall time, queueing included, it gets this much more.
+_WALL_FACTOR = 5
+_WALL_ALLOWANCE_S = 60
+
+
+class GrammarService(Service):
+    role = "grammar"
+    watches = ("worker",)
+
+    def __init__(self, bus: Bus, store: Store, settings: GrammarSettings) -> None:
+        super().__init__(bus)
+        self._store = store
+        self._settings = settings
+        self._metrics = GrammarMetrics(self.registry)
+        self._xgrammar_version = importlib.metadata.version("xgrammar")
+        self._verdicts: ByteCache[Message] = ByteCache(settings.grammar_cache_memory)
+        self._in_hand: dict[str, asyncio.Task[Message]] = {}
+        self._warmed_assets: set[str] = set()
+
+        memory, num_slow = settings.grammar_memory, settings.grammar_compilers
+        self._compiler = ForkServer("stanchion_grammar.compiler")
+        self._compiles = Pool(Limits(settings.grammar_timeout, memory, num_slow), num_spares=0)
+        self._checker = ForkServer("stanchion_grammar.checker")
+        self._checks = Pool(Limits(settings.grammar_check_timeout, memory, num_slow), num_spares=2)
+
+    async def start(self) -> None:
+        await super().start()
+        self.enter("ready")
+
+    async def drain(self) -> None:
+        await super().drain()
+        while self._in_hand:
+            await asyncio.wait(self._in_hand.values())
+
+    async def stop(self) -> None:
+        await super().stop()
+        self._checks.dismiss_spares()
+        await asyncio.gather(self._compiler.stop(), self._checker.stop())
+
+    def on_peer_change(self, before: Heartbeat | None, after: Heartbeat | None) -> None:
+        if after and after.card and after.card.assets_id not in self._warmed_assets:
+            self._warmed_assets.add(after.card.assets_id)
+            self.spawn(self._warm_up(after.card.assets_id))
+
+    def receive(self, envelope: Envelope) -> None:
+        match envelope.message:
+            case CompileGrammar() as question:
+                self._on_compile(envelope, question)
+            case CheckAnswer() as question:
+                key = hashlib.sha256(msgspec.msgpack.encode(question)).hexdigest()
+                self._once(key, partial(self._check, question), partial(self.bus.answer, envelope))
+
+    def _on_compile(self, envelope: Envelope, question: CompileGrammar) -> None:
+        def answer(verdict: Message) -> None:
+            if isinstance(verdict, Refused):
+                self._metrics.refusals.labels(verdict.problem.code).inc()
+            elif not question.wants_blob:
+                verdict = CompiledGrammar()
+            self.bus.answer(envelope, verdict)
+
+        if question.xgrammar_version != self._xgrammar_version:
+            error = unavailable(
+                f"The worker has xgrammar {question.xgrammar_version} and the grammar service has "
+                f"{self._xgrammar_version}. Run the same release of Stanchion on both.",
+                code="xgrammar_version_mismatch",
+            )
+            answer(Refused(error.problem))
+            return
+        key = grammar_key(question.spec, question.assets_id, question.xgrammar_version)
+        if (verdict := self._verdicts.get(key)) is not None:
+            self._metrics.cache_hits.labels("memory").inc()
+            answer(verdict)
+        else:
+            self._once(key, partial(self._decide, key, question), answer)
+
+    def _once(
+        self,
+        key: str,
+        work: Callable[[], Coroutine[Any, Any, Message]],
+        answer: Callable[[Message], None],
+    ) -> None:
+        """Starts `work` unless the same question is in hand, and answers when it is done."""
+        if key not in self._in_hand:
+            if len(self._in_hand) >= _MAX_QUESTIONS:
+                answer(Refused(_too_busy().problem))
+                return
+            self._in_hand[key] = self.spawn(work())
+            self._in_hand[key].add_done_callback(lambda _: self._in_hand.pop(key))
+        self._in_hand[key].add_done_callback(
+            lambda task: None if task.cancelled() else answer(task.result())
+        )
+
+    # Compiling.
+
+    async def _decide(self, key: str, question: CompileGrammar) -> Message:
+        # Another release may translate the same schema differently.
+        store_key = hashlib.sha256(f"grammar {__version__} {key}".encode()).hexdigest()
+        verdict: Message
+        if blob := await self._fetch_stored(store_key):
+            self._metrics.cache_hits.labels("store").inc()
+            verdict = CompiledGrammar(blob)
+        else:
+            verdict = await self._compile(Compile(question.assets_id, question.spec))
+            if isinstance(verdict, CompiledGrammar):
+                self.spawn(self._put_stored(store_key, verdict.blob))
+        match verdict:
+            case CompiledGrammar(blob=blob):
+                self._verdicts.put(key, verdict, _ENTRY_BYTES + len(blob))
+            case Refused(problem=Problem(status=400, message=message)):
+                self._verdicts.put(key, verdict, _ENTRY_BYTES + len(message))
+        return verdict
+
+    async def _compile(self, job: Compile) -> Message:
+        started_at = time.monotonic()
+        fork = partial(self._fork_compiler, job.assets_id)
+        try:
+            with self._metrics.compiling.track_inprogress():
+                return await _reply_or_refusal(
+                    self._compiles.run(job, fork), self._settings.grammar_timeout
+                )
+        except OverLimitError as error:
+            limit = {
+                "time": f"{self._settings.grammar_timeout:g} s of CPU time (--grammar-timeout)",
+                "memory": f"{self._settings.grammar_memory.human_readable()} (--grammar-memory)",
+            }[error.resource]
+            message = (
+                f"Compiling the grammar takes more than {limit}. "
+                "Simplify it: long patterns and large length limits cost the most."
+            )
+            return Refused(bad_request(message, code="grammar_too_complex").problem)
+        finally:
+            self._metrics.compile_seconds.labels(job.spec.kind).observe(
+                time.monotonic() - started_at
+            )
+
+    async def _fork_compiler(self, assets_id: str) -> Child:
+        await self._compiler.prepare(assets_id, partial(self._fetch_vocabulary, assets_id))
+        return await self._compiler.fork(needs=assets_id)
+
+    async def _fetch_vocabulary(self, assets_id: str) -> LoadVocabulary:
+        try:
+            async with asyncio.timeout(_ASSETS_TIMEOUT_S):
+                return LoadVocabulary(assets_id, await fetch_assets(self, assets_id))
+        except TimeoutError:
+            message = "No worker sent the model's tokenizer to the grammar service."
+            raise unavailable(message, code="grammar_unavailable") from None
+
+    async def _fetch_stored(self, key: str) -> bytes | None:
+        # Left to finish if late: cancelling a Redis call in mid-flight costs its connection.
+        fetch = self.spawn(self._get_stored(key))
+        await asyncio.wait([fetch], timeout=_STORE_TIMEOUT_S)
+        return fetch.result() if fetch.done() else None
+
+    async def _get_stored(self, key: str) -> bytes | None:
+        with contextlib.suppress(StoreError):
+            return await self._store.get(key)
+        return None
+
+    async def _put_stored(self, key: str, blob: bytes) -> None:
+        with contextlib.suppress(StoreError):
+            await self._store.put(key, blob, _STORE_TTL_S)
+
+    # Checking.
+
+    async def _check(self, question: CheckAnswer) -> Message:
+        try:
+            reply = await _reply_or_refusal(
+                self._checks.run(question, self._checker.fork), self._settings.grammar_check_timeout
+            )
+        except OverLimitError as error:
+            reply = AnswerChecked(f"validating it took too much {error.resource}")
+        if isinstance(reply, AnswerChecked):
+            self._metrics.checks.labels("invalid" if reply.violation else "valid").inc()
+        return reply
+
+    async def _warm_up(self, assets_id: str) -> None:
+        """Spares the first schema the seconds that xgrammar takes to load."""
+        await asyncio.sleep(_WARM_UP_DELAY_S)
+        # A request that meets the same trouble will report it.
+        with contextlib.suppress(ChildLostError, RequestError):
+            await self._compiler.prepare(assets_id, partial(self._fetch_vocabulary, assets_id))
+            await self._checks.run(
+                CheckAnswer(GrammarSpec("json_object"), "{}"), self._checker.fork
+            )
+
+
+async def _reply_or_refusal(run: Awaitable[Reply], cpu_limit_s: float) -> Message:
+    """Turns every failure that is not the job's own fault into a 5xx."""
+    try:
+        async with asyncio.timeout(_WALL_ALLOWANCE_S + _WALL_FACTOR * cpu_limit_s):
+            reply = await run
+    except OverLimitError:
+        raise
+    except TimeoutError:
+        return Refused(_too_busy().problem)
+    except RequestError as error:
+        return Refused(error.problem)
+    except ChildLostError:
+        message = "The grammar service's child process died on every try at this request."
+        log.warning(message)
+        return Refused(unavailable(message, code="grammar_unavailable").problem)
+    except Exception:
+        log.exception("The grammar service could not run a job")
+    else:
+        if isinstance(reply, CompiledGrammar | AnswerChecked | Refused):
+            return reply
+        log.error("A grammar job failed:\n%s", reply.trace if isinstance(reply, Bug) else reply)
+    return Refused(Problem(500, "internal_error", "The grammar service failed; its log says why."))
+
+
+def _too_busy() -> RequestError:
+    return unavailable("The grammar service is too busy. Try again.", code="grammar_unavailable")
