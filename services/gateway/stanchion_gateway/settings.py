@@ -1,0 +1,74 @@
+"""The gateway's flags."""
+
+import json
+from typing import Annotated, Literal
+
+from pydantic import Field, SecretStr, field_validator
+from pydantic_settings import NoDecode
+
+from stanchion_shared.settings import ServiceSettings
+
+ToolCallParser = Literal[
+    "auto", "generic", "hermes", "llama3_json", "mistral", "deepseek_v3", "deepseek_v31"
+]
+ReasoningParser = Literal["auto", "none", "deepseek_r1", "deepseek_v3", "qwen3"]
+
+
+class GatewaySettings(ServiceSettings):
+    port: int = Field(8000, ge=0, le=65535, description="port to listen on")
+    queue_timeout: float = Field(120, ge=0, description="seconds a request may wait for a worker")
+
+    api_key: Annotated[list[SecretStr], NoDecode] = Field(
+        [], description="keys that clients must present, comma-separated; none leaves the API open"
+    )
+    share_prefix_cache: bool = Field(
+        False, description="let different API keys reuse each other's cached prefixes"
+    )
+    allowed_origins: Annotated[list[str], NoDecode] = Field(
+        [], description="origins whose web pages may call the API (CORS); * allows all"
+    )
+    allowed_methods: Annotated[list[str], NoDecode] = Field(
+        ["*"], description="HTTP methods that those pages may use"
+    )
+    allowed_headers: Annotated[list[str], NoDecode] = Field(
+        ["*"], description="headers that those pages may send"
+    )
+    allow_credentials: bool = Field(False, description="let those pages send cookies")
+
+    max_body_bytes: int = Field(64 * 2**20, ge=1, description="largest request body")
+    max_json_depth: int = Field(128, ge=8, le=256, description="deepest nesting in a request body")
+    max_n: int = Field(128, ge=1, description="most choices for one prompt")
+    max_prompts: int = Field(4096, ge=1, description="most prompts in a request, times its n")
+    max_stop_strings: int = Field(256, ge=0, description="most stop strings in a request")
+    max_stop_length: int = Field(1024, ge=1, description="most characters in a stop string")
+    max_logprobs: int = Field(20, ge=0, description="most alternatives reported for each token")
+    max_tools: int = Field(512, ge=0, description="most tools in a request")
+
+    tool_call_parser: ToolCallParser = Field(
+        "auto", description="how the model writes tool calls; auto reads it off the chat template"
+    )
+    reasoning_parser: ReasoningParser = Field(
+        "auto", description="how the model marks its thinking; auto reads it off the chat template"
+    )
+    enable_auto_tool_choice: bool = Field(
+        True, description="let the model decide whether to call a tool"
+    )
+
+    @field_validator(
+        "api_key", "allowed_origins", "allowed_methods", "allowed_headers", mode="before"
+    )
+    @classmethod
+    def _split(cls, given: object) -> object:
+        """Takes a repeated flag, a comma-separated value, or a JSON list as vLLM does."""
+        values = given if isinstance(given, list | tuple) else [given]
+        items: list[object] = []
+        for value in values:
+            if not isinstance(value, str):
+                items.append(value)
+            elif value.lstrip().startswith("["):
+                items += json.loads(value)
+            else:
+                items += filter(None, map(str.strip, value.split(",")))
+        if values and not items:  # an unset shell variable must not switch the keys off
+            raise ValueError("is empty; give a value, or leave the setting out")
+        return items

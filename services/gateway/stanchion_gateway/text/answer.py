@@ -1,0 +1,137 @@
+"""Turns one sequence's tokens into its answer."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from stanchion_gateway.generation import Update
+from stanchion_gateway.text.detokenizer import Detokenizer
+from stanchion_gateway.text.planning import Job
+from stanchion_gateway.text.stop_strings import StopStrings
+from stanchion_gateway.tools.parser import AnswerParser, CallPiece
+from stanchion_shared.sequences import TokenLogprobs
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(slots=True)
+class Delta:
+    """A stretch of one answer: what is new in it, or all of it."""
+
+    index: int
+    reasoning: str = ""
+    content: str = ""
+    calls: list[CallPiece] = field(default_factory=list)  # at most one piece for each call
+    token_ids: list[int] = field(default_factory=list)  # a final stop token included
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None  # the request's stop string or token, if one ended it
+
+    def add_call(self, piece: CallPiece) -> None:
+        if self.calls and self.calls[-1].index == piece.index:
+            self.calls[-1].arguments += piece.arguments
+        else:
+            self.calls.append(CallPiece(piece.index, piece.arguments, piece.id, piece.name))
+
+
+class Answer:
+    """Takes tokens one at a time, so the result does not depend on how they were grouped."""
+
+    def __init__(self, job: Job, index: int) -> None:
+        request, layout, codec = job.request, job.layout, job.codec
+        self._job = job
+        self._index = index
+        self._spec = spec = job.specs[index]
+        shows_controls = not request.skip_special_tokens and spec.grammar is None
+        self._detokenizer = Detokenizer(
+            codec.spellings if shows_controls else codec.vocabulary.token_bytes
+        )
+        self._parser = AnswerParser(layout) if layout.calls or layout.thinking != "none" else None
+        self._stops = (
+            StopStrings(job.stop_strings, keep_match=request.include_stop_str_in_output)
+            if job.stop_strings
+            else None
+        )
+        self._stop_token_ids = codec.eos_token_ids if spec.grammar else spec.stop_token_ids
+        # SentencePiece starts a text with a space that is not part of it.
+        self._drops_space = job.starts_new_text and codec.vocabulary.adds_prefix_space
+        self._deltas: list[Delta] = []
+        self._has_calls = False
+        self.num_tokens = 0
+        self.num_reasoning_tokens = 0
+        self.num_cached_tokens = 0
+
+    def feed(self, update: Update) -> Delta:
+        """The delta may finish the answer before the sequence has finished, at a stop string."""
+        self.num_cached_tokens = max(self.num_cached_tokens, update.num_cached_tokens)
+        token_ids = update.token_ids
+        delta = Delta(self._index, prompt_logprobs=update.prompt_logprobs)
+        has_stop_token = (
+            update.finish_reason == "stop"
+            and bool(token_ids)
+            and token_ids[-1] in self._stop_token_ids
+        )
+        num_before = self.num_tokens
+        for token_id in token_ids[:-1] if has_stop_token else token_ids:
+            self.num_tokens += 1
+            self._add_text(self._detokenizer.feed(token_id), delta)
+            if delta.finish_reason:
+                break
+        if update.finish_reason and not delta.finish_reason:
+            self.num_tokens += has_stop_token
+            self._finish(update.finish_reason, token_ids[-1] if has_stop_token else None, delta)
+        num_taken = self.num_tokens - num_before
+        delta.token_ids, delta.logprobs = token_ids[:num_taken], update.logprobs[:num_taken]
+        self._deltas.append(delta)
+        return delta
+
+    def whole(self) -> Delta:
+        deltas, last = self._deltas, self._deltas[-1]
+        whole = Delta(
+            self._index,
+            reasoning="".join([delta.reasoning for delta in deltas]),
+            content="".join([delta.content for delta in deltas]),
+            prompt_logprobs=deltas[0].prompt_logprobs,
+            finish_reason=last.finish_reason,
+            stop_reason=last.stop_reason,
+        )
+        for delta in deltas:
+            whole.token_ids += delta.token_ids
+            whole.logprobs += delta.logprobs
+            for piece in delta.calls:
+                whole.add_call(piece)
+        return whole
+
+    def _add_text(self, text: str, delta: Delta, *, is_last: bool = False) -> None:
+        if self._drops_space and text:
+            text, self._drops_space = text.removeprefix(" "), False
+        calls: list[CallPiece] = []
+        if self._parser:
+            pieces = self._parser.feed(text, is_last=is_last)
+            text, calls = pieces.content, pieces.calls
+            delta.reasoning += pieces.reasoning
+            if pieces.reasoning:
+                self.num_reasoning_tokens = self.num_tokens
+        if stops := self._stops:
+            text = stops.feed(text, may_stop=self.num_tokens > self._spec.min_tokens)
+            if stops.match is not None:
+                delta.finish_reason, delta.stop_reason, calls = "stop", stops.match, []
+            elif is_last or calls:
+                text += stops.flush()
+        delta.content += text
+        for piece in calls:
+            self._has_calls = True
+            delta.add_call(piece)
+
+    def _finish(self, reason: FinishReason, stop_token_id: int | None, delta: Delta) -> None:
+        self._add_text(self._detokenizer.flush(), delta, is_last=True)
+        if delta.finish_reason:
+            return
+        if stop_token_id not in self._job.codec.eos_token_ids:
+            delta.stop_reason = stop_token_id
+        if reason == "stop" and self._has_calls:
+            reason = "tool_calls"
+        elif reason == "stop" and stop_token_id is None and self._job.layout.has_free_text:
+            # Free text satisfies its grammar wherever it is cut, but it has been cut.
+            reason = "length" if self.num_tokens == self._spec.max_tokens else reason
+        delta.finish_reason = reason

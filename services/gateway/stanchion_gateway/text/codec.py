@@ -1,0 +1,70 @@
+"""One model's way with text: its tokenizer, its vocabulary and its chat templates."""
+
+import asyncio
+from collections.abc import Sequence
+
+from stanchion_gateway.generation import ServedModel
+from stanchion_gateway.text.chat_template import ChatTemplate
+from stanchion_gateway.text.tokenizer import Tokenizer
+from stanchion_shared.cards import ModelAssets
+from stanchion_shared.errors import bad_request
+from stanchion_shared.vocabulary import read_vocabulary
+
+_MAX_CACHED_CODECS = 16
+
+
+class Codec:
+    def __init__(self, assets: ModelAssets) -> None:
+        self.tokenizer = Tokenizer(assets.tokenizer_json)
+        self.vocabulary = read_vocabulary(assets)
+        self.eos_token_ids = assets.eos_token_ids
+        self.templates = {
+            name: ChatTemplate(source, assets.special_tokens)
+            for name, source in assets.chat_templates.items()
+        }
+        controls = self.vocabulary.control_tokens
+        # As `Vocabulary.token_bytes`, with the control tokens spelled out.
+        self.spellings = [
+            controls[token_id].encode() if token_id in controls else piece
+            for token_id, piece in enumerate(self.vocabulary.token_bytes)
+        ]
+        self.max_token_bytes = max(map(len, self.spellings))
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """A whole text, control tokens included."""
+        text = b"".join([self.spellings[i] for i in token_ids]).decode(errors="replace")
+        return text.removeprefix(" ") if self.vocabulary.adds_prefix_space else text
+
+    def token_text(self, token_id: int) -> str:
+        """A token on its own. Part of a character is written in OpenAI's way: `bytes:\\xe6`."""
+        piece = self.spellings[token_id]
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+    def check_token_ids(self, token_ids: Sequence[int], param: str) -> None:
+        num_tokens = self.vocabulary.num_tokens
+        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token_id < num_tokens:
+                raise bad_request(
+                    f"Token ids in {param} must be from 0 to {num_tokens - 1}, got {token_id}.",
+                    param=param,
+                )
+
+
+class Codecs:
+    """Builds each model's codec once, off the event loop, and keeps the recently used ones."""
+
+    def __init__(self) -> None:
+        self._builds: dict[str, asyncio.Future[Codec]] = {}
+
+    async def get(self, model: ServedModel) -> Codec:
+        key = model.card.assets_id
+        build = self._builds.pop(key, None)
+        if build is None or (build.done() and build.exception()):
+            build = asyncio.get_running_loop().run_in_executor(None, Codec, model.assets)
+        self._builds[key] = build
+        if len(self._builds) > _MAX_CACHED_CODECS:
+            del self._builds[next(iter(self._builds))]
+        return await asyncio.shield(build)  # one client's leaving must not fail the others

@@ -1,0 +1,111 @@
+"""Reads JSON as clients really send it, and says where it departs from a request's shape."""
+
+import json
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from stanchion_shared.errors import RequestError, bad_request
+
+Model = TypeVar("Model", bound=BaseModel)
+
+# Escaped backslashes and whole pairs are matched too, so that the scan steps over them.
+_SURROGATE_ESCAPE = re.compile(
+    r"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE
+)
+
+
+def parse_json(source: bytes | str, *, max_depth: int, param: str | None = None) -> Any:
+    """Parses a body, or the JSON text in the field `param`. A lone surrogate becomes U+FFFD."""
+    subject = param or "The request body"
+    too_deep = bad_request(
+        f"{subject} is nested more than {max_depth} levels deep; flatten it.",
+        param=param,
+        code="limit_exceeded",
+    )
+    try:
+        try:
+            value = msgspec.json.decode(source)
+        except (msgspec.DecodeError, UnicodeError):
+            value = msgspec.json.decode(_repair(source))
+    except RecursionError:
+        raise too_deep from None
+    except UnicodeDecodeError as error:
+        message = f"{subject} is not valid Unicode at byte {error.start}; send it as UTF-8."
+        raise bad_request(message, param=param, code="invalid_json") from None
+    except msgspec.DecodeError as error:
+        message = f"{subject} is not valid JSON: {error}."
+        raise bad_request(message, param=param, code="invalid_json") from None
+    if _is_deeper(value, max_depth):
+        raise too_deep
+    return value
+
+
+def validate(shape: type[Model], value: Any) -> Model:
+    if not isinstance(value, dict):
+        raise bad_request(f"The request body must be a JSON object, got {_show(value)}.")
+    try:
+        return shape.model_validate(value)
+    except ValidationError as error:
+        raise _explain(error, value) from None
+
+
+def _repair(source: bytes | str) -> str:
+    if isinstance(source, bytes):
+        source = source.decode(json.detect_encoding(source), "surrogatepass")
+    text = source.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return _SURROGATE_ESCAPE.sub(lambda match: "\ufffd" if match[1] else match[0], text)
+
+
+def _is_deeper(value: Any, max_depth: int) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(max_depth):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return False
+    return True
+
+
+def _explain(error: ValidationError, body: dict[str, Any]) -> RequestError:
+    """Reports the first field at fault. Of a union's errors, the deepest is the one meant."""
+    located = [(_locate(details, body), details) for details in error.errors(include_url=False)]
+    path, details = located[0]
+    for other_path, other in located[1:]:
+        if len(other_path) > len(path) and other_path[: len(path)] == path:
+            path, details = other_path, other
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:]
+    if details["type"] == "missing":
+        return bad_request(f"{param} is required.", param=param, code="missing_required_parameter")
+    complaint = details["msg"].removeprefix("Value error, ")
+    complaint = re.sub(r"^\w+ should| after validation.*| or instance of \w+", _reword, complaint)
+    return bad_request(f"{param} {complaint}, got {_show(details['input'])}.", param=param or None)
+
+
+def _reword(match: re.Match[str]) -> str:
+    return "must" if match[0].endswith("should") else ""
+
+
+def _locate(details: ErrorDetails, body: Any) -> list[str | int]:
+    """The error's path through the body, without the names that pydantic gives to unions."""
+    path: list[str | int] = []
+    for position, step in enumerate(details["loc"], 1):
+        is_key = isinstance(body, dict) and step in body
+        if is_key or (isinstance(body, list) and isinstance(step, int) and step < len(body)):
+            path.append(step)
+            body = body[step]
+        elif details["type"] == "missing" and position == len(details["loc"]):
+            path.append(step)
+    return path
+
+
+def _show(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,0 +1,281 @@
+"""Turns a validated request into the sequences that will answer it.
+
+This renders and tokenizes, so call it off the event loop.
+"""
+
+import hashlib
+import secrets
+from dataclasses import dataclass, replace
+from typing import cast
+
+import msgspec
+
+from stanchion_gateway.generation import ServedModel
+from stanchion_gateway.settings import GatewaySettings
+from stanchion_gateway.text.chat_prompt import choose_template, plain_messages, render_prompt
+from stanchion_gateway.text.codec import Codec
+from stanchion_gateway.text.constraints import Constraint, read_constraint
+from stanchion_gateway.text.requests import (
+    ChatRequest,
+    CompletionRequest,
+    Conversation,
+    GenerationRequest,
+)
+from stanchion_gateway.text.sampling import read_sampling
+from stanchion_gateway.tools.formats import choose_format
+from stanchion_gateway.tools.grammar import layout_grammar
+from stanchion_gateway.tools.layout import THINKING_END, THINKING_START, Layout, Thinking
+from stanchion_gateway.tools.offer import read_calls
+from stanchion_gateway.tools.prompting import ToolSupport, add_tools, probe_template
+from stanchion_shared.errors import RequestError, bad_request
+from stanchion_shared.sequences import SequenceSpec
+
+_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for plain completions only
+_ALWAYS_COUNTED_CHARACTERS = 2**20
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request's sequences, and how to read what they yield."""
+
+    model: ServedModel
+    codec: Codec
+    request: GenerationRequest
+    tenant: str
+    specs: list[SequenceSpec]  # the `n` choices of the first prompt, then those of the next
+    layout: Layout
+    constraint: Constraint | None  # on the content, as `layout.content`
+    stop_strings: list[str]
+    warnings: list[str]
+
+    @property
+    def starts_new_text(self) -> bool:
+        """Whether the answer is free text that does not go on from the prompt's."""
+        request = self.request
+        is_new_turn = isinstance(request, ChatRequest) and not request.continue_final_message
+        return is_new_turn and self.layout.has_free_text
+
+
+@dataclass(frozen=True)
+class Planner:
+    settings: GatewaySettings
+    model: ServedModel
+    codec: Codec
+    tenant: str = ""
+
+    def chat(self, request: ChatRequest) -> Job:
+        if request.top_logprobs and not request.logprobs:
+            message = "top_logprobs needs logprobs; set logprobs to true."
+            raise bad_request(message, param="top_logprobs")
+        num_top = (request.top_logprobs or 0) if request.logprobs else None
+        _check_limit("top_logprobs", num_top or 0, self.settings.max_logprobs)
+        self._check_limits(request, num_prompts=1)
+        prompt_ids, layout = self.encode_chat(request)
+        return self._job(request, [prompt_ids], layout, num_top)
+
+    def completion(self, request: CompletionRequest) -> Job:
+        _check_limit("logprobs", request.logprobs or 0, self.settings.max_logprobs)
+        prompts = split_prompts(request)
+        self._check_limits(request, num_prompts=len(prompts))
+        encoded = []
+        for prompt in prompts:
+            if not prompt:
+                raise bad_request("prompt is empty; give at least one token.", param="prompt")
+            if isinstance(prompt, str):
+                prompt = self.encode_text(prompt, add_special_tokens=request.add_special_tokens)
+            self.codec.check_token_ids(prompt, "prompt")
+            encoded.append(prompt)
+        return self._job(request, encoded, Layout(), request.logprobs)
+
+    def encode_text(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        self._refuse_hopeless(text, "prompt")
+        return self.codec.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def encode_chat(self, conversation: Conversation) -> tuple[list[int], Layout]:
+        """A chat's prompt, and what may follow it besides content."""
+        parser = self.settings.tool_call_parser
+        template = choose_template(self.codec, has_tools=bool(conversation.tools))
+        tool_format = choose_format(parser, template.source)
+        calls = read_calls(conversation, tool_format, self.settings)
+        messages, tools = add_tools(
+            plain_messages(conversation),
+            [
+                tool.model_dump(exclude_none=True, exclude={"function": {"strict"}})
+                for tool in (conversation.tools if calls else [])
+            ],
+            tool_format,
+            ToolSupport() if parser == "generic" else probe_template(template),
+            max_depth=self.settings.max_json_depth,
+        )
+        text = render_prompt(self.codec, template, conversation, messages, tools)
+        self._refuse_hopeless(text, "messages")
+        prompt_ids = self.codec.tokenizer.encode_shielded(
+            text, add_special_tokens=conversation.add_special_tokens
+        )
+        self.codec.check_token_ids(prompt_ids, "messages")
+        return prompt_ids, Layout(self._thinking(conversation, template.source, text), calls=calls)
+
+    def _thinking(self, conversation: Conversation, source: str, prompt: str) -> Thinking:
+        parser = self.settings.reasoning_parser
+        if parser == "none" or (parser == "auto" and THINKING_END not in source):
+            return "none"
+        prompt = prompt.rstrip()
+        if prompt.endswith(THINKING_START):
+            return "open"
+        if prompt.endswith(THINKING_END) or conversation.continue_final_message:
+            return "none"
+        return "optional"
+
+    def _job(
+        self,
+        request: ChatRequest | CompletionRequest,
+        prompts: list[list[int]],
+        layout: Layout,
+        num_top_logprobs: int | None,
+    ) -> Job:
+        card = self.model.card
+        constraint = read_constraint(request, max_depth=self.settings.max_json_depth)
+        if layout.calls and layout.calls.is_required:
+            constraint = None  # there will be no content
+        layout = replace(layout, content=constraint.grammar if constraint else None)
+        self.codec.check_token_ids(request.stop_token_ids, "stop_token_ids")
+        eos_token_ids = () if request.ignore_eos else self.codec.eos_token_ids
+        sampling = read_sampling(request, card.generation_defaults, self.codec, num_top_logprobs)
+        is_echoed = isinstance(request, CompletionRequest) and request.echo
+        common = SequenceSpec(
+            prompt_ids=[],
+            max_tokens=self._max_tokens(request),
+            stop_token_ids=tuple(dict.fromkeys([*eos_token_ids, *request.stop_token_ids])),
+            grammar=layout_grammar(layout, constraint.param if constraint else ""),
+            num_prompt_logprobs=num_top_logprobs if is_echoed else None,
+            cache_salt=self._cache_salt(request),
+        )
+
+        specs = []
+        for prompt_ids in prompts:
+            prompt_ids = self._fit_prompt(prompt_ids, request, common.max_tokens)
+            max_tokens = min(common.max_tokens, card.max_sequence_tokens - len(prompt_ids))
+            # Without a seed each prompt draws its own, or equal prompts would get equal answers.
+            seed = secrets.randbits(63) if request.seed is None else request.seed
+            first = msgspec.structs.replace(
+                common,
+                prompt_ids=prompt_ids,
+                max_tokens=max_tokens,
+                min_tokens=min(request.min_tokens, max_tokens),
+                sampling=msgspec.structs.replace(sampling, seed=seed),
+            )
+            specs += [msgspec.structs.replace(first, choice=i) for i in range(request.n)]
+
+        return Job(
+            self.model,
+            self.codec,
+            request,
+            self.tenant,
+            specs,
+            layout,
+            constraint,
+            # A stop string may cut free text only. A constrained answer ends with its grammar.
+            stop_strings=list(filter(None, _stop_strings(request))) if layout.has_free_text else [],
+            warnings=self._warnings(constraint, min(spec.max_tokens for spec in specs)),
+        )
+
+    def _max_tokens(self, request: ChatRequest | CompletionRequest) -> int:
+        for asked in (request.max_completion_tokens, request.max_tokens):
+            if asked is None:
+                continue
+            if request.min_tokens > asked:
+                message = (
+                    f"min_tokens must be at most max_tokens, {asked}, got {request.min_tokens}."
+                )
+                raise bad_request(message, param="min_tokens")
+            return asked
+        card = self.model.card
+        is_chat = isinstance(request, ChatRequest)
+        fallback = card.context_length if is_chat else _DEFAULT_COMPLETION_TOKENS
+        return max(int(card.generation_defaults.get("max_tokens", fallback)), request.min_tokens)
+
+    def _fit_prompt(
+        self, prompt_ids: list[int], request: GenerationRequest, max_tokens: int
+    ) -> list[int]:
+        card = self.model.card
+        param = "messages" if isinstance(request, ChatRequest) else "prompt"
+        room = min(max_tokens, 1)
+        if keep := request.truncate_prompt_tokens:
+            prompt_ids = prompt_ids[-(keep if keep > 0 else card.max_sequence_tokens - room) :]
+        if not prompt_ids:
+            raise bad_request(f"{param} gave no tokens; send some text.", param=param)
+        if len(prompt_ids) + room > card.context_length:
+            raise self._too_long(str(len(prompt_ids)), param)
+        if len(prompt_ids) + room > card.pool_tokens:
+            raise bad_request(
+                f"The prompt has {len(prompt_ids)} tokens, but the KV cache holds only "
+                f"{card.pool_tokens} for prompt and answer together. Shorten the prompt, or start "
+                "the worker with a larger --kv-cache-memory.",
+                param=param,
+                code="kv_cache_too_small",
+            )
+        return prompt_ids
+
+    def _refuse_hopeless(self, text: str, param: str) -> None:
+        """Tokenizing takes a second and 100 MB for each megabyte, so do not start in vain."""
+        fewest_tokens = len(text) // self.codec.max_token_bytes
+        if (
+            len(text) > _ALWAYS_COUNTED_CHARACTERS
+            and fewest_tokens > self.model.card.context_length
+        ):
+            raise self._too_long(f"at least {fewest_tokens}", param)
+
+    def _too_long(self, num_tokens: str, param: str) -> RequestError:
+        # Clients recognise this error by its first sentence as well as by its code.
+        return bad_request(
+            f"This model's maximum context length is {self.model.card.context_length} tokens. "
+            f"However, the prompt has {num_tokens} tokens, which leaves no room for an answer. "
+            "Shorten the prompt.",
+            param=param,
+            code="context_length_exceeded",
+        )
+
+    def _check_limits(self, request: GenerationRequest, *, num_prompts: int) -> None:
+        settings, stops = self.settings, _stop_strings(request)
+        _check_limit("n", request.n, settings.max_n)
+        _check_limit(
+            "prompt", num_prompts * request.n, settings.max_prompts, "The number of prompts times n"
+        )
+        _check_limit("stop", len(stops), settings.max_stop_strings, "The number of stop strings")
+        longest = max(map(len, stops), default=0)
+        _check_limit("stop", longest, settings.max_stop_length, "The length of a stop string")
+
+    def _cache_salt(self, request: GenerationRequest) -> str:
+        parts = ["" if self.settings.share_prefix_cache else self.tenant, request.cache_salt]
+        return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32] if any(parts) else ""
+
+    def _warnings(self, constraint: Constraint | None, max_tokens: int) -> list[str]:
+        if constraint is None or constraint.grammar.kind != "choice":
+            return []
+        for index, choice in enumerate(msgspec.json.decode(constraint.grammar.source)):
+            if len(choice.encode()) <= max_tokens:
+                continue
+            self._refuse_hopeless(choice, constraint.param)
+            needed = len(self.codec.tokenizer.encode(choice, add_special_tokens=False))
+            if needed > max_tokens:
+                return [
+                    f"{constraint.param}[{index}] takes {needed} tokens but max_tokens allows "
+                    f"{max_tokens}, so it can never be the answer; raise max_tokens."
+                ]
+        return []
+
+
+def split_prompts(request: CompletionRequest) -> list[str | list[int]]:
+    prompt = request.prompt
+    is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+    return cast(list[str | list[int]], [prompt] if is_one else prompt)
+
+
+def _stop_strings(request: GenerationRequest) -> list[str]:
+    return [request.stop] if isinstance(request.stop, str) else request.stop
+
+
+def _check_limit(param: str, amount: int, limit: int, subject: str = "") -> None:
+    if amount > limit:
+        message = f"{subject or param} must be at most {limit}, got {amount}."
+        raise bad_request(message, param=param, code="limit_exceeded")

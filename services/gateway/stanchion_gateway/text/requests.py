@@ -1,0 +1,272 @@
+"""The shapes of requests. What depends on the model or on a setting is checked in planning."""
+
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    field_validator,
+    model_validator,
+)
+
+from stanchion_shared.errors import bad_request
+
+
+def _refuse_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+_NUMERIC = BeforeValidator(_refuse_boolean)
+_FAIL_FAST = Field(fail_fast=True)  # or a long list of wrong items makes as many errors
+Count = Annotated[int, Field(ge=0), _NUMERIC]
+PositiveCount = Annotated[int, Field(ge=1), _NUMERIC]
+Penalty = Annotated[float, Field(ge=-2, le=2), _NUMERIC]
+Temperature = Annotated[float, Field(ge=0, le=2), _NUMERIC]
+TopP = Annotated[float, Field(ge=0, le=1), _NUMERIC]
+TokenIds = Annotated[list[StrictInt], _FAIL_FAST]
+Texts = Annotated[list[str], _FAIL_FAST]
+Schema = dict[str, Any] | bool
+ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+
+
+class Unsupported(NamedTuple):
+    """A field that would change the answer and is not implemented."""
+
+    advice: str
+    harmless: tuple[object, ...] = ()  # besides false and empty values
+
+
+class Shape(BaseModel):
+    """Null means absent, and unknown fields are ignored."""
+
+    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+    unsupported: ClassVar[dict[str, Unsupported]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        for name, field in cls.unsupported.items():
+            if given.get(name) and given[name] not in field.harmless:
+                message = f"{name} is not supported; {field.advice}."
+                raise bad_request(message, param=name, code="unsupported_parameter")
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class NamedSchema(Shape):
+    name: str = "answer"
+    schema_: Schema = Field(alias="schema")
+
+
+class ResponseFormat(Shape):
+    model_config = ConfigDict(extra="allow")  # a structural tag is passed on whole
+
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Shape):
+    json_: Schema | str | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Texts | None = None
+    grammar: str | None = None
+    structural_tag: dict[str, Any] | str | None = None
+    whitespace_pattern: str | None = None
+
+
+class StreamOptions(Shape):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ModelRequest(Shape):
+    model: str | None = Field(None, description="May be left out if one model is served.")
+
+
+class GenerationRequest(ModelRequest):
+    """What chat and plain completions have in common."""
+
+    unsupported: ClassVar[dict[str, Unsupported]] = {
+        "allowed_token_ids": Unsupported("use structured_outputs.choice or logit_bias"),
+        "bad_words": Unsupported("use logit_bias"),
+        "best_of": Unsupported("ask for n choices with logprobs and pick one", (1,)),
+        "guided_whitespace_pattern": Unsupported("whitespace in JSON is always bounded"),
+        "logits_processors": Unsupported("use logit_bias or structured_outputs"),
+        "lora_request": Unsupported("merge the LoRA adapter into the model and serve that"),
+        "prompt_embeds": Unsupported("send text or token ids"),
+        "use_beam_search": Unsupported("sample n choices instead"),
+    }
+
+    n: PositiveCount = 1
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63), _NUMERIC] | None = None
+    temperature: Temperature | None = None
+    top_p: TopP | None = None
+    top_k: Annotated[int, Field(ge=-1), _NUMERIC] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1), _NUMERIC] | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100), _NUMERIC] | None = None
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100), _NUMERIC]] = {}
+
+    min_tokens: Count = 0
+    ignore_eos: bool = False
+    stop: str | Texts = []
+    stop_token_ids: TokenIds = []
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: PositiveCount | Literal[-1] | None = None
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Schema | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Texts | None = None
+    guided_grammar: str | None = None
+    structural_tag: dict[str, Any] | str | None = None
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    prompt_logprobs: Count | None = Field(None, description="Refused; use echo with logprobs.")
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    cache_salt: str = ""
+
+    @field_validator("prompt_logprobs")
+    @classmethod
+    def _refuse_prompt_logprobs(cls, _: int | None) -> None:
+        # Not among `unsupported`, since 0 asks for something here.
+        message = "prompt_logprobs is not supported; use echo with logprobs on /v1/completions."
+        raise bad_request(message, param="prompt_logprobs", code="unsupported_parameter")
+
+
+class CompletionRequest(GenerationRequest):
+    unsupported: ClassVar[dict[str, Unsupported]] = GenerationRequest.unsupported | {
+        "suffix": Unsupported("write the model's fill-in-the-middle tokens into the prompt"),
+    }
+
+    prompt: str | Texts | TokenIds | Annotated[list[TokenIds], _FAIL_FAST]
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    logprobs: Count | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _read_switch(cls, value: object) -> object:
+        """Clients written for chat send a boolean."""
+        return (0 if value else None) if isinstance(value, bool) else value
+
+
+class ContentPart(Shape):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+
+
+class FunctionCall(Shape):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(Shape):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(Shape):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Annotated[list[ContentPart | str], _FAIL_FAST] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: Annotated[list[ToolCall], _FAIL_FAST] = []
+    tool_call_id: str | None = None
+
+
+class Function(Shape):
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class Tool(Shape):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionName(Shape):
+    name: str
+
+
+class NamedTool(Shape):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class AllowedTools(Shape):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedTool], _FAIL_FAST]
+
+
+class ToolSubset(Shape):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class Conversation(Shape):
+    """The fields that decide a chat's prompt."""
+
+    messages: Annotated[list[Message], Field(min_length=1), _FAIL_FAST]
+    tools: Annotated[list[Tool], _FAIL_FAST] = []
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | ToolSubset = "auto"
+    parallel_tool_calls: bool = True
+    documents: Annotated[list[dict[str, Any]], _FAIL_FAST] | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+
+
+class ChatRequest(GenerationRequest, Conversation):
+    unsupported: ClassVar[dict[str, Unsupported]] = GenerationRequest.unsupported | {
+        "audio": Unsupported("only text is generated"),
+        "chat_template": Unsupported("start the worker with --chat-template"),
+        "echo": Unsupported("use /v1/completions"),
+        "function_call": Unsupported("use tool_choice", ("none", "auto")),
+        "functions": Unsupported("use tools"),
+        "mm_processor_kwargs": Unsupported("image, audio and video input are not served"),
+        "modalities": Unsupported("only text is generated", (["text"],)),
+        "verbosity": Unsupported("ask for it in the prompt", ("medium",)),
+        "web_search_options": Unsupported("offer a search function in tools"),
+    }
+
+    max_tokens: PositiveCount | None = None
+    max_completion_tokens: PositiveCount | None = None
+    logprobs: bool = False
+    top_logprobs: Count | None = None
+
+
+class TokenizeTextRequest(ModelRequest):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChatRequest(ModelRequest, Conversation):
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: TokenIds

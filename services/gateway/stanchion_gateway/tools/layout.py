@@ -1,0 +1,52 @@
+"""What an answer may be made of. The grammar and the parser are both derived from this."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from stanchion_gateway.tools.formats import ToolFormat
+from stanchion_shared.sequences import GrammarSpec
+
+THINKING_START = "<think>"
+THINKING_END = "</think>"
+AFTER_THINKING = "\n\n"
+
+# "open": the prompt ends inside the thinking. "optional": the model may begin with it.
+Thinking = Literal["none", "open", "optional"]
+
+
+@dataclass(frozen=True)
+class CallableTool:
+    name: str
+    schema: dict[str, object]
+    is_strict: bool
+    param: str  # where the schema stands in the request
+
+
+@dataclass(frozen=True)
+class Calls:
+    format: ToolFormat
+    tools: tuple[CallableTool, ...]
+    is_required: bool
+    allows_several: bool
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Thinking first, if any. Then free text and calls, or else constrained content or calls."""
+
+    thinking: Thinking = "none"
+    content: GrammarSpec | None = None
+    calls: Calls | None = None
+
+    @property
+    def has_free_text(self) -> bool:
+        return self.content is None and not (self.calls and self.calls.is_required)
+
+    @property
+    def openings(self) -> dict[str, str]:
+        """The ways that calls may begin: each trigger, with the text that must follow it."""
+        if self.calls is None:
+            return {}
+        openings = list(self.calls.format.openings.items())
+        # Only a format's first opening is sure to differ from the start of a JSON answer.
+        return dict(openings[:1] if self.content else openings)
