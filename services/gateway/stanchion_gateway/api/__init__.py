@@ -1,0 +1,1 @@
+"""The HTTP API: routes, access, and OpenAI's wire formats."""

@@ -1,0 +1,37 @@
+"""The gateway's ASGI application."""
+
+from collections.abc import Callable
+
+from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+
+from stanchion_gateway.api.access import RequireApiKey
+from stanchion_gateway.api.errors import handle_errors
+from stanchion_gateway.api.openapi import describe_bodies
+from stanchion_gateway.api.status_routes import status_routes
+from stanchion_gateway.api.text_routes import text_routes
+from stanchion_gateway.generation import Fleet
+from stanchion_gateway.settings import GatewaySettings
+from stanchion_shared import __version__
+
+
+def create_app(
+    fleet: Fleet, settings: GatewaySettings, render_metrics: Callable[[], bytes]
+) -> FastAPI:
+    app = FastAPI(title="Stanchion", version=__version__, redoc_url=None)
+    app.include_router(text_routes(fleet, settings))
+    app.include_router(status_routes(fleet, render_metrics))
+    describe_bodies(app, has_keys=bool(settings.api_key))
+    handle_errors(app)
+    if settings.api_key:
+        app.add_middleware(RequireApiKey, keys=settings.api_key)
+    if settings.allowed_origins:  # added last and so asked first: a preflight carries no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=settings.allowed_methods,
+            allow_headers=settings.allowed_headers,
+            allow_credentials=settings.allow_credentials,
+            expose_headers=["retry-after", "x-request-id", "x-stanchion-warning"],
+        )
+    return app

@@ -1,0 +1,180 @@
+"""A fleet that recites what a test tells it to, with a real model's tokenizer."""
+
+import asyncio
+import threading
+from collections import deque
+from functools import cache
+from pathlib import Path
+
+import msgspec
+from huggingface_hub import hf_hub_download
+
+from stanchion_gateway.generation import ServedModel, Update
+from stanchion_gateway.text.codec import Codec
+from stanchion_shared.cards import Card, ModelAssets
+from stanchion_shared.errors import Problem, RequestError
+from stanchion_shared.messages import Load
+from stanchion_shared.sequences import SequenceSpec, TokenLogprobs
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EOS = 2
+QUIET = object()  # in a script: a few seconds pass with no news
+HANG = object()  # in a script: no news ever again
+
+
+@cache
+def smol_assets():
+    config = msgspec.json.decode(Path(hf_hub_download(MODEL, "tokenizer_config.json")).read_bytes())
+    return ModelAssets(
+        tokenizer_json=Path(hf_hub_download(MODEL, "tokenizer.json")).read_text(),
+        vocab_size=49152,
+        eos_token_ids=(EOS,),
+        chat_templates={"default": config["chat_template"]},
+        special_tokens={"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"},
+    )
+
+
+@cache
+def smol_codec():
+    return Codec(smol_assets())
+
+
+def tokens_of(text):
+    return smol_codec().tokenizer.encode(text, add_special_tokens=False)
+
+
+def served_model(template=None, **card_fields):
+    assets = smol_assets()
+    if template is not None:
+        assets = msgspec.structs.replace(assets, chat_templates={"default": template})
+    fields = {
+        "model": MODEL,
+        "boot_id": "boot",
+        "context_length": 8192,
+        "block_size": 16,
+        "num_blocks": 1024,
+        "max_num_sequences": 8,
+        "xgrammar_version": "0",
+        "assets_id": f"assets with {template}",
+        "weights_id": "weights",
+        "fingerprint": "fingerprint",
+        "backend": "fake",
+    }
+    return ServedModel(Card(**fields | card_fields), assets)
+
+
+class FakeGeneration:
+    """Each read yields the script's next token for every sequence."""
+
+    def __init__(self, specs, script, is_hanging):
+        self._specs = specs
+        self._script = deque(script)
+        self._running = set(range(len(specs)))
+        self._num_tokens = 0
+        self.stopped = []
+        self._is_hanging = is_hanging
+        self.is_closed = threading.Event()
+
+    @property
+    def is_finished(self):
+        return not self._running
+
+    async def read(self):
+        await asyncio.sleep(0)
+        step = self._script.popleft() if self._script else None
+        if step is QUIET:
+            return []
+        if step is HANG:
+            self._is_hanging.set()
+            await asyncio.Event().wait()
+        if isinstance(step, Exception):
+            raise step
+        self._num_tokens += 1
+        return [self._update(index, step) for index in sorted(self._running)]
+
+    def _update(self, index, token_id):
+        spec = self._specs[index]
+        update = Update(index, [] if token_id is None or not spec.max_tokens else [token_id])
+        if self._num_tokens == 1:
+            update.num_cached_tokens = len(spec.prompt_ids) - 1 if spec.choice else 3
+            if (num_top := spec.num_prompt_logprobs) is not None:
+                update.prompt_logprobs = [_logprobs(i, num_top) for i in spec.prompt_ids[1:]]
+        if (num_top := spec.sampling.num_top_logprobs) is not None:
+            update.logprobs = [_logprobs(i, num_top) for i in update.token_ids]
+        stops = (EOS,) if spec.grammar else spec.stop_token_ids
+        if spec.max_tokens and (token_id is None or token_id in stops):
+            update.finish_reason = "stop"
+        elif self._num_tokens >= spec.max_tokens:
+            update.finish_reason = "length"
+        if update.finish_reason:
+            self._running.remove(index)
+        return update
+
+    def stop(self, index):
+        self.stopped.append(index)
+        self._running.discard(index)
+
+    def close(self):
+        self.is_closed.set()
+
+
+def _logprobs(token_id, num_top):
+    others = [(100 + rank, -2.0 - rank if rank < 2 else float("-inf")) for rank in range(num_top)]
+    return TokenLogprobs(-0.5, [(token_id, -0.5), *others][:num_top])
+
+
+class FakeFleet:
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.served = served_model()
+        self.is_ready = True
+        self.lacking = []
+        self.admission = None  # an exception to raise from `generate`, or HANG
+        self.is_hanging = threading.Event()
+        self.admission_was_cancelled = threading.Event()
+        self.violation = None
+        self.checked = []
+        self.specs = []
+        self.tenant = None
+        self.generation = None
+        self.say("Hello there.")
+
+    def say(self, *steps, end=EOS):
+        """Steps are texts, token ids, exceptions to raise, QUIET and HANG."""
+        parts = [tokens_of(step) if isinstance(step, str) else [step] for step in (*steps, end)]
+        self.script = [step for part in parts for step in part]
+
+    def missing(self):
+        return self.lacking
+
+    def cards(self):
+        return [self.served.card]
+
+    def loads(self):
+        return {MODEL: Load(num_running=2, num_waiting=3, num_pending_tokens=40)}
+
+    async def model(self, name):
+        if name not in (None, MODEL):
+            raise RequestError(Problem(404, "model_not_found", "No such model.", "model"))
+        return self.served
+
+    async def generate(self, model, specs, *, tenant, request_id):
+        # As the bus will, refuse what a message cannot carry.
+        self.specs = msgspec.msgpack.decode(msgspec.msgpack.encode(specs), type=list[SequenceSpec])
+        self.tenant = tenant
+        if isinstance(self.admission, Exception):
+            raise self.admission
+        if self.admission is HANG:
+            self.is_hanging.set()
+            try:
+                await asyncio.Event().wait()
+            finally:
+                self.admission_was_cancelled.set()
+        self.generation = FakeGeneration(specs, self.script, self.is_hanging)
+        return self.generation
+
+    async def check_answer(self, spec, text):
+        self.checked.append((spec, text))
+        return self.violation
