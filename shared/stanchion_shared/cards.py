@@ -28,6 +28,7 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     block_size: int
     num_blocks: int
     max_num_sequences: int
+    max_step_tokens: int = 512
     generation_defaults: dict[str, float] = {}  # keyed by the API's names, such as "top_p"
     features: frozenset[str] = frozenset()
     xgrammar_version: str

@@ -41,6 +41,9 @@ class Roster:
     def get(self, service_id: str) -> Heartbeat | None:
         return self._heartbeats.get(service_id)
 
+    def heard_at(self, service_id: str) -> float | None:
+        return self._heard_at.get(service_id)
+
     def members(self, role: Role) -> list[Heartbeat]:
         return [beat for beat in self._heartbeats.values() if beat.role == role]
 

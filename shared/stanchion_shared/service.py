@@ -48,6 +48,10 @@ class Service(ABC):
     def on_peer_change(self, before: Heartbeat | None, after: Heartbeat | None) -> None:  # noqa: B027
         """A watched service came (`before` is None), went, or has a new state or card."""
 
+    async def wait_for_failure(self) -> None:
+        """Raises a `StartupError` if the service finds, after `start`, that it can never work."""
+        await asyncio.Event().wait()
+
     def heartbeat(self) -> Heartbeat:
         return Heartbeat(self.id, self.role, self.state)
 
@@ -62,10 +66,9 @@ class Service(ABC):
         self._unsubscribers = [
             self.bus.subscribe(subjects.inbox(self.id), self.receive),
             self.bus.subscribe(subjects.everyone(self.role), self._on_broadcast),
-            *(self.bus.subscribe(subjects.heartbeats(r), self._on_heartbeat) for r in self.watches),
         ]
         for role in self.watches:
-            self.send_to_all(role, Hello())
+            self.watch(role)
         self.spawn(self._tick_forever())
 
     async def drain(self) -> None:
@@ -85,6 +88,12 @@ class Service(ABC):
         self._beat()
 
     # What it can use.
+
+    def watch(self, role: Role) -> None:
+        self._unsubscribers.append(
+            self.bus.subscribe(subjects.heartbeats(role), self._on_heartbeat)
+        )
+        self.send_to_all(role, Hello())
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> "asyncio.Task[Any]":
         """Runs `work` until it ends or the service stops, and logs it if it raises."""

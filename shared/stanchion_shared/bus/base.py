@@ -28,7 +28,7 @@ _decode = msgspec.msgpack.Decoder(Envelope).decode
 
 
 class Bus(ABC):
-    """Delivers each message at most once, of any size, in its publisher's order.
+    """Delivers each message at most once, of any size, in order per publisher and subject.
 
     Publishing never blocks or raises. Handlers run on the event loop and must not block it.
     """

@@ -1,0 +1,29 @@
+"""Routing hashes: names for prompt prefixes that are the same in every process."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+
+ROUTING_TOKENS = 16  # per hash, whatever a device's block size
+
+
+def root_hash(model: str, cache_salt: str) -> bytes:
+    return _digest(_digest(model.encode()) + cache_salt.encode())
+
+
+def extend_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
+    return _digest(parent + struct.pack(f"<{len(token_ids)}I", *token_ids))
+
+
+def routing_hashes(model: str, cache_salt: str, token_ids: Sequence[int]) -> list[bytes]:
+    """One hash for each whole run of 16 tokens, or a single one for a prompt shorter than that."""
+    parent = root_hash(model, cache_salt)
+    hashes = []
+    for end in range(ROUTING_TOKENS, len(token_ids) + 1, ROUTING_TOKENS):
+        parent = extend_hash(parent, token_ids[end - ROUTING_TOKENS : end])
+        hashes.append(parent)
+    return hashes or [extend_hash(parent, token_ids)]
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=16).digest()

@@ -1,0 +1,71 @@
+"""Runs an ASGI app beside a service, on the service's event loop."""
+
+import asyncio
+import contextlib
+import errno
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from stanchion_shared.errors import StartupError
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    """Takes the port at once, so that a clash is reported before a model is loaded."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=4096)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise StartupError(
+                f"Port {port} on {host} is in use; choose another with {flag}"
+            ) from None
+        reason = (error.strerror or str(error)).partition(" (")[0]
+        raise StartupError(
+            f"Cannot listen on {host}:{port}: {reason}; check --host and {flag}"
+        ) from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the process decides what a signal means
+
+
+class HttpServer:
+    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+        config = uvicorn.Config(
+            app,
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=4096,
+            # Longer than clients and load balancers keep a connection, so that they close first.
+            timeout_keep_alive=650,
+        )
+        self._server = _Server(config)
+        self._task = asyncio.create_task(self._server.serve([listener]))
+
+    async def drain(self) -> None:
+        """Stops listening, and waits for the responses in progress."""
+        self._server.should_exit = True
+        await asyncio.shield(self._task)
+
+    async def stop(self) -> None:
+        self._server.should_exit = True
+        await asyncio.wait([self._task], timeout=1)
+        self._server.force_exit = True
+        for connection in list(self._server.server_state.connections):
+            connection.transport.abort()
+        await asyncio.wait([self._task], timeout=1)
