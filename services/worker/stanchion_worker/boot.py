@@ -1,0 +1,87 @@
+"""Loads a model and builds the engine around it."""
+
+import hashlib
+import importlib
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from importlib import metadata
+
+from stanchion_shared.cards import Card, ModelAssets
+from stanchion_shared.errors import StartupError
+from stanchion_shared.machine import available_cores
+from stanchion_worker import checkpoint
+from stanchion_worker.runner import Runner, RunnerOptions
+from stanchion_worker.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+_BUILTIN_BACKENDS = ("auto", "cpu", "portable")
+
+
+def load_model(settings: WorkerSettings, boot_id: str) -> tuple[Runner, Card, ModelAssets]:
+    started_at = time.monotonic()
+    folder = checkpoint.locate(settings.model, settings.revision)
+    runner = _find_backend(settings.backend)(
+        RunnerOptions(
+            folder=folder,
+            device=settings.device,
+            dtype=settings.dtype,
+            quantization=settings.quantization,
+            kv_cache_dtype=settings.kv_cache_dtype,
+            kv_cache_bytes=settings.kv_cache_memory,
+            num_local_workers=settings.workers,
+            gpu_memory_utilization=settings.gpu_memory_utilization,
+            block_size=settings.block_size,
+            max_model_len=settings.max_model_len,
+            max_step_tokens=settings.max_num_batched_tokens,
+            num_threads=settings.threads or max(1, available_cores() // settings.workers),
+            enforce_eager=settings.enforce_eager,
+            trust_remote_code=settings.trust_remote_code,
+        )
+    )
+    traits = runner.traits
+    assets = checkpoint.read_assets(folder, traits.vocab_size, settings.chat_template)
+    assets_id, weights_id = assets.digest(), checkpoint.identify_weights(folder)
+    fingerprint = hashlib.sha256(f"{weights_id} {assets_id} {traits.arithmetic}".encode())
+    card = Card(
+        model=settings.served_name,
+        boot_id=boot_id,
+        context_length=traits.context_length,
+        block_size=traits.block_size,
+        num_blocks=traits.num_blocks,
+        max_num_sequences=min(settings.max_num_seqs, settings.max_num_batched_tokens),
+        max_step_tokens=settings.max_num_batched_tokens,
+        generation_defaults=checkpoint.read_generation_defaults(folder),
+        xgrammar_version=metadata.version("xgrammar"),
+        assets_id=assets_id,
+        weights_id=weights_id,
+        fingerprint=fingerprint.hexdigest()[:16],
+        backend=traits.backend,
+    )
+    log.info(
+        "Loaded %s in %.1f s on the %s backend, with a KV cache of %s tokens",
+        *(card.model, time.monotonic() - started_at, card.backend, f"{card.pool_tokens:,}"),
+    )
+    if card.pool_tokens < card.context_length:
+        log.warning(
+            "The KV cache is smaller than the context of %s tokens, so it limits a sequence's "
+            "length; --kv-cache-memory enlarges it",
+            f"{card.context_length:,}",
+        )
+    return runner, card, assets
+
+
+def _find_backend(name: str) -> Callable[[RunnerOptions], Runner]:
+    if name in _BUILTIN_BACKENDS:
+        # Not at the top: it loads torch, which a plug-in may have no use for.
+        return partial(
+            importlib.import_module("stanchion_worker.backends.builtin").load_runner, name
+        )
+    plugins = metadata.entry_points(group="stanchion.backends")
+    if name not in plugins.names:
+        known = ", ".join([*_BUILTIN_BACKENDS, *sorted(plugins.names)])
+        raise StartupError(f"There is no backend {name!r}; choose one of {known}")
+    load: Callable[[RunnerOptions], Runner] = plugins[name].load()
+    return load

@@ -1,0 +1,112 @@
+"""Turns a sequence's part of a step into draws, and the samples back into its tokens."""
+
+from collections import Counter
+from functools import lru_cache
+
+from stanchion_shared.errors import Problem, RequestError
+from stanchion_shared.messages import Output
+from stanchion_shared.sequences import FinishReason, Sampling
+from stanchion_worker.batcher import Share
+from stanchion_worker.masks import Masks, allow_all_but
+from stanchion_worker.plan import Draw, DrawFailure, Sample, TokenMask
+from stanchion_worker.sequence import Sequence
+
+
+class DrawRules:
+    def __init__(
+        self, num_tokens: int, vocab_size: int, eos_ids: tuple[int, ...], max_sequence_tokens: int
+    ) -> None:
+        self._num_tokens = num_tokens
+        self._vocab_size = vocab_size
+        self._eos_ids = eos_ids
+        self._max_sequence_tokens = max_sequence_tokens
+        self._mask_without = lru_cache(maxsize=64)(self._make_mask)
+
+    def num_left(self, sequence: Sequence) -> int:
+        room = self._max_sequence_tokens - len(sequence.token_ids)
+        return min(sequence.attempt.spec.max_tokens - sequence.position, room)
+
+    def score_prompt(self, share: Share) -> list[Draw]:
+        """A draw for each row whose next token is already known."""
+        sequence = share.sequence
+        if sequence.prompt_logprobs is None:
+            return []
+        sampling = Sampling(num_top_logprobs=sequence.attempt.spec.num_prompt_logprobs)
+        following_ids = sequence.token_ids[share.end - len(share.rows) + 1 : share.end + 1]
+        return [
+            Draw(row, sampling, given_token_id=token_id)
+            for row, token_id in zip(share.rows, following_ids, strict=False)
+        ]
+
+    def draw(self, share: Share, masks: Masks | None) -> list[Draw]:
+        """A draw for the next token, and one after each token of the draft, as if it were right."""
+        sequence, spec = share.sequence, share.sequence.attempt.spec
+        if self.num_left(sequence) <= 0:
+            return []
+        num_drafted = share.end - len(sequence.token_ids)
+        counts, draws = sequence.output_counts, []
+        for offset, row in enumerate(share.rows[-num_drafted - 1 :]):
+            position = sequence.position + offset
+            if offset and spec.sampling.has_penalties:
+                counts = counts + Counter([sequence.draft_ids[offset - 1]])
+            if masks is not None:
+                mask: TokenMask | None = masks.rows[offset]
+            else:
+                mask = self._mask_without(spec.stop_token_ids if position < spec.min_tokens else ())
+            draws.append(
+                Draw(
+                    row, spec.sampling, spec.choice, position, mask, sequence.prompt_id_set, counts
+                )
+            )
+        return draws
+
+    def accept(self, sequence: Sequence, samples: list[Sample], masks: Masks | None) -> Output:
+        """Appends samples for as long as they agree with the draft, and one more."""
+        stop_ids = sequence.attempt.spec.stop_token_ids if masks is None else self._eos_ids
+        position, accepted = sequence.position, []
+        finish_reason: FinishReason | None = None if samples else "length"
+        for offset, sample in enumerate(samples):
+            sequence.append(sample.token_id)
+            accepted.append(sample)
+            if sample.token_id in stop_ids:
+                finish_reason = "stop"
+            elif self.num_left(sequence) <= 0:
+                is_complete = (
+                    masks is not None and masks.completes and offset == len(masks.rows) - 1
+                )
+                finish_reason = "stop" if is_complete else "length"
+            if finish_reason or sequence.draft_ids[offset : offset + 1] != [sample.token_id]:
+                break
+
+        prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
+        return Output(
+            *sequence.attempt.id,
+            position=position,
+            token_ids=[sample.token_id for sample in accepted],
+            num_cached_tokens=sequence.num_cached_tokens or 0,
+            finish_reason=finish_reason,
+            logprobs=[sample.logprobs for sample in accepted if sample.logprobs] or None,
+            prompt_logprobs=prompt_logprobs,
+        )
+
+    def _make_mask(self, banned_ids: tuple[int, ...]) -> TokenMask | None:
+        if not banned_ids and self._num_tokens == self._vocab_size:
+            return None
+        return allow_all_but(banned_ids, self._num_tokens, self._vocab_size)
+
+
+def usable(results: list[Sample | DrawFailure], num_required: int) -> list[Sample]:
+    """The samples before the first failure, which is an error only among the first few.
+
+    A later one follows a guessed token, and will recur in the next step if the guess was right.
+    """
+    samples: list[Sample] = []
+    for result in results:
+        if isinstance(result, Sample):
+            samples.append(result)
+        elif len(samples) < num_required:
+            message = f"No token could be drawn: {result.reason}"
+            raise RequestError(Problem(500, "sampling_failed", message))
+        else:
+            break
+    return samples

@@ -1,0 +1,242 @@
+"""One step: schedule, run the model, draw, and commit. Whatever goes wrong fails one sequence."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from stanchion_shared.cards import Card, ModelAssets
+from stanchion_shared.errors import Problem, RequestError, bad_request
+from stanchion_shared.messages import Attempt, AttemptId, Output
+from stanchion_shared.vocabulary import read_vocabulary
+from stanchion_worker.batcher import Batcher, Share, Step
+from stanchion_worker.block_pool import BlockPool
+from stanchion_worker.constraints import MASK_GRACE_S, Constraint, GrammarLibrary
+from stanchion_worker.drafts import Drafter
+from stanchion_worker.draws import DrawRules, usable
+from stanchion_worker.engine_messages import Report
+from stanchion_worker.masks import Masks
+from stanchion_worker.plan import Draw, DrawFailure, Sample
+from stanchion_worker.runner import DeviceError, Runner
+from stanchion_worker.sequence import Sequence
+from stanchion_worker.step_budget import StepBudget
+
+log = logging.getLogger(__name__)
+
+_FREE_ROWS = 8  # up to here a step is bound by reading the weights, so drafts cost little
+_DRAFT_WAIT_S = 0.002  # for a grammar's draft, which is needed before the step is planned
+
+
+@dataclass(slots=True)
+class _Asked:
+    """The draws of one sequence in one step."""
+
+    share: Share
+    scores: list[Draw]
+    draws: list[Draw] | None = None  # None: the prompt is unfinished, or the mask is late
+    masks: Masks | None = None
+
+
+class Engine:
+    def __init__(
+        self,
+        runner: Runner,
+        card: Card,
+        assets: ModelAssets,
+        grammars: GrammarLibrary,
+        *,
+        caches: bool = True,
+        speculates: bool = True,
+    ) -> None:
+        self._runner = runner
+        self._card = card
+        self._grammars = grammars
+        self._speculates = speculates
+        self._pool = BlockPool(card.num_blocks, card.block_size, card.model, caches=caches)
+        self._budget = StepBudget(card.max_step_tokens, runner.traits.context_per_token)
+        self._batcher = Batcher(self._pool, self._budget, card.max_num_sequences)
+        num_tokens = read_vocabulary(assets).num_tokens
+        self._rules = DrawRules(
+            num_tokens, assets.vocab_size, assets.eos_token_ids, card.max_sequence_tokens
+        )
+        self._sequences: dict[AttemptId, Sequence] = {}
+        self._arriving: dict[Sequence, None] = {}  # their matchers are not ready yet
+        self._constraints: dict[Sequence, Constraint] = {}
+        self._drafters: dict[Sequence, Drafter] = {}
+        self._outputs: list[Output] = []
+        self._failures: list[tuple[AttemptId, Problem]] = []
+
+    def admit(self, attempt: Attempt) -> None:
+        self.drop(attempt.id)
+        if not 0 < attempt.num_tokens <= self._card.max_sequence_tokens:
+            limit = self._card.max_sequence_tokens
+            message = f"The worker takes 1 to {limit} tokens, got {attempt.num_tokens}"
+            self._failures.append((attempt.id, bad_request(message).problem))
+            return
+        sequence = self._sequences[attempt.id] = Sequence(attempt)
+        if attempt.spec.grammar is None:
+            self._batcher.add(sequence)
+        else:
+            self._constraints[sequence] = Constraint(self._grammars, sequence, attempt.spec.grammar)
+            self._arriving[sequence] = None
+
+    def drop(self, attempt_id: AttemptId) -> None:
+        if (sequence := self._sequences.pop(attempt_id, None)) is None:
+            return
+        if sequence in self._arriving:
+            del self._arriving[sequence]
+        else:
+            self._batcher.remove(sequence)
+        self._constraints.pop(sequence, None)
+        self._drafters.pop(sequence, None)
+
+    def step(self) -> bool:
+        """Returns False if there was nothing to compute. Raises only `DeviceError`."""
+        self._collect_masks()
+        step = self._batcher.schedule()
+        if step is None:
+            return False
+        try:
+            started_at = time.monotonic()
+            self._runner.forward(step.plan)
+            asked = self._ask(step)
+            draws = [draw for each in asked for draw in (*each.scores, *(each.draws or ()))]
+            results = self._runner.sample(draws) if draws else []
+            self._budget.observe(step.allowance.spent, time.monotonic() - started_at)
+        except DeviceError:
+            raise
+        except Exception as error:
+            self._isolate(step, error)
+            return True
+
+        remaining = iter(results)
+        for each in asked:
+            scores = [next(remaining) for _ in each.scores]
+            samples = [next(remaining) for _ in each.draws or ()]
+            try:
+                self._commit(each, scores, samples)
+            except Exception as error:
+                self._fail(each.share.sequence, error)
+        return True
+
+    def take_report(self, num_commands: int) -> Report:
+        running = self._batcher.running
+        added, removed = self._pool.journal.take_changes()
+        report = Report(
+            outputs=self._outputs,
+            failures=self._failures,
+            prefilling={
+                s.attempt.sequence_id: s.num_pending_tokens
+                for s in running
+                if s.num_pending_tokens > 1
+            },
+            added_hashes=added,
+            removed_hashes=removed,
+            num_held=len(self._sequences),
+            num_running=len(running),
+            num_used_blocks=self._pool.num_blocks - self._pool.num_free,
+            num_preemptions=self._batcher.num_preemptions,
+            num_commands=num_commands,
+        )
+        self._outputs, self._failures = [], []
+        return report
+
+    def _collect_masks(self) -> None:
+        deadline = time.monotonic() + (_DRAFT_WAIT_S if self._max_draft() else 0.0)
+        for sequence, constraint in list(self._constraints.items()):
+            with self._failing_alone(sequence):
+                is_awaited = not (constraint.is_slow or sequence in self._arriving)
+                masks = constraint.poll(deadline - time.monotonic() if is_awaited else 0.0)
+                sequence.sits_out = masks is None and constraint.is_slow
+                sequence.draft_ids = masks.draft_ids if masks else []
+                if masks and sequence in self._arriving:
+                    del self._arriving[sequence]
+                    self._batcher.add(sequence)
+
+    def _ask(self, step: Step) -> list[_Asked]:
+        deadline = time.monotonic() + MASK_GRACE_S
+        asked = []
+        for share in step.shares:
+            sequence = share.sequence
+            each = _Asked(share, self._rules.score_prompt(share))
+            if share.end < len(sequence.token_ids):
+                asked.append(each)
+            elif (constraint := self._constraints.get(sequence)) is None:
+                each.draws = self._rules.draw(share, None)
+                asked.append(each)
+            else:
+                with self._failing_alone(sequence):
+                    each.masks = constraint.poll(deadline - time.monotonic())
+                    if each.masks is None:
+                        constraint.is_slow = True
+                    else:
+                        each.draws = self._rules.draw(share, each.masks)
+                    asked.append(each)
+        return asked
+
+    def _commit(
+        self, asked: _Asked, scores: list[Sample | DrawFailure], results: list[Sample | DrawFailure]
+    ) -> None:
+        sequence = asked.share.sequence
+        if sequence.prompt_logprobs is not None:
+            sequence.prompt_logprobs += [
+                s.logprobs for s in usable(scores, len(scores)) if s.logprobs
+            ]
+        if asked.draws is None:
+            # After a late mask the last token is computed again, since its logits are gone.
+            self._batcher.advance(sequence, min(asked.share.end, len(sequence.token_ids) - 1))
+            return
+
+        num_drafted = asked.share.end - len(sequence.token_ids)
+        output = self._rules.accept(sequence, usable(results, 1), asked.masks)
+        self._outputs.append(output)
+        self._batcher.advance(sequence, len(sequence.token_ids) - bool(output.token_ids))
+        sequence.is_suspect = False
+        if output.finish_reason:
+            self.drop(sequence.attempt.id)
+        else:
+            self._look_ahead(sequence, num_drafted, num_right=len(output.token_ids) - 1)
+
+    def _look_ahead(self, sequence: Sequence, num_drafted: int, num_right: int) -> None:
+        sequence.draft_ids = []
+        if max_draft := min(self._max_draft(), self._rules.num_left(sequence) - 1):
+            drafter = self._drafters.get(sequence) or self._drafters.setdefault(sequence, Drafter())
+            drafter.learn(num_drafted, num_right)
+            sequence.draft_ids = drafter.propose(sequence.token_ids, max_draft)
+        if constraint := self._constraints.get(sequence):
+            constraint.prepare(sequence.draft_ids, 0 if constraint.is_slow else max_draft)
+
+    def _max_draft(self) -> int:
+        if not self._speculates:
+            return 0
+        return max(_FREE_ROWS // max(len(self._batcher.running), 1) - 1, 0)
+
+    def _isolate(self, step: Step, error: Exception) -> None:
+        """Nothing that the step wrote was published, so its sequences can simply run again."""
+        if len(step.shares) == 1:
+            self._fail(step.shares[0].sequence, error)
+            return
+        log.warning("A step raised %s; its sequences will each run alone", type(error).__name__)
+        for share in reversed(step.shares):
+            if share.sequence in self._batcher.running:
+                self._batcher.requeue(share.sequence)
+                share.sequence.is_suspect = True
+
+    @contextmanager
+    def _failing_alone(self, sequence: Sequence) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail(sequence, error)
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        if isinstance(error, RequestError):
+            problem = error.problem
+            log.warning("Sequence %s failed: %s", sequence.attempt.sequence_id, problem.code)
+        else:
+            message = f"The worker could not compute this request ({type(error).__name__})"
+            problem = Problem(500, "computation_failed", message)
+            log.error("Sequence %s failed", sequence.attempt.sequence_id, exc_info=error)
+        self._failures.append((sequence.attempt.id, problem))
+        self.drop(sequence.attempt.id)

@@ -1,0 +1,37 @@
+"""Token masks in xgrammar's layout."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stanchion_worker.plan import TokenMask
+
+
+@dataclass(frozen=True, slots=True)
+class Masks:
+    """What a grammar allows for the next token, and then after each token of a draft."""
+
+    rows: list[TokenMask]
+    draft_ids: list[int]
+    # The last row is for the last token that `max_tokens` allows, and whichever token is drawn
+    # from it completes the grammar.
+    completes: bool = False
+    cpu_s: float = 0.0
+
+
+def pack(is_allowed: NDArray[np.bool_]) -> TokenMask:
+    padded = np.pad(is_allowed, (0, -len(is_allowed) % 32))
+    return np.packbits(padded, bitorder="little").view(np.int32)
+
+
+def unpack(mask: TokenMask, vocab_size: int) -> NDArray[np.bool_]:
+    return np.unpackbits(mask.view(np.uint8), count=vocab_size, bitorder="little").view(np.bool_)
+
+
+def allow_all_but(banned_ids: Iterable[int], num_tokens: int, vocab_size: int) -> TokenMask:
+    """Also bans the padding: ids from `num_tokens` up to the width of the logits."""
+    is_allowed = np.arange(vocab_size) < num_tokens
+    is_allowed[list(banned_ids)] = False
+    return pack(is_allowed)

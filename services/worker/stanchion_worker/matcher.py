@@ -1,0 +1,95 @@
+"""xgrammar's matcher, and the masks that it gives. Runs on mask threads only."""
+
+import time
+
+import numpy as np
+import xgrammar
+
+from stanchion_shared.cards import ModelAssets
+from stanchion_shared.sequences import GrammarKind
+from stanchion_shared.xgrammar_vocabulary import tokenizer_info, unpack_grammar
+from stanchion_worker.masks import Masks, pack, unpack
+from stanchion_worker.plan import TokenMask
+
+_FEW_TOKENS = 256
+_CLOSING_BYTES = frozenset(b'"]}>')  # JSON, or a tag around it, can end with no others...
+_JSON_KINDS = ("json_schema", "json_object", "structural_tag")  # ...where many tokens are allowed
+
+
+class GrammarLoader:
+    def __init__(self, assets: ModelAssets) -> None:
+        self._info = tokenizer_info(assets)
+        self.vocab_size = assets.vocab_size
+        self.is_closing = np.zeros(assets.vocab_size, np.bool_)
+        for token_id, text in enumerate(self._info.decoded_vocab):
+            stripped = text.rstrip()
+            self.is_closing[token_id] = bool(stripped) and stripped[-1] in _CLOSING_BYTES
+
+    def load(self, blob: bytes) -> "Grammar":
+        return Grammar(self, unpack_grammar(blob, self._info))
+
+
+class Grammar:
+    def __init__(self, loader: GrammarLoader, compiled: xgrammar.CompiledGrammar) -> None:
+        self.loader = loader
+        self.compiled = compiled
+        self.num_bytes: int = compiled.memory_size_bytes
+
+    def start(self, kind: GrammarKind) -> "Matcher":
+        return Matcher(self, kind)
+
+
+class Matcher:
+    def __init__(self, grammar: Grammar, kind: GrammarKind) -> None:
+        self._matcher = xgrammar.GrammarMatcher(grammar.compiled)
+        self._loader = grammar.loader
+        self._kind = kind
+
+    def advance(
+        self, token_ids: list[int], num_left: int, guess_ids: list[int], max_draft: int
+    ) -> Masks:
+        """Accepts `token_ids`, after which the sequence may generate `num_left` more.
+
+        The draft is the text that the grammar forces, or else as much of `guess_ids` as it allows.
+        """
+        for token_id in token_ids:
+            if not self._matcher.accept_token(token_id):
+                raise ValueError("the grammar refuses a token that was already generated")
+
+        started_at = time.thread_time()
+        rows, draft_ids = [self._fill()], []
+        cpu_s = time.thread_time() - started_at
+        if max_draft and not self._matcher.is_completed():
+            for token_id in (self._matcher.find_jump_forward_tokens() or guess_ids)[:max_draft]:
+                if not self._matcher.accept_token(token_id):
+                    break
+                draft_ids.append(token_id)
+                rows.append(self._fill())
+                if self._matcher.is_completed():
+                    break
+
+        completes = False
+        if len(rows) == num_left and (closing := self._completing_tokens(rows[-1])) is not None:
+            rows[-1], completes = closing, True
+        if draft_ids:
+            self._matcher.rollback(len(draft_ids))
+        return Masks(rows, draft_ids, completes, cpu_s)
+
+    def _fill(self) -> TokenMask:
+        mask = np.empty((1, -(-self._loader.vocab_size // 32)), np.int32)
+        self._matcher.fill_next_token_bitmask(mask)
+        return mask.reshape(-1)
+
+    def _completing_tokens(self, mask: TokenMask) -> TokenMask | None:
+        """Those that turn an unfinished answer into a finished one, if there are any."""
+        if self._matcher.is_completed():
+            return None
+        is_candidate = unpack(mask, self._loader.vocab_size)
+        if self._kind in _JSON_KINDS and is_candidate.sum() > _FEW_TOKENS:
+            is_candidate &= self._loader.is_closing
+        completes = np.zeros_like(is_candidate)
+        for token_id in np.flatnonzero(is_candidate).tolist():
+            if self._matcher.accept_token(token_id):
+                completes[token_id] = self._matcher.is_completed()
+                self._matcher.rollback(1)
+        return pack(completes) if completes.any() else None
