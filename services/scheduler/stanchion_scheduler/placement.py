@@ -1,0 +1,121 @@
+"""Chooses a worker for an attempt, weighing its cached prefix against its load."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from stanchion_shared.cards import Card
+from stanchion_shared.hashing import ROUTING_TOKENS
+from stanchion_shared.messages import Attempt, Load
+
+_SEQUENCE_TOKENS = 32  # the pending work that a sequence stands for while it decodes
+_MAX_BACKLOG_STEPS = 8  # more waits in the scheduler, where it is fair and can still go anywhere
+_UNCONFIRMED_S = 2.0  # after which an assignment that the worker never mentioned was lost
+
+
+@dataclass(frozen=True, slots=True)
+class _Assignment:
+    serial: int
+    made_at: float
+    num_tokens: int
+    is_suspect: bool
+
+
+@dataclass(eq=False, slots=True)
+class WorkerView:
+    """A worker's last report, plus the assignments that the report does not include yet."""
+
+    id: str
+    card: Card
+    num_sequences: int = 0
+    num_pending_tokens: int = 0
+    num_suspects: int = 0
+    last_serial: int = 0
+    unconfirmed: deque[_Assignment] = field(default_factory=deque)
+
+    @property
+    def num_free_slots(self) -> int:
+        if self.num_pending_tokens >= _MAX_BACKLOG_STEPS * self.card.max_step_tokens:
+            return 0
+        return max(self.card.max_num_sequences - self.num_sequences, 0)
+
+    def count(self, assignment: _Assignment) -> None:
+        self.num_sequences += 1
+        self.num_pending_tokens += assignment.num_tokens
+        self.num_suspects += assignment.is_suspect
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    worker: WorkerView
+    serial: int
+    num_uncached_tokens: int
+
+
+class Placer:
+    """The ready workers of one model."""
+
+    def __init__(self, clock: Callable[[], float], next_serial: Callable[[], int]) -> None:
+        self._clock = clock
+        self._next_serial = next_serial
+        self.workers: dict[str, WorkerView] = {}
+
+    @property
+    def num_free_slots(self) -> int:
+        return sum(worker.num_free_slots for worker in self.workers.values())
+
+    def add(self, worker_id: str, card: Card) -> None:
+        self.workers[worker_id] = WorkerView(worker_id, card)
+
+    def report(self, worker_id: str, load: Load, confirmed_serial: int) -> None:
+        worker = self.workers[worker_id]
+        deadline = self._clock() - _UNCONFIRMED_S
+        while worker.unconfirmed and (
+            worker.unconfirmed[0].serial <= confirmed_serial
+            or worker.unconfirmed[0].made_at < deadline
+        ):
+            worker.unconfirmed.popleft()
+        worker.num_sequences = load.num_running + load.num_waiting
+        worker.num_pending_tokens = load.num_pending_tokens
+        worker.num_suspects = load.num_suspects
+        for assignment in worker.unconfirmed:
+            worker.count(assignment)
+
+    def can_place(self, attempt: Attempt) -> bool:
+        return bool(self._candidates(attempt))
+
+    def place(self, attempt: Attempt, matches: Mapping[str, int]) -> Placement | None:
+        """`matches` gives, by boot id, how many of the attempt's routing hashes a worker has."""
+        num_tokens = attempt.num_tokens
+
+        def num_uncached(worker: WorkerView) -> int:
+            return max(num_tokens - ROUTING_TOKENS * matches.get(worker.card.boot_id, 0), 1)
+
+        def rank(worker: WorkerView) -> tuple[bool, int, int]:
+            load = worker.num_pending_tokens + _SEQUENCE_TOKENS * worker.num_sequences
+            return (
+                worker.id != attempt.preferred_worker,
+                load + num_uncached(worker),
+                worker.last_serial,
+            )
+
+        worker = min(self._candidates(attempt), key=rank, default=None)
+        if worker is None:
+            return None
+        worker.last_serial = serial = self._next_serial()
+        assignment = _Assignment(serial, self._clock(), num_uncached(worker), attempt.is_suspect)
+        worker.unconfirmed.append(assignment)
+        worker.count(assignment)
+        return Placement(worker, serial, assignment.num_tokens)
+
+    def _candidates(self, attempt: Attempt) -> list[WorkerView]:
+        workers = self.workers.values()
+        # One suspect at a time, so that it takes down only one worker and is blamed alone.
+        if attempt.is_suspect and any(worker.num_suspects for worker in workers):
+            return []
+        able = [worker for worker in workers if attempt.can_run_on(worker.card)]
+        if attempt.avoided_boot_id:
+            able = [w for w in able if w.card.boot_id != attempt.avoided_boot_id] or able
+        if attempt.preferred_fingerprint:  # worth waiting for: only these continue the same text
+            able = [w for w in able if w.card.fingerprint == attempt.preferred_fingerprint] or able
+        return [worker for worker in able if worker.num_free_slots]

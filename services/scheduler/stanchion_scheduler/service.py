@@ -1,0 +1,186 @@
+"""The scheduler as the bus sees it. Everything that it knows, others can tell it again."""
+
+import asyncio
+import itertools
+import logging
+from collections import defaultdict
+
+from prometheus_client import Counter
+
+from stanchion_scheduler.block_index import BlockIndex, RecentPlacements
+from stanchion_scheduler.fair_queue import FairQueue, Waiting, queued_tokens
+from stanchion_scheduler.placement import Placer
+from stanchion_scheduler.settings import SchedulerSettings
+from stanchion_shared.bus import Bus, Envelope
+from stanchion_shared.errors import Problem
+from stanchion_shared.hashing import routing_hashes
+from stanchion_shared.holdings import Holder
+from stanchion_shared.messages import (
+    Assign,
+    AttemptId,
+    CacheEvent,
+    Cancel,
+    Claims,
+    Failed,
+    Heartbeat,
+    Holdings,
+    Load,
+    LoadReport,
+    Placed,
+    Queued,
+    SendSnapshot,
+    Submit,
+)
+from stanchion_shared.service import Service
+from stanchion_shared.store import Store
+
+log = logging.getLogger(__name__)
+
+_ROUND_SIZE = 64  # attempts for each lookup in the store
+
+
+class SchedulerService(Service):
+    role = "scheduler"
+    watches = ("worker",)
+
+    def __init__(self, bus: Bus, store: Store, settings: SchedulerSettings) -> None:
+        super().__init__(bus)
+        self._settings = settings
+        self._held: Holder[Waiting] = Holder(self.clock)
+        self._queues: dict[str, FairQueue] = defaultdict(FairQueue)
+        serials = itertools.count(1)
+        self._placers: dict[str, Placer] = defaultdict(lambda: Placer(self.clock, serials.__next__))
+        self._index = BlockIndex(store, on_gap=lambda worker: self.send(worker, SendSnapshot()))
+        self._can_place = asyncio.Event()
+        self._placements = Counter(
+            "stanchion_scheduler_placements",
+            "Attempts placed, by what was known of the chosen worker's cache",
+            ["cache"],
+            registry=self.registry,
+        )
+
+    async def start(self) -> None:
+        await super().start()
+        self.spawn(self._index.apply_events_forever())
+        self.spawn(self._place_forever())
+        self.enter("ready")
+
+    async def stop(self) -> None:
+        await super().stop()
+        self._index.close()
+
+    def heartbeat(self) -> Heartbeat:
+        queues = {model: Load(num_waiting=len(queue)) for model, queue in self._queues.items()}
+        return Heartbeat(self.id, self.role, self.state, queues=queues)
+
+    def receive(self, envelope: Envelope) -> None:
+        match message := envelope.message:
+            case Submit() if message.attempts:
+                self._admit(message)
+            case Cancel():
+                self._drop(message.attempts)
+            case Claims():
+                self._held.claim(message.attempts)
+            case CacheEvent():
+                self._index.note(message)
+            case LoadReport():
+                self._on_load(message)
+
+    def on_peer_change(self, before: Heartbeat | None, after: Heartbeat | None) -> None:
+        if before and before.card:
+            self._placers[before.card.model].workers.pop(before.sender, None)
+        if after and after.card and after.state == "ready":
+            self._placers[after.card.model].add(after.sender, after.card)
+            self._placers[after.card.model].report(after.sender, after.load, 0)
+        self._can_place.set()
+
+    def tick(self) -> None:
+        self._drop(self._held.unclaimed())
+        for gateway, positions in self._held.positions().items():
+            self.send(gateway, Holdings(self.id, self.role, positions))
+
+    def _on_load(self, report: LoadReport) -> None:
+        beat = self.roster.get(report.worker)
+        if beat and beat.card and beat.card.boot_id == report.boot_id and beat.state == "ready":
+            confirmed_serial = report.assigned.get(self.id, 0)
+            self._placers[beat.card.model].report(report.worker, report.load, confirmed_serial)
+            if self._held:
+                self._can_place.set()
+
+    def _admit(self, submit: Submit) -> None:
+        first = submit.attempts[0]
+        queue, attempt_ids = self._queues[first.model], [a.id for a in submit.attempts]
+        attempts = [attempt for attempt in submit.attempts if self._held.is_news(attempt)]
+        # An empty queue takes a request of any size, or a large one could never be served.
+        num_queued = (
+            0 if submit.is_admitted or not attempts else queue.num_queued_tokens(first.tenant)
+        )
+        limit = self._settings.max_queued_tokens
+        if num_queued and num_queued + sum(map(queued_tokens, attempts)) > limit:
+            message = (
+                f"The server is overloaded: {num_queued} tokens are already queued, and this "
+                f"request would pass the limit of {limit}. Try again shortly."
+            )
+            problem = Problem(429, "queue_full", message, retry_after_s=1)
+            self.send(first.gateway, Failed(attempt_ids, problem))
+            return
+        for attempt in attempts:
+            entry = Waiting(attempt=attempt, is_resumed=submit.is_admitted)
+            if superseded := self._held.add(entry):
+                queue.remove(superseded, is_served=False)
+            queue.add(entry)
+        self.send(first.gateway, Queued(attempt_ids))
+        self._can_place.set()
+
+    def _drop(self, attempt_ids: list[AttemptId]) -> None:
+        for entry in self._held.remove(attempt_ids):
+            self._queues[entry.attempt.model].remove(entry, is_served=False)
+
+    async def _place_forever(self) -> None:
+        while await self._can_place.wait():
+            self._can_place.clear()
+            for model in list(self._queues):
+                try:
+                    await self._place_round(self._queues[model], self._placers[model])
+                except Exception:
+                    log.exception("A round of placement failed")
+            await asyncio.sleep(0)
+
+    async def _place_round(self, queue: FairQueue, placer: Placer) -> None:
+        placeable = (entry for entry in queue if placer.can_place(entry.attempt))
+        entries = list(itertools.islice(placeable, min(placer.num_free_slots, _ROUND_SIZE)))
+        if not entries:
+            return
+        has_choice = len(placer.workers) > 1
+        prompts = [_hashes(entry) if has_choice else [] for entry in entries]
+        stored = await self._index.match(prompts) if has_choice else None
+
+        recent = RecentPlacements()
+        for number, (entry, hashes) in enumerate(zip(entries, prompts, strict=True)):
+            attempt, matches = entry.attempt, stored[number] if stored else {}
+            recent.extend(matches, hashes)
+            if self._held.get(attempt.id) is not entry:
+                continue  # cancelled during the lookup
+            if (placement := placer.place(attempt, matches)) is None:
+                continue
+            self._held.remove([attempt.id])
+            queue.remove(entry, is_served=True)
+            worker, boot_id = placement.worker.id, placement.worker.card.boot_id
+            self.send(
+                worker, Assign(self.id, placement.serial, attempt, placement.num_uncached_tokens)
+            )
+            self.send(attempt.gateway, Placed(worker, boot_id, [attempt.id]))
+            recent.add(boot_id, hashes, matches.get(boot_id, 0))
+            self._placements.labels(
+                "hit" if boot_id in matches else "miss" if stored else "unknown"
+            ).inc()
+        self._index.record(recent.unrecorded)
+        self._can_place.set()
+
+
+def _hashes(entry: Waiting) -> list[bytes]:
+    if entry.hashes is None:
+        attempt = entry.attempt
+        token_ids = attempt.spec.prompt_ids + attempt.output_ids
+        entry.hashes = routing_hashes(attempt.model, attempt.spec.cache_salt, token_ids)
+    return entry.hashes
