@@ -1,0 +1,67 @@
+"""A request and its sequences, as the gateway tracks them across attempts."""
+
+from dataclasses import dataclass, field
+
+from stanchion_gateway.dispatch.mailbox import Mailbox
+from stanchion_shared.cards import Card
+from stanchion_shared.sequences import SequenceSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Unsent:
+    not_before: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class WithScheduler:
+    holder: str
+
+
+@dataclass(frozen=True, slots=True)
+class WithWorker:
+    holder: str
+
+
+@dataclass(frozen=True, slots=True)
+class Paused:
+    """Until the client has read what is waiting for it."""
+
+
+Place = Unsent | WithScheduler | WithWorker | Paused
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    id: str
+    card: Card
+    tenant: str
+    started_at: float
+    is_warm_up: bool = False  # only fills the cache while a grammar compiles
+    mailbox: Mailbox = field(default_factory=Mailbox)
+    flights: dict[int, "Flight"] = field(default_factory=dict)  # the unfinished, by index
+    is_admitted: bool = False
+    waited_s: float = 0.0  # with no sequence at a worker, since the last token
+
+
+@dataclass(eq=False, slots=True)
+class Flight:
+    id: str
+    index: int
+    request: Request
+    spec: SequenceSpec
+    warm_up: "Flight | None" = None
+    output_ids: list[int] = field(default_factory=list)
+    num_cached_tokens: int | None = None  # None until the first output
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+
+    attempt: int = 0
+    place: Place = field(default_factory=Unsent)
+    heard_at: float = 0.0  # when the holder last mentioned this attempt
+    num_retries: int = 0  # since the last token
+    num_crashes: int = 0  # of workers that held it, since the last token
+
+    worker: str | None = None  # the latest, which has its prefix cached
+    boot_id: str | None = None
+    lost_boot_id: str | None = None
+    source: Card | None = None  # of the worker that generated its first token

@@ -1,0 +1,285 @@
+"""The gateway as the bus sees it, and the fleet as the HTTP side sees it."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+
+from stanchion_gateway.dispatch.catalogue import Catalogue, total_load
+from stanchion_gateway.dispatch.flight import Flight, Paused, Request, WithWorker
+from stanchion_gateway.dispatch.ledger import Ledger
+from stanchion_gateway.dispatch.metrics import TrafficMetrics
+from stanchion_gateway.dispatch.quarantine import CULPRIT, QuarantineList, request_digest
+from stanchion_gateway.dispatch.running import RunningRequest
+from stanchion_gateway.generation import Generation, ServedModel
+from stanchion_gateway.settings import GatewaySettings
+from stanchion_shared.bus import Bus, Envelope
+from stanchion_shared.cards import Card, ModelAssets
+from stanchion_shared.errors import Problem, RequestError, bad_request, unavailable
+from stanchion_shared.messages import (
+    AnswerChecked,
+    CheckAnswer,
+    Failed,
+    Heartbeat,
+    Holdings,
+    Load,
+    Outputs,
+    Placed,
+    Quarantine,
+    Queued,
+    Returned,
+)
+from stanchion_shared.questions import compile_grammar, fetch_assets
+from stanchion_shared.roster import TICK_S
+from stanchion_shared.sequences import GrammarSpec, SequenceSpec
+from stanchion_shared.service import Service
+
+_WARM_UP_AFTER_S = 0.1
+_ADMISSION_S = 1.0  # with no word from a scheduler by then, the response begins regardless
+_KEEP_ALIVE_S = 3.0
+_GRAMMAR_S = 600.0  # a last resort: the grammar service has deadlines of its own
+_POLL_S = 0.02
+
+
+class GatewayService(Service):
+    """Implements `Fleet`."""
+
+    role = "gateway"
+    watches = ("worker", "scheduler", "grammar")
+
+    def __init__(self, bus: Bus, settings: GatewaySettings) -> None:
+        super().__init__(bus)
+        self._queue_timeout_s = settings.queue_timeout
+        self._catalogue = Catalogue(self.clock)
+        self._assets: dict[str, asyncio.Task[ModelAssets]] = {}
+        self._quarantine = QuarantineList(time.monotonic)
+        self._metrics = TrafficMetrics(self.registry)
+        self._ledger = Ledger(
+            self.id, self.roster, self.clock, self.send, self._metrics, self._convict
+        )
+
+    async def start(self) -> None:
+        await super().start()
+        self.enter("ready")
+
+    async def stop(self) -> None:
+        problem = unavailable("The server is shutting down", code="shutting_down").problem
+        for request in list(self._ledger.requests):
+            self._ledger.fail(request, problem)
+        await super().stop()
+
+    def receive(self, envelope: Envelope) -> None:
+        match message := envelope.message:
+            case Outputs():
+                self._ledger.on_outputs(message)
+            case Queued():
+                self._ledger.on_queued(message)
+            case Placed():
+                self._ledger.on_placed(message)
+            case Holdings():
+                self._ledger.on_holdings(message)
+            case Returned():
+                self._ledger.on_returned(message)
+            case Failed():
+                self._ledger.on_failed(message)
+            case Quarantine():
+                self._quarantine.add(message.digest)
+
+    def on_peer_change(self, before: Heartbeat | None, after: Heartbeat | None) -> None:
+        self._update_catalogue()
+        if before and before.role == "scheduler" and after is None:
+            self._ledger.on_scheduler_lost(before.sender)
+        elif before and before.card and (after is None or after.card != before.card):
+            has_crashed = before.state == "ready"
+            self._ledger.on_worker_lost(before.sender, before.card.boot_id, has_crashed=has_crashed)
+        elif after and after.role == "scheduler":
+            self._ledger.sweep()
+
+    def tick(self) -> None:
+        self._update_catalogue()
+        self._ledger.sweep()
+        for request in list(self._ledger.requests):
+            self._count_waiting(request)
+        num_blocks: Counter[str] = Counter()
+        for worker in self.roster.members("worker"):
+            if worker.card:
+                num_blocks[worker.card.model] += worker.card.num_blocks
+        self._metrics.observe_fleet(self.loads(), num_blocks)
+
+    # The fleet.
+
+    @property
+    def is_ready(self) -> bool:
+        return self.state == "ready"
+
+    def missing(self) -> list[str]:
+        reasons = super().missing()
+        if self.roster.pick("scheduler", "") is None:
+            reasons.append("no scheduler is running")
+        workers = self.roster.members("worker")
+        if not any(worker.state == "ready" for worker in workers):
+            states = sorted(
+                {f"the worker for {w.model} is {_STATE_WORDS[w.state]}" for w in workers}
+            )
+            reasons += states or ["no worker is running"]
+        return reasons
+
+    def cards(self) -> list[Card]:
+        return list(self._catalogue.cards.values())
+
+    def loads(self) -> dict[str, Load]:
+        workers, schedulers = self.roster.members("worker"), self.roster.members("scheduler")
+        return {
+            model: total_load(
+                [w.load for w in workers if w.model == model]
+                + [s.queues[model] for s in schedulers if model in s.queues]
+            )
+            for model in self._catalogue.cards
+        }
+
+    async def model(self, name: str | None) -> ServedModel:
+        waited_s = 0.0
+        while True:
+            card = self._find_card(name)
+            fetch = self._assets.get(card.assets_id) if card else None
+            if card and fetch and fetch.done() and not fetch.cancelled():
+                return ServedModel(card, fetch.result())
+            if waited_s > self._queue_timeout_s or self.state == "stopped":
+                raise self._no_worker()
+            await asyncio.sleep(_POLL_S)
+            is_loading = name in self._catalogue.loading if name else bool(self._catalogue.loading)
+            waited_s += 0.0 if is_loading else _POLL_S
+
+    async def generate(
+        self, model: ServedModel, specs: Sequence[SequenceSpec], *, tenant: str, request_id: str
+    ) -> Generation:
+        card = model.card
+        if any(self._quarantine.holds(card.model, spec) for spec in specs):
+            raise RequestError(CULPRIT)
+        request = Request(request_id, card, tenant, time.monotonic())
+        warm_up = Request(request_id, card, tenant, request.started_at, is_warm_up=True)
+        generation = RunningRequest(self._ledger, request, warm_up)
+        try:
+            warm_ups = await self._compile(specs, warm_up)
+            self._ledger.open(request, specs, warm_ups)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_ADMISSION_S):
+                    await request.mailbox.wait()
+            request.mailbox.raise_if_failed()
+        except BaseException:
+            generation.close()
+            raise
+        return generation
+
+    async def check_answer(self, spec: GrammarSpec, text: str) -> str | None:
+        async with self._while_grammar_service_answers():
+            checked = await self.ask(
+                lambda: self.roster.pick("grammar", spec.source),
+                CheckAnswer(spec, text),
+                AnswerChecked,
+            )
+        return checked.violation
+
+    # Models.
+
+    def _update_catalogue(self) -> None:
+        self._catalogue.update(self.roster.members("worker"))
+        wanted = {card.assets_id for card in self._catalogue.cards.values()}
+        for assets_id in wanted - self._assets.keys():
+            self._assets[assets_id] = self.spawn(fetch_assets(self, assets_id))
+        for assets_id in self._assets.keys() - wanted:
+            self._assets.pop(assets_id).cancel()
+
+    def _find_card(self, name: str | None) -> Card | None:
+        """None means that it may yet come: services start in any order."""
+        known = {w.model for w in self.roster.members("worker") if w.model} | {
+            *self._catalogue.cards
+        }
+        if not known:
+            return None
+        listed = ", ".join(sorted(known))
+        if name is None and len(known) > 1:
+            raise bad_request(f"model is required; this server has {listed}", param="model")
+        if name is not None and name not in known:
+            message = f"The model {name[:200]!r} does not exist; this server has {listed}"
+            raise RequestError(Problem(404, "model_not_found", message, "model"))
+        return self._catalogue.cards.get(name or known.pop())
+
+    # Grammars.
+
+    async def _compile(self, specs: Sequence[SequenceSpec], warm_up: Request) -> list[Flight]:
+        """Returns the warm-ups that it started, if the compile was slow."""
+        if (grammar := specs[0].grammar) is None:
+            return []
+        warm_ups: list[Flight] = []
+
+        def start_warm_up() -> None:
+            prompts = {tuple(s.prompt_ids): s for s in specs if s.num_prompt_logprobs is None}
+            if prompts:
+                only_prompts = [
+                    SequenceSpec(s.prompt_ids, 0, cache_salt=s.cache_salt) for s in prompts.values()
+                ]
+                self._ledger.open(warm_up, only_prompts)
+                warm_ups.extend(warm_up.flights.values())
+
+        timer = asyncio.get_running_loop().call_later(_WARM_UP_AFTER_S, start_warm_up)
+        try:
+            async with self._while_grammar_service_answers():
+                await compile_grammar(self, grammar, warm_up.card, wants_blob=False)
+        finally:
+            timer.cancel()
+        return warm_ups
+
+    @contextlib.asynccontextmanager
+    async def _while_grammar_service_answers(self) -> AsyncIterator[None]:
+        """Gives up once none has been there for the queue timeout."""
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def watch(absent_s: float) -> None:
+            nonlocal timer
+            is_there = self.bus.is_connected and self.roster.pick("grammar", "") is not None
+            if absent_s > self._queue_timeout_s and not deadline.expired():
+                deadline.reschedule(loop.time())
+            else:
+                timer = loop.call_later(TICK_S, watch, 0.0 if is_there else absent_s + TICK_S)
+
+        timer = loop.call_later(TICK_S, watch, 0.0)
+        try:
+            async with asyncio.timeout(_GRAMMAR_S) as deadline:
+                yield
+        except TimeoutError:
+            message = "No grammar service answered, so the constraint cannot be enforced"
+            raise unavailable(message, code="grammar_unavailable") from None
+        finally:
+            timer.cancel()
+
+    # Waiting.
+
+    def _count_waiting(self, request: Request) -> None:
+        request.mailbox.quiet_s += TICK_S
+        if request.mailbox.quiet_s >= _KEEP_ALIVE_S:
+            request.mailbox.wake()
+        places = (flight.place for flight in request.flights.values())
+        if self.bus.is_connected and (
+            request.card.model in self._catalogue.loading
+            or any(isinstance(place, WithWorker | Paused) for place in places)
+        ):
+            return
+        request.waited_s += TICK_S
+        if request.waited_s > self._queue_timeout_s:
+            self._ledger.fail(request, self._no_worker().problem)
+
+    def _no_worker(self) -> RequestError:
+        cause = "; ".join(self.missing()) or "every worker that could serve it is full or gone"
+        message = f"No worker took the request within {self._queue_timeout_s:g} s: {cause}"
+        return unavailable(message, code="queue_timeout")
+
+    def _convict(self, flight: Flight) -> None:
+        digest = request_digest(flight.request.card.model, flight.spec)
+        self._quarantine.add(digest)
+        self.send_to_all("gateway", Quarantine(digest))
+
+
+_STATE_WORDS = {"loading": "loading", "draining": "draining", "failed": "failing to load"}
