@@ -1,0 +1,90 @@
+"""`stanchion serve` over NATS: each service is a process, replaced when it dies or freezes."""
+
+import asyncio
+import logging
+import signal
+import time
+from collections.abc import Mapping
+
+from stanchion.settings import ServeSettings
+from stanchion.shutdown import run_until_signal
+from stanchion_shared.children import (
+    RestartDelay,
+    describe_exit,
+    is_frozen,
+    signal_child,
+    start_child,
+)
+
+log = logging.getLogger(__name__)
+
+EXIT_MISCONFIGURED = 2
+
+_FROZEN_S = 10
+_STOP_S = 8.0
+
+
+class _Child:
+    def __init__(self, command: str, variables: Mapping[str, str]) -> None:
+        self._command = command
+        self._variables = variables
+        self._process: asyncio.subprocess.Process | None = None
+        self._is_ending = False
+        self.is_misconfigured = False
+
+    async def keep_alive(self) -> None:
+        """Returns once ended, or if the first start shows that the settings cannot work."""
+        delay, is_first_start = RestartDelay(), True
+        while not self._is_ending:
+            started_at = time.monotonic()
+            self._process = await start_child("stanchion", self._command, env=self._variables)
+            code = await self._wait(self._process)
+            if code == EXIT_MISCONFIGURED and is_first_start:
+                self.is_misconfigured = True
+                return
+            is_first_start = False
+            if not self._is_ending:
+                log.error("The %s %s; starting another", self._command, describe_exit(code))
+                await asyncio.sleep(delay.after(time.monotonic() - started_at))
+
+    async def end(self, number: signal.Signals) -> None:
+        self._is_ending = True
+        if self._process is not None:
+            signal_child(self._process, number)
+            await self._process.wait()
+
+    async def _wait(self, process: asyncio.subprocess.Process) -> int:
+        exited, frozen_s = asyncio.ensure_future(process.wait()), 0
+        while not exited.done():
+            await asyncio.wait([exited], timeout=1)
+            frozen_s = frozen_s + 1 if is_frozen(process) else 0
+            if frozen_s >= _FROZEN_S:
+                log.error("The %s has been frozen for %d s", self._command, frozen_s)
+                signal_child(process, signal.SIGKILL)
+        return exited.result()
+
+
+async def supervise(settings: ServeSettings, variables: Mapping[str, str]) -> None:
+    variables = {**variables, "STANCHION_PROBE_PORT": "0"}  # they cannot all have the one given
+    commands = ["gateway", "scheduler", "grammar", *["worker"] * settings.workers]
+    gateway, *_ = children = [_Child(command, variables) for command in commands]
+    keepers = [asyncio.create_task(child.keep_alive()) for child in children]
+
+    async def misconfigured() -> None:
+        done, _ = await asyncio.wait(keepers, return_when="FIRST_COMPLETED")
+        done.pop().result()
+
+    try:
+        # The others keep serving until the gateway has finished its streams.
+        await run_until_signal(
+            [misconfigured()], lambda: gateway.end(signal.SIGTERM), settings.drain_timeout
+        )
+    finally:
+        for number in (signal.SIGINT, signal.SIGKILL):
+            await asyncio.wait(
+                [asyncio.create_task(c.end(number)) for c in children], timeout=_STOP_S
+            )
+        for keeper in keepers:
+            keeper.cancel()
+    if any(child.is_misconfigured for child in children):
+        raise SystemExit(EXIT_MISCONFIGURED)  # the service has already said why
