@@ -1,0 +1,49 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+KERNELS := $(shell find services/worker/csrc -type f)
+
+# Debian puts nats-server there.
+export PATH := $(PATH):/usr/sbin
+
+.PHONY: run test lint format servers sanitize chaos pin
+
+run: $(INSTALLED) ## Serve MODEL; further flags go in ARGS
+	@$(BIN)/stanchion serve "$(MODEL)" $(ARGS)
+
+test: lint servers ## Everything that CI runs
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+sanitize: $(INSTALLED) ## The kernels' tests under AddressSanitizer
+	services/worker/csrc/sanitize.sh $(abspath $(BIN)/python)
+
+chaos: $(INSTALLED) servers ## 1,000 requests through random faults, on loopback
+	$(BIN)/python -m tests.soak.chaos $(ARGS)
+
+servers:
+	@scripts/install-servers.sh
+
+pin: ## Move the development environment to the newest versions that pyproject.toml allows
+	rm -rf build/pin && $(PYTHON) -m venv build/pin
+	build/pin/bin/pip install --quiet "$$(grep '^torch==' constraints.txt)" ".[dev]"
+	{ grep '^#' constraints.txt; build/pin/bin/pip freeze --exclude stanchion | sed 's/+cpu$$//'; } \
+		> build/pin/constraints.txt
+	mv build/pin/constraints.txt constraints.txt
+
+$(INSTALLED): pyproject.toml constraints.txt $(KERNELS)
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed; name it with PYTHON=...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	@touch $@

@@ -1,0 +1,90 @@
+"""Real NATS and Redis servers on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def wait_until(condition, what, timeout_s=90):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+_ports = iter(range(20000 + os.getpid() % 100 * 120, 32768))
+
+
+def free_port():
+    """Below the ephemeral range, so that nothing takes it while its server is being restarted."""
+    for port in _ports:
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return port
+    raise RuntimeError("no free port")
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Server:
+    def __init__(self, *arguments):
+        self.port = free_port()
+        self.arguments = arguments
+        self.process = None
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self):
+        name, *arguments = map(str, self.command())
+        program = shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin")
+        assert program, f"{name} is not installed; `make servers` installs it"
+        self.process = subprocess.Popen(
+            [program, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        wait_until(lambda: is_listening(self.port), name)
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+
+class Nats(Server):
+    def command(self):
+        return ["nats-server", "--addr", "127.0.0.1", "--port", self.port, *self.arguments]
+
+    @property
+    def url(self):
+        return f"nats://127.0.0.1:{self.port}"
+
+
+class Redis(Server):
+    def command(self):
+        ports = ["--port", self.port]
+        if "--tls-cert-file" in self.arguments:
+            ports = ["--port", 0, "--tls-port", self.port]
+        return ["redis-server", "--bind", "127.0.0.1", *ports, "--save", "", *self.arguments]
+
+    @property
+    def url(self):
+        return f"redis://127.0.0.1:{self.port}"
