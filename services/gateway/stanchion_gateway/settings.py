@@ -66,7 +66,7 @@ class GatewaySettings(ServiceSettings):
             if not isinstance(value, str):
                 items.append(value)
             elif value.lstrip().startswith("["):
-                items += json.loads(value)
+                items += filter(None, json.loads(value))
             else:
                 items += filter(None, map(str.strip, value.split(",")))
         if values and not items:  # an unset shell variable must not switch the keys off

@@ -14,6 +14,7 @@ from stanchion_gateway.api.completions import CompletionWriter
 from stanchion_gateway.api.delivery import Delivery
 from stanchion_gateway.api.errors import json_response
 from stanchion_gateway.api.openapi import takes
+from stanchion_gateway.api.responses import ResponsesWriter
 from stanchion_gateway.api.writer import Json, Writer
 from stanchion_gateway.generation import Fleet
 from stanchion_gateway.settings import GatewaySettings
@@ -28,7 +29,8 @@ from stanchion_gateway.text.requests import (
     TokenizeChatRequest,
     TokenizeTextRequest,
 )
-from stanchion_shared.errors import bad_request
+from stanchion_gateway.text.responses_request import ResponsesRequest, as_chat, rename_fields
+from stanchion_shared.errors import RequestError, bad_request
 
 Result = TypeVar("Result")
 
@@ -80,6 +82,11 @@ def text_routes(fleet: Fleet, settings: GatewaySettings) -> APIRouter:
     async def completions(http: Request) -> Response:
         return await intake.generate(http, CompletionRequest)
 
+    @router.post("/v1/responses", openapi_extra=takes(ResponsesRequest))
+    async def responses(http: Request) -> Response:
+        """Stateless: nothing is stored, so each request carries the whole conversation."""
+        return await intake.generate(http, ResponsesRequest)
+
     @router.post("/invocations", openapi_extra=takes(ChatRequest, CompletionRequest))
     async def invocations(http: Request) -> Response:
         """SageMaker's one route: a chat if the body has `messages`, or else a completion."""
@@ -109,10 +116,15 @@ def _choose_shape(shapes: tuple[type[ModelRequest], ...], body: Any) -> type[Mod
     return shapes[0] if is_chat else shapes[-1]
 
 
-def _plan(planner: Planner, request: ChatRequest | CompletionRequest) -> Writer:
+def _plan(planner: Planner, request: ChatRequest | CompletionRequest | ResponsesRequest) -> Writer:
     if isinstance(request, ChatRequest):
         return ChatWriter(planner.chat(request))
-    return CompletionWriter(planner.completion(request), request)
+    if isinstance(request, CompletionRequest):
+        return CompletionWriter(planner.completion(request), request)
+    try:
+        return ResponsesWriter(planner.chat(as_chat(request)), request)
+    except RequestError as error:
+        raise RequestError(rename_fields(error.problem)) from None
 
 
 def _convert(

@@ -1,6 +1,7 @@
 """Turns one sequence's tokens into its answer."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from io import StringIO
 from typing import Literal
 
 from stanchion_gateway.generation import Update
@@ -31,7 +32,40 @@ class Delta:
         if self.calls and self.calls[-1].index == piece.index:
             self.calls[-1].arguments += piece.arguments
         else:
-            self.calls.append(CallPiece(piece.index, piece.arguments, piece.id, piece.name))
+            self.calls.append(piece)
+
+
+class _Transcript:
+    """Adds deltas up, at a constant cost for each and without keeping them."""
+
+    def __init__(self, index: int, *, keeps_tokens: bool) -> None:
+        self._whole = Delta(index)
+        self._keeps_tokens = keeps_tokens
+        self._reasoning = StringIO()
+        self._content = StringIO()
+        self._calls: list[tuple[CallPiece, StringIO]] = []
+
+    def add(self, delta: Delta) -> None:
+        whole = self._whole
+        whole.finish_reason, whole.stop_reason = delta.finish_reason, delta.stop_reason
+        self._reasoning.write(delta.reasoning)
+        self._content.write(delta.content)
+        for piece in delta.calls:
+            if piece.id is not None:
+                self._calls.append((piece, StringIO()))
+            self._calls[piece.index][1].write(piece.arguments)
+        if self._keeps_tokens:
+            whole.token_ids += delta.token_ids
+            whole.logprobs += delta.logprobs
+            whole.prompt_logprobs = whole.prompt_logprobs or delta.prompt_logprobs
+
+    def whole(self) -> Delta:
+        return replace(
+            self._whole,
+            reasoning=self._reasoning.getvalue(),
+            content=self._content.getvalue(),
+            calls=[replace(first, arguments=text.getvalue()) for first, text in self._calls],
+        )
 
 
 class Answer:
@@ -55,7 +89,7 @@ class Answer:
         self._stop_token_ids = codec.eos_token_ids if spec.grammar else spec.stop_token_ids
         # SentencePiece starts a text with a space that is not part of it.
         self._drops_space = job.starts_new_text and codec.vocabulary.adds_prefix_space
-        self._deltas: list[Delta] = []
+        self._transcript = _Transcript(index, keeps_tokens=not request.stream)
         self._has_calls = False
         self.num_tokens = 0
         self.num_reasoning_tokens = 0
@@ -82,25 +116,11 @@ class Answer:
             self._finish(update.finish_reason, token_ids[-1] if has_stop_token else None, delta)
         num_taken = self.num_tokens - num_before
         delta.token_ids, delta.logprobs = token_ids[:num_taken], update.logprobs[:num_taken]
-        self._deltas.append(delta)
+        self._transcript.add(delta)
         return delta
 
     def whole(self) -> Delta:
-        deltas, last = self._deltas, self._deltas[-1]
-        whole = Delta(
-            self._index,
-            reasoning="".join([delta.reasoning for delta in deltas]),
-            content="".join([delta.content for delta in deltas]),
-            prompt_logprobs=deltas[0].prompt_logprobs,
-            finish_reason=last.finish_reason,
-            stop_reason=last.stop_reason,
-        )
-        for delta in deltas:
-            whole.token_ids += delta.token_ids
-            whole.logprobs += delta.logprobs
-            for piece in delta.calls:
-                whole.add_call(piece)
-        return whole
+        return self._transcript.whole()
 
     def _add_text(self, text: str, delta: Delta, *, is_last: bool = False) -> None:
         if self._drops_space and text:

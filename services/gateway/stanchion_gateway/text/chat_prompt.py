@@ -5,10 +5,11 @@ from typing import Any
 
 from stanchion_gateway.text.chat_template import ChatTemplate, TemplateRefusal
 from stanchion_gateway.text.codec import Codec
-from stanchion_gateway.text.requests import ContentPart, Conversation, Message
+from stanchion_gateway.text.json_input import missing_field
+from stanchion_gateway.text.requests import Content, ContentPart, Conversation, Message
 from stanchion_shared.errors import bad_request
 
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "refusal")
 _OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")
 
 
@@ -27,6 +28,12 @@ def choose_template(codec: Codec, *, has_tools: bool) -> ChatTemplate:
 def plain_messages(conversation: Conversation) -> list[dict[str, Any]]:
     """The messages as templates expect them: plain data, each content one string."""
     return [_plain(message, f"messages[{i}]") for i, message in enumerate(conversation.messages)]
+
+
+def content_text(content: Content, param: str) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(_text(part, f"{param}[{i}]") for i, part in enumerate(content))
 
 
 def render_prompt(
@@ -84,14 +91,7 @@ def _render_open(template: ChatTemplate, variables: dict[str, Any]) -> str:
 
 def _plain(message: Message, param: str) -> dict[str, Any]:
     if message.content is None and message.role != "assistant":
-        raise bad_request(
-            f"{param}.content is required.",
-            param=f"{param}.content",
-            code="missing_required_parameter",
-        )
-    content = message.content or message.refusal or ""
-    if isinstance(content, list):
-        content = "\n".join(_text(part, f"{param}.content[{i}]") for i, part in enumerate(content))
+        raise missing_field(f"{param}.content")
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning_content or message.reasoning,
@@ -100,7 +100,7 @@ def _plain(message: Message, param: str) -> dict[str, Any]:
     }
     return {
         "role": "system" if message.role == "developer" else message.role,
-        "content": content,
+        "content": content_text(message.content or message.refusal or "", f"{param}.content"),
         **{name: value for name, value in optional.items() if value},
     }
 
@@ -117,5 +117,5 @@ def _text(part: ContentPart | str, param: str) -> str:
         )
     text = part.refusal if part.type == "refusal" else part.text
     if text is None:
-        raise bad_request(f"{param} has no text.", param=param, code="missing_required_parameter")
+        raise missing_field(f"{param}.text")
     return text

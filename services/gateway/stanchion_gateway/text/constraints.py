@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from stanchion_gateway.text.json_input import parse_json
+from stanchion_gateway.text.json_input import missing_field, parse_json, unsupported_field
 from stanchion_gateway.text.requests import GenerationRequest, ResponseFormat
 from stanchion_shared.errors import bad_request
 from stanchion_shared.sequences import GrammarKind, GrammarSpec
@@ -25,8 +25,7 @@ class Constraint:
 def read_constraint(request: GenerationRequest, *, max_depth: int) -> Constraint | None:
     if request.structured_outputs.whitespace_pattern is not None:
         param = "structured_outputs.whitespace_pattern"
-        message = f"{param} is not supported; whitespace in JSON is always bounded."
-        raise bad_request(message, param=param, code="unsupported_parameter")
+        raise unsupported_field(param, "whitespace in JSON is always bounded")
     given = [
         Constraint(GrammarSpec(kind, _source(kind, value, param, max_depth)), param)
         for param, kind, value in _fields(request)
@@ -63,9 +62,7 @@ def _format_value(form: ResponseFormat) -> Any:
     if form.type != "json_schema":
         return {"type": form.type, **(form.model_extra or {})}
     if form.json_schema is None:
-        param = "response_format.json_schema"
-        message = f'{param} is required, as {{"name": ..., "schema": ...}}.'
-        raise bad_request(message, param=param, code="missing_required_parameter")
+        raise missing_field("response_format.json_schema")
     return form.json_schema.schema_
 
 

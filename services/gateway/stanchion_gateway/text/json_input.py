@@ -16,6 +16,7 @@ Model = TypeVar("Model", bound=BaseModel)
 _SURROGATE_ESCAPE = re.compile(
     r"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE
 )
+_MAPS = ("logit_bias", "metadata")  # their keys are data, and no part of a field's name
 
 
 def parse_json(source: bytes | str, *, max_depth: int, param: str | None = None) -> Any:
@@ -53,6 +54,15 @@ def validate(shape: type[Model], value: Any) -> Model:
         raise _explain(error, value) from None
 
 
+def missing_field(param: str) -> RequestError:
+    return bad_request(f"{param} is required.", param=param, code="missing_required_parameter")
+
+
+def unsupported_field(param: str, advice: str) -> RequestError:
+    message = f"{param} is not supported; {advice}."
+    return bad_request(message, param=param, code="unsupported_parameter")
+
+
 def _repair(source: bytes | str) -> str:
     if isinstance(source, bytes):
         source = source.decode(json.detect_encoding(source), "surrogatepass")
@@ -81,9 +91,11 @@ def _explain(error: ValidationError, body: dict[str, Any]) -> RequestError:
     for other_path, other in located[1:]:
         if len(other_path) > len(path) and other_path[: len(path)] == path:
             path, details = other_path, other
+    if details["loc"][0] in _MAPS:
+        path = path[:1]
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:]
     if details["type"] == "missing":
-        return bad_request(f"{param} is required.", param=param, code="missing_required_parameter")
+        return missing_field(param)
     complaint = details["msg"].removeprefix("Value error, ")
     complaint = re.sub(r"^\w+ should| after validation.*| or instance of \w+", _reword, complaint)
     return bad_request(f"{param} {complaint}, got {_show(details['input'])}.", param=param or None)

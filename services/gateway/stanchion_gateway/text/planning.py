@@ -137,6 +137,13 @@ class Planner:
         constraint = read_constraint(request, max_depth=self.settings.max_json_depth)
         if layout.calls and layout.calls.is_required:
             constraint = None  # there will be no content
+        elif layout.calls and constraint and not constraint.is_json:
+            # Such a grammar might admit a call's trigger, and then the call would be unconstrained.
+            message = (
+                f"{constraint.param} cannot be combined with tools that the model may choose; "
+                'use a JSON schema, or set tool_choice to "none".'
+            )
+            raise bad_request(message, param=constraint.param)
         layout = replace(layout, content=constraint.grammar if constraint else None)
         self.codec.check_token_ids(request.stop_token_ids, "stop_token_ids")
         eos_token_ids = () if request.ignore_eos else self.codec.eos_token_ids

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from stanchion_shared.errors import bad_request
+from stanchion_gateway.text.json_input import unsupported_field
 
 
 def _refuse_boolean(value: object) -> object:
@@ -22,14 +22,14 @@ def _refuse_boolean(value: object) -> object:
 
 
 _NUMERIC = BeforeValidator(_refuse_boolean)
-_FAIL_FAST = Field(fail_fast=True)  # or a long list of wrong items makes as many errors
+FAIL_FAST = Field(fail_fast=True)  # or a long list of wrong items makes as many errors
 Count = Annotated[int, Field(ge=0), _NUMERIC]
 PositiveCount = Annotated[int, Field(ge=1), _NUMERIC]
 Penalty = Annotated[float, Field(ge=-2, le=2), _NUMERIC]
 Temperature = Annotated[float, Field(ge=0, le=2), _NUMERIC]
 TopP = Annotated[float, Field(ge=0, le=1), _NUMERIC]
-TokenIds = Annotated[list[StrictInt], _FAIL_FAST]
-Texts = Annotated[list[str], _FAIL_FAST]
+TokenIds = Annotated[list[StrictInt], FAIL_FAST]
+Texts = Annotated[list[str], FAIL_FAST]
 Schema = dict[str, Any] | bool
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 
@@ -54,8 +54,7 @@ class Shape(BaseModel):
             return given
         for name, field in cls.unsupported.items():
             if given.get(name) and given[name] not in field.harmless:
-                message = f"{name} is not supported; {field.advice}."
-                raise bad_request(message, param=name, code="unsupported_parameter")
+                raise unsupported_field(name, field.advice)
         return {name: value for name, value in given.items() if value is not None}
 
 
@@ -79,6 +78,17 @@ class StructuredOutputs(Shape):
     grammar: str | None = None
     structural_tag: dict[str, Any] | str | None = None
     whitespace_pattern: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misspelling(cls, given: object) -> object:
+        """Ignoring an unknown field here would answer a constrained request without constraint."""
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        if isinstance(given, dict) and any(given.values()) and known.isdisjoint(given):
+            raise ValueError(
+                "must have json, json_object, regex, choice, grammar or structural_tag"
+            )
+        return given
 
 
 class StreamOptions(Shape):
@@ -142,8 +152,7 @@ class GenerationRequest(ModelRequest):
     @classmethod
     def _refuse_prompt_logprobs(cls, _: int | None) -> None:
         # Not among `unsupported`, since 0 asks for something here.
-        message = "prompt_logprobs is not supported; use echo with logprobs on /v1/completions."
-        raise bad_request(message, param="prompt_logprobs", code="unsupported_parameter")
+        raise unsupported_field("prompt_logprobs", "use echo with logprobs on /v1/completions")
 
 
 class CompletionRequest(GenerationRequest):
@@ -151,7 +160,7 @@ class CompletionRequest(GenerationRequest):
         "suffix": Unsupported("write the model's fill-in-the-middle tokens into the prompt"),
     }
 
-    prompt: str | Texts | TokenIds | Annotated[list[TokenIds], _FAIL_FAST]
+    prompt: str | Texts | TokenIds | Annotated[list[TokenIds], FAIL_FAST]
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: Count | None = None
@@ -171,6 +180,10 @@ class ContentPart(Shape):
     refusal: str | None = None
 
 
+Content = str | Annotated[list[ContentPart | str], FAIL_FAST]
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+
 class FunctionCall(Shape):
     name: str
     arguments: str | dict[str, Any] = "{}"
@@ -183,13 +196,13 @@ class ToolCall(Shape):
 
 
 class Message(Shape):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[ContentPart | str], _FAIL_FAST] | None = None
+    role: Role
+    content: Content | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: Annotated[list[ToolCall], _FAIL_FAST] = []
+    tool_calls: Annotated[list[ToolCall], FAIL_FAST] = []
     tool_call_id: str | None = None
 
 
@@ -216,7 +229,7 @@ class NamedTool(Shape):
 
 class AllowedTools(Shape):
     mode: Literal["auto", "required"]
-    tools: Annotated[list[NamedTool], _FAIL_FAST]
+    tools: Annotated[list[NamedTool], FAIL_FAST]
 
 
 class ToolSubset(Shape):
@@ -227,11 +240,11 @@ class ToolSubset(Shape):
 class Conversation(Shape):
     """The fields that decide a chat's prompt."""
 
-    messages: Annotated[list[Message], Field(min_length=1), _FAIL_FAST]
-    tools: Annotated[list[Tool], _FAIL_FAST] = []
+    messages: Annotated[list[Message], Field(min_length=1), FAIL_FAST]
+    tools: Annotated[list[Tool], FAIL_FAST] = []
     tool_choice: Literal["none", "auto", "required"] | NamedTool | ToolSubset = "auto"
     parallel_tool_calls: bool = True
-    documents: Annotated[list[dict[str, Any]], _FAIL_FAST] | None = None
+    documents: Annotated[list[dict[str, Any]], FAIL_FAST] | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None

@@ -49,7 +49,6 @@ class AnswerParser:
             "open": self._thinking_start,
             "optional": self._maybe_thinking,
         }[layout.thinking]
-        self.is_in_calls = False
 
     def feed(self, text: str, *, is_last: bool = False) -> Pieces:
         self._pending += text
@@ -101,7 +100,6 @@ class AnswerParser:
         return trigger is not None and self._begin_calls(trigger)
 
     def _begin_calls(self, trigger: str) -> bool:
-        self.is_in_calls = True
         return self._enter(partial(self._before_name, self._openings[trigger]))
 
     def _before_name(self, expected: str, _: Pieces) -> bool:
