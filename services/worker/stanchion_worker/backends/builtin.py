@@ -1,6 +1,7 @@
 """Chooses among the backends that come with the package."""
 
 import importlib
+import logging
 from typing import Literal
 
 import torch
@@ -10,11 +11,31 @@ from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.model_runner import ModelRunner
 from stanchion_worker.runner import Device, RunnerOptions
 
+logger = logging.getLogger(__name__)
+
 
 def load_runner(name: Literal["auto", "cpu", "portable"], options: RunnerOptions) -> ModelRunner:
-    device = _device(options.device)
-    if name == "cpu":
-        raise StartupError("the cpu backend's kernels are not built; use --backend portable")
+    device = _device("cpu" if name == "cpu" and options.device == "auto" else options.device)
+    if name == "cpu" and device.type != "cpu":
+        raise StartupError(f"the cpu backend cannot use --device {device}; use --backend auto")
+    if name != "portable" and device.type == "cpu":
+        try:
+            from stanchion_worker.backends.cpu.startup import checked_backend
+        except ImportError as error:
+            problem = f"the CPU kernels cannot be loaded ({error})"
+            remedy = "reinstall stanchion with a C++ compiler present"
+            if name == "cpu":
+                raise StartupError(f"{problem}; {remedy}, or use --backend portable") from error
+            logger.warning(
+                "%s, so the portable backend serves: it is several times slower, holds weights "
+                "in float32, and its results can vary with the batch; %s",
+                problem,
+                remedy,
+            )
+        else:
+            # Torch's own threads would spin on the cores that the kernels need.
+            torch.set_num_threads(1)
+            return ModelRunner(options, lambda geometry: checked_backend(geometry, options))
     if options.quantization:
         raise StartupError(
             f"--quantization {options.quantization} needs the cpu backend; leave it out"

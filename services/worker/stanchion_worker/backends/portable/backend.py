@@ -20,6 +20,7 @@ class PortableBackend:
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         self.device = device
         self._geometry = geometry
+        self._cache: PagedAttention | None = None
         # On a CPU torch's 16-bit products are coarse, and mostly slower too.
         self._dtype = torch.float32 if device.type == "cpu" else geometry.weight_dtype
         self.bytes_per_weight = self._dtype.itemsize
@@ -51,19 +52,25 @@ class PortableBackend:
         return apply
 
     def attention(self, layer: int) -> Callable[[Tensor], Tensor]:
-        return lambda qkv: self._attention(layer, qkv)
+        def apply(qkv: Tensor) -> Tensor:
+            if self._cache is None:
+                raise RuntimeError("the cache has not been allocated")
+            return self._cache(layer, qkv)
+
+        return apply
 
     def logit_rows(self, x: Tensor) -> Tensor:
         return x[self._logit_rows]
 
     def allocate_cache(self, num_blocks: int) -> None:
-        self._attention = PagedAttention(self._geometry, num_blocks, self.device)
+        self._cache = PagedAttention(self._geometry, num_blocks, self.device)
 
     def begin(self, plan: StepPlan) -> None:
         """Points the operations at a step."""
         self._token_ids = torch.tensor(plan.token_ids, dtype=torch.long, device=self.device)
         self._logit_rows = torch.tensor(plan.logit_rows, dtype=torch.long, device=self.device)
-        self._attention.begin(plan)
+        if self._cache is not None:
+            self._cache.begin(plan)
 
     def prepare(self, model: Callable[[], Tensor], num_blocks: int) -> Callable[[StepPlan], Tensor]:
         self.allocate_cache(num_blocks)

@@ -1,0 +1,216 @@
+// Attention over a paged cache.
+//
+// Page:  one KV head's keys as [head_size][16 tokens], then its values as [16 tokens][head_size].
+// Order: keys are cut into spans at multiples of `kSpanTokens` of their position. Within a span a
+//        score sums over ascending dimensions, an output over ascending positions, and the total
+//        weight lane by lane. Each span yields a `Partial`, and those merge in ascending order.
+//        All of that is fixed by the query's position alone, whatever the chunk or the batch.
+// Slots beyond a query's position may hold anything: their scores are replaced, not multiplied
+// away, and their values are never read.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace stanchion::STANCHION_ISA {
+
+constexpr int kAttentionWidth = kAttentionVectors * kLanes;
+
+using RowScores = float[kSpanTokens];
+
+inline size_t partial_bytes(int head_size) { return sizeof(Partial) + head_size * sizeof(float); }
+inline float* sums_of(std::byte* partial) {
+  return reinterpret_cast<float*>(partial + sizeof(Partial));
+}
+inline const float* sums_of(const std::byte* partial) {
+  return reinterpret_cast<const float*>(partial + sizeof(Partial));
+}
+
+// Turns scores into weights, in place.
+inline Partial softmax(float* scores, int count) {
+  int last = (count - 1) / kLanes * kLanes;
+  Floats largest = load_first(scores + last, count - last, -kInfinity);
+  store(scores + last, largest);
+  for (int i = 0; i < last; i += kLanes) largest = greater(largest, load(scores + i));
+  float max_score = max_of(largest);
+  Floats total = {};
+  for (int i = 0; i <= last; i += kLanes) {
+    Floats weights = power_of_two(load(scores + i) - max_score);
+    store(scores + i, weights);
+    total += weights;
+  }
+  return {max_score, sum_of(total)};
+}
+
+// `Element` is float, or uint16_t for the bits of a float16.
+template <class Element>
+struct PagedAttention {
+  // Saturates, since one infinite key would spoil every later token. NaN stays NaN.
+  static Floats in_range(Floats x) {
+    if constexpr (sizeof(Element) == sizeof(float)) return x;
+    return lesser(splat(65504.0f), greater(splat(-65504.0f), x));
+  }
+
+  static void store_token(const float* key, const float* value, int head_size, std::byte* page,
+                          int slot) {
+    Element* keys = reinterpret_cast<Element*>(page) + slot;
+    Element* values = reinterpret_cast<Element*>(page) + (kPageTokens + slot) * head_size;
+    for (int i = 0; i < head_size; i += kLanes) {
+      Element rounded[kLanes];
+      store(rounded, in_range(load(key + i)));
+      for (int lane = 0; lane < kLanes; ++lane) keys[(i + lane) * kPageTokens] = rounded[lane];
+      store(values + i, in_range(load(value + i)));
+    }
+  }
+
+  // Scores `kAttentionWidth` keys from position `first` of the span.
+  template <int kRows, bool kPrefetch>
+  [[gnu::noinline]] static void score(const SpanAttention& span, const float* queries, int first,
+                                      RowScores* scores) {
+    const int head_size = span.head_size;
+    const Element* keys[kAttentionVectors];
+    UNROLLED for (int v = 0; v < kAttentionVectors; ++v) {
+      int token = v * kLanes;
+      keys[v] =
+          reinterpret_cast<const Element*>(span.pages[first / kPageTokens + token / kPageTokens]) +
+          token % kPageTokens;
+    }
+    Floats sums[kRows][kAttentionVectors] = {};
+    NOT_UNROLLED for (int i = 0; i < head_size; ++i) {
+      Floats columns[kAttentionVectors];
+      UNROLLED for (int v = 0; v < kAttentionVectors; ++v) {
+        columns[v] = load(keys[v] + i * kPageTokens);
+        if (kPrefetch && v * kLanes % kPageTokens == 0) {
+          __builtin_prefetch(keys[v] + (head_size + i) * kPageTokens, 0, 2);  // the page's values
+        }
+      }
+      UNROLLED for (int row = 0; row < kRows; ++row) {
+        Floats query = splat(queries[row * head_size + i]);
+        UNROLLED for (int v = 0; v < kAttentionVectors; ++v) {
+          sums[row][v] = multiply_add(query, columns[v], sums[row][v]);
+        }
+      }
+    }
+    UNROLLED for (int row = 0; row < kRows; ++row) {
+      UNROLLED for (int v = 0; v < kAttentionVectors; ++v) {
+        store(scores[row] + first + v * kLanes, sums[row][v]);
+      }
+    }
+  }
+
+  // Adds the values at positions [begin, end) to `kVectors` of each row's sums, from `column`.
+  template <int kRows, int kVectors>
+  [[gnu::noinline]] static void weigh(const SpanAttention& span, const RowScores* weights,
+                                      int begin, int end, int column, std::byte* partials) {
+    const int head_size = span.head_size;
+    auto place = [&](int row, int v) {
+      return sums_of(partials + row * partial_bytes(head_size)) + column + v * kLanes;
+    };
+    Floats sums[kRows][kVectors];
+    UNROLLED for (int row = 0; row < kRows; ++row) {
+      UNROLLED for (int v = 0; v < kVectors; ++v) {
+        sums[row][v] = begin ? load(place(row, v)) : Floats{};
+      }
+    }
+    for (unsigned token = begin; token < unsigned(end);) {
+      unsigned page = token / kPageTokens, offset = token % kPageTokens * head_size + column;
+      auto* values =
+          reinterpret_cast<const Element*>(span.pages[page]) + kPageTokens * head_size + offset;
+      auto* next_keys = reinterpret_cast<const Element*>(span.next_pages[page]) + offset;
+      unsigned page_end = lesser<unsigned>(end, (page + 1) * kPageTokens);
+      const float* weight = &weights[0][token];
+      NOT_UNROLLED for (; token < page_end; ++token, ++weight) {
+        Floats columns[kVectors];
+        UNROLLED for (int v = 0; v < kVectors; ++v) {
+          columns[v] = load(values + v * kLanes);
+          if (v * kLanes * sizeof(Element) % kCacheLine == 0) {
+            __builtin_prefetch(next_keys + v * kLanes, 0, 2);
+          }
+        }
+        values += head_size;
+        next_keys += head_size;
+        UNROLLED for (int row = 0; row < kRows; ++row) {
+          Floats factor = splat(weight[row * kSpanTokens]);
+          UNROLLED for (int v = 0; v < kVectors; ++v) {
+            sums[row][v] = multiply_add(factor, columns[v], sums[row][v]);
+          }
+        }
+      }
+    }
+    UNROLLED for (int row = 0; row < kRows; ++row) {
+      UNROLLED for (int v = 0; v < kVectors; ++v) store(place(row, v), sums[row][v]);
+    }
+  }
+
+  template <int kRows>
+  static void weigh_head(const SpanAttention& span, const RowScores* weights, int begin, int end,
+                         std::byte* partials) {
+    int column = 0;
+    for (; column + kAttentionWidth <= span.head_size; column += kAttentionWidth) {
+      weigh<kRows, kAttentionVectors>(span, weights, begin, end, column, partials);
+    }
+    if constexpr (kAttentionWidth > kPageTokens) {
+      for (; column < span.head_size; column += kLanes) {
+        weigh<kRows, 1>(span, weights, begin, end, column, partials);
+      }
+    }
+  }
+
+  template <int kRows>
+  static void attend_rows(const SpanAttention& span, int first_row) {
+    int num_visible[kRows];
+    for (int row = 0; row < kRows; ++row) {
+      int token = (first_row + row) / span.rows_per_token;
+      num_visible[row] = lesser(span.num_visible + token, kSpanTokens);
+    }
+    alignas(kCacheLine) RowScores scores[kRows];
+    const float* queries = span.queries + first_row * span.head_size;
+    for (int first = 0; first < num_visible[kRows - 1]; first += kAttentionWidth) {
+      (first_row ? score<kRows, false> : score<kRows, true>)(span, queries, first, scores);
+    }
+    size_t stride = partial_bytes(span.head_size);
+    std::byte* partials = span.partials + first_row * stride;
+    for (int row = 0; row < kRows; ++row) {
+      *reinterpret_cast<Partial*>(partials + row * stride) = softmax(scores[row], num_visible[row]);
+    }
+    weigh_head<kRows>(span, scores, 0, num_visible[0], partials);
+    for (int row = 1; row < kRows; ++row) {
+      if (num_visible[row] == num_visible[0]) continue;
+      weigh_head<1>(span, scores + row, num_visible[0], num_visible[row], partials + row * stride);
+    }
+  }
+
+  static void attend(const SpanAttention& span) {
+    int num_tiles = (span.num_rows + kAttentionRows - 1) / kAttentionRows;
+    for (int tile = 0, first_row = 0; tile < num_tiles; ++tile) {
+      int end_row = (tile + 1) * span.num_rows / num_tiles;
+      with_constant<kAttentionRows>(end_row - first_row, [&](auto rows) {
+        attend_rows<decltype(rows)::value>(span, first_row);
+      });
+      first_row = end_row;
+    }
+  }
+};
+
+inline void merge(std::byte* partials, const std::byte* later, int num_rows, int head_size) {
+  size_t stride = partial_bytes(head_size);
+  for (int row = 0; row < num_rows; ++row, partials += stride, later += stride) {
+    auto& a = *reinterpret_cast<Partial*>(partials);
+    auto& b = *reinterpret_cast<const Partial*>(later);
+    float max_score = greater(a.max_score, b.max_score);
+    Floats factor_a = power_of_two(splat(a.max_score - max_score));
+    Floats factor_b = power_of_two(splat(b.max_score - max_score));
+    a.max_score = max_score;
+    a.total_weight = a.total_weight * factor_a[0] + b.total_weight * factor_b[0];
+    for (int i = 0; i < head_size; i += kLanes) {
+      float* sums = sums_of(partials) + i;
+      store(sums, multiply_add(load(sums), factor_a, load(sums_of(later) + i) * factor_b));
+    }
+  }
+}
+
+inline void finish(const std::byte* partial, int head_size, float* out) {
+  float inverse = 1 / reinterpret_cast<const Partial*>(partial)->total_weight;
+  for (int i = 0; i < head_size; i += kLanes) store(out + i, load(sums_of(partial) + i) * inverse);
+}
+
+}  // namespace stanchion::STANCHION_ISA

@@ -1,0 +1,44 @@
+// Kernels over one row. A sum runs lane by lane in ascending order, and then across the lanes.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace stanchion::STANCHION_ISA {
+
+inline void widen(const void* values, Format format, int count, float* out) {
+  auto* halves = static_cast<const uint16_t*>(values);
+  if (format == Format::kFloat32) {
+    std::memcpy(out, values, count * sizeof(float));
+  } else if (format == Format::kBFloat16) {
+    for (int i = 0; i < count; ++i) write(out + i, uint32_t(halves[i]) << 16);
+  } else {
+    int i = 0;
+    for (; i + kLanes <= count; i += kLanes) store(out + i, load(halves + i));
+    uint16_t rest[kLanes] = {};
+    std::memcpy(rest, halves + i, (count - i) * sizeof(uint16_t));
+    Floats widened = load(rest);
+    std::memcpy(out + i, &widened, (count - i) * sizeof(float));
+  }
+}
+
+inline void rms_norm(const float* x, const float* weight, int width, float epsilon, float* out) {
+  Floats squares = {};
+  for (int i = 0; i < width; i += kLanes) {
+    Floats values = load_first(x + i, width - i);
+    squares = multiply_add(values, values, squares);
+  }
+  float scale = 1 / __builtin_sqrtf(sum_of(squares) / width + epsilon);
+  for (int i = 0; i < width; i += kLanes) store(out + i, load(x + i) * scale * load(weight + i));
+}
+
+inline void rotate(const float* __restrict head, const float* __restrict rotation, int head_size,
+                   float scale, float* __restrict out) {
+  int half = head_size / 2;
+  for (int i = 0; i < half; ++i) {
+    float cos = rotation[i], sin = rotation[half + i];
+    out[i] = (head[i] * cos - head[half + i] * sin) * scale;
+    out[half + i] = (head[half + i] * cos + head[i] * sin) * scale;
+  }
+}
+
+}  // namespace stanchion::STANCHION_ISA

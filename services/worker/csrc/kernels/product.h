@@ -1,0 +1,244 @@
+// Matrix products: each activation is broadcast against a panel of output columns.
+//
+// Panel: [input / depth][kPanelWidth][depth], where depth is the number of consecutive inputs
+//        that share a 32-bit lane: 2 for bfloat16 and int16, 4 for int8, otherwise 1.
+// Tile:  [line][row][64 bytes] of float32, int16 or int8; for the integer formats
+//        [group][row] of `GroupScale` follows.
+// Order: an output is one chain of multiply-adds over ascending inputs, or over ascending groups
+//        whose own sums are exact. No other row or column takes part, so neither the batch nor
+//        the division of work can change a bit of it.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace stanchion::STANCHION_ISA {
+
+constexpr int kPanelWidth = kPanelVectors * kLanes;
+constexpr int kLineWords = kCacheLine / 4;
+
+using RowSums = float[kPanelWidth];
+
+// Requests its share of a panel in equal parts, one for each `kBytes` that the product reads.
+template <int kBytes>
+class Prefetcher {
+ public:
+  explicit Prefetcher(const TileProduct& product)
+      : address_(reinterpret_cast<uintptr_t>(product.prefetch)),
+        advance_((kBytesPerRequest + product.prefetch_share - 1) / product.prefetch_share) {}
+
+  void step() {
+    UNROLLED for (int done = 0; done < kBytes; done += kBytesPerRequest) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address_), 0, 2);
+      address_ += advance_;
+    }
+  }
+
+ private:
+  static constexpr int kBytesPerRequest = kBytes < kCacheLine ? kBytes : kCacheLine;
+  uintptr_t address_;  // not a pointer, since it may run past the weights
+  uintptr_t advance_;
+};
+
+template <Format kFormat>
+struct FloatProduct {
+  static constexpr int kMaxRows = kTileRows;
+  static constexpr int kDepth = kFormat == Format::kBFloat16 ? 2 : 1;
+  static constexpr int kVectorBytes = kLanes * (kFormat == Format::kFloat16 ? 2 : 4);
+  static constexpr int kStepBytes = kPanelVectors * kVectorBytes;
+
+  static size_t packed_row_bytes(int num_inputs) { return num_inputs * sizeof(float); }
+
+  static void pack_tile(const float* x, size_t stride, int num_rows, int width, std::byte* tile) {
+    float* out = reinterpret_cast<float*>(tile);
+    for (int line = 0; line < width || line % kRowUnit; line += kLineWords) {
+      for (int row = 0; row < num_rows; ++row) {
+        UNROLLED for (int i = line; i < line + kLineWords; i += kLanes, out += kLanes) {
+          store(out, load_first(x + row * stride + i, width - i));
+        }
+      }
+    }
+  }
+
+  static Floats weights(const std::byte* vector, int input) {
+    if constexpr (kFormat == Format::kBFloat16) {
+      Words pairs = read<Words>(vector);
+      return Floats(input == 0 ? pairs << 16 : pairs & 0xffff0000);
+    } else if constexpr (kFormat == Format::kFloat16) {
+      return load(reinterpret_cast<const uint16_t*>(vector));
+    } else {
+      return read<Floats>(vector);
+    }
+  }
+
+  template <int kRows>
+  [[gnu::noinline]] static void accumulate(const TileProduct& product, RowSums* out) {
+    Floats sums[kRows][kPanelVectors] = {};
+    Prefetcher<kStepBytes> prefetcher(product);
+    const std::byte* panel = product.panel;
+    const float* x = reinterpret_cast<const float*>(product.tile);
+    for (int left = product.num_inputs; left > 0; left -= kLineWords) {
+      NOT_UNROLLED for (const float* end = x + kLineWords; x < end; panel += kStepBytes) {
+        prefetcher.step();
+        UNROLLED for (int input = 0; input < kDepth; ++input, ++x) {
+          Floats columns[kPanelVectors];
+          UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+            columns[v] = weights(panel + v * kVectorBytes, input);
+          }
+          UNROLLED for (int row = 0; row < kRows; ++row) {
+            Floats activation = splat(x[row * kLineWords]);
+            UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+              sums[row][v] = multiply_add(activation, columns[v], sums[row][v]);
+            }
+          }
+        }
+      }
+      x += (kRows - 1) * kLineWords;
+    }
+    UNROLLED for (int row = 0; row < kRows; ++row) {
+      UNROLLED for (int v = 0; v < kPanelVectors; ++v) store(out[row] + v * kLanes, sums[row][v]);
+    }
+  }
+};
+
+struct GroupScale {
+  float scale;
+  uint32_t correction;  // cancels `kInt8Offset`
+};
+
+template <class Integer>
+struct IntegerProduct {
+  static constexpr bool kIsInt8 = sizeof(Integer) == 1;
+  static constexpr int kMaxRows = kIsInt8 ? kInt8TileRows : kTileRows;
+  static constexpr int kGroup = kIsInt8 ? kInt8Group : kInt16Group;
+  static constexpr int kLineInputs = kCacheLine / sizeof(Integer);
+  static constexpr int kStepBytes = kPanelVectors * sizeof(Words);
+  typedef Integer Narrow __attribute__((vector_size(kLanes * sizeof(Integer))));
+
+  static size_t packed_row_bytes(int num_inputs) {
+    size_t scale_bytes = (num_inputs + kGroup - 1) / kGroup * sizeof(GroupScale);
+    return num_inputs * sizeof(Integer) + (scale_bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
+  }
+
+  static float choose_scale(const float* x, int count) {
+    Floats largest = {}, squares = {};
+    for (int i = 0; i < count; i += kLanes) {
+      Floats values = load_first(x + i, count - i);
+      largest = greater(largest, magnitude(values));
+      squares = multiply_add(values, values, squares);
+    }
+    float norm = __builtin_sqrtf(sum_of(squares));
+    float scale = kIsInt8 ? max_of(largest) * (1.0f / 127)
+                          : greater(max_of(largest) * (1.0f / 32767), norm * (1 / kInt16MaxNorm));
+    // Squares underflow below the floor. The last term carries a NaN, which no integer can.
+    return greater(scale, 1e-20f) + 0 * norm;
+  }
+
+  static void pack_tile(const float* x, size_t stride, int num_rows, int width, std::byte* tile) {
+    int num_inputs = (width + kRowUnit - 1) / kRowUnit * kRowUnit;
+    auto* integers = reinterpret_cast<Integer*>(tile);
+    auto* scales = reinterpret_cast<GroupScale*>(integers + num_rows * num_inputs);
+    for (int first = 0; first < num_inputs; first += kGroup, scales += num_rows) {
+      // Two passes, so that the rows' long chains of dependent instructions overlap.
+      for (int row = 0; row < num_rows; ++row) {
+        scales[row].scale = choose_scale(x + row * stride + first, lesser(kGroup, width - first));
+      }
+      for (int row = 0; row < num_rows; ++row) {
+        float inverse = 1 / scales[row].scale;
+        Floats total = {};
+        for (int i = first; i < lesser(first + kGroup, num_inputs); i += kLanes) {
+          Floats rounded = load_first(x + row * stride + i, width - i) * inverse + kRounder;
+          total += rounded - kRounder;
+          write(integers + (i / kLineInputs * num_rows + row) * kLineInputs + i % kLineInputs,
+                __builtin_convertvector(Ints(rounded), Narrow));
+        }
+        if constexpr (kIsInt8 && kInt8Offset) {
+          float rounded = sum_of(total) + kRounder;
+          scales[row].correction = (0x4b400000 - read<uint32_t>(&rounded)) * kInt8Offset;
+        }
+      }
+    }
+  }
+
+  template <int kRows>
+  [[gnu::noinline]] static void accumulate(const TileProduct& product, RowSums* out) {
+    std::memset(out, 0, kRows * sizeof(RowSums));
+    Prefetcher<kStepBytes> prefetcher(product);
+    const std::byte *panel = product.panel, *x = product.tile;
+    auto* scales =
+        reinterpret_cast<const GroupScale*>(x + kRows * product.num_inputs * sizeof(Integer));
+    for (int left = product.num_inputs; left > 0; scales += kRows) {
+      Words sums[kRows][kPanelVectors];
+      UNROLLED for (int row = 0; row < kRows; ++row) {
+        UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+          sums[row][v] = kIsInt8 && kInt8Offset ? splat(scales[row].correction) : Words{};
+        }
+      }
+      int group_end = greater(left - kGroup, 0);
+      do {
+        NOT_UNROLLED for (int word = 0; word < kLineWords; ++word, x += 4, panel += kStepBytes) {
+          prefetcher.step();
+          Words columns[kPanelVectors];
+          UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+            columns[v] = read<Words>(panel + v * sizeof(Words));
+          }
+          UNROLLED for (int row = 0; row < kRows; ++row) {
+            Words activations = splat(read<uint32_t>(x + row * kCacheLine));
+            UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+              sums[row][v] = kIsInt8 ? dot_int8(sums[row][v], columns[v], activations)
+                                     : dot_int16(sums[row][v], columns[v], activations);
+            }
+          }
+        }
+        x += (kRows - 1) * kCacheLine;
+        left -= kLineInputs;
+      } while (kGroup > kLineInputs && left > group_end);
+      UNROLLED for (int row = 0; row < kRows; ++row) {
+        Floats scale = splat(scales[row].scale);
+        UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+          float* total = out[row] + v * kLanes;
+          Floats sum = __builtin_convertvector(Ints(sums[row][v]), Floats);
+          store(total, multiply_add(sum, scale, load(total)));
+        }
+      }
+    }
+  }
+};
+
+inline Floats silu(Floats x) {
+  Floats decay = power_of_two(magnitude(x) * -kLog2E);
+  return (x < 0 ? x * decay : x) / (1 + decay);
+}
+
+// `product` is a copy, so that the compiler knows that the stores leave it alone.
+inline void write_outputs(const TileProduct product, const RowSums* sums) {
+  auto output = [&](int row, int column) {
+    Floats value = load(sums[row] + column);
+    if (product.scales) value *= load(product.scales + column);
+    return product.bias ? value + load(product.bias + column) : value;
+  };
+  int width = product.gated ? kPanelWidth / 2 : kPanelWidth;
+  for (int column = 0; column < width; column += kLanes) {
+    for (int row = 0; row < product.num_rows; ++row) {
+      size_t offset = row * product.out_stride + column;
+      Floats value = output(row, column);
+      if (product.gated) value = silu(value) * output(row, width + column);
+      if (product.residual) value += load(product.residual + offset);
+      store(product.out + offset, value);
+    }
+  }
+}
+
+template <class Product>
+void multiply(const TileProduct& product) {
+  alignas(kCacheLine) RowSums sums[Product::kMaxRows];
+  with_constant<Product::kMaxRows>(product.num_rows, [&](auto rows) {
+    Product::template accumulate<decltype(rows)::value>(product, sums);
+  });
+  write_outputs(product, sums);
+}
+
+template <class Product>
+constexpr ProductKernels kProductKernels = {Product::kMaxRows, Product::pack_tile,
+                                            Product::packed_row_bytes, multiply<Product>};
+
+}  // namespace stanchion::STANCHION_ISA

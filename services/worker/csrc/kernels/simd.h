@@ -1,0 +1,91 @@
+// Vector arithmetic on top of the few primitives that each instruction set defines.
+//
+// Code in this folder is compiled once per instruction set, in a namespace named after it. It
+// calls no inline function from outside that namespace, the standard library's included: the
+// linker keeps one copy of such a function, and might keep the one that this CPU cannot run.
+#pragma once
+
+#include <cstring>
+
+#include STANCHION_SIMD_HEADER
+#include "kernels/kernels.h"
+
+// Arrays of vectors live in registers only if every loop over them is unrolled.
+#define UNROLLED _Pragma("GCC unroll 16")
+#define NOT_UNROLLED _Pragma("GCC unroll 1")
+
+namespace stanchion::STANCHION_ISA {
+
+using Ints = int32_t __attribute__((vector_size(sizeof(Floats))));
+
+constexpr float kInfinity = __builtin_huge_valf();
+constexpr float kLog2E = 1.44269504f;
+constexpr int kCacheLine = 64;
+
+template <class T>
+inline T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+inline T greater(T a, T b) {
+  return a > b ? a : b;
+}
+
+inline Floats splat(float x) { return x - Floats{}; }
+inline Words splat(uint32_t x) { return x + Words{}; }
+inline Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffff); }
+
+template <class T>
+inline T read(const void* source) {
+  T value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+template <class T>
+inline void write(void* destination, T value) {
+  std::memcpy(destination, &value, sizeof value);
+}
+inline Floats load(const float* source) { return read<Floats>(source); }
+inline void store(float* destination, Floats x) { write(destination, x); }
+
+inline Ints lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Ints>(kNumbers);
+}
+
+// Reads a whole vector, and replaces the lanes from `count` on.
+inline Floats load_first(const float* source, int count, float filler = 0) {
+  return lane_numbers() < count ? load(source) : splat(filler);
+}
+
+// Adding this leaves a small number's nearest integer in the low bits of the sum.
+constexpr float kRounder = 0x1.8p23f;
+
+// 2^x for x <= 0, within 3e-7 relative; exactly 1 at 0, and 0 below -125. NaN stays NaN.
+inline Floats power_of_two(Floats x) {
+  Floats rounded = x + kRounder;
+  Floats fraction = x - (rounded - kRounder);
+  Floats power = splat(0.00132647271f);
+  power = multiply_add(power, fraction, splat(0.00967151286f));
+  power = multiply_add(power, fraction, splat(0.0555073375f));
+  power = multiply_add(power, fraction, splat(0.240222421f));
+  power = multiply_add(power, fraction, splat(0.693146978f));
+  power = multiply_add(power, fraction, splat(1.0f));
+  return x < -125.0f ? Floats{} : power * Floats((Words(rounded) + 127) << 23);
+}
+
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+};
+
+// Calls `body(Constant<count>{})`, for a count from 1 to `kMax`.
+template <int kMax, class Body>
+inline void with_constant(int count, const Body& body) {
+  if constexpr (kMax > 1) {
+    if (count < kMax) return with_constant<kMax - 1>(count, body);
+  }
+  body(Constant<kMax>{});
+}
+
+}  // namespace stanchion::STANCHION_ISA

@@ -1,0 +1,53 @@
+// AVX2 with FMA and F16C: 16 registers of 8 lanes.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+namespace stanchion::avx2 {
+
+constexpr int kLanes = 8;
+constexpr int kPanelVectors = 2;
+constexpr int kTileRows = 6;
+constexpr int kInt8TileRows = 4;
+constexpr int kInt8Offset = 0;
+constexpr int kAttentionRows = 6;
+constexpr int kAttentionVectors = 2;
+
+using Floats = float __attribute__((vector_size(32)));
+using Words = uint32_t __attribute__((vector_size(32)));
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+inline float sum_of(Floats x) {
+  __m128 four = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+  __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+  return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+}
+inline float max_of(Floats x) {
+  __m128 four = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+  __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+  return _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)));
+}
+
+inline Floats load(const uint16_t* halves) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(halves)));
+}
+inline void store(uint16_t* halves, Floats x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(halves),
+                   _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline Words dot_int16(Words sums, Words weights, Words x) {
+  return sums + Words(_mm256_madd_epi16(__m256i(weights), __m256i(x)));
+}
+// The instruction wants one unsigned operand, so the sign moves to the other. Both are within
+// ±127, which keeps its 16-bit sums from saturating.
+inline Words dot_int8(Words sums, Words weights, Words x) {
+  __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)),
+                                       _mm256_sign_epi8(__m256i(x), __m256i(weights)));
+  return sums + Words(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
+}  // namespace stanchion::avx2

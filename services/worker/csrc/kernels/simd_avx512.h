@@ -1,0 +1,51 @@
+// AVX-512 with VNNI: 32 registers of 16 lanes.
+#pragma once
+
+// GCC 12 warns about the deliberately undefined vectors in its own header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include <cstdint>
+
+namespace stanchion::avx512 {
+
+constexpr int kLanes = 16;
+constexpr int kPanelVectors = 2;
+constexpr int kTileRows = 12;
+constexpr int kInt8TileRows = 12;
+constexpr int kInt8Offset = 128;
+constexpr int kAttentionRows = 6;
+constexpr int kAttentionVectors = 4;
+
+using Floats = float __attribute__((vector_size(64)));
+using Words = uint32_t __attribute__((vector_size(64)));
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline float sum_of(Floats x) { return _mm512_reduce_add_ps(x); }
+inline float max_of(Floats x) { return _mm512_reduce_max_ps(x); }
+
+inline Floats load(const uint16_t* halves) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(halves)));
+}
+inline void store(uint16_t* halves, Floats x) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(halves),
+                      _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+// Written in assembly because GCC 12 copies the sums to another register and back around each
+// of the intrinsics.
+inline Words dot_int16(Words sums, Words weights, Words x) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+  return sums;
+}
+inline Words dot_int8(Words sums, Words weights, Words x) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+  return sums;
+}
+
+}  // namespace stanchion::avx512

@@ -1,0 +1,41 @@
+// NEON with the dot-product extension: 32 registers of 4 lanes.
+#pragma once
+
+#include <arm_neon.h>
+
+#include <cstdint>
+
+namespace stanchion::neon {
+
+constexpr int kLanes = 4;
+constexpr int kPanelVectors = 4;
+constexpr int kTileRows = 5;
+constexpr int kInt8TileRows = 5;
+constexpr int kInt8Offset = 0;
+constexpr int kAttentionRows = 5;
+constexpr int kAttentionVectors = 4;
+
+using Floats = float __attribute__((vector_size(16)));
+using Words = uint32_t __attribute__((vector_size(16)));
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+inline float sum_of(Floats x) { return vaddvq_f32(x); }
+inline float max_of(Floats x) { return vmaxvq_f32(x); }
+
+inline Floats load(const uint16_t* halves) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(halves)));
+}
+inline void store(uint16_t* halves, Floats x) {
+  vst1_u16(halves, vreinterpret_u16_f16(vcvt_f16_f32(x)));
+}
+
+inline Words dot_int16(Words sums, Words weights, Words x) {
+  int16x8_t a = int16x8_t(weights), b = int16x8_t(x);
+  return sums +
+         Words(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
+}
+inline Words dot_int8(Words sums, Words weights, Words x) {
+  return Words(vdotq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(x)));
+}
+
+}  // namespace stanchion::neon

@@ -1,0 +1,30 @@
+// Compiled once per instruction set, with STANCHION_ISA naming it.
+#include "kernels/attention.h"
+#include "kernels/elementwise.h"
+#include "kernels/logits.h"
+#include "kernels/product.h"
+
+namespace stanchion::STANCHION_ISA {
+
+extern constinit const Kernels kKernels = {
+    .name = STANCHION_ISA_NAME,
+    .panel_width = kPanelWidth,
+    .int8_offset = kInt8Offset,
+    .products = {kProductKernels<FloatProduct<Format::kFloat32>>,
+                 kProductKernels<FloatProduct<Format::kBFloat16>>,
+                 kProductKernels<FloatProduct<Format::kFloat16>>,
+                 kProductKernels<IntegerProduct<int16_t>>, kProductKernels<IntegerProduct<int8_t>>},
+    .widen = widen,
+    .rms_norm = rms_norm,
+    .rotate = rotate,
+    .half_attention = {PagedAttention<uint16_t>::store_token, PagedAttention<uint16_t>::attend},
+    .float_attention = {PagedAttention<float>::store_token, PagedAttention<float>::attend},
+    .merge = merge,
+    .finish = finish,
+    .copy_logits = copy_logits,
+    .apply_mask = apply_mask,
+    .block_maxima = block_maxima,
+    .exponentiate = exponentiate,
+};
+
+}  // namespace stanchion::STANCHION_ISA

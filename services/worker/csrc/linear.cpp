@@ -1,0 +1,93 @@
+#include "linear.h"
+
+namespace stanchion {
+namespace {
+
+// A band of rows stays in the L2 cache while every panel passes by.
+constexpr size_t kBandBytes = 400 << 10;
+// But the weights come from memory again for each band, which this many tiles are enough to hide.
+constexpr int kMinBandTiles = 6;
+// How far ahead a product requests weights when it reads each of them only once.
+constexpr size_t kStreamLead = 4096;
+
+// Cuts [0, total) into parts whose sizes differ by one at most.
+struct EvenSplit {
+  int total;
+  int num_parts;
+  int begin(int part) const { return int(int64_t(total) * part / num_parts); }
+  int size(int part) const { return begin(part + 1) - begin(part); }
+};
+
+const float* at(const std::vector<float>& values, int index) {
+  return values.empty() ? nullptr : values.data() + index;
+}
+
+}  // namespace
+
+Linear::Linear(std::shared_ptr<Processor> processor, std::shared_ptr<const Matrix> matrix,
+               const std::vector<float>& bias)
+    : processor_(std::move(processor)), matrix_(std::move(matrix)) {
+  if (bias.empty()) return;
+  require(int(bias.size()) == matrix_->num_outputs(), "a bias needs one value per output");
+  bias_.resize(size_t(matrix_->num_panels()) * processor_->kernels.panel_width);
+  for (int output = 0; output < matrix_->num_outputs(); ++output) {
+    bias_[matrix_->column_of(output)] = bias[output];
+  }
+}
+
+int Linear::output_width(const std::vector<int>& input_widths) const {
+  int inputs = matrix_->num_inputs(), outputs = matrix_->num_outputs() / (matrix_->gated() ? 2 : 1);
+  require(input_widths == std::vector{inputs} || input_widths == std::vector{inputs, outputs},
+          "a linear layer takes rows of its inputs' width, and a residual of its outputs'");
+  return outputs;
+}
+
+void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
+  const Rows& x = *inputs[0];
+  const Rows* residual = inputs.size() > 1 ? inputs[1].get() : nullptr;
+  require(!residual || residual->count() == x.count(),
+          "the residual has other rows than the input");
+  out.resize(x.count());
+  if (x.count() == 0) return;
+
+  const Matrix& matrix = *matrix_;
+  ThreadPool& threads = processor_->threads;
+  const ProductKernels& kernels = processor_->kernels.products[int(matrix.format())];
+  const size_t row_bytes = kernels.packed_row_bytes(matrix.padded_inputs());
+  const EvenSplit tiles = {x.count(), ceil_div(x.count(), kernels.max_tile_rows)};
+  std::byte* packed = processor_->shared_scratch.reserve(x.count() * row_bytes);
+  threads.run(tiles.num_parts, [&](int tile, int) {
+    int row = tiles.begin(tile);
+    kernels.pack_tile(x[row], x.stride(), tiles.size(tile), x.width(), packed + row * row_bytes);
+  });
+
+  int band_tiles = std::max(kMinBandTiles, int(kBandBytes / (kernels.max_tile_rows * row_bytes)));
+  const EvenSplit bands = {tiles.num_parts, ceil_div(tiles.num_parts, band_tiles)};
+  const int num_panels = matrix.num_panels(), panel_width = processor_->kernels.panel_width;
+  threads.run(bands.num_parts * num_panels, [&](int task, int) {
+    int band = task / num_panels, panel = task % num_panels, column = panel * panel_width;
+    int out_column = matrix.gated() ? column / 2 : column;
+    int first_tile = bands.begin(band), num_tiles = bands.size(band);
+    const std::byte* ahead =
+        matrix.panel(panel) + (num_tiles > 1 ? matrix.panel_bytes() : kStreamLead);
+    for (int i = 0; i < num_tiles; ++i) {
+      int row = tiles.begin(first_tile + i);
+      kernels.multiply({
+          .tile = packed + row * row_bytes,
+          .num_rows = tiles.size(first_tile + i),
+          .panel = matrix.panel(panel),
+          .num_inputs = matrix.padded_inputs(),
+          .scales = at(matrix.scales(), column),
+          .bias = at(bias_, column),
+          .gated = matrix.gated(),
+          .residual = residual ? (*residual)[row] + out_column : nullptr,
+          .out = out[row] + out_column,
+          .out_stride = out.stride(),
+          .prefetch = ahead + matrix.panel_bytes() * i / num_tiles,
+          .prefetch_share = num_tiles,
+      });
+    }
+  });
+}
+
+}  // namespace stanchion

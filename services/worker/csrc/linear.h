@@ -1,0 +1,24 @@
+// x @ matrix.T + bias, gated if the matrix is, plus an optional second input.
+#pragma once
+
+#include "matrix.h"
+#include "program.h"
+
+namespace stanchion {
+
+class Linear final : public Operation {
+ public:
+  // `bias` is empty, or has one value per output of the matrix.
+  Linear(std::shared_ptr<Processor> processor, std::shared_ptr<const Matrix> matrix,
+         const std::vector<float>& bias);
+
+  int output_width(const std::vector<int>& input_widths) const override;
+  void run(const Step& step, const Inputs& inputs, Rows& out) override;
+
+ private:
+  std::shared_ptr<Processor> processor_;
+  std::shared_ptr<const Matrix> matrix_;
+  std::vector<float> bias_;  // by column
+};
+
+}  // namespace stanchion

@@ -1,0 +1,66 @@
+#include "row_operations.h"
+
+namespace stanchion {
+namespace {
+
+// Fewer rows are done sooner than another thread can be told of them.
+constexpr int kRowsPerTask = 32;
+
+template <class Body>
+void for_each_row(ThreadPool& threads, int num_rows, const Body& body) {
+  threads.run(ceil_div(num_rows, kRowsPerTask), [&](int task, int) {
+    int end = std::min((task + 1) * kRowsPerTask, num_rows);
+    for (int row = task * kRowsPerTask; row < end; ++row) body(row);
+  });
+}
+
+}  // namespace
+
+int Embedding::output_width(const std::vector<int>& input_widths) const {
+  require(input_widths.empty(), "an embedding takes no rows");
+  return table_->num_inputs();
+}
+
+void Embedding::run(const Step& step, const Inputs&, Rows& out) {
+  out.resize(int(step.token_ids.size()));
+  processor_->threads.run(
+      out.count(), [&](int row, int) { table_->read_output(step.token_ids[row], out[row]); });
+}
+
+RmsNorm::RmsNorm(std::shared_ptr<Processor> processor, std::vector<float> weight, float epsilon)
+    : processor_(std::move(processor)),
+      width_(int(weight.size())),
+      weight_(std::move(weight)),
+      epsilon_(epsilon) {
+  weight_.resize(round_up(width_, kRowUnit));
+}
+
+int RmsNorm::output_width(const std::vector<int>& input_widths) const {
+  require(input_widths == std::vector{width_}, "a norm takes rows as wide as its weight");
+  return width_;
+}
+
+void RmsNorm::run(const Step&, const Inputs& inputs, Rows& out) {
+  const Rows& x = *inputs[0];
+  out.resize(x.count());
+  for_each_row(processor_->threads, x.count(), [&](int row) {
+    processor_->kernels.rms_norm(x[row], weight_.data(), width_, epsilon_, out[row]);
+  });
+}
+
+int LogitRows::output_width(const std::vector<int>& input_widths) const {
+  require(input_widths.size() == 1, "logit rows are taken from one input");
+  return input_widths[0];
+}
+
+void LogitRows::run(const Step& step, const Inputs& inputs, Rows& out) {
+  const Rows& x = *inputs[0];
+  require(x.count() == int(step.token_ids.size()),
+          "logit rows are taken from all of a step's rows");
+  out.resize(int(step.logit_rows.size()));
+  for (int row = 0; row < out.count(); ++row) {
+    std::copy_n(x[step.logit_rows[row]], x.width(), out[row]);
+  }
+}
+
+}  // namespace stanchion

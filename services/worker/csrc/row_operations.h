@@ -1,0 +1,43 @@
+// The operations that treat each row on its own, and need no matrix product.
+#pragma once
+
+#include "matrix.h"
+#include "program.h"
+
+namespace stanchion {
+
+// Reads the step's tokens out of a packed matrix, which a `Linear` may share.
+class Embedding final : public Operation {
+ public:
+  Embedding(std::shared_ptr<Processor> processor, std::shared_ptr<const Matrix> table)
+      : processor_(std::move(processor)), table_(std::move(table)) {}
+
+  int output_width(const std::vector<int>& input_widths) const override;
+  void run(const Step& step, const Inputs& inputs, Rows& out) override;
+
+ private:
+  std::shared_ptr<Processor> processor_;
+  std::shared_ptr<const Matrix> table_;
+};
+
+class RmsNorm final : public Operation {
+ public:
+  RmsNorm(std::shared_ptr<Processor> processor, std::vector<float> weight, float epsilon);
+
+  int output_width(const std::vector<int>& input_widths) const override;
+  void run(const Step& step, const Inputs& inputs, Rows& out) override;
+
+ private:
+  std::shared_ptr<Processor> processor_;
+  int width_;
+  std::vector<float> weight_;  // padded
+  float epsilon_;
+};
+
+class LogitRows final : public Operation {
+ public:
+  int output_width(const std::vector<int>& input_widths) const override;
+  void run(const Step& step, const Inputs& inputs, Rows& out) override;
+};
+
+}  // namespace stanchion

@@ -1,0 +1,83 @@
+// A parallel loop for cores that are shared with other processes.
+//
+// Each thread starts on a contiguous share of the tasks, which keeps its reads sequential, and
+// then takes from the far end of the others' shares. A loop ends when its tasks are done, not when
+// every thread has turned up: one that is asleep or preempted without a task delays nobody.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+namespace stanchion {
+
+class ThreadPool {
+ public:
+  explicit ThreadPool(int num_threads);  // the caller of `run` counts as one
+  ~ThreadPool();
+
+  int size() const { return int(shares_.size()); }
+
+  // Calls `body(task, thread)` once for each task in [0, num_tasks). `body` must not throw.
+  template <class Body>
+  void run(int num_tasks, const Body& body) {
+    if (num_tasks <= 1 || size() == 1) {
+      for (int task = 0; task < num_tasks; ++task) body(task, 0);
+      return;
+    }
+    distribute(num_tasks, &body, [](const void* erased, int task, int thread) {
+      (*static_cast<const Body*>(erased))(task, thread);
+    });
+  }
+
+  int share_begin(int num_tasks, int thread) const {
+    return int(int64_t(num_tasks) * thread / size());
+  }
+
+ private:
+  using Call = void (*)(const void* body, int task, int thread);
+
+  // Waits by spinning briefly and then sleeping. Waking costs nothing while nobody sleeps.
+  class Signal {
+   public:
+    template <class Condition>
+    void wait_until(const Condition& holds);
+    void wake();
+
+   private:
+    std::atomic<int> num_asleep_ = 0;
+    std::mutex mutex_;
+    std::condition_variable changed_;
+  };
+
+  struct Range {
+    int32_t begin, end;
+  };
+  struct alignas(64) Share {
+    std::atomic<Range> tasks;
+  };
+
+  void distribute(int num_tasks, const void* body, Call call);
+  std::optional<int> claim(int owner, int thread);
+  void work(int thread);
+  void serve(int thread);
+  void stop();
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> threads_;
+
+  // Read only by a thread that holds a task, and so while the loop cannot end.
+  alignas(64) const void* body_ = nullptr;
+  Call call_ = nullptr;
+  std::atomic<uint64_t> num_loops_ = 0;
+  std::atomic<bool> stopping_ = false;
+  alignas(64) std::atomic<int> num_unfinished_ = 0;
+  alignas(64) Signal started_;
+  Signal finished_;
+};
+
+}  // namespace stanchion

@@ -1,0 +1,98 @@
+"""The native module, built from services/worker/csrc. Callers check indices; it checks shapes."""
+
+import enum
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stanchion_worker.plan import Draw, StepPlan
+
+SOURCE_DIGEST: str
+
+def instruction_sets() -> list[str]: ...
+
+class Processor:
+    def __init__(self, instruction_set: str, num_threads: int) -> None: ...
+
+class Format(enum.Enum):
+    float32 = 0
+    bfloat16 = 1
+    float16 = 2
+    int16 = 3
+    int8 = 4
+
+class Rows:
+    def __init__(self, capacity: int, width: int) -> None: ...
+    def resize(self, count: int) -> None: ...
+    def trim(self, num_kept: int) -> None: ...
+    def view(self) -> NDArray[np.float32]: ...
+
+class Matrix:
+    def __init__(
+        self, processor: Processor, parts: Sequence[Tensor], format: Format, gated: bool = False
+    ) -> None: ...
+
+class Step:
+    def __init__(self, plan: StepPlan, /) -> None: ...
+
+class PagedAttention:
+    def __init__(
+        self,
+        processor: Processor,
+        num_layers: int,
+        num_heads: int,
+        num_kv_heads: int,
+        head_size: int,
+        block_size: int,
+        format: Format,
+        rope_frequencies: Sequence[float],
+    ) -> None: ...
+    def allocate(self, num_blocks: int) -> None: ...
+    def begin(self, step: Step) -> None: ...
+
+class Operation:
+    def output_width(self, input_widths: Sequence[int], /) -> int: ...
+
+class Embedding(Operation):
+    def __init__(self, processor: Processor, table: Matrix, /) -> None: ...
+
+class RmsNorm(Operation):
+    def __init__(
+        self, processor: Processor, weight: Sequence[float], epsilon: float, /
+    ) -> None: ...
+
+class Linear(Operation):
+    def __init__(self, processor: Processor, matrix: Matrix, bias: Sequence[float], /) -> None: ...
+
+class Attention(Operation):
+    def __init__(self, shared: PagedAttention, layer: int, /) -> None: ...
+
+class LogitRows(Operation): ...
+
+class Program:
+    def append(self, operation: Operation, inputs: Sequence[Rows], out: Rows) -> None: ...
+    def run(self, step: Step) -> None: ...
+
+class Verdict(enum.Enum):
+    drawn = 0
+    not_finite = 1
+    nothing_allowed = 2
+
+class Outcome:
+    @property
+    def verdict(self) -> Verdict: ...
+    @property
+    def token_id(self) -> int: ...
+    @property
+    def logprob(self) -> float | None: ...
+    @property
+    def top(self) -> list[tuple[int, float]]: ...
+
+def sample(
+    processor: Processor,
+    logits: NDArray[np.float32],
+    draws: Sequence[Draw],
+    uniforms: Sequence[float],
+) -> list[Outcome]: ...

@@ -1,0 +1,94 @@
+"""Records a model's operations once, and replays them for each step.
+
+Consecutive native operations become one `Program`, which runs without the GIL. Only an operation
+written in Python, such as a fallback, comes between two of them.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from stanchion_worker import _kernels
+
+Segment = Callable[[_kernels.Step], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Activation:
+    """Stands for the rows that one operation will produce."""
+
+    width: int
+
+
+@dataclass(frozen=True)
+class TorchOperation:
+    apply: Callable[..., torch.Tensor]
+    width: int | None = None  # of its output; None: that of its first input
+
+    def output_width(self, input_widths: list[int]) -> int:
+        return self.width or input_widths[0]
+
+
+Operation = _kernels.Operation | TorchOperation
+
+
+@dataclass(frozen=True)
+class _Call:
+    operation: Operation
+    inputs: tuple[Activation, ...]
+    output: Activation
+
+
+class Tape:
+    def __init__(self) -> None:
+        self._calls: list[_Call] = []
+
+    def record(self, operation: Operation, *inputs: Activation) -> Activation:
+        output = Activation(operation.output_width([x.width for x in inputs]))
+        self._calls.append(_Call(operation, inputs, output))
+        return output
+
+    def compile(self, result: Activation, max_rows: int) -> tuple[list[Segment], _kernels.Rows]:
+        """The segments to run in order, and the buffer in which they leave `result`."""
+        buffers = self._assign_buffers(result, max_rows)
+        segments: list[Segment] = []
+        program = None
+        for call in self._calls:
+            inputs, out = [buffers[x] for x in call.inputs], buffers[call.output]
+            if isinstance(call.operation, TorchOperation):
+                segments.append(_torch_segment(call.operation, inputs, out))
+                program = None
+                continue
+            if program is None:
+                program = _kernels.Program()
+                segments.append(program.run)
+            program.append(call.operation, inputs, out)
+        return segments, buffers[result]
+
+    def _assign_buffers(self, result: Activation, max_rows: int) -> dict[Activation, _kernels.Rows]:
+        """Reuses a buffer after its last reader, so that all layers share a few warm ones."""
+        last_reader = {x: call for call in self._calls for x in call.inputs}
+        buffers: dict[Activation, _kernels.Rows] = {}
+        free: defaultdict[int, list[_kernels.Rows]] = defaultdict(list)
+        for call in self._calls:
+            width = call.output.width
+            buffers[call.output] = (
+                free[width].pop() if free[width] else _kernels.Rows(max_rows, width)
+            )
+            for x in dict.fromkeys(call.inputs):
+                if last_reader[x] is call and x is not result:
+                    free[x.width].append(buffers[x])
+        return buffers
+
+
+def _torch_segment(
+    operation: TorchOperation, inputs: list[_kernels.Rows], out: _kernels.Rows
+) -> Segment:
+    def run(_: _kernels.Step) -> None:
+        result = operation.apply(*(torch.from_numpy(x.view()) for x in inputs))
+        out.resize(len(result))
+        out.view()[:] = result.numpy()
+
+    return run

@@ -1,0 +1,151 @@
+"""Compares each of a backend's operations with the portable one, before weights are packed."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence, Set
+from typing import Any, Generic
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stanchion_shared.sequences import Sampling
+from stanchion_worker.backends.base import Backend, Geometry
+from stanchion_worker.backends.portable.backend import PortableBackend
+from stanchion_worker.models.operations import Operations, Projection, Rows
+from stanchion_worker.plan import BlockCopy, Chunk, Draw, StepPlan
+
+OPERATIONS = (
+    "embedding",
+    "tied_embedding",
+    "rms_norm",
+    "linear",
+    "swiglu",
+    "attention",
+    "logit_rows",
+    "sample",
+)
+
+# Builds the backend under test, with the named operations left to the portable one.
+BackendFactory = Callable[[Geometry, Set[str]], Backend[Any]]
+
+_VOCAB_SIZE = 75
+_WIDTH = 200
+_LONG_PROMPT = 270  # more than one span of the native attention
+_STEP_TOKENS = 288
+
+
+def find_faults(
+    make_backend: BackendFactory, geometry: Geometry, tolerance: float
+) -> dict[str, str]:
+    """What is wrong, by operation. `tolerance` is relative to an output's largest value."""
+    geometry = dataclasses.replace(
+        geometry,
+        attention=dataclasses.replace(geometry.attention, num_layers=2),
+        max_step_tokens=_STEP_TOKENS,
+    )
+    faults = {}
+    for name in OPERATIONS:
+        reference = PortableBackend(geometry, torch.device("cpu"))
+        try:
+            backend = make_backend(geometry, set(OPERATIONS) - {name})
+            if name == "sample":
+                fault = _compare_samples(backend, reference)
+            else:
+                fault = _compare_outputs(name, backend, reference, geometry, tolerance)
+        except Exception as error:
+            fault = f"{type(error).__name__}: {error}"
+        if fault:
+            faults[name] = fault
+    return faults
+
+
+def _compare_outputs(
+    name: str, backend: Backend[Any], reference: Backend[Any], geometry: Geometry, tolerance: float
+) -> str | None:
+    num_blocks = _LONG_PROMPT // geometry.block_size + 4
+    run, run_reference = (
+        each.prepare(_Probes(each, geometry).model(name), num_blocks)
+        for each in (backend, reference)
+    )
+    for plan in _plans(geometry.block_size, num_blocks):
+        actual, expected = run(plan), run_reference(plan)
+        error = float((actual - expected).abs().max() / expected.abs().max())
+        if not error <= tolerance:
+            return f"it differs from the reference by {error:.2g}, more than {tolerance:.2g}"
+    return None
+
+
+def _plans(block_size: int, num_blocks: int) -> Iterator[StepPlan]:
+    """A prompt; then its next token, beside a sequence that reuses a prefix ending mid-block."""
+    tokens = [7 * position % _VOCAB_SIZE for position in range(_LONG_PROMPT)]
+    table = list(reversed(range(2, num_blocks)))
+    yield StepPlan(tokens, [Chunk(0, _LONG_PROMPT, table)], [], [0, _LONG_PROMPT - 1])
+    num_shared, num_copied = divmod(21, block_size)
+    yield StepPlan(
+        tokens[:6],
+        [Chunk(_LONG_PROMPT, 1, table), Chunk(21, 5, [*table[:num_shared], 0])],
+        [BlockCopy(table[num_shared], 0, num_copied)],
+        [0, 5],
+    )
+
+
+class _Probes(Generic[Rows]):
+    """Models of one operation each. Two instances draw the same random weights."""
+
+    def __init__(self, ops: Operations[Rows], geometry: Geometry) -> None:
+        self._ops = ops
+        self._geometry = geometry
+        self._generator = torch.Generator().manual_seed(0)
+
+    def model(self, name: str) -> Callable[[], Rows]:
+        ops, spec = self._ops, self._geometry.attention
+        width = _WIDTH
+        if name == "attention":
+            width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size
+        table = self._matrix(_VOCAB_SIZE, width)
+        embed = ops.embedding(table)
+        apply: Callable[[Rows], Rows]
+        match name:
+            case "embedding":
+                return embed
+            case "tied_embedding":
+                embed, apply = ops.tied_embedding(table)
+            case "rms_norm":
+                apply = ops.rms_norm(self._random(width), 1e-5)
+            case "linear":
+                linear = ops.linear(self._projection(40), self._projection(width - 40))
+                return lambda: linear(embed(), residual=embed())
+            case "swiglu":
+                apply = ops.swiglu(self._projection(50), self._projection(50))
+            case "attention":
+                apply = ops.attention(1)
+            case _:
+                apply = ops.logit_rows
+        return lambda: apply(embed())
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator)
+
+    def _matrix(self, num_rows: int, num_columns: int) -> Tensor:
+        return self._random(num_rows, num_columns).to(self._geometry.weight_dtype)
+
+    def _projection(self, num_outputs: int) -> Projection:
+        return Projection(self._matrix(num_outputs, _WIDTH) / 8, self._random(num_outputs))
+
+
+def _compare_samples(backend: Backend[Any], reference: Backend[Any]) -> str | None:
+    logits = torch.randn(2, _VOCAB_SIZE, generator=torch.Generator().manual_seed(0))
+    settings: Sequence[Sampling] = (
+        Sampling(temperature=0),
+        Sampling(temperature=0.7),
+        Sampling(top_k=9, top_p=0.8),
+        Sampling(top_p=0.6, min_p=0.1),
+        Sampling(logit_bias={3: 4.0}, repetition_penalty=1.5, presence_penalty=1),
+    )
+    draws = [
+        Draw(row, sampling, position=position, mask=mask, output_counts={3: 2})
+        for row, mask in enumerate((None, np.full(3, 0x5A5A5A5A, np.int32)))
+        for position, sampling in enumerate(settings)
+    ]
+    same = backend.sample(logits, draws) == reference.sample(logits, draws)
+    return None if same else "it draws other tokens than the reference"
