@@ -30,7 +30,8 @@ PagedAttention::PagedAttention(std::shared_ptr<Processor> processor, const Cache
 
 const AttentionKernels& PagedAttention::kernels() const {
   const Kernels& all = processor_->kernels;
-  return shape_.format == Format::kFloat16 ? all.half_attention : all.float_attention;
+  if (shape_.format == Format::kInt16) return all.int16_attention;
+  return shape_.format == Format::kFloat16 ? all.float16_attention : all.float32_attention;
 }
 
 void PagedAttention::begin(const Step& step) {
@@ -164,6 +165,7 @@ std::byte* PagedAttention::attend(int layer, const Rows& qkv, size_t task_index,
     int row = tile.first_row + i / group, head = task.kv_head * group + i % group;
     processor_->kernels.rotate(qkv[row] + head * size, rotation(row), size, scale,
                                queries + i * size);
+    kernels().prepare_query(queries + i * size, size);
   }
   const Task& next_task = tasks_[std::min(task_index + 1, tasks_.size() - 1)];
   for (int span = task.first_span; span < task.end_span; ++span) {

@@ -144,6 +144,8 @@ void bind_operations(nb::module_& module) {
           },
           "processor"_a, "num_layers"_a, "num_heads"_a, "num_kv_heads"_a, "head_size"_a,
           "block_size"_a, "format"_a, "rope_frequencies"_a)
+      .def_prop_ro("block_bytes",
+                   [](const PagedAttention& self) { return self.shape().block_bytes(); })
       .def("allocate", &PagedAttention::allocate, "num_blocks"_a)
       .def("begin", &PagedAttention::begin, "step"_a, WithoutGil());
 

@@ -1,6 +1,6 @@
 // The pool of keys and values.
 //
-// A block is one or more of the pages that kernels/attention.h describes. The pool is
+// A block is one or more of the pages that kernels/pages.h describes. The pool is
 // [slab][layer][KV head][page in slab]: neighbouring blocks are neighbours in memory for each
 // head, which suits the prefetchers, and yet low block ids touch only the start of the pool.
 #pragma once
@@ -15,24 +15,24 @@ struct CacheShape {
   int num_kv_heads;
   int head_size;   // a multiple of 16
   int block_size;  // a multiple of 16
-  Format format;   // float16 or float32
+  Format format;   // float32, float16 or int16
+
+  size_t page_bytes() const;
+  size_t block_bytes() const;
 };
 
 class KvCache {
  public:
   KvCache(const CacheShape& shape, int num_blocks);
 
-  const CacheShape& shape() const { return shape_; }
-
   // A page starts at `head_base(layer, head) + page_offset(block, page)`.
   std::byte* head_base(int layer, int head) const;
   size_t page_offset(int block, int page_in_block) const;
 
+  // Copies whole pages, which is harmless: the slots beyond the tokens are not yet written.
   void copy(const Step::BlockCopy& copy, ThreadPool& threads);
 
  private:
-  size_t token_bytes() const;  // of one head's key, or its value
-  size_t page_bytes() const { return 2 * kPageTokens * token_bytes(); }
   size_t slab_bytes() const;
 
   CacheShape shape_;

@@ -133,18 +133,23 @@ void Matrix::pack_output(const MatrixPart& part, int row, int column, std::byte*
     std::byte* integers = scratch + padded_inputs() * sizeof(float);
     kernels_.widen(values, part.format, num_inputs_, weights);
     std::fill(weights + num_inputs_, weights + padded_inputs(), 0.0f);
+    if (format_ == Format::kInt8) {
+      for (int i = 0; i < padded_inputs(); i += kInt8Group)
+        kernels_.spread(weights + i, kInt8Group, weights + i);
+    }
     float scale = scales_[column] = choose_scale(measure(weights, padded_inputs()), format_);
     if (std::isnan(scale)) return;  // the scale alone makes this output NaN
     if (format_ == Format::kInt8) {
-      round_all(weights, num_inputs_, scale, kernels_.int8_offset,
+      round_all(weights, padded_inputs(), scale, kernels_.int8_offset,
                 reinterpret_cast<uint8_t*>(integers));
     } else {
-      round_all(weights, num_inputs_, scale, 0, reinterpret_cast<int16_t*>(integers));
+      round_all(weights, padded_inputs(), scale, 0, reinterpret_cast<int16_t*>(integers));
     }
     values = integers;
   }
   size_t lane = lane_bytes(format_);
-  copy_lanes(values, lane, first_lane(column), lane * kernels_.panel_width, format_, num_inputs_);
+  copy_lanes(values, lane, first_lane(column), lane * kernels_.panel_width, format_,
+             is_integer(format_) ? padded_inputs() : num_inputs_);
 }
 
 void Matrix::read_output(int output, float* weights) const {
@@ -152,7 +157,7 @@ void Matrix::read_output(int output, float* weights) const {
   int column = column_of(output);
   size_t lane = lane_bytes(format_), width = kernels_.panel_width;
   for (int first = 0; first < num_inputs_; first += kBatch) {
-    int count = std::min(kBatch, num_inputs_ - first);
+    int count = std::min(kBatch, padded_inputs() - first);
     int16_t values[kBatch * sizeof(float) / sizeof(int16_t)];
     copy_lanes(first_lane(column) + first * value_bytes(format_) * width, lane * width,
                reinterpret_cast<std::byte*>(values), lane, format_, count);
@@ -164,6 +169,9 @@ void Matrix::read_output(int output, float* weights) const {
     for (int i = 0; i < count; ++i) {
       int value = format_ == Format::kInt8 ? int8_t(octets[i] - kernels_.int8_offset) : values[i];
       weights[first + i] = value * scales_[column];
+    }
+    for (int i = first; format_ == Format::kInt8 && i < first + count; i += kInt8Group) {
+      kernels_.spread(weights + i, kInt8Group, weights + i);
     }
   }
 }

@@ -34,7 +34,7 @@ class Matrix {
   // Where an output is, counting the columns of all panels end to end.
   int column_of(int output) const;
 
-  void read_output(int output, float* weights) const;
+  void read_output(int output, float* weights) const;  // writes `padded_inputs()` of them
 
  private:
   void pack_output(const MatrixPart& part, int row, int column, std::byte* scratch);

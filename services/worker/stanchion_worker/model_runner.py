@@ -28,7 +28,7 @@ class ModelRunner:
         geometry = Geometry(
             attention=config.attention_spec(),
             weight_dtype=checkpoint.dtype,
-            cache_dtype=torch.float32 if options.kv_cache_dtype == "float32" else torch.float16,
+            cache_type=options.kv_cache_dtype,
             block_size=_block_size(options),
             context_length=context_length(config, options.max_model_len),
             max_step_tokens=options.max_step_tokens,
@@ -36,16 +36,15 @@ class ModelRunner:
         self._backend = backend = make_backend(geometry)
         check_weights_fit(config.num_weights * backend.bytes_per_weight, backend.device, options)
         model = Llama(config, checkpoint, backend)
-        num_blocks = count_blocks(geometry.block_bytes, backend.device, options)
+        num_blocks = count_blocks(backend.block_bytes, backend.device, options)
         self._run = backend.prepare(model, num_blocks)
         self._max_step_tokens = options.max_step_tokens
         self._logits = _NO_LOGITS
 
-        types = f"weights {geometry.weight_dtype}, KV {geometry.cache_dtype}".replace("torch.", "")
         products_per_key = 2 * config.num_hidden_layers * config.num_attention_heads
         self.traits = RunnerTraits(
             backend=backend.name,
-            arithmetic=f"{backend.arithmetic}, {types}",
+            arithmetic=f"{backend.arithmetic}, weights {checkpoint.dtype}".replace("torch.", ""),
             vocab_size=config.vocab_size,
             context_length=geometry.context_length,
             block_size=geometry.block_size,

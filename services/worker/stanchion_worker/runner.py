@@ -14,7 +14,7 @@ from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 Device = Literal["auto", "cpu", "cuda", "npu"]
 WeightType = Literal["auto", "bfloat16", "float16", "float32"]
 CacheType = Literal["auto", "float16", "float32"]
-Quantization = Literal["int8"]
+Quantization = Literal["int16", "int8"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
-// Attention over a paged cache.
+// Attention over the pages that kernels/pages.h describes.
 //
-// Page:  one KV head's keys as [head_size][16 tokens], then its values as [16 tokens][head_size].
 // Order: keys are cut into spans at multiples of `kSpanTokens` of their position. Within a span a
 //        score sums over ascending dimensions, an output over ascending positions, and the total
 //        weight lane by lane. Each span yields a `Partial`, and those merge in ascending order.
@@ -9,7 +8,7 @@
 // away, and their values are never read.
 #pragma once
 
-#include "kernels/simd.h"
+#include "kernels/pages.h"
 
 namespace stanchion::STANCHION_ISA {
 
@@ -25,76 +24,74 @@ inline const float* sums_of(const std::byte* partial) {
   return reinterpret_cast<const float*>(partial + sizeof(Partial));
 }
 
-// Turns scores into weights, in place.
-inline Partial softmax(float* scores, int count) {
-  int last = (count - 1) / kLanes * kLanes;
-  Floats largest = load_first(scores + last, count - last, -kInfinity);
-  store(scores + last, largest);
-  for (int i = 0; i < last; i += kLanes) largest = greater(largest, load(scores + i));
-  float max_score = max_of(largest);
-  Floats total = {};
-  for (int i = 0; i <= last; i += kLanes) {
-    Floats weights = power_of_two(load(scores + i) - max_score);
-    store(scores + i, weights);
-    total += weights;
-  }
-  return {max_score, sum_of(total)};
-}
-
-// `Element` is float, or uint16_t for the bits of a float16.
-template <class Element>
+template <class Pages>
 struct PagedAttention {
-  // Saturates, since one infinite key would spoil every later token. NaN stays NaN.
-  static Floats in_range(Floats x) {
-    if constexpr (sizeof(Element) == sizeof(float)) return x;
-    return lesser(splat(65504.0f), greater(splat(-65504.0f), x));
-  }
+  using Element = typename Pages::Element;
+  using Operand = typename Pages::Operand;
 
-  static void store_token(const float* key, const float* value, int head_size, std::byte* page,
-                          int slot) {
-    Element* keys = reinterpret_cast<Element*>(page) + slot;
-    Element* values = reinterpret_cast<Element*>(page) + (kPageTokens + slot) * head_size;
-    for (int i = 0; i < head_size; i += kLanes) {
-      Element rounded[kLanes];
-      store(rounded, in_range(load(key + i)));
-      for (int lane = 0; lane < kLanes; ++lane) keys[(i + lane) * kPageTokens] = rounded[lane];
-      store(values + i, in_range(load(value + i)));
-    }
+  // The vector of scales, `offset` bytes into a page, that starts at `token` of the span.
+  static Floats scales_at(const std::byte* const* pages, size_t offset, unsigned token) {
+    return read<Floats>(pages[token / kPageTokens] + offset + token % kPageTokens * sizeof(float));
   }
 
   // Scores `kAttentionWidth` keys from position `first` of the span.
   template <int kRows, bool kPrefetch>
-  [[gnu::noinline]] static void score(const SpanAttention& span, const float* queries, int first,
-                                      RowScores* scores) {
-    const int head_size = span.head_size;
+  [[gnu::noinline]] static void score(const SpanAttention& span, const float* queries,
+                                      unsigned first, RowScores* scores) {
+    constexpr int kStep = kPageTokens * Pages::kDepth;
+    const int head_size = span.head_size, num_steps = head_size / Pages::kDepth;
+    const std::byte* const* pages = span.pages + first / kPageTokens;
     const Element* keys[kAttentionVectors];
     UNROLLED for (int v = 0; v < kAttentionVectors; ++v) {
-      int token = v * kLanes;
-      keys[v] =
-          reinterpret_cast<const Element*>(span.pages[first / kPageTokens + token / kPageTokens]) +
-          token % kPageTokens;
+      keys[v] = reinterpret_cast<const Element*>(pages[v * kLanes / kPageTokens]) +
+                v * kLanes % kPageTokens * Pages::kDepth;
     }
-    Floats sums[kRows][kAttentionVectors] = {};
-    NOT_UNROLLED for (int i = 0; i < head_size; ++i) {
-      Floats columns[kAttentionVectors];
+    Operand sums[kRows][kAttentionVectors] = {};
+    NOT_UNROLLED for (int step = 0; step < num_steps; ++step) {
+      Operand columns[kAttentionVectors];
       UNROLLED for (int v = 0; v < kAttentionVectors; ++v) {
-        columns[v] = load(keys[v] + i * kPageTokens);
+        columns[v] = Pages::keys(keys[v] + step * kStep);
         if (kPrefetch && v * kLanes % kPageTokens == 0) {
-          __builtin_prefetch(keys[v] + (head_size + i) * kPageTokens, 0, 2);  // the page's values
+          __builtin_prefetch(keys[v] + (num_steps + step) * kStep, 0, 2);  // the page's values
         }
       }
       UNROLLED for (int row = 0; row < kRows; ++row) {
-        Floats query = splat(queries[row * head_size + i]);
+        Operand query = Pages::query(queries + row * head_size + step);
         UNROLLED for (int v = 0; v < kAttentionVectors; ++v) {
-          sums[row][v] = multiply_add(query, columns[v], sums[row][v]);
+          sums[row][v] = Pages::dot(sums[row][v], columns[v], query);
         }
       }
     }
     UNROLLED for (int row = 0; row < kRows; ++row) {
       UNROLLED for (int v = 0; v < kAttentionVectors; ++v) {
-        store(scores[row] + first + v * kLanes, sums[row][v]);
+        float* out = scores[row] + first + v * kLanes;
+        if constexpr (Pages::kScaled) {
+          Floats sum = __builtin_convertvector(Ints(sums[row][v]), Floats);
+          Floats key_scales = scales_at(pages, Pages::key_scales(head_size), v * kLanes);
+          store(out, sum * key_scales * queries[row * head_size + num_steps]);
+        } else {
+          store(out, sums[row][v]);
+        }
       }
     }
+  }
+
+  // Turns scores into the factors of the stored values, in place.
+  static Partial softmax(const SpanAttention& span, float* scores, int count) {
+    const std::byte* const* pages = span.pages;
+    const int head_size = span.head_size, last = (count - 1) / kLanes * kLanes;
+    Floats largest = load_first(scores + last, count - last, -kInfinity);
+    store(scores + last, largest);
+    for (int i = 0; i < last; i += kLanes) largest = greater(largest, load(scores + i));
+    float max_score = max_of(largest);
+    Floats total = {};
+    for (int i = 0; i <= last; i += kLanes) {
+      Floats weights = power_of_two(load(scores + i) - max_score);
+      total += weights;
+      if constexpr (Pages::kScaled) weights *= scales_at(pages, Pages::value_scales(head_size), i);
+      store(scores + i, weights);
+    }
+    return {max_score, sum_of(total)};
   }
 
   // Adds the values at positions [begin, end) to `kVectors` of each row's sums, from `column`.
@@ -170,7 +167,8 @@ struct PagedAttention {
     size_t stride = partial_bytes(span.head_size);
     std::byte* partials = span.partials + first_row * stride;
     for (int row = 0; row < kRows; ++row) {
-      *reinterpret_cast<Partial*>(partials + row * stride) = softmax(scores[row], num_visible[row]);
+      *reinterpret_cast<Partial*>(partials + row * stride) =
+          softmax(span, scores[row], num_visible[row]);
     }
     weigh_head<kRows>(span, scores, 0, num_visible[0], partials);
     for (int row = 1; row < kRows; ++row) {
@@ -190,6 +188,10 @@ struct PagedAttention {
     }
   }
 };
+
+template <class Pages>
+constexpr AttentionKernels kAttentionKernels = {Pages::store_token, Pages::prepare_query,
+                                                PagedAttention<Pages>::attend};
 
 inline void merge(std::byte* partials, const std::byte* later, int num_rows, int head_size) {
   size_t stride = partial_bytes(head_size);

@@ -57,7 +57,7 @@ struct alignas(64) Partial {
 
 // The query heads that share a KV head, for consecutive tokens, against one span of keys.
 struct SpanAttention {
-  const float* queries;  // [num_rows, head_size], scaled so that 2^score is the weight
+  const float* queries;  // [num_rows, head_size], prepared; 2^score is a key's weight
   int num_rows;
   int rows_per_token;
   int num_visible;  // to the first token, at least 1; each later token sees one more
@@ -69,6 +69,7 @@ struct SpanAttention {
 
 struct AttentionKernels {
   void (*store)(const float* key, const float* value, int head_size, std::byte* page, int slot);
+  void (*prepare_query)(float* query, int head_size);
   void (*attend)(const SpanAttention&);
 };
 
@@ -78,12 +79,14 @@ struct Kernels {
   int int8_offset;  // added to every int8 weight, where the instruction wants it unsigned
   ProductKernels products[kNumFormats];
   void (*widen)(const void* values, Format format, int count, float* out);
+  void (*spread)(const float* group, int count, float* out);  // see kernels/integers.h
 
   void (*rms_norm)(const float* x, const float* weight, int width, float epsilon, float* out);
   // `rotation` holds `head_size / 2` cosines and then as many sines.
   void (*rotate)(const float* head, const float* rotation, int head_size, float scale, float* out);
-  AttentionKernels half_attention;
-  AttentionKernels float_attention;
+  AttentionKernels float32_attention;
+  AttentionKernels float16_attention;
+  AttentionKernels int16_attention;
   void (*merge)(std::byte* partials, const std::byte* later, int num_rows, int head_size);
   void (*finish)(const std::byte* partial, int head_size, float* out);
 

@@ -9,7 +9,7 @@
 //        the division of work can change a bit of it.
 #pragma once
 
-#include "kernels/simd.h"
+#include "kernels/integers.h"
 
 namespace stanchion::STANCHION_ISA {
 
@@ -112,25 +112,10 @@ struct IntegerProduct {
   static constexpr int kGroup = kIsInt8 ? kInt8Group : kInt16Group;
   static constexpr int kLineInputs = kCacheLine / sizeof(Integer);
   static constexpr int kStepBytes = kPanelVectors * sizeof(Words);
-  typedef Integer Narrow __attribute__((vector_size(kLanes * sizeof(Integer))));
 
   static size_t packed_row_bytes(int num_inputs) {
     size_t scale_bytes = (num_inputs + kGroup - 1) / kGroup * sizeof(GroupScale);
     return num_inputs * sizeof(Integer) + (scale_bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
-  }
-
-  static float choose_scale(const float* x, int count) {
-    Floats largest = {}, squares = {};
-    for (int i = 0; i < count; i += kLanes) {
-      Floats values = load_first(x + i, count - i);
-      largest = greater(largest, magnitude(values));
-      squares = multiply_add(values, values, squares);
-    }
-    float norm = __builtin_sqrtf(sum_of(squares));
-    float scale = kIsInt8 ? max_of(largest) * (1.0f / 127)
-                          : greater(max_of(largest) * (1.0f / 32767), norm * (1 / kInt16MaxNorm));
-    // Squares underflow below the floor. The last term carries a NaN, which no integer can.
-    return greater(scale, 1e-20f) + 0 * norm;
   }
 
   static void pack_tile(const float* x, size_t stride, int num_rows, int width, std::byte* tile) {
@@ -138,22 +123,33 @@ struct IntegerProduct {
     auto* integers = reinterpret_cast<Integer*>(tile);
     auto* scales = reinterpret_cast<GroupScale*>(integers + num_rows * num_inputs);
     for (int first = 0; first < num_inputs; first += kGroup, scales += num_rows) {
+      alignas(kCacheLine) float groups[kMaxRows][kGroup];
+      int count = lesser(kGroup, num_inputs - first);
       // Two passes, so that the rows' long chains of dependent instructions overlap.
       for (int row = 0; row < num_rows; ++row) {
-        scales[row].scale = choose_scale(x + row * stride + first, lesser(kGroup, width - first));
+        const float* values = x + row * stride + first;
+        if constexpr (kIsInt8) {
+          spread(values, width - first, groups[row]);
+          scales[row].scale = choose_scale(groups[row], kGroup, 127);
+        } else {
+          for (int i = 0; i < count; i += kLanes) {
+            store(groups[row] + i, load_first(values + i, width - first - i));
+          }
+          scales[row].scale = choose_scale(groups[row], count, 32767, kInt16MaxNorm);
+        }
       }
       for (int row = 0; row < num_rows; ++row) {
         float inverse = 1 / scales[row].scale;
+        Integer* lines = integers + first * num_rows + row * kLineInputs;
         Floats total = {};
-        for (int i = first; i < lesser(first + kGroup, num_inputs); i += kLanes) {
-          Floats rounded = load_first(x + row * stride + i, width - i) * inverse + kRounder;
-          total += rounded - kRounder;
-          write(integers + (i / kLineInputs * num_rows + row) * kLineInputs + i % kLineInputs,
-                __builtin_convertvector(Ints(rounded), Narrow));
+        for (unsigned i = 0; i < unsigned(count); i += kLanes) {
+          Integer* place = lines + i / kLineInputs * num_rows * kLineInputs + i % kLineInputs;
+          total += store_rounded(place, load(groups[row] + i) * inverse);
         }
         if constexpr (kIsInt8 && kInt8Offset) {
           float rounded = sum_of(total) + kRounder;
-          scales[row].correction = (0x4b400000 - read<uint32_t>(&rounded)) * kInt8Offset;
+          scales[row].correction =
+              (read<uint32_t>(&kRounder) - read<uint32_t>(&rounded)) * kInt8Offset;
         }
       }
     }

@@ -31,6 +31,10 @@ inline float max_of(Floats x) {
   return _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)));
 }
 
+inline Floats load(const int16_t* integers) {
+  __m128i narrow = _mm_loadu_si128(reinterpret_cast<const __m128i*>(integers));
+  return _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(narrow));
+}
 inline Floats load(const uint16_t* halves) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(halves)));
 }

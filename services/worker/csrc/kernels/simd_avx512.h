@@ -29,6 +29,10 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_p
 inline float sum_of(Floats x) { return _mm512_reduce_add_ps(x); }
 inline float max_of(Floats x) { return _mm512_reduce_max_ps(x); }
 
+inline Floats load(const int16_t* integers) {
+  __m256i narrow = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(integers));
+  return _mm512_cvtepi32_ps(_mm512_cvtepi16_epi32(narrow));
+}
 inline Floats load(const uint16_t* halves) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(halves)));
 }

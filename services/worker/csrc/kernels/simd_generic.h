@@ -23,6 +23,9 @@ inline float max_of(Floats x) {
   return even > odd ? even : odd;
 }
 
+inline Floats load(const int16_t* integers) {
+  return Floats{float(integers[0]), float(integers[1]), float(integers[2]), float(integers[3])};
+}
 inline Floats load(const uint16_t* halves) {
   Words bits = {halves[0], halves[1], halves[2], halves[3]};
   Words shifted = (bits & 0x7fff) << 13;

@@ -22,6 +22,7 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a
 inline float sum_of(Floats x) { return vaddvq_f32(x); }
 inline float max_of(Floats x) { return vmaxvq_f32(x); }
 
+inline Floats load(const int16_t* integers) { return vcvtq_f32_s32(vmovl_s16(vld1_s16(integers))); }
 inline Floats load(const uint16_t* halves) {
   return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(halves)));
 }

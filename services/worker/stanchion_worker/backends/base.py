@@ -8,6 +8,7 @@ import torch
 
 from stanchion_worker.models.operations import AttentionSpec, Operations, Rows
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
+from stanchion_worker.runner import CacheType
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,14 +17,10 @@ class Geometry:
 
     attention: AttentionSpec
     weight_dtype: torch.dtype
-    cache_dtype: torch.dtype
+    cache_type: CacheType
     block_size: int
     context_length: int
     max_step_tokens: int
-
-    @property
-    def block_bytes(self) -> int:
-        return self.block_size * self.attention.cached_values_per_token * self.cache_dtype.itemsize
 
 
 class Backend(Operations[Rows], Protocol[Rows]):
@@ -39,6 +36,9 @@ class Backend(Operations[Rows], Protocol[Rows]):
 
     @property
     def bytes_per_weight(self) -> int: ...
+
+    @property
+    def block_bytes(self) -> int: ...
 
     def prepare(
         self, model: Callable[[], Rows], num_blocks: int

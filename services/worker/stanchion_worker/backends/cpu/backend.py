@@ -40,9 +40,11 @@ class CpuBackend:
         self._tape = Tape()
         self._format = _format(quantization or geometry.weight_dtype)
         self.bytes_per_weight: int = getattr(torch, self._format.name).itemsize
+        cache_type = "int16" if geometry.cache_type == "auto" else geometry.cache_type
         self.arithmetic = ", ".join(
             [
                 f"{instruction_set} kernels {_kernels.SOURCE_DIGEST}",
+                f"KV {cache_type}",
                 *([f"{quantization} products"] if quantization else []),
                 *(f"{name} by {self._portable.arithmetic}" for name in sorted(fallbacks)),
             ]
@@ -55,9 +57,11 @@ class CpuBackend:
             spec.num_kv_heads,
             spec.head_size,
             geometry.block_size,
-            _format(geometry.cache_dtype),
+            _format(cache_type),
             spec.rope_frequencies,
         )
+        cache_owner = self._portable if "attention" in fallbacks else self._attention
+        self.block_bytes: int = cache_owner.block_bytes
 
     def embedding(self, table: Tensor) -> Callable[[], Activation]:
         if "embedding" in self._fallbacks:

@@ -19,14 +19,16 @@ class _Context:
 
 
 class PagedAttention:
-    def __init__(self, geometry: Geometry, num_blocks: int, device: torch.device) -> None:
+    def __init__(
+        self, geometry: Geometry, num_blocks: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
         self._spec = spec = geometry.attention
         self._block_size = geometry.block_size
         self._device = device
         # Slots come first, so that a pool that is little used touches few pages.
         self._cache = torch.empty(
             (num_blocks * self._block_size, spec.num_layers, 2 * spec.num_kv_heads, spec.head_size),
-            dtype=geometry.cache_dtype,
+            dtype=dtype,
             device=device,
         )
 

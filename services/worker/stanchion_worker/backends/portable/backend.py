@@ -24,7 +24,15 @@ class PortableBackend:
         # On a CPU torch's 16-bit products are coarse, and mostly slower too.
         self._dtype = torch.float32 if device.type == "cpu" else geometry.weight_dtype
         self.bytes_per_weight = self._dtype.itemsize
-        self.arithmetic = f"torch {torch.__version__} on {device.type} ({platform.machine()})"
+        # Keys in float16 move some logprobs by 0.04, too much for a reference.
+        default_cache_type = "float32" if device.type == "cpu" else "float16"
+        cache_type = default_cache_type if geometry.cache_type == "auto" else geometry.cache_type
+        self._cache_dtype: torch.dtype = getattr(torch, cache_type)
+        values_per_block = geometry.block_size * geometry.attention.cached_values_per_token
+        self.block_bytes = values_per_block * self._cache_dtype.itemsize
+        self.arithmetic = (
+            f"torch {torch.__version__} on {device.type} ({platform.machine()}), KV {cache_type}"
+        )
 
     def embedding(self, table: Tensor) -> Callable[[], Tensor]:
         return self.tied_embedding(table)[0]
@@ -63,7 +71,7 @@ class PortableBackend:
         return x[self._logit_rows]
 
     def allocate_cache(self, num_blocks: int) -> None:
-        self._cache = PagedAttention(self._geometry, num_blocks, self.device)
+        self._cache = PagedAttention(self._geometry, num_blocks, self._cache_dtype, self.device)
 
     def begin(self, plan: StepPlan) -> None:
         """Points the operations at a step."""

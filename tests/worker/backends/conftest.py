@@ -1,0 +1,17 @@
+import pytest
+
+from stanchion_worker import _kernels
+from stanchion_worker.backends.cpu.startup import INSTRUCTION_SET_VARIABLE
+from tests.checkpoints import write_llama
+
+
+@pytest.fixture(scope="package")
+def tiny(tmp_path_factory):
+    return write_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(params=_kernels.instruction_sets())
+def instruction_set(request, monkeypatch):
+    """Each that this CPU can run; runners loaded during the test use it too."""
+    monkeypatch.setenv(INSTRUCTION_SET_VARIABLE, request.param)
+    return request.param

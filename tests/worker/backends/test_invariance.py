@@ -1,0 +1,92 @@
+"""On the cpu backend a position's logits depend on the tokens up to it, and on nothing else."""
+
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from stanchion_worker.plan import BlockCopy, Chunk, StepPlan
+from tests.checkpoints import write_llama
+from tests.worker.backends.stepping import load, logits_of, random_tokens
+
+TOKENS = random_tokens(600)
+
+
+@pytest.mark.parametrize("quantization", [None, "int16", "int8"])
+def test_chunking_batching_threads_and_block_size_change_no_bit(
+    tiny, instruction_set, quantization
+):
+    prompts = [TOKENS, random_tokens(300, seed=1), random_tokens(40, seed=2)]
+    alone = load("cpu", tiny, quantization=quantization)
+    expected = [logits_of(alone, prompt) for prompt in prompts]
+    for num_threads, block_size in ((2, 128), (5, 16)):
+        runner = load(
+            "cpu", tiny, quantization=quantization, num_threads=num_threads, block_size=block_size
+        )
+        rng = random.Random(num_threads)
+        blocks = rng.sample(range(120), 120)
+        done = [0] * len(prompts)
+        while waiting := [i for i, prompt in enumerate(prompts) if done[i] < len(prompt)]:
+            tokens, chunks, wanted = [], [], []
+            for i in rng.sample(waiting, rng.randint(1, len(waiting))):
+                ids = prompts[i][done[i] : done[i] + rng.choice([1, 1, 1, 2, 5, 17, 70])]
+                chunks.append(Chunk(done[i], len(ids), blocks[i::3]))
+                wanted.append(expected[i][done[i] : done[i] + len(ids)])
+                tokens += ids
+                done[i] += len(ids)
+            rows = sorted(rng.sample(range(len(tokens)), rng.randint(0, len(tokens))))
+            runner.forward(StepPlan(tokens, chunks, [], rows))
+            assert torch.equal(runner.logits, torch.cat(wanted)[rows])
+
+
+@pytest.mark.parametrize("cache_type", ["auto", "float16", "float32"])
+@pytest.mark.parametrize("block_size", [16, 128])
+def test_a_prefix_reused_to_the_token_changes_no_bit(tiny, block_size, cache_type):
+    runner = load("cpu", tiny, num_threads=2, block_size=block_size, kv_cache_dtype=cache_type)
+    expected = logits_of(runner, TOKENS)
+    for num_cached in (1, 15, 16, 129, 293, 599):
+        num_shared, num_copied = divmod(num_cached, block_size)
+        runner.forward(StepPlan([], [], [BlockCopy(num_shared, 50, num_copied)], []))
+        table = [*range(num_shared), *range(50, 90)]
+        actual = logits_of(runner, TOKENS, start=num_cached, table=table)
+        assert torch.equal(actual, expected[num_cached:])
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+def test_copies_come_first_and_in_order(tiny, backend):
+    runner = load(backend, tiny)
+    expected = logits_of(runner, TOKENS[:10])[-1]
+    # Block 0 goes to 2 by way of 1, and both are then overwritten in the same step.
+    chunks = [Chunk(0, 9, [0]), Chunk(0, 9, [1]), Chunk(9, 1, [2])]
+    copies = [BlockCopy(0, 1, 9), BlockCopy(1, 2, 9)]
+    runner.forward(StepPlan([*TOKENS[100:118], TOKENS[9]], chunks, copies, [18]))
+    torch.testing.assert_close(runner.logits[0], expected, atol=5e-3, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def poisoned(tmp_path_factory):
+    """A model whose token 514 puts NaN into every layer's cache."""
+    folder = write_llama(tmp_path_factory.mktemp("poisoned"))
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    tensors["model.embed_tokens.weight"][514] = torch.nan
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+def test_nan_left_in_blocks_and_buffers_reaches_no_result(poisoned, instruction_set, backend):
+    runner = load(backend, poisoned, block_size=128)
+    expected = logits_of(runner, TOKENS[:150], chunk_size=37)
+    assert logits_of(runner, [514] * 256).isnan().all()
+    assert torch.equal(logits_of(runner, TOKENS[:150], chunk_size=37), expected)
+
+
+def test_nan_spoils_only_the_later_tokens_of_its_own_sequence(poisoned, instruction_set):
+    runner = load("cpu", poisoned)
+    expected = logits_of(runner, TOKENS[:7])
+    chunks = [Chunk(0, 9, [1]), Chunk(0, 7, [2])]
+    runner.forward(StepPlan([*TOKENS[:7], 514, 3, *TOKENS[:7]], chunks, [], list(range(16))))
+    assert torch.equal(runner.logits[:7], expected)
+    assert runner.logits[7:9].isnan().all()
+    assert torch.equal(runner.logits[9:], expected)

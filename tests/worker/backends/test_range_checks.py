@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import torch
+
+from stanchion_shared.sequences import Sampling
+from stanchion_worker.plan import BlockCopy, Chunk, Draw, StepPlan
+from tests.worker.backends.stepping import load, logits_of
+
+BLOCK_BYTES = 16 * 2 * 2 * 2 * 32 * 4
+
+
+@pytest.fixture(scope="module", params=["cpu", "portable"])
+def runner(request, tiny):
+    return load(
+        request.param,
+        tiny,
+        kv_cache_dtype="float32",
+        kv_cache_bytes=4 * BLOCK_BYTES,
+        max_model_len=40,
+        max_step_tokens=8,
+    )
+
+
+@pytest.mark.parametrize(
+    ("plan", "complaint"),
+    [
+        (StepPlan([515], [Chunk(0, 1, [0])], [], [0]), r"token id must be in \[0, 515\), got 515"),
+        (StepPlan([-1], [Chunk(0, 1, [0])], [], [0]), "token id"),
+        (StepPlan([1] * 9, [Chunk(0, 9, [0])], [], []), "at most 8 tokens"),
+        (StepPlan([1], [Chunk(0, 2, [0])], [], []), "chunks hold 2"),
+        (StepPlan([1], [Chunk(0, 2, [0]), Chunk(5, -1, [1])], [], []), "positions"),
+        (StepPlan([1], [Chunk(-1, 1, [0])], [], []), "positions"),
+        (StepPlan([1], [Chunk(40, 1, [0, 1, 2])], [], []), "positions"),
+        (StepPlan([1], [Chunk(16, 1, [0])], [], []), "cannot hold 17"),
+        (StepPlan([1], [Chunk(0, 1, [4])], [], []), r"block must be in \[0, 4\)"),
+        (StepPlan([1], [Chunk(16, 1, [-1, 0])], [], []), "block must"),
+        (StepPlan([1], [Chunk(0, 1, [0])], [], [1]), "logit row"),
+        (StepPlan([1], [Chunk(0, 1, [0])], [], [0, 0]), "ascend"),
+        (StepPlan([], [], [BlockCopy(0, 4, 1)], []), "block must"),
+        (StepPlan([], [], [BlockCopy(0, 1, 17)], []), "length of a copy"),
+    ],
+)
+def test_a_bad_plan_is_refused_and_the_runner_goes_on(runner, plan, complaint):
+    expected = logits_of(runner, [5, 6, 7])
+    with pytest.raises(ValueError, match=complaint):
+        runner.forward(plan)
+    with pytest.raises(ValueError, match="row must"):
+        runner.sample([Draw(0, Sampling())])
+    assert torch.equal(logits_of(runner, [5, 6, 7]), expected)
+
+
+@pytest.mark.parametrize(
+    ("draw", "complaint"),
+    [
+        (Draw(1, Sampling()), "row"),
+        (Draw(0, Sampling(logit_bias={515: 1})), "biased token"),
+        (Draw(0, Sampling(), prompt_ids={-1}), "prompt token"),
+        (Draw(0, Sampling(), output_counts={515: 1}), "output token"),
+        (Draw(0, Sampling(), given_token_id=515), "given token"),
+        (Draw(0, Sampling(), mask=np.zeros(16, np.int32)), "mask"),
+    ],
+)
+def test_a_bad_draw_is_refused(runner, draw, complaint):
+    logits_of(runner, [5])
+    with pytest.raises(ValueError, match=complaint):
+        runner.sample([draw])

@@ -1,0 +1,82 @@
+import codecs
+import functools
+import this as zen
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from tokenizers import Tokenizer
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM
+
+from tests.checkpoints import smollm2_folder, write_llama, write_qwen2
+from tests.worker.backends.stepping import load, logits_of, random_tokens
+
+CHECKPOINTS = {
+    "llama": write_llama,
+    "llama-float16-sharded": functools.partial(write_llama, dtype=torch.float16, num_shards=3),
+    "llama-biases-linear-rope": functools.partial(
+        write_llama,
+        attention_bias=True,
+        mlp_bias=True,
+        rope_scaling={"type": "linear", "factor": 4.0},
+    ),
+    "qwen2": write_qwen2,
+    "qwen2-float32": functools.partial(write_qwen2, dtype=torch.float32),
+}
+
+
+def reference_logprobs(folder, tokens):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.inference_mode():
+        return model(torch.tensor([tokens])).logits[0].log_softmax(1)
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_tiny_checkpoints_match_in_every_logprob(tmp_path, name):
+    folder, tokens = CHECKPOINTS[name](tmp_path), random_tokens(300)
+    expected = reference_logprobs(folder, tokens)
+    for backend in ("cpu", "portable"):
+        for cache_type, tolerance in (("float32", 1e-4), ("float16", 0.01), ("auto", 0.002)):
+            runner = load(backend, folder, kv_cache_dtype=cache_type)
+            actual = logits_of(runner, tokens, chunk_size=77).log_softmax(1)
+            assert (actual - expected).abs().max() < tolerance
+
+
+def test_a_config_that_transformers_saved_gives_the_same_model(tmp_path):
+    old, new, tokens = write_llama(tmp_path / "old"), tmp_path / "new", random_tokens(100)
+    AutoModelForCausalLM.from_pretrained(old).save_pretrained(new)
+    assert "rope_parameters" in (new / "config.json").read_text()
+    assert torch.equal(logits_of(load("cpu", new), tokens), logits_of(load("cpu", old), tokens))
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    """The Zen of Python, whose logprobs are unusually sensitive to rounding, and their values."""
+    folder = smollm2_folder()
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokens = tokenizer.encode(codecs.decode(zen.s, "rot13")).ids
+    return folder, tokens, reference_logprobs(folder, tokens)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+def test_smollm2_matches_in_chosen_and_top_five_logprobs(smollm2, backend):
+    folder, tokens, expected = smollm2
+    runner = load(backend, folder, num_threads=2)
+    error = (logits_of(runner, tokens, chunk_size=90).log_softmax(1) - expected).abs()
+    assert error.gather(1, expected.topk(5).indices).max() < 0.02
+    assert error[range(len(tokens) - 1), tokens[1:]].max() < 0.02
+
+
+def test_quantising_keeps_smollm2s_perplexity():
+    folder = smollm2_folder()
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokens = tokenizer.encode(topics["execmodel"]).ids[:512]
+
+    def perplexity(quantization):
+        logits = logits_of(load("cpu", folder, quantization=quantization, num_threads=2), tokens)
+        return cross_entropy(logits[:-1], torch.tensor(tokens[1:])).exp().item()
+
+    exact = perplexity(None)
+    assert perplexity("int16") == pytest.approx(exact, rel=0.0005)
+    assert perplexity("int8") == pytest.approx(exact, rel=0.02)
