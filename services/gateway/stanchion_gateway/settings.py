@@ -36,7 +36,7 @@ class GatewaySettings(ServiceSettings):
     allow_credentials: bool = Field(False, description="let those pages send cookies")
 
     max_body_bytes: int = Field(64 * 2**20, ge=1, description="largest request body")
-    max_json_depth: int = Field(128, ge=8, le=256, description="deepest nesting in a request body")
+    max_json_depth: int = Field(128, ge=8, le=200, description="deepest nesting in a request body")
     max_n: int = Field(128, ge=1, description="most choices for one prompt")
     max_prompts: int = Field(4096, ge=1, description="most prompts in a request, times its n")
     max_stop_strings: int = Field(256, ge=0, description="most stop strings in a request")

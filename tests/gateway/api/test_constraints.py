@@ -27,6 +27,7 @@ TAG = {"type": "structural_tag", "format": {"type": "any_text"}}
             "json_schema",
             SOURCE,
         ),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, "json_schema", SOURCE),
         ({"guided_json": {}}, "json_schema", "{}"),
         ({"guided_json": False}, "json_schema", "false"),
         ({"response_format": {"type": "json_object"}}, "json_object", ""),

@@ -1,31 +1,18 @@
 """Failures in flight, silence, and clients that leave."""
 
-import json
-import socket
-from contextlib import contextmanager
-
 import openai
 import pytest
 
 from stanchion_shared.errors import Problem, RequestError, unavailable
-from tests.gateway.api.serving import CHAT, HELLO, parse_events
+from tests.gateway.api.serving import CHAT, HELLO, parse_events, raw_post
 from tests.gateway.fake_fleet import HANG, MODEL, QUIET
-
-
-@contextmanager
-def raw_request(gateway, *, stream):
-    body = json.dumps({"messages": HELLO, "stream": stream})
-    head = f"POST {CHAT} HTTP/1.1\r\nhost: test\r\ncontent-length: {len(body)}\r\n\r\n"
-    with socket.create_connection(("127.0.0.1", gateway.port)) as connection:
-        connection.sendall((head + body).encode())
-        yield
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("said", ["", "Hello"])
 def test_client_that_leaves_closes_its_generation(gateway, fleet, stream, said):
     fleet.say(said, HANG)
-    with raw_request(gateway, stream=stream):
+    with raw_post(gateway.port, CHAT, {"messages": HELLO, "stream": stream}):
         assert fleet.is_hanging.wait(30)
         assert not fleet.generation.is_closed.is_set()
     assert fleet.generation.is_closed.wait(30)
@@ -34,7 +21,7 @@ def test_client_that_leaves_closes_its_generation(gateway, fleet, stream, said):
 @pytest.mark.parametrize("stream", [False, True])
 def test_client_that_leaves_before_admission_cancels_it(gateway, fleet, stream):
     fleet.admission = HANG
-    with raw_request(gateway, stream=stream):
+    with raw_post(gateway.port, CHAT, {"messages": HELLO, "stream": stream}):
         assert fleet.is_hanging.wait(30)
     assert fleet.admission_was_cancelled.wait(30)
 

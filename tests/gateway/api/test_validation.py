@@ -5,6 +5,8 @@ import json
 import pytest
 
 from tests.gateway.api.serving import CHAT, COMPLETIONS, HELLO, RESPONSES, serve
+from tests.gateway.fake_fleet import served_model
+from tests.gateway.tool_templates import TEMPLATES
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
@@ -131,12 +133,21 @@ def test_lone_surrogate_is_read_as_a_replacement_character(gateway, spelled, rea
 
 
 @pytest.mark.parametrize(
-    "body", [b"", b"{", b"[]", b"null", b'{"prompt": "\xe9"}', b'{"n": NaN}', b'{"n": 1e999}']
+    ("body", "cause"),
+    [
+        (b"", "it is empty"),
+        (b"{", "it ends too soon"),
+        (b"[]", "must be a JSON object"),
+        (b'{"prompt": "\xe9"}', "send it as UTF-8"),
+        (b'{"n": NaN}', "at 'NaN}'"),
+        (b'{"n": 1,}', "trailing comma"),
+        (b'{"n": 1e999}', "out of range"),
+    ],
 )
-def test_body_that_is_no_json_object_is_a_400(gateway, body):
+def test_body_that_is_no_json_object_is_a_400_that_names_the_cause(gateway, body, cause):
     response = gateway.http.post(COMPLETIONS, content=body)
     assert response.status_code == 400
-    assert "request body" in response.json()["error"]["message"]
+    assert cause in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize(("depth", "status"), [(127, 200), (128, 400), (200_000, 400)])
@@ -162,6 +173,18 @@ def test_nesting_is_limited(gateway, depth, status):
 def test_documented_limits(gateway, path, at_limit, past_limit):
     gateway.reply(path, max_tokens=1, **at_limit)
     assert gateway.refusal(path, **past_limit)["code"] == "limit_exceeded"
+
+
+def test_deepest_nesting_that_may_be_allowed_is_served():
+    schema = {}
+    for _ in range(194):
+        schema = {"not": schema}
+    call = {"function": {"name": "f", "arguments": json.dumps(schema)}}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}]
+    with serve(max_json_depth=200) as gateway:
+        gateway.fleet.served = served_model(TEMPLATES["hermes"])
+        assert gateway.reply(CHAT, messages=messages, tools=[tool(parameters=schema)])["choices"]
+        assert gateway.reply(RESPONSES, tools=[{"name": "f", "parameters": schema}])["output"]
 
 
 def test_body_size_is_limited_whether_declared_or_not():

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import msgspec
 import pytest
 from transformers import AutoTokenizer
 
@@ -13,6 +14,7 @@ from stanchion_gateway.text.requests import Conversation
 from stanchion_shared.errors import RequestError
 from tests.gateway.fake_fleet import MODEL, served_model, smol_codec
 from tests.gateway.tokenizer_definitions import USER_TURN, sentencepiece_assets
+from tests.gateway.tool_templates import TEMPLATES
 
 BUSY_TEMPLATE = """\
 {{ bos_token }}{% set seen = namespace(count=0) %}
@@ -57,6 +59,31 @@ def test_prompt_equals_that_of_transformers(reference, template, messages, optio
     )
     actual = encode(template, messages=messages, chat_template_kwargs={"mood": "calm"}, **options)
     assert actual == expected
+
+
+def test_native_tools_and_calls_are_rendered_as_transformers_renders_them(reference):
+    function = {"name": "f", "description": "<é>", "parameters": {"b": None}, "strict": True}
+    tools = [{"type": "function", "function": function}]
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+    result = {"role": "tool", "content": "2", "tool_call_id": "1"}
+    messages = [*CHAT[:2], {"role": "assistant", "tool_calls": [call]}, result]
+    expected = reference.apply_chat_template(
+        messages, tools, chat_template=TEMPLATES["hermes"], return_dict=False
+    )
+
+    call["function"]["arguments"] = '{"a":1}'
+    assert encode(TEMPLATES["hermes"], messages=messages, tools=tools) == expected
+
+
+@pytest.mark.parametrize(("tool_choice", "expected"), [("auto", "tool f"), ("none", "plain")])
+def test_template_for_tool_use_serves_only_when_tools_are_offered(tool_choice, expected):
+    templates = {"default": "plain", "tool_use": "tool {{ tools[0].function.name }}"}
+    model = served_model()
+    codec = Codec(msgspec.structs.replace(model.assets, chat_templates=templates))
+    tools = [{"function": {"name": "f"}}]
+    conversation = Conversation(messages=CHAT, tools=tools, tool_choice=tool_choice)
+    token_ids, _ = Planner(GatewaySettings(), model, codec).encode_chat(conversation)
+    assert codec.decode(token_ids) == expected
 
 
 def test_developer_role_and_text_parts_read_as_their_plain_forms():

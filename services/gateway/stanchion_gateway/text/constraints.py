@@ -43,7 +43,7 @@ def read_constraint(request: GenerationRequest, *, max_depth: int) -> Constraint
 
 def _fields(request: GenerationRequest) -> Iterator[tuple[str, GrammarKind, Any]]:
     if (form := request.response_format) and form.type != "text":
-        yield "response_format", form.type, _format_value(form)
+        yield "response_format", *_read_format(form)
     outputs = request.structured_outputs
     yield "structured_outputs.json", "json_schema", outputs.json_
     yield "structured_outputs.json_object", "json_object", outputs.json_object or None
@@ -58,12 +58,15 @@ def _fields(request: GenerationRequest) -> Iterator[tuple[str, GrammarKind, Any]
     yield "structural_tag", "structural_tag", request.structural_tag
 
 
-def _format_value(form: ResponseFormat) -> Any:
-    if form.type != "json_schema":
-        return {"type": form.type, **(form.model_extra or {})}
-    if form.json_schema is None:
+def _read_format(form: ResponseFormat) -> tuple[GrammarKind, Any]:
+    if form.type == "structural_tag":
+        return form.type, {"type": form.type, **(form.model_extra or {})}
+    schema = form.json_schema.schema_ if form.json_schema else form.schema_
+    if schema is not None:
+        return "json_schema", schema
+    if form.type == "json_schema":
         raise missing_field("response_format.json_schema")
-    return form.json_schema.schema_
+    return "json_object", True
 
 
 def _source(kind: GrammarKind, value: Any, param: str, max_depth: int) -> str:

@@ -31,14 +31,15 @@ def parse_json(source: bytes | str, *, max_depth: int, param: str | None = None)
         try:
             value = msgspec.json.decode(source)
         except (msgspec.DecodeError, UnicodeError):
-            value = msgspec.json.decode(_repair(source))
+            source = _repair(source)
+            value = msgspec.json.decode(source)
     except RecursionError:
         raise too_deep from None
     except UnicodeDecodeError as error:
         message = f"{subject} is not valid Unicode at byte {error.start}; send it as UTF-8."
         raise bad_request(message, param=param, code="invalid_json") from None
     except msgspec.DecodeError as error:
-        message = f"{subject} is not valid JSON: {error}."
+        message = f"{subject} is not valid JSON: {_describe_fault(error, source)}."
         raise bad_request(message, param=param, code="invalid_json") from None
     if _is_deeper(value, max_depth):
         raise too_deep
@@ -68,6 +69,16 @@ def _repair(source: bytes | str) -> str:
         source = source.decode(json.detect_encoding(source), "surrogatepass")
     text = source.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return _SURROGATE_ESCAPE.sub(lambda match: "\ufffd" if match[1] else match[0], text)
+
+
+def _describe_fault(error: msgspec.DecodeError, source: bytes | str) -> str:
+    if not source.strip():
+        return "it is empty"
+    if not (position := re.search(r"\(byte (\d+)\)", str(error))):
+        return str(error).replace("Input data was truncated", "it ends too soon")
+    rest = (source.encode() if isinstance(source, str) else source)[int(position[1]) :]
+    fault = str(error).removeprefix("JSON is malformed: ")
+    return f"{fault}, at {rest[:16].decode(errors='ignore')!r}"
 
 
 def _is_deeper(value: Any, max_depth: int) -> bool:

@@ -97,10 +97,12 @@ class Planner:
         template = choose_template(self.codec, has_tools=bool(conversation.tools))
         tool_format = choose_format(parser, template.source)
         calls = read_calls(conversation, tool_format, self.settings)
+        if calls is None:
+            template = choose_template(self.codec, has_tools=False)
         messages, tools = add_tools(
             plain_messages(conversation),
             [
-                tool.model_dump(exclude_none=True, exclude={"function": {"strict"}})
+                {"type": tool.type, "function": tool.function.model_dump(exclude_unset=True)}
                 for tool in (conversation.tools if calls else [])
             ],
             tool_format,
@@ -233,11 +235,11 @@ class Planner:
             raise self._too_long(f"at least {fewest_tokens}", param)
 
     def _too_long(self, num_tokens: str, param: str) -> RequestError:
-        # Clients recognise this error by its first sentence as well as by its code.
+        # Clients recognise this error by phrases: LiteLLM by the first, LangChain by the second.
         return bad_request(
             f"This model's maximum context length is {self.model.card.context_length} tokens. "
-            f"However, the prompt has {num_tokens} tokens, which leaves no room for an answer. "
-            "Shorten the prompt.",
+            f"The prompt is too long: it has {num_tokens} tokens, which leaves no room for an "
+            "answer. Shorten it.",
             param=param,
             code="context_length_exceeded",
         )

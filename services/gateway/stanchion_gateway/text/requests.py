@@ -26,6 +26,7 @@ FAIL_FAST = Field(fail_fast=True)  # or a long list of wrong items makes as many
 Count = Annotated[int, Field(ge=0), _NUMERIC]
 PositiveCount = Annotated[int, Field(ge=1), _NUMERIC]
 Penalty = Annotated[float, Field(ge=-2, le=2), _NUMERIC]
+Bias = Annotated[float, Field(ge=-100, le=100), _NUMERIC]
 Temperature = Annotated[float, Field(ge=0, le=2), _NUMERIC]
 TopP = Annotated[float, Field(ge=0, le=1), _NUMERIC]
 TokenIds = Annotated[list[StrictInt], FAIL_FAST]
@@ -68,6 +69,7 @@ class ResponseFormat(Shape):
 
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
+    schema_: Schema | None = Field(default=None, alias="schema")  # as llama.cpp's clients send it
 
 
 class StructuredOutputs(Shape):
@@ -123,7 +125,7 @@ class GenerationRequest(ModelRequest):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100), _NUMERIC] | None = None
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100), _NUMERIC]] = {}
+    logit_bias: Annotated[dict[str, Bias], FAIL_FAST] = {}
 
     min_tokens: Count = 0
     ignore_eos: bool = False

@@ -101,7 +101,7 @@ class ResponsesRequest(ModelRequest):
     tools: Annotated[list[FunctionTool], FAIL_FAST] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | ChosenFunction | ChosenSubset = "auto"
     parallel_tool_calls: bool = True
-    metadata: dict[str, str] = Field(default_factory=dict)
+    metadata: Annotated[dict[str, str], FAIL_FAST] = Field(default_factory=dict)
     stream: bool = False
 
 
@@ -116,7 +116,7 @@ def as_chat(request: ResponsesRequest) -> ChatRequest:
         "response_format": _response_format(request.text.format),
         "verbosity": request.text.verbosity,
         "reasoning_effort": request.reasoning.effort,
-        "tools": [{"function": tool.model_dump()} for tool in request.tools],
+        "tools": [{"function": tool.model_dump(exclude_unset=True)} for tool in request.tools],
         "tool_choice": _tool_choice(request.tool_choice),
     }
     given = {name: value for name, value in fields.items() if value is not None}
