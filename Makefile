@@ -8,10 +8,13 @@ KERNELS := $(shell find services/worker/csrc -type f)
 # Debian puts nats-server there.
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: run test lint format servers sanitize chaos pin
+.PHONY: run bench test lint format servers sanitize chaos pin
 
 run: $(INSTALLED) ## Serve MODEL; further flags go in ARGS
 	@$(BIN)/stanchion serve "$(MODEL)" $(ARGS)
+
+bench: $(INSTALLED) ## Measure the server that `make run` started; other URLs and flags go in ARGS
+	@$(BIN)/stanchion bench $(ARGS)
 
 test: lint servers ## Everything that CI runs
 	$(BIN)/pytest $(ARGS)

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import uvloop
+from pydantic_settings import BaseSettings
 
 from stanchion import __version__, commands, flags
+from stanchion.bench.settings import BenchSettings
 from stanchion.settings import ServeSettings
 from stanchion.supervisor import EXIT_MISCONFIGURED, supervise
 from stanchion_gateway.settings import GatewaySettings
@@ -24,7 +26,7 @@ from stanchion_worker.settings import WorkerSettings
 @dataclass(frozen=True)
 class _Command:
     summary: str
-    settings_class: type[ServiceSettings]
+    settings_class: type[BaseSettings]
     run: Callable[[Any], Coroutine[Any, Any, None]]
 
 
@@ -36,6 +38,7 @@ _COMMANDS = {
     "scheduler": _Command("run the queue and placement", SchedulerSettings, commands.scheduler),
     "worker": _Command("run a model", WorkerSettings, commands.worker),
     "grammar": _Command("run the schema compiler", GrammarSettings, commands.grammar),
+    "bench": _Command("measure OpenAI-compatible servers", BenchSettings, commands.bench),
 }
 
 
@@ -68,6 +71,15 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
         )
         if issubclass(command.settings_class, WorkerSettings):
             subparser.add_argument("MODEL", nargs="?", help="the same as --model")
+        if command.settings_class is BenchSettings:
+            subparser.add_argument(
+                "url",
+                nargs="*",
+                action="extend",
+                default=argparse.SUPPRESS,
+                metavar="[NAME=]URL",
+                help="the same as --url",
+            )
         flags.add_flags(subparser, command.settings_class)
     given = vars(parser.parse_args(arguments))
     if (model := given.pop("MODEL", None)) is not None and given.setdefault(
@@ -81,7 +93,8 @@ def _run(arguments: list[str]) -> None:
     name, given = parse(arguments)
     command = _COMMANDS[name]
     settings = flags.read_settings(command.settings_class, given)
-    configure_logging(settings.log_level, name)
+    if isinstance(settings, ServiceSettings):
+        configure_logging(settings.log_level, name)
     if isinstance(settings, ServeSettings) and settings.nats_url is not None:
         uvloop.run(supervise(settings, flags.as_variables(given)))
     else:

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
+from stanchion.bench.settings import BenchSettings
 from stanchion.settings import ServeSettings
 from stanchion.shutdown import run_until_signal
 from stanchion_gateway.api.app import create_app
@@ -59,6 +60,14 @@ async def worker(settings: WorkerSettings) -> None:
 async def grammar(settings: GrammarSettings) -> None:
     async with _connect(_with_nats(settings)) as (bus, store):
         await _run_alone(GrammarService(bus, store, settings), settings)
+
+
+async def bench(settings: BenchSettings) -> None:
+    # Imported here, so that no service pays for it at its start.
+    from stanchion.bench.command import run_bench
+
+    if not await run_bench(settings):
+        raise SystemExit(1)
 
 
 def _with_nats(settings: ServiceSettings) -> ServiceSettings:

@@ -1,0 +1,1 @@
+"""`stanchion bench`: measures OpenAI-compatible servers side by side."""
