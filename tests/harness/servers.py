@@ -1,10 +1,13 @@
 """Real NATS and Redis servers on loopback."""
 
+import asyncio
 import os
 import shutil
 import socket
 import subprocess
 import time
+
+import redis
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -88,3 +91,13 @@ class Redis(Server):
     @property
     def url(self):
         return f"redis://127.0.0.1:{self.port}"
+
+    def keys(self, pattern, **options):
+        with redis.Redis("127.0.0.1", self.port, **options) as client:
+            return set(client.keys(pattern))
+
+
+async def eventually(condition, timeout_s=30):
+    async with asyncio.timeout(timeout_s):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)

@@ -1,7 +1,7 @@
 """Chooses a worker for an attempt, weighing its cached prefix against its load."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from stanchion_shared.cards import Card
@@ -9,6 +9,11 @@ from stanchion_shared.hashing import ROUTING_TOKENS
 from stanchion_shared.messages import Attempt, Load
 
 _SEQUENCE_TOKENS = 32  # the pending work that a sequence stands for while it decodes
+# Waiting delays this request once. Recomputing delays it, those behind it, and evicts a prefix.
+_UNCACHED_WEIGHT = 4
+# Without it an idle fleet sends everything to the few workers that hold a common system prompt,
+# whose caches then turn over while the others stay empty.
+_CHURN_WEIGHT = 1.0
 _MAX_BACKLOG_STEPS = 8  # more waits in the scheduler, where it is fair and can still go anywhere
 _UNCONFIRMED_S = 2.0  # after which an assignment that the worker never mentioned was lost
 
@@ -31,6 +36,7 @@ class WorkerView:
     num_pending_tokens: int = 0
     num_suspects: int = 0
     last_serial: int = 0
+    churn: float = 0.0  # how many times its cache was lately filled, times the placer's scale
     unconfirmed: deque[_Assignment] = field(default_factory=deque)
 
     @property
@@ -59,6 +65,7 @@ class Placer:
         self._clock = clock
         self._next_serial = next_serial
         self.workers: dict[str, WorkerView] = {}
+        self._churn_scale = 1.0
 
     @property
     def num_free_slots(self) -> int:
@@ -82,22 +89,24 @@ class Placer:
             worker.count(assignment)
 
     def can_place(self, attempt: Attempt) -> bool:
-        return bool(self._candidates(attempt))
+        return any(self._candidates(attempt))
 
     def place(self, attempt: Attempt, matches: Mapping[str, int]) -> Placement | None:
         """`matches` gives, by boot id, how many of the attempt's routing hashes a worker has."""
         num_tokens = attempt.num_tokens
+        churn_cost = _CHURN_WEIGHT * num_tokens / self._churn_scale
 
         def num_uncached(worker: WorkerView) -> int:
             return max(num_tokens - ROUTING_TOKENS * matches.get(worker.card.boot_id, 0), 1)
 
-        def rank(worker: WorkerView) -> tuple[bool, int, int]:
-            load = worker.num_pending_tokens + _SEQUENCE_TOKENS * worker.num_sequences
-            return (
-                worker.id != attempt.preferred_worker,
-                load + num_uncached(worker),
-                worker.last_serial,
+        def rank(worker: WorkerView) -> tuple[bool, float, int]:
+            cost = (
+                worker.num_pending_tokens
+                + _SEQUENCE_TOKENS * worker.num_sequences
+                + _UNCACHED_WEIGHT * num_uncached(worker)
+                + churn_cost * worker.churn
             )
+            return worker.id != attempt.preferred_worker, cost, worker.last_serial
 
         worker = min(self._candidates(attempt), key=rank, default=None)
         if worker is None:
@@ -106,16 +115,27 @@ class Placer:
         assignment = _Assignment(serial, self._clock(), num_uncached(worker), attempt.is_suspect)
         worker.unconfirmed.append(assignment)
         worker.count(assignment)
+        self._add_churn(worker, assignment.num_tokens / worker.card.pool_tokens)
         return Placement(worker, serial, assignment.num_tokens)
 
-    def _candidates(self, attempt: Attempt) -> list[WorkerView]:
+    def _add_churn(self, worker: WorkerView, num_pools: float) -> None:
+        """Churn fades as the fleet computes. Raising the scale fades every worker's at once."""
+        worker.churn += num_pools * self._churn_scale
+        self._churn_scale *= 1 + num_pools / len(self.workers)
+        if self._churn_scale > 1e6:
+            for each in self.workers.values():
+                each.churn /= self._churn_scale
+            self._churn_scale = 1.0
+
+    def _candidates(self, attempt: Attempt) -> Iterator[WorkerView]:
         workers = self.workers.values()
         # One suspect at a time, so that it takes down only one worker and is blamed alone.
         if attempt.is_suspect and any(worker.num_suspects for worker in workers):
-            return []
-        able = [worker for worker in workers if attempt.can_run_on(worker.card)]
-        if attempt.avoided_boot_id:
+            return iter(())
+        able: Iterable[WorkerView] = (w for w in workers if attempt.can_run_on(w.card))
+        if attempt.avoided_boot_id or attempt.preferred_fingerprint:
+            able = list(able)
             able = [w for w in able if w.card.boot_id != attempt.avoided_boot_id] or able
-        if attempt.preferred_fingerprint:  # worth waiting for: only these continue the same text
+            # Worth waiting for: only these are sure to continue with the same text.
             able = [w for w in able if w.card.fingerprint == attempt.preferred_fingerprint] or able
-        return [worker for worker in able if worker.num_free_slots]
+        return (worker for worker in able if worker.num_free_slots)

@@ -1,0 +1,152 @@
+import asyncio
+
+import pytest
+
+from stanchion_scheduler.service import SchedulerService
+from stanchion_scheduler.settings import SchedulerSettings
+from stanchion_shared.bus import EmbeddedBus
+from stanchion_shared.messages import CacheEvent, Cancel, Submit
+from stanchion_shared.store import MemoryStore
+from tests.harness import builders
+from tests.harness.servers import eventually
+from tests.scheduler.peers import FakeGateway, FakeWorker
+
+PREFIX = list(range(1000, 1400))
+
+
+class Fleet:
+    def __init__(self):
+        self.bus, self.store, self.services = EmbeddedBus(), MemoryStore(), []
+
+    async def add(self, service):
+        self.services.append(service)
+        await service.start()
+        return service
+
+    async def add_scheduler(self, **settings):
+        return await self.add(SchedulerService(self.bus, self.store, SchedulerSettings(**settings)))
+
+    async def add_worker(self, **options):
+        worker = await self.add(FakeWorker(self.bus, **options))
+        await eventually(lambda: self.scheduler.roster.get(worker.id))
+        return worker
+
+    def submit(self, prompt_ids, scheduler=None, is_admitted=False, **fields):
+        attempt = builders.attempt(prompt_ids, gateway=self.gateway.id, **fields)
+        self.gateway.send((scheduler or self.scheduler).id, Submit([attempt], is_admitted))
+        return attempt
+
+    async def worker_of(self, attempt):
+        await eventually(lambda: attempt.id in self.gateway.placed)
+        return self.gateway.placed[attempt.id]
+
+
+@pytest.fixture
+async def fleet():
+    fleet = Fleet()
+    fleet.gateway = await fleet.add(FakeGateway(fleet.bus))
+    fleet.scheduler = await fleet.add_scheduler(max_queued_tokens=2000)
+    yield fleet
+    for service in fleet.services:
+        await service.stop()
+
+
+async def test_a_burst_with_one_prefix_gathers_on_few_workers(fleet):
+    for _ in range(8):
+        await fleet.add_worker()
+    first = fleet.submit([*PREFIX, 1])
+    holder = await fleet.worker_of(first)
+    burst = [fleet.submit([*PREFIX, suffix]) for suffix in range(2, 6)]
+    assert {await fleet.worker_of(attempt) for attempt in burst} == {holder}
+
+
+async def test_a_short_prompt_returns_to_its_worker(fleet):
+    for _ in range(3):
+        await fleet.add_worker(finishes_at_once=True)
+    assert len({await fleet.worker_of(fleet.submit([1, 2, 3, 4])) for _ in range(6)}) == 1
+
+
+async def test_replicas_place_by_each_others_records(fleet):
+    other = await fleet.add_scheduler()
+    for _ in range(4):
+        await fleet.add_worker(finishes_at_once=True)
+    await fleet.worker_of(fleet.submit([9] * 50))
+    holder = await fleet.worker_of(fleet.submit(PREFIX))
+    assert await fleet.worker_of(fleet.submit(PREFIX, scheduler=other)) == holder
+
+
+async def test_a_hot_prefix_spreads_once_its_worker_is_full(fleet):
+    workers = [await fleet.add_worker(max_num_sequences=2) for _ in range(2)]
+    for _ in range(4):
+        await fleet.worker_of(fleet.submit(PREFIX))
+    assert [len(worker.received) for worker in workers] == [2, 2]
+
+
+async def test_a_store_that_hangs_is_given_up(fleet):
+    fleet.store.match = lambda _: asyncio.Event().wait()
+    workers = {(await fleet.add_worker()).id for _ in range(2)}
+    assert {await fleet.worker_of(fleet.submit([seed] * 100)) for seed in range(4)} == workers
+
+
+async def test_a_gap_in_the_cache_events_asks_for_a_snapshot(fleet):
+    worker = await fleet.add_worker()
+    worker.send_to_all("scheduler", CacheEvent(worker.id, worker.id, 7, [b"hash"]))
+    await eventually(lambda: worker.num_snapshots_asked == 1)
+
+
+async def test_an_attempt_goes_only_where_it_can_run_and_blocks_no_other(fleet):
+    plain = await fleet.add_worker()
+    special = fleet.submit(PREFIX, features=frozenset({"new"}))
+    assert await fleet.worker_of(fleet.submit(PREFIX)) == plain.id
+    await fleet.add_worker(model="other", features=frozenset({"new"}))
+    able = await fleet.add_worker(features=frozenset({"new"}))
+    assert await fleet.worker_of(special) == able.id
+
+
+async def test_a_resumed_attempt_keeps_its_weights_and_its_arithmetic(fleet):
+    await fleet.add_worker(weights_id="other")
+    await fleet.add_worker(fingerprint="other")
+    same = await fleet.add_worker()
+    fields = {"weights_id": "weights", "preferred_fingerprint": "fingerprint"}
+    assert {await fleet.worker_of(fleet.submit([n] * 99, **fields)) for n in range(4)} == {same.id}
+
+
+async def test_only_one_suspect_runs_at_a_time(fleet):
+    workers = [await fleet.add_worker() for _ in range(2)]
+    first, second = (fleet.submit([n], is_suspect=True) for n in (1, 2))
+    await fleet.worker_of(first)
+    await fleet.worker_of(fleet.submit([3]))
+    assert second.id not in fleet.gateway.placed
+    for worker in workers:
+        worker.finish_all()
+    await fleet.worker_of(second)
+
+
+async def test_the_bound_refuses_new_work_of_that_tenant_only(fleet):
+    queued = [fleet.submit(PREFIX, tenant="heavy") for _ in range(5)]
+    queued += [fleet.submit(PREFIX, tenant="light"), fleet.submit([1] * 5000, tenant="large")]
+    queued.append(fleet.submit(PREFIX, tenant="heavy", is_admitted=True))
+    refused = fleet.submit(PREFIX, tenant="heavy")
+    await eventually(lambda: fleet.gateway.failed)
+    assert {id_: p.status for id_, p in fleet.gateway.failed.items()} == {refused.id: 429}
+    worker = await fleet.add_worker(finishes_at_once=True)
+    await eventually(lambda: len(worker.received) == len(queued))
+
+
+async def test_tenants_take_turns_and_resumed_attempts_go_first(fleet):
+    for tenant in "aaaabb":
+        fleet.submit([1] * 100, tenant=tenant)
+    fleet.submit([1] * 100, tenant="r", is_admitted=True)
+    worker = await fleet.add_worker(max_num_sequences=1, finishes_at_once=True)
+    await eventually(lambda: len(worker.received) == 7)
+    assert "".join(attempt.tenant for attempt in worker.received) == "rababaa"
+
+
+async def test_repeated_superseded_and_cancelled_attempts_are_not_placed(fleet):
+    for number in (0, 1, 1, 0):
+        fleet.submit([1], sequence_id="x", number=number)
+    fleet.gateway.send(fleet.scheduler.id, Cancel([fleet.submit([2]).id]))
+    last = fleet.submit([3])
+    worker = await fleet.add_worker()
+    await eventually(lambda: last in worker.received)
+    assert [attempt.id for attempt in worker.received] == [("x", 1), last.id]
