@@ -5,6 +5,7 @@ and the guess is kept as far as it agrees.
 """
 
 from array import array
+from itertools import cycle, islice
 
 _MIN_MATCH = 3
 _MAX_MATCH = 12
@@ -39,7 +40,8 @@ class Drafter:
         ):
             num_matching += 1
         count = min(limit, num_matching - _MIN_MATCH + 1 - self._doubt)
-        return token_ids[source : source + count] if count > 0 else []
+        # Text that repeats at a short distance runs into the end, and goes round again.
+        return list(islice(cycle(token_ids[source : source + limit]), max(count, 0)))
 
     def learn(self, num_guessed: int, num_right: int) -> None:
         if num_right:

@@ -43,6 +43,7 @@ from stanchion_worker.engine_messages import (
     GrammarWanted,
     Report,
 )
+from stanchion_worker.metrics import WorkerMetrics
 from stanchion_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -81,6 +82,7 @@ class WorkerService(Service):
         self._has_ever_booted = False
         self._is_draining = False
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._metrics = WorkerMetrics(self.registry, self.heartbeat)
 
     async def start(self) -> None:
         await super().start()
@@ -157,6 +159,7 @@ class WorkerService(Service):
                 self._failure.set_exception(StartupError(f"The engine {fate} at start; {advice}"))
                 return
             log.error("The engine %s; starting another", fate)
+            self._metrics.restarts.inc()
             await asyncio.sleep(delay.after(time.monotonic() - started_at))
 
     async def _run_engine(self) -> str:

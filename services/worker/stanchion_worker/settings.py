@@ -1,7 +1,5 @@
 """The worker's settings. Where vLLM has a flag for the same thing, the name is vLLM's."""
 
-from typing import Literal
-
 from pydantic import ByteSize, Field
 
 from stanchion_shared.settings import ServiceSettings
@@ -26,7 +24,7 @@ class WorkerSettings(ServiceSettings):
     dtype: WeightType = Field("auto", description="type of the weights; auto is the checkpoint's")
     quantization: Quantization | None = Field(None, description="quantise the weights at load")
     enforce_eager: bool = Field(False, description="never capture device graphs")
-    tensor_parallel_size: Literal[1] = Field(1, description="devices that one model spans")
+    tensor_parallel_size: int = Field(1, ge=1, le=1, description="devices that one model spans")
 
     max_model_len: int | None = Field(
         None, ge=2, description="most tokens of prompt and output; by default the model's limit"

@@ -1,0 +1,97 @@
+"""One contract, for both stores."""
+
+import pytest
+from redis import Redis
+
+from stanchion_shared.messages import CacheEvent
+from stanchion_shared.store import MemoryStore, StoreError
+from stanchion_shared.store.base import PLACEMENT_TTL_S
+from stanchion_shared.store.redis import RedisStore
+from tests.harness.builders import Clock
+
+A, B, C, D = (bytes([value]) * 16 for value in range(4))
+
+
+@pytest.fixture(params=["memory", "redis"])
+async def store(request):
+    if request.param == "memory":
+        store = MemoryStore()
+    else:
+        url = request.getfixturevalue("redis").url
+        with Redis.from_url(url) as client:
+            client.flushall()
+        store = RedisStore(url)
+    yield store
+    await store.close()
+
+
+def event(number, added=(), removed=(), boot_id="one", is_reset=False):
+    return CacheEvent("worker", boot_id, number, list(added), list(removed), is_reset)
+
+
+async def test_a_value_comes_back(store):
+    await store.put("key", b"\0value", 60)
+    assert (await store.get("key"), await store.get("other")) == (b"\0value", None)
+
+
+async def test_a_match_counts_leading_hashes_for_each_worker(store):
+    await store.apply(event(1, [A, B, C], is_reset=True))
+    await store.apply(event(1, [A, C], boot_id="two", is_reset=True))
+    assert await store.match([[A, B, C, D], [D, A], []]) == [{"one": 3, "two": 1}, {}, {}]
+
+
+async def test_an_eviction_shortens_the_match(store):
+    await store.record([("one", [A, B])])
+    await store.apply(event(1, [A, B], is_reset=True))
+    assert await store.apply(event(2, removed=[B]))
+    assert await store.match([[A, B]]) == [{"one": 1}]
+
+
+async def test_a_placement_counts_at_once(store):
+    await store.record([("one", [A, B]), ("two", [A])])
+    assert await store.match([[A, B]]) == [{"one": 2, "two": 1}]
+
+
+async def test_a_repeated_event_changes_nothing(store):
+    for each in (event(1, [A], is_reset=True), event(2, removed=[A]), event(1, [A], is_reset=True)):
+        assert await store.apply(each)
+    assert await store.match([[A]]) == [{}]
+
+
+async def test_a_gap_is_reported_and_a_snapshot_mends_it(store):
+    assert not await store.apply(event(4, [A]))
+    await store.apply(event(5, [A, B], is_reset=True))
+    assert await store.apply(event(5))
+    assert not await store.apply(event(6))
+    assert not await store.apply(event(7, [C]))
+    assert await store.apply(event(8, is_reset=True))
+    assert await store.apply(event(9, [A]))
+    assert await store.match([[A, B], [C]]) == [{"one": 1}, {}]
+
+
+async def test_a_placement_that_no_event_confirms_expires():
+    clock = Clock()
+    store = MemoryStore(clock)
+    await store.record([("one", [A])])
+    clock.now += PLACEMENT_TTL_S + 1
+    assert await store.match([[A]]) == [{}]
+
+
+async def test_every_key_in_redis_expires(redis):
+    store = RedisStore(redis.url)
+    await store.apply(event(1, [A], boot_id="three", is_reset=True))
+    await store.record([("three", [B])])
+    await store.close()
+    with Redis.from_url(redis.url) as client:
+        assert min(client.ttl(key) for key in client.scan_iter()) > 0
+
+
+async def test_redis_going_away_is_a_store_error_until_it_is_back(redis):
+    store = RedisStore(redis.url)
+    await store.match([[A]])
+    redis.stop()
+    with pytest.raises(StoreError):
+        await store.match([[A]])
+    redis.start()
+    assert await store.match([[A]]) == [{}]
+    await store.close()

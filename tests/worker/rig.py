@@ -1,0 +1,103 @@
+"""An engine on the fake backend, driven step by step."""
+
+from collections import defaultdict
+
+from stanchion_worker.block_pool import Block
+from stanchion_worker.constraints import GrammarLibrary
+from stanchion_worker.engine import Engine
+from stanchion_worker.runner import RunnerTraits
+from tests.harness import builders
+from tests.harness.plugins.fake_backend import FakeRunner
+
+
+class Rig:
+    def __init__(self, num_blocks=256, block_size=16, step_tokens=512, assets=None, **options):
+        assets = assets or builders.assets()
+        blobs = options.pop("grammar_blobs", {})
+        self.runner = options.pop("runner", None) or FakeRunner(
+            traits=RunnerTraits(
+                backend="fake",
+                arithmetic="none",
+                vocab_size=assets.vocab_size,
+                context_length=8192,
+                block_size=block_size,
+                num_blocks=num_blocks,
+                context_per_token=3000,
+            )
+        )
+        traits = self.runner.traits
+        card = builders.card(
+            num_blocks=traits.num_blocks, block_size=traits.block_size, max_step_tokens=step_tokens
+        )
+        library = GrammarLibrary(
+            card, assets, lambda key, spec: library.provide(key, blobs[spec], None), lambda: None
+        )
+        self.engine = Engine(self.runner, card, assets, library, **options)
+        self.pool, self.batcher = self.engine._pool, self.engine._batcher
+        self.outputs, self.failures = defaultdict(list), {}
+        self.hashes = set()
+        self.num_steps = 0
+
+    def add(self, prompt_ids, max_tokens=4, **fields):
+        attempt = builders.attempt(prompt_ids, max_tokens, **fields)
+        self.engine.admit(attempt)
+        return attempt.id
+
+    def step(self):
+        self.num_steps += self.engine.step()
+        self.report = self.engine.take_report(0)
+        for output in self.report.outputs:
+            self.outputs[output.sequence_id, output.attempt].append(output)
+        self.failures.update(self.report.failures)
+        self.hashes = (self.hashes | set(self.report.added_hashes)) - set(
+            self.report.removed_hashes
+        )
+
+    def finish(self):
+        self.step()
+        while self.report.num_held:
+            self.step()
+
+    def run(self, prompt_ids, max_tokens=4, **fields):
+        attempt_id = self.add(prompt_ids, max_tokens, **fields)
+        self.finish()
+        return attempt_id
+
+    def tokens(self, attempt_id):
+        return [token_id for output in self.outputs[attempt_id] for token_id in output.token_ids]
+
+    def logprobs(self, attempt_id):
+        return [entry for output in self.outputs[attempt_id] for entry in output.logprobs]
+
+    def cached(self, attempt_id):
+        return self.outputs[attempt_id][0].num_cached_tokens
+
+    def finish_reason(self, attempt_id):
+        return self.outputs[attempt_id][-1].finish_reason
+
+    def check_pool(self):
+        """Every block is in exactly one state, and the tree, the holders and the hashes agree."""
+        pool, holders = self.pool, defaultdict(int)
+        for table in self.batcher.running.values():
+            assert table.ids == [block.id for block in table.blocks]
+            for block in table.blocks:
+                holders[block] += 1
+        assert all(block.num_holders == count for block, count in holders.items())
+        ids = [*pool._empty_ids, *(block.id for block in (*holders, *pool._evictable))]
+        assert sorted(ids) == list(range(pool.num_blocks))
+
+        order = {block: index for index, block in enumerate(pool._evictable)}
+        nodes, in_tree = list(pool._roots.values()), set()
+        assert all(root.children for root in nodes)
+        while nodes:
+            node = nodes.pop()
+            assert [c.token_ids for c in node.children] == sorted(
+                c.token_ids for c in node.children
+            )
+            if isinstance(node, Block):
+                in_tree.add(node)
+                assert not node.children or len(node.token_ids) == pool.block_size
+                assert node not in order or all(order[c] < order[node] for c in node.children)
+            nodes += node.children
+        assert order.keys() <= in_tree <= order.keys() | holders.keys()
+        assert self.hashes == {each for block in in_tree for each in block.hashes}
