@@ -15,6 +15,7 @@ from stanchion_shared.children import (
     signal_child,
     start_child,
 )
+from stanchion_shared.connections import open_bus, open_store
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +66,10 @@ class _Child:
 
 
 async def supervise(settings: ServeSettings, variables: Mapping[str, str]) -> None:
+    # Opened only so that a malformed address is reported once, and not by every service.
+    await open_store(settings).close()
+    await open_bus(settings).close()
+
     variables = {**variables, "STANCHION_PROBE_PORT": "0"}  # they cannot all have the one given
     commands = ["gateway", "scheduler", "grammar", *["worker"] * settings.workers]
     gateway, *_ = children = [_Child(command, variables) for command in commands]

@@ -110,10 +110,10 @@ class Stack:
 
         wait_until(is_healthy, "/health", 200)
 
-    def metric(self, name, **labels):
+    def metric(self, name, page="/metrics", **labels):
         return sum(
             sample.value
-            for family in text_string_to_metric_families(self.http.get("/metrics").text)
+            for family in text_string_to_metric_families(self.http.get(page).text)
             for sample in family.samples
             if sample.name == name and labels.items() <= sample.labels.items()
         )

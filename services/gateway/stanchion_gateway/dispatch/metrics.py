@@ -2,13 +2,13 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from stanchion_gateway.dispatch.flight import Flight
-from stanchion_shared.messages import Load
+from stanchion_shared.messages import Heartbeat, Load
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +51,10 @@ class TrafficMetrics:
         self._running = gauge("num_requests_running", "Sequences that hold blocks")
         self._waiting = gauge("num_requests_waiting", "Sequences queued at schedulers and workers")
         self._usage = gauge("kv_cache_usage_perc", "Share of blocks held by sequences, 0 to 1")
+        self._workers = Gauge("stanchion_workers", "Workers ready", _LABELS, registry=registry)
+        self.paused = Gauge(
+            "stanchion_paused_requests", "Requests waiting for a slow reader", registry=registry
+        )
         self._first_token = histogram(
             "time_to_first_token_seconds", "From arrival to the first token", _FIRST_TOKEN_BUCKETS
         )
@@ -105,11 +109,13 @@ class TrafficMetrics:
     def count_retry(self, flight: Flight, reason: str) -> None:
         self._retries.labels(flight.request.card.model, reason).inc()
 
-    def observe_fleet(self, loads: Mapping[str, Load], num_blocks: Mapping[str, int]) -> None:
+    def observe_fleet(self, loads: Mapping[str, Load], workers: Sequence[Heartbeat]) -> None:
         now = time.monotonic()
         is_due = now - self._logged_at >= _LOG_EVERY_S
         for model, load in loads.items():
-            usage = load.num_used_blocks / max(num_blocks.get(model, 0), 1)
+            own = [worker for worker in workers if worker.model == model]
+            usage = load.num_used_blocks / max(sum(w.card.num_blocks for w in own if w.card), 1)
+            self._workers.labels(model).set(sum(worker.state == "ready" for worker in own))
             self._running.labels(model).set(load.num_running)
             self._waiting.labels(model).set(load.num_waiting)
             self._usage.labels(model).set(usage)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 
 from stanchion_gateway.dispatch.catalogue import Catalogue, total_load
@@ -101,11 +100,8 @@ class GatewayService(Service):
         self._ledger.sweep()
         for request in list(self._ledger.requests):
             self._count_waiting(request)
-        num_blocks: Counter[str] = Counter()
-        for worker in self.roster.members("worker"):
-            if worker.card:
-                num_blocks[worker.card.model] += worker.card.num_blocks
-        self._metrics.observe_fleet(self.loads(), num_blocks)
+        self._metrics.observe_fleet(self.loads(), self.roster.members("worker"))
+        self._metrics.paused.set(sum(r.mailbox.is_full for r in self._ledger.requests))
 
     # The fleet.
 

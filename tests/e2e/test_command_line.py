@@ -1,0 +1,109 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from stanchion import cli, flags
+from stanchion.settings import ServeSettings
+from tests.harness.servers import MODEL, Nats, Redis, free_port, wait_until
+from tests.harness.stack import Stack
+
+
+def run(*arguments, **variables):
+    command = [sys.executable, "-m", "stanchion", *map(str, arguments)]
+    env = os.environ | {"STANCHION_PORT": "0"} | variables
+    return subprocess.run(command, capture_output=True, text=True, env=env, timeout=120)
+
+
+def only_error(result):
+    """The one line that is not the log's."""
+    [line] = [line for line in result.stderr.splitlines() if " INFO " not in line]
+    assert result.returncode == 2
+    return line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["serve"], "No model was given"),
+        (["serve", "./no/such/folder"], "is not a folder"),
+        (["serve", "not a name"], "there is no such folder or model"),
+        (["serve", MODEL, "--kv-cache-memory", "900TB"], "memory"),
+        (["serve", MODEL, "--backend", "abacus"], "no backend 'abacus'"),
+        (["serve", MODEL, "--block-size", "7"], "--block-size: Input should be"),
+        (["serve", MODEL, "--nats-url", "localhost"], "--nats-url must look like"),
+        (["serve", MODEL, "--no-such-flag"], "--no-such-flag"),
+        (["scheduler"], "needs --nats-url"),
+    ],
+)
+def test_a_bad_start_gives_one_clear_line(arguments, expected):
+    assert expected in only_error(run(*arguments))
+
+
+def test_a_model_that_cannot_be_downloaded_gives_one_clear_line():
+    assert "Cannot get the model no/model" in only_error(
+        run("serve", "no/model", HF_HUB_OFFLINE="1")
+    )
+
+
+def test_a_taken_port_gives_one_clear_line():
+    with socket.create_server(("127.0.0.1", port := free_port())):
+        assert f"Port {port} on 127.0.0.1 is in use" in only_error(
+            run("serve", MODEL, "--port", port)
+        )
+
+
+def test_a_bad_variable_is_named():
+    assert "STANCHION_PORT: " in only_error(run("serve", MODEL, STANCHION_PORT="tcp://10.0.0.1:80"))
+
+
+def test_flags_reach_child_processes_as_variables(monkeypatch):
+    words = "serve m --no-enable-prefix-caching --api-key a b --api-key c --kv_cache_memory=1GiB"
+    _, given = cli.parse(flags.normalise([*words.split(), "--tensor_parallel", "1"]))
+    direct = flags.read_settings(ServeSettings, given)
+    for name, value in flags.as_variables(given).items():
+        monkeypatch.setenv(name, value)
+    assert flags.read_settings(ServeSettings, {}) == direct
+    assert [key.get_secret_value() for key in direct.api_key] == ["a", "b", "c"]
+    assert (direct.kv_cache_memory, direct.enable_prefix_caching) == (2**30, False)
+
+
+def test_it_listens_on_loopback_only_and_prints_a_line_to_try(server):
+    processes = [psutil.Process(server.processes[0].popen.pid), *server.processes[0].descendants()]
+    listening = [c.laddr for p in processes for c in p.net_connections() if c.status == "LISTEN"]
+    assert listening == [("127.0.0.1", server.port)]
+    wait_until(lambda: f"curl {server.url}/v1/chat/completions" in server.log, "the curl line")
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+@pytest.mark.parametrize("setup", ["embedded", "nats"])
+def test_no_process_is_left_behind(tmp_path, setup, number):
+    with (
+        Nats() as nats,
+        Redis() as redis,
+        Stack(tmp_path, *[nats, redis] * (setup == "nats")) as stack,
+    ):
+        serve = stack.serve("--backend", "null", "--workers", 2)
+        children = wait_until(
+            lambda: (
+                len(serve.engines()) == 2
+                and serve.descendants("stanchion_grammar")
+                and serve.descendants()
+            ),
+            "engines and a compiler",
+        )
+        os.killpg(serve.popen.pid, number)
+        assert serve.popen.wait(30) == (0 if number == signal.SIGINT else -signal.SIGKILL)
+        wait_until(lambda: all(map(has_ended, children)), "the children to end", 30)
+        assert "Traceback" not in stack.log

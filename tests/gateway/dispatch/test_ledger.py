@@ -1,0 +1,156 @@
+"""The gateway's bookkeeping, on a clock that the test moves."""
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from stanchion_gateway.dispatch.flight import Request
+from stanchion_gateway.dispatch.ledger import Ledger
+from stanchion_gateway.dispatch.metrics import TrafficMetrics
+from stanchion_gateway.dispatch.quarantine import QuarantineList, request_digest
+from stanchion_shared.errors import RequestError
+from stanchion_shared.holdings import Held, Holder
+from stanchion_shared.messages import (
+    Cancel,
+    Claims,
+    Heartbeat,
+    Holdings,
+    Output,
+    Outputs,
+    Placed,
+    Returned,
+    Submit,
+)
+from stanchion_shared.roster import LEASE_S, TICK_S, Roster
+from stanchion_shared.sequences import Sampling, SequenceSpec
+from tests.harness import builders
+
+
+class World:
+    """One sequence, placed on the worker `w`."""
+
+    def __init__(self):
+        self.clock, self.sent, self.culprits = builders.Clock(), [], []
+        self.roster = Roster(self.clock)
+        self.ledger = Ledger(
+            "g",
+            self.roster,
+            self.clock,
+            lambda to, message: self.sent.append((to, message)),
+            TrafficMetrics(CollectorRegistry()),
+            self.culprits.append,
+        )
+        self.pass_time(0)
+        self.request = Request("request", builders.card(), "", 0)
+        self.ledger.open(self.request, [SequenceSpec([1, 2, 3], 100, num_prompt_logprobs=1)])
+        self.place()
+
+    @property
+    def attempts(self):
+        return [
+            a for _, message in self.sent if isinstance(message, Submit) for a in message.attempts
+        ]
+
+    def pass_time(self, seconds, worker_is_heard=True):
+        self.clock.now += seconds
+        self.roster.hear(Heartbeat("s", "scheduler", "ready"))
+        if worker_is_heard:
+            self.roster.hear(Heartbeat("w", "worker", "ready", "model", builders.card()))
+        self.ledger.sweep()
+
+    def place(self):
+        self.ledger.on_placed(Placed("w", "boot", [self.attempts[-1].id]))
+
+    def output(self, position, token_ids, attempt=None):
+        self.ledger.on_outputs(
+            Outputs("w", [Output(*(attempt or self.attempts[-1]).id, position, token_ids)])
+        )
+
+    def crash(self):
+        count = len(self.attempts)
+        self.ledger.on_returned(Returned([self.attempts[-1].id], "crashed"))
+        while self.request.flights and len(self.attempts) == count:
+            self.pass_time(TICK_S)
+
+    def read(self):
+        return [id_ for update in self.request.mailbox.take() for id_ in update.token_ids]
+
+
+@pytest.fixture
+def world():
+    return World()
+
+
+def test_a_gap_resumes_on_the_same_worker_and_the_old_attempt_is_ignored(world):
+    [first] = world.attempts
+    world.output(0, [10])
+    world.output(2, [12])
+    world.output(1, [99], attempt=first)
+    second = world.attempts[-1]
+    assert (second.output_ids, second.preferred_worker, second.weights_id) == ([10], "w", "weights")
+    assert second.spec.num_prompt_logprobs is None
+    assert ("w", Cancel([first.id])) in world.sent
+    world.output(1, [11])
+    assert world.read() == [10, 11]
+
+
+def test_holdings_are_claimed_and_strangers_among_them_cancelled(world):
+    [attempt] = world.attempts
+    world.ledger.on_holdings(Holdings("w", "worker", [(*attempt.id, 0), ("stranger", 0, 5)]))
+    assert world.sent[-2:] == [("w", Claims([attempt.id])), ("w", Cancel([("stranger", 0)]))]
+
+
+def test_an_attempt_that_keeps_being_mentioned_is_left_alone_for_hours(world):
+    for _ in range(20_000):
+        world.pass_time(TICK_S)
+        world.ledger.on_holdings(Holdings("w", "worker", [(*world.attempts[0].id, 0)]))
+    assert len(world.attempts) == 1
+
+
+def test_a_silent_worker_is_left_to_its_lease_which_ends_within_five_seconds(world):
+    while not world.roster.expire():
+        world.pass_time(TICK_S, worker_is_heard=False)
+    assert (len(world.attempts), LEASE_S < world.clock.now <= 5 - TICK_S) == (1, True)
+    world.ledger.on_worker_lost("w", "boot", has_crashed=True)
+    assert (world.attempts[-1].avoided_boot_id, world.attempts[-1].preferred_worker) == (
+        "boot",
+        None,
+    )
+
+
+def test_a_holder_drops_what_is_unclaimed_within_ten_seconds():
+    clock = builders.Clock()
+    holder, claimed, orphan = Holder(clock), builders.attempt([1]), builders.attempt([1])
+    for attempt in (claimed, orphan):
+        holder.add(Held(attempt=attempt))
+    while not holder.unclaimed():
+        clock.now += TICK_S
+        holder.claim([claimed.id])
+    assert (holder.unclaimed(), clock.now <= 10 - TICK_S) == ([orphan.id], True)
+
+
+def test_a_sequence_that_makes_progress_survives_any_number_of_crashes(world):
+    for position in range(20):
+        world.output(position, [position])
+        world.crash()
+        world.crash()
+    assert (world.read(), world.culprits) == (list(range(20)), [])
+
+
+def test_a_sequence_is_convicted_only_after_crashing_twice_alone(world):
+    for _ in range(4):
+        world.crash()
+    assert [attempt.is_suspect for attempt in world.attempts] == [False, False, True, True]
+    with pytest.raises(RequestError) as caught:
+        world.read()
+    assert (caught.value.problem.status, len(world.culprits)) == (422, 1)
+
+
+def test_a_quarantine_covers_other_seeds_and_ends_after_ten_minutes():
+    clock = builders.Clock()
+    quarantine = QuarantineList(clock)
+    quarantine.add(request_digest("m", SequenceSpec([1], 5, Sampling(seed=1))))
+    clock.now = 599
+    assert quarantine.holds("m", SequenceSpec([1], 5, Sampling(seed=2)))
+    assert not quarantine.holds("m", SequenceSpec([2], 5, Sampling(seed=1)))
+    clock.now = 601
+    assert not quarantine.holds("m", SequenceSpec([1], 5, Sampling(seed=1)))
