@@ -82,8 +82,8 @@ def test_a_client_that_stops_reading_is_paused_and_loses_nothing(tmp_path):
 def test_credentials_and_tls_work_and_stay_out_of_the_logs(tmp_path):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     subprocess.run(
-        f"openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=test -out {cert} -keyout {key} "
-        "-addext subjectAltName=IP:127.0.0.1".split(),
+        f"openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=test -out {cert} "
+        f"-keyout {key} -addext subjectAltName=IP:127.0.0.1".split(),
         check=True,
         capture_output=True,
     )

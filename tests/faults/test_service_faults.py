@@ -68,7 +68,8 @@ def test_a_killed_grammar_service_holds_up_only_schemas(fleet):
 
 
 def test_a_slow_compile_overlaps_the_prefill_and_survives_its_compiler(fleet):
-    expected = streams.undisturbed(fleet.ensure(), MIXED)
+    expected = streams.undisturbed(fleet.ensure(), PLAIN)
+    answers_under(fleet, {"type": "boolean"})
     [grammar] = fleet.alive("grammar")
     compilers = grammar.descendants()
     for compiler in compilers:
@@ -79,11 +80,13 @@ def test_a_slow_compile_overlaps_the_prefill_and_survives_its_compiler(fleet):
         target=lambda: reply.append(fleet.http.post("/v1/completions", json=body))
     )
     request.start()
-    wait_until(lambda: num_indexed_blocks(fleet) >= num_blocks + 40, "the prompt to be computed")
-    assert streams.undisturbed(fleet, PLAIN) == expected[1:]
-    assert not reply
-    for compiler in compilers:
-        compiler.kill()
+    try:
+        wait_until(lambda: num_indexed_blocks(fleet) >= num_blocks + 40, "the prompt's blocks")
+        assert streams.undisturbed(fleet, PLAIN) == expected
+        assert not reply
+    finally:
+        for compiler in compilers:
+            compiler.kill()
     request.join()
     assert reply[0].json()["choices"][0]["text"] in ("slow", "slowly")
     assert reply[0].json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0

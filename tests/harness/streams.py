@@ -40,7 +40,7 @@ class Stream:
         assert not self.is_done, f"the stream ended too soon: {self.error}"
 
     def result(self):
-        wait_until(lambda: self.is_done, "the stream to end", 200)
+        wait_until(lambda: self.is_done, "the stream to end", 120)
         if self.error:
             raise self.error
         assert self.finish_reasons

@@ -151,6 +151,7 @@ def test_a_quarantine_covers_other_seeds_and_ends_after_ten_minutes():
     quarantine.add(request_digest("m", SequenceSpec([1], 5, Sampling(seed=1))))
     clock.now = 599
     assert quarantine.holds("m", SequenceSpec([1], 5, Sampling(seed=2)))
+    assert not quarantine.holds("m", SequenceSpec([1], 5, Sampling(logit_bias={7: 1})))
     assert not quarantine.holds("m", SequenceSpec([2], 5, Sampling(seed=1)))
     clock.now = 601
     assert not quarantine.holds("m", SequenceSpec([1], 5, Sampling(seed=1)))

@@ -21,9 +21,10 @@ CULPRIT = Problem(
 
 def request_digest(model: str, spec: SequenceSpec) -> str:
     """Leaves out the seed: a client's retry is given a new one."""
-    sampling = msgspec.structs.replace(spec.sampling, seed=0)
+    logit_bias = dict(sorted(spec.sampling.logit_bias.items()))
+    sampling = msgspec.structs.replace(spec.sampling, seed=0, logit_bias=logit_bias)
     spec = msgspec.structs.replace(spec, sampling=sampling, choice=0)
-    return hashlib.sha256(msgspec.msgpack.encode((model, spec), order="deterministic")).hexdigest()
+    return hashlib.sha256(msgspec.msgpack.encode((model, spec))).hexdigest()
 
 
 class QuarantineList:
