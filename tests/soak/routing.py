@@ -1,6 +1,7 @@
 """How well and how fast the scheduler places: `python -m tests.soak.routing TRACE`."""
 
 import asyncio
+import gc
 import sys
 import time
 from pathlib import Path
@@ -42,6 +43,7 @@ async def report_speed(path, nats, redis, num_workers):
     await eventually(lambda: len(scheduler.roster.members("worker")) == num_workers)
 
     attempts = [builders.attempt(ids, gateway=gateway.id) for _, ids in simulation.read_trace(path)]
+    gc.freeze()  # the trace is no part of what is measured
     started_at = time.perf_counter()
     for count, attempt in enumerate(attempts):
         gateway.send(scheduler.id, Submit([attempt]))

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from stanchion_worker.matcher import Grammar, GrammarLoader, Matcher
 
 MASK_GRACE_S = 0.02  # how long a finished step waits for a mask
-_MAX_MASK_CPU_S = 0.5
+_MAX_MASK_CPU_S = 0.25
 _MAX_MASK_WALL_S = 60.0  # also covers a resumed sequence's replay, on a busy machine
 _MAX_GRAMMAR_BYTES = 256 << 20
 

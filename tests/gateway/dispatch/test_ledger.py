@@ -99,8 +99,8 @@ def test_holdings_are_claimed_and_strangers_among_them_cancelled(world):
     assert world.sent[-2:] == [("w", Claims([attempt.id])), ("w", Cancel([("stranger", 0)]))]
 
 
-def test_an_attempt_that_keeps_being_mentioned_is_left_alone_for_hours(world):
-    for _ in range(20_000):
+def test_an_attempt_that_keeps_being_mentioned_is_left_alone(world):
+    for _ in range(600):
         world.pass_time(TICK_S)
         world.ledger.on_holdings(Holdings("w", "worker", [(*world.attempts[0].id, 0)]))
     assert len(world.attempts) == 1

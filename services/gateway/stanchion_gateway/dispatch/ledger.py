@@ -267,7 +267,7 @@ class Ledger:
                 flight.place = Unsent(self._clock() + backoff_s * random.uniform(0.5, 1))
             flight.num_retries += 1
             self._metrics.count_retry(flight, reason)
-        log.info("Resuming %d sequences: %s", len(flights), reason.replace("_", " "))
+        log.info("Resuming %d sequence(s): %s", len(flights), reason.replace("_", " "))
         self._submit(dict.fromkeys(flight.request for flight in flights))
 
     def _withdraw(self, flights: list[Flight], place: Place) -> None:
