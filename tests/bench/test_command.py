@@ -98,7 +98,7 @@ async def test_body_may_end_with_the_connection(bench, one):
 
 async def test_silent_server_times_out(bench, one):
     one.answer = lambda peer, body: asyncio.Event().wait()
-    report = await bench(f"a={one.url}", *SINGLE, "--timeout=1", succeeds=False)
+    report = await bench(f"a={one.url}", *SINGLE, "--timeout=0.5", succeeds=False)
     assert "raise --timeout" in report["workloads"][0]["results"]["a"]["error"]
 
 
