@@ -48,10 +48,6 @@ class Heartbeat(_Message):
     queues: dict[str, Load] = {}  # a scheduler's, by model
 
 
-class Hello(_Message):
-    """Asks for a heartbeat at once, so that a newcomer need not wait for the next."""
-
-
 # A sequence's way out.
 
 
@@ -242,7 +238,6 @@ class Refused(_Message):
 
 Message = (
     Heartbeat
-    | Hello
     | Submit
     | Assign
     | Cancel

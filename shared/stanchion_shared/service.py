@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry
 from stanchion_shared import subjects
 from stanchion_shared.bus import Bus, Envelope
 from stanchion_shared.errors import RequestError
-from stanchion_shared.messages import Heartbeat, Hello, Message, Refused, Role, State
+from stanchion_shared.messages import Heartbeat, Message, Refused, Role, State
 from stanchion_shared.roster import TICK_S, ObserverClock, Roster
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class Service(ABC):
     async def start(self) -> None:
         self._unsubscribers = [
             self.bus.subscribe(subjects.inbox(self.id), self.receive),
-            self.bus.subscribe(subjects.everyone(self.role), self._on_broadcast),
+            self.bus.subscribe(subjects.everyone(self.role), self.receive),
         ]
         for role in self.watches:
             self.watch(role)
@@ -93,7 +93,6 @@ class Service(ABC):
         self._unsubscribers.append(
             self.bus.subscribe(subjects.heartbeats(role), self._on_heartbeat)
         )
-        self.send_to_all(role, Hello())
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> "asyncio.Task[Any]":
         """Runs `work` until it ends or the service stops, and logs it if it raises."""
@@ -143,12 +142,6 @@ class Service(ABC):
 
     def _beat(self) -> None:
         self.bus.publish(subjects.heartbeats(self.role), self.heartbeat())
-
-    def _on_broadcast(self, envelope: Envelope) -> None:
-        if isinstance(envelope.message, Hello):
-            self._beat()
-        else:
-            self.receive(envelope)
 
     def _on_heartbeat(self, envelope: Envelope) -> None:
         after = envelope.message

@@ -126,9 +126,7 @@ def test_the_index_is_still_rebuilt(fleet):
     assert fleet.nats.has_lost
 
 
-@pytest.mark.parametrize(
-    ("kind", "number"), [("Hello", 1), ("FetchAssets", 1), ("part", 1), ("part", 2)]
-)
+@pytest.mark.parametrize(("kind", "number"), [("FetchAssets", 1), ("part", 1), ("part", 2)])
 def test_a_new_gateway_still_learns_the_model(fleet, kind, number):
     """The tokenizer is twice the size of a NATS message, so it travels in parts."""
     fleet.alive("gateway")[0].stop()

@@ -10,7 +10,7 @@ from stanchion_shared.bus import EmbeddedBus
 from stanchion_shared.bus.nats import NatsBus
 from stanchion_shared.bus.parts import Joiner, split
 from stanchion_shared.errors import StartupError
-from stanchion_shared.messages import CompiledGrammar, Hello, Quarantine
+from stanchion_shared.messages import CompiledGrammar, Quarantine, SendSnapshot
 from tests.harness.servers import eventually
 
 
@@ -42,9 +42,9 @@ async def test_every_subscriber_gets_every_message_in_order(bus):
 async def test_a_message_of_any_size_arrives_whole(bus, size):
     received, blob = collect(bus, "a"), random.Random(size).randbytes(size)
     bus.publish("a", CompiledGrammar(blob))
-    bus.publish("a", Hello())
+    bus.publish("a", SendSnapshot())
     await eventually(lambda: len(received) == 2)
-    assert received == [CompiledGrammar(blob), Hello()]
+    assert received == [CompiledGrammar(blob), SendSnapshot()]
 
 
 async def test_each_question_gets_its_own_answer(bus):
@@ -56,7 +56,7 @@ async def test_each_question_gets_its_own_answer(bus):
 async def test_nothing_arrives_after_unsubscribing(bus):
     gone = []
     unsubscribe, kept = bus.subscribe("a", gone.append), collect(bus, "a")
-    bus.publish("a", Hello())
+    bus.publish("a", SendSnapshot())
     unsubscribe()
     await eventually(lambda: kept)
     assert not gone
@@ -74,9 +74,11 @@ async def test_a_newer_versions_fields_and_messages_are_ignored(bus):
     received = collect(bus, "a")
     bus._send("a", b"\xc1 no message at all")
     bus._send("a", msgspec.msgpack.encode({"message": {"type": "FromTheFuture"}}))
-    bus._send("a", msgspec.msgpack.encode({"message": {"type": "Hello", "new": 1}, "newer": 2}))
+    bus._send(
+        "a", msgspec.msgpack.encode({"message": {"type": "SendSnapshot", "new": 1}, "newer": 2})
+    )
     await eventually(lambda: received)
-    assert received == [Hello()]
+    assert received == [SendSnapshot()]
 
 
 async def test_the_nats_bus_outlasts_a_restart_of_the_server(nats):
@@ -86,7 +88,7 @@ async def test_the_nats_bus_outlasts_a_restart_of_the_server(nats):
     nats.stop()
     await eventually(lambda: not bus.is_connected)
     nats.start()
-    await eventually(lambda: bus.publish("a", Hello()) or received)
+    await eventually(lambda: bus.publish("a", SendSnapshot()) or received)
     await bus.close()
 
 

@@ -192,7 +192,8 @@ class GatewayService(Service):
         known = {w.model for w in self.roster.members("worker") if w.model} | {
             *self._catalogue.cards
         }
-        if not known:
+        has_heard_all = self.clock() > 2 * TICK_S
+        if not known or (name not in known and not has_heard_all):
             return None
         listed = ", ".join(sorted(known))
         if name is None and len(known) > 1:
@@ -225,6 +226,9 @@ class GatewayService(Service):
                 await compile_grammar(self, grammar, warm_up.card, wants_blob=False)
         finally:
             timer.cancel()
+        # Those still queued have nothing left to overlap, and count against the queue's bound.
+        flights = warm_up.flights.values()
+        self._ledger.end([f for f in flights if not isinstance(f.place, WithWorker)], "abort")
         return warm_ups
 
     @contextlib.asynccontextmanager
