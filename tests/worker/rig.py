@@ -14,6 +14,7 @@ class Rig:
     def __init__(self, num_blocks=256, block_size=16, step_tokens=512, assets=None, **options):
         assets = assets or builders.assets()
         blobs = options.pop("grammar_blobs", {})
+        declared = options.pop("traits", {})
         self.runner = options.pop("runner", None) or FakeRunner(
             traits=RunnerTraits(
                 backend="fake",
@@ -23,6 +24,7 @@ class Rig:
                 block_size=block_size,
                 num_blocks=num_blocks,
                 context_per_token=3000,
+                **declared,
             )
         )
         traits = self.runner.traits

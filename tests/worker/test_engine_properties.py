@@ -7,6 +7,7 @@ import pytest
 
 from stanchion_shared.sequences import Sampling
 from stanchion_worker.plan import Draw
+from stanchion_worker.runner import StepTooLargeError
 from tests.harness.plugins.fake_backend import RAISE, FakeRunner
 from tests.worker.rig import Rig
 
@@ -46,6 +47,38 @@ def watch_writes(rig):
     return violations
 
 
+def watch_shapes(rig, step_tokens):
+    """Collects the steps that break what the backend declared."""
+    forward, traits = rig.runner.forward, rig.runner.traits
+    violations = []
+
+    def checked_forward(plan):
+        longer = [chunk for chunk in plan.chunks if chunk.num_tokens > 1]
+        if (
+            len(plan.token_ids) > step_tokens
+            or any(chunk.start % traits.resume_alignment for chunk in longer)
+            or (0 < len(longer) < len(plan.chunks) and not traits.takes_mixed_steps)
+        ):
+            violations.append(plan)
+        forward(plan)
+
+    rig.runner.forward = checked_forward
+    return violations
+
+
+def limit_memory(rig, num_tokens, rng):
+    """A larger step fails either before it has done anything or after it has done everything."""
+    forward = rig.runner.forward
+
+    def limited_forward(plan):
+        if len(plan.token_ids) <= num_tokens or rng.random() < 0.5:
+            forward(plan)
+        if len(plan.token_ids) > num_tokens:
+            raise StepTooLargeError
+
+    rig.runner.forward = limited_forward
+
+
 def random_prompt(rng, history, limit):
     known = rng.choice(history)
     prefix = known[: rng.randint(0, len(known))] if rng.random() < 0.7 else known
@@ -59,6 +92,53 @@ def test_no_block_is_leaked_overwritten_or_read_early(seed):
     num_blocks = rng.choice([64, 96, 400]) // block_size
     step_tokens = rng.choice([3, 17, 512])
     rig = Rig(num_blocks, block_size, step_tokens, caches=seed % 10 != 0)
+    check_random_traffic(rig, rng)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_step_breaks_what_the_backend_declared(seed):
+    rng = random.Random(seed)
+    block_size, step_tokens = rng.choice([4, 16, 32]), rng.choice([16, 21, 512])
+    traits = {"resume_alignment": rng.choice([1, 3, 8, 16]), "takes_mixed_steps": seed % 2 == 0}
+    rig = Rig(rng.choice([96, 400]) // block_size, block_size, step_tokens, traits=traits)
+    violations = watch_shapes(rig, step_tokens)
+    check_random_traffic(rig, rng)
+    assert not violations
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_step_that_runs_out_of_memory_is_retried_smaller(seed, caplog):
+    rng = random.Random(seed)
+    traits = {"resume_alignment": rng.choice([1, 1, 4]), "takes_mixed_steps": seed % 4 > 0}
+    rig = Rig(rng.choice([6, 25]), traits=traits)
+    limit_memory(rig, rng.choice([4, 9]), rng)
+    violations = watch_shapes(rig, 512)
+    check_random_traffic(rig, rng)
+    assert not violations
+    assert "ran out of memory" in caplog.text
+
+
+def test_a_sequence_fails_when_even_one_token_does_not_fit():
+    rig = Rig()
+    limit_memory(rig, 0, random.Random(0))
+    attempt_id = rig.run(range(20, 60))
+    assert rig.failures[attempt_id].code == "computation_failed"
+
+
+@pytest.mark.parametrize("traits", [{"takes_mixed_steps": False}, {"resume_alignment": 32}])
+def test_streams_and_a_long_prompt_take_turns_when_they_cannot_share_a_step(traits):
+    rig = Rig(step_tokens=32, traits=traits)
+    stream = rig.add([20, 21], 100)
+    rig.step()
+    long = rig.add(ALPHABET[::-1] * 106, 1)
+    while not rig.outputs[long]:
+        rig.step()
+    num_turns = len(rig.tokens(stream)) - 1
+    assert 9 <= num_turns < 99
+    assert abs(rig.num_steps - 1 - 2 * num_turns) <= 1
+
+
+def check_random_traffic(rig, rng):
     violations = watch_writes(rig)
     history, submitted, cancelled = [[]], {}, set()
 
@@ -92,7 +172,7 @@ def test_no_block_is_leaked_overwritten_or_read_early(seed):
     rig.check_pool()
 
     assert not violations
-    assert rig.pool.num_free == num_blocks
+    assert rig.pool.num_free == rig.pool.num_blocks
     for attempt_id, (prompt_ids, max_tokens, fields) in submitted.items():
         count = len(rig.tokens(attempt_id)) if attempt_id in cancelled else max_tokens
         if RAISE in prompt_ids:
@@ -104,10 +184,13 @@ def test_no_block_is_leaked_overwritten_or_read_early(seed):
             assert len(rig.outputs[attempt_id][0].prompt_logprobs) == len(prompt_ids) - 1
 
 
-@pytest.mark.parametrize("block_size", [1, 4, 16, 128])
-def test_a_hit_is_the_longest_prefix_ever_computed(block_size):
+@pytest.mark.parametrize(
+    ("block_size", "alignment"), [(1, 1), (4, 1), (16, 1), (128, 1), (4, 8), (16, 6), (128, 8)]
+)
+def test_a_hit_is_the_longest_prefix_ever_computed(block_size, alignment):
     rng = random.Random(block_size)
-    rig = Rig(8192 // block_size * 4, block_size, speculates=False)
+    traits = {"resume_alignment": alignment}
+    rig = Rig(8192 // block_size * 4, block_size, speculates=False, traits=traits)
     computed = [[]]
     for _ in range(120):
         prompt_ids = random_prompt(rng, computed, 300)
@@ -119,5 +202,5 @@ def test_a_hit_is_the_longest_prefix_ever_computed(block_size):
             )
             for old in computed
         )
-        assert rig.cached(attempt_id) == min(longest, len(prompt_ids) - 1)
+        assert rig.cached(attempt_id) == min(longest, len(prompt_ids) - 1) // alignment * alignment
         computed.append(prompt_ids + rig.tokens(attempt_id)[:-1])

@@ -6,6 +6,7 @@ from itertools import islice
 
 from stanchion_worker.block_pool import BlockPool, BlockTable, Hit
 from stanchion_worker.plan import Chunk, StepPlan
+from stanchion_worker.runner import RunnerTraits
 from stanchion_worker.sequence import Sequence
 from stanchion_worker.step_budget import Allowance, StepBudget
 
@@ -25,14 +26,20 @@ class Share:
 @dataclass(slots=True)
 class Step:
     allowance: Allowance
+    decodes: bool = True  # whether it takes sequences that lack a single token
+    prefills: bool = True  # whether it takes those that lack more
     plan: StepPlan = field(default_factory=lambda: StepPlan([], [], [], []))
     shares: list[Share] = field(default_factory=list)
 
 
 class Batcher:
-    def __init__(self, pool: BlockPool, budget: StepBudget, max_num_running: int) -> None:
+    def __init__(
+        self, pool: BlockPool, budget: StepBudget, max_num_running: int, traits: RunnerTraits
+    ) -> None:
         self._pool = pool
         self._budget = budget
+        self._traits = traits
+        self._is_prompts_turn = False
         self._max_num_running = min(max_num_running, budget.max_tokens)
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, BlockTable] = {}  # oldest first
@@ -66,10 +73,37 @@ class Batcher:
             if sequence.is_suspect and not sequence.sits_out:
                 return self._schedule_alone(sequence)
 
-        decoding = self._make_room_to_decode()
-        step = Step(self._budget.open([sequence.num_computed_tokens for sequence in decoding]))
-        for sequence in decoding:
-            self._decode(step, sequence)
+        decoding = self._make_room_to_decode()[: self._budget.token_limit]
+        room = self._budget.token_limit - len(decoding)
+        if self._traits.takes_mixed_steps and room >= self._traits.min_step_tokens:
+            return self._fill(decoding, decodes=True, prefills=True)
+        for _ in range(2):
+            self._is_prompts_turn = prefills = not self._is_prompts_turn
+            if step := self._fill(decoding, decodes=not prefills, prefills=prefills):
+                return step
+        return None
+
+    def retry_smaller(self, step: Step) -> bool:
+        """Takes back a step that failed, and halves those to come. False if none can be smaller."""
+        num_tokens, least = len(step.plan.token_ids), self._traits.min_step_tokens
+        if num_tokens <= least:
+            return False
+        self._budget.token_limit = max(num_tokens // 2, least)
+        # A copy may not have been made, and its source may be gone by now.
+        destinations = {copy.destination for copy in step.plan.copies}
+        for sequence, table in reversed(list(self.running.items())):
+            if not destinations.isdisjoint(table.ids):
+                self.requeue(sequence)
+        return True
+
+    def _fill(self, decoding: list[Sequence], *, decodes: bool, prefills: bool) -> Step | None:
+        if decoding and not decodes:
+            step = Step(self._budget.open_between_decodes(), decodes, prefills)
+        else:
+            starts = [sequence.num_computed_tokens for sequence in decoding]
+            step = Step(self._budget.open(starts), decodes, prefills)
+            for sequence in decoding:
+                self._decode(step, sequence)
 
         prefilling = [s for s in self.running if s.num_pending_tokens > 1 and not s.sits_out]
         if prefilling:
@@ -107,7 +141,8 @@ class Batcher:
 
     def _admit(self, step: Step, *, only_short: bool) -> None:
         """Short prompts may pass a long one in progress, but leave it half of the step."""
-        reserve = step.allowance.affordable(0) // 2 if only_short else 0
+        half = max(step.allowance.affordable(0) // 2, self._traits.min_step_tokens)
+        reserve = half if only_short and step.prefills else 0
         for sequence in list(islice(self.waiting, _MAX_LOOKAHEAD)):
             room = step.allowance.affordable(0) - reserve
             if room <= 0 or len(self.running) >= self._max_num_running:
@@ -119,13 +154,15 @@ class Batcher:
                 continue
             if self._is_being_computed(sequence, hit.num_tokens):
                 continue
+            if not self._chunk_length(step, sequence, hit.num_tokens):
+                continue
             if not self._start(step, sequence, hit):
                 return
             self._prefill(step, sequence)
 
     def _match(self, sequence: Sequence) -> Hit:
-        salt = sequence.attempt.spec.cache_salt
-        return self._pool.match(salt, sequence.token_ids, sequence.first_logit_index)
+        salt, alignment = sequence.attempt.spec.cache_salt, self._traits.resume_alignment
+        return self._pool.match(salt, sequence.token_ids, sequence.first_logit_index, alignment)
 
     def _is_being_computed(self, sequence: Sequence, index: int) -> bool:
         """Whether waiting for another prompt in progress would lengthen this one's hit."""
@@ -163,16 +200,29 @@ class Batcher:
             step.allowance.spend(start + 1, len(draft_ids))
         else:
             draft_ids = []
+            # The next token's block comes a step early if it can, so that a backend may run ahead.
+            self._pool.grow(self.running[sequence], start + 2)
         self._add_chunk(step, sequence, [sequence.token_ids[start], *draft_ids])
 
     def _prefill(self, step: Step, sequence: Sequence) -> None:
         start = sequence.num_computed_tokens
-        count = min(sequence.num_pending_tokens, step.allowance.affordable(start))
-        if sequence.prompt_logprobs is not None:
-            count = min(count, _MAX_PROMPT_LOGIT_ROWS)
-        if count > 0:
+        if count := self._chunk_length(step, sequence, start):
             step.allowance.spend(start, count)
             self._add_chunk(step, sequence, sequence.token_ids[start : start + count])
+
+    def _chunk_length(self, step: Step, sequence: Sequence, start: int) -> int:
+        """How many tokens from `start` the step has room for, ending where the backend resumes."""
+        num_pending = len(sequence.token_ids) - start
+        count = min(num_pending, step.allowance.affordable(start))
+        if sequence.prompt_logprobs is not None:
+            count = min(count, _MAX_PROMPT_LOGIT_ROWS)
+        if count <= 0 or not (step.decodes if num_pending == 1 else step.prefills):
+            return 0
+        if count < num_pending:
+            # The shortest chunk may cost more than is left: only the number of tokens is a limit.
+            aligned = count - count % self._traits.resume_alignment
+            count = min(max(aligned, self._traits.min_step_tokens), num_pending)
+        return count if count <= step.allowance.num_tokens else 0
 
     def _add_chunk(self, step: Step, sequence: Sequence, token_ids: list[int]) -> None:
         plan, start = step.plan, sequence.num_computed_tokens

@@ -67,8 +67,8 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._empty_ids) + len(self._evictable)
 
-    def match(self, salt: str, token_ids: Sequence[int], limit: int) -> Hit:
-        """Finds the longest cached prefix of at most `limit` tokens."""
+    def match(self, salt: str, token_ids: Sequence[int], limit: int, alignment: int = 1) -> Hit:
+        """Finds the longest cached prefix of at most `limit` tokens, in units of `alignment`."""
         shared: list[Block] = []
         node = self._roots.get(root_hash(self._model, salt))
         while node is not None:
@@ -76,7 +76,10 @@ class BlockPool:
             wanted = tuple(token_ids[start : min(start + self.block_size, limit)])
             child, num_common = _closest_child(node, wanted)
             if child is None or num_common < self.block_size:
-                return Hit(shared, child, start + num_common)
+                num_tokens = start + num_common
+                if excess := num_tokens % alignment:
+                    return self.match(salt, token_ids, num_tokens - excess)
+                return Hit(shared, child, num_tokens)
             shared.append(child)
             node = child
         return Hit([], None, 0)

@@ -12,7 +12,7 @@ from stanchion_shared.cards import Card, ModelAssets
 from stanchion_shared.errors import StartupError
 from stanchion_shared.machine import available_cores
 from stanchion_worker import checkpoint
-from stanchion_worker.runner import Runner, RunnerOptions
+from stanchion_worker.runner import Runner, RunnerOptions, RunnerTraits
 from stanchion_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ def load_model(settings: WorkerSettings, boot_id: str) -> tuple[Runner, Card, Mo
         )
     )
     traits = runner.traits
+    _check_traits(traits, settings)
     assets = checkpoint.read_assets(folder, traits.vocab_size, settings.chat_template)
     assets_id, weights_id = assets.digest(), checkpoint.identify_weights(folder)
     fingerprint = hashlib.sha256(f"{weights_id} {assets_id} {traits.arithmetic}".encode())
@@ -71,6 +72,19 @@ def load_model(settings: WorkerSettings, boot_id: str) -> tuple[Runner, Card, Mo
             f"{card.context_length:,}",
         )
     return runner, card, assets
+
+
+def _check_traits(traits: RunnerTraits, settings: WorkerSettings) -> None:
+    if settings.max_num_batched_tokens < traits.min_step_tokens:
+        raise StartupError(
+            f"The {traits.backend} backend needs --max-num-batched-tokens of at least "
+            f"{traits.min_step_tokens}, got {settings.max_num_batched_tokens}"
+        )
+    if settings.block_size not in (None, traits.block_size):
+        log.warning(
+            "--block-size %d is ignored: the %s backend has blocks of %d tokens",
+            *(settings.block_size, traits.backend, traits.block_size),
+        )
 
 
 def _find_backend(name: str) -> Callable[[RunnerOptions], Runner]:

@@ -18,7 +18,7 @@ from stanchion_worker.draws import DrawRules, usable
 from stanchion_worker.engine_messages import Report
 from stanchion_worker.masks import Masks
 from stanchion_worker.plan import Draw, DrawFailure, Sample
-from stanchion_worker.runner import DeviceError, Runner
+from stanchion_worker.runner import DeviceError, Runner, StepTooLargeError
 from stanchion_worker.sequence import Sequence
 from stanchion_worker.step_budget import StepBudget
 
@@ -52,10 +52,10 @@ class Engine:
         self._runner = runner
         self._card = card
         self._grammars = grammars
-        self._speculates = speculates
+        self._speculates = speculates and runner.traits.takes_drafts
         self._pool = BlockPool(card.num_blocks, card.block_size, card.model, caches=caches)
         self._budget = StepBudget(card.max_step_tokens, runner.traits.context_per_token)
-        self._batcher = Batcher(self._pool, self._budget, card.max_num_sequences)
+        self._batcher = Batcher(self._pool, self._budget, card.max_num_sequences, runner.traits)
         num_tokens = read_vocabulary(assets).num_tokens
         self._rules = DrawRules(
             num_tokens, assets.vocab_size, assets.eos_token_ids, card.max_sequence_tokens
@@ -214,6 +214,10 @@ class Engine:
 
     def _isolate(self, step: Step, error: Exception) -> None:
         """Nothing that the step wrote was published, so its sequences can simply run again."""
+        if isinstance(error, StepTooLargeError) and self._batcher.retry_smaller(step):
+            num_tokens = len(step.plan.token_ids)
+            log.warning("A step of %d tokens ran out of memory; trying half of that", num_tokens)
+            return
         if len(step.shares) == 1:
             self._fail(step.shares[0].sequence, error)
             return

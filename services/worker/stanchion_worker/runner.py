@@ -45,10 +45,28 @@ class RunnerTraits:
     num_blocks: int
     # Attending to this many tokens of context costs as much as one token's matrix products.
     context_per_token: float
+    # A chunk of several tokens starts at a multiple of this. One of a single token starts anywhere.
+    resume_alignment: int = 1
+    # If not, a step holds only chunks of a single token or only longer ones.
+    takes_mixed_steps: bool = True
+
+    @property
+    def takes_drafts(self) -> bool:
+        """A draft makes a longer chunk of a decode, at any position."""
+        return self.resume_alignment == 1 and self.takes_mixed_steps
+
+    @property
+    def min_step_tokens(self) -> int:
+        """With room for fewer, a long prompt could not advance."""
+        return max(self.resume_alignment, 1 if self.takes_mixed_steps else 2)
 
 
 class DeviceError(Exception):
     """The device can no longer be trusted. The engine exits and is replaced."""
+
+
+class StepTooLargeError(Exception):
+    """The device ran out of memory. The step's work is planned again, in smaller steps."""
 
 
 class Runner(Protocol):

@@ -36,12 +36,13 @@ class StepBudget:
 
     def __init__(self, max_tokens: int, context_per_token: float) -> None:
         self.max_tokens = max_tokens
+        self.token_limit = max_tokens  # lower for a while after the device ran out of memory
         self._context_per_token = context_per_token
         self._cost_per_s = 4 * _MIN_COST / _TARGET_STEP_S
 
     def open(self, decoding_starts: list[int]) -> Allowance:
         """Returns what is left for prompts after one token at each of `decoding_starts`."""
-        allowance = Allowance(self.max_tokens, math.inf, self._context_per_token)
+        allowance = Allowance(self.token_limit, math.inf, self._context_per_token)
         if count := len(decoding_starts):
             allowance.num_tokens -= count
             allowance.spent = count + sum(decoding_starts) / self._context_per_token
@@ -50,7 +51,13 @@ class StepBudget:
             allowance.cost = max(self._cost_per_s * _TARGET_STEP_S, floor)
         return allowance
 
+    def open_between_decodes(self) -> Allowance:
+        """For a step of prompts alone, during which the streams wait."""
+        cost = max(self._cost_per_s * _TARGET_STEP_S, _MIN_COST)
+        return Allowance(self.token_limit, cost, self._context_per_token)
+
     def observe(self, cost: float, duration_s: float) -> None:
+        self.token_limit = min(self.token_limit + 1, self.max_tokens)
         # Smaller steps are bound by memory, and say nothing about the speed of a full one.
         if cost >= _MIN_COST and duration_s > 0:
             self._cost_per_s += 0.3 * (
