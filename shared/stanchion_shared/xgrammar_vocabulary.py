@@ -24,5 +24,17 @@ def pack_grammar(grammar: xgrammar.CompiledGrammar) -> bytes:
     return zstandard.compress(grammar.serialize_json().encode(), 1)
 
 
+def pack_source(ebnf: str) -> bytes:
+    """For a grammar that is known to compile within the limits, but is too large to serialise."""
+    return zstandard.compress(ebnf.encode(), 1)
+
+
 def unpack_grammar(blob: bytes, info: xgrammar.TokenizerInfo) -> xgrammar.CompiledGrammar:
-    return xgrammar.CompiledGrammar.deserialize_json(zstandard.decompress(blob).decode(), info)
+    """Reads either kind of blob. From source, each state's mask is built on its first use."""
+    text = zstandard.decompress(blob).decode()
+    if text.startswith("{"):
+        return xgrammar.CompiledGrammar.deserialize_json(text, info)
+    compiler = xgrammar.GrammarCompiler(
+        info, max_threads=1, cache_enabled=False, enable_dynamic_compilation=True
+    )
+    return compiler.compile_grammar(text)

@@ -27,6 +27,7 @@ def test_only_strict_json_passes(text):
         ({"minimum": 1, "exclusiveMinimum": True}, "1.5", "1"),
         ({"multipleOf": 0.01}, "0.07", "0.075"),
         ({"pattern": r"^(?<word>\p{Lu}+)$"}, '"ÉA"', '"éa"'),
+        ({"pattern": r"^[^]\ud83d\udeb2$"}, '"\\n🚲"', '"🚲"'),
         ({"items": [{"type": "null"}, {"$ref": "#/items/0"}]}, "[null, null]", "[null, 1]"),
         ({"$id": "#top", "type": "array", "items": {"$ref": "#top"}}, "[[]]", "[[1]]"),
     ],

@@ -44,7 +44,7 @@ STORE = UnreliableStore()
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def shared():
-    async with running_service(STORE, grammar_timeout=1.5, grammar_compilers=1) as pair:
+    async with running_service(STORE, grammar_timeout=1, grammar_compilers=1) as pair:
         yield pair
 
 

@@ -1,71 +1,138 @@
-"""Turns each kind of constraint into one of xgrammar's grammars."""
+"""Turns each kind of constraint into EBNF for xgrammar.
 
-import json
+xgrammar's own converters ignore or loosen what they cannot enforce, so none of them sees a
+client's schema or regex. It only lays out structural tags, and reads Lark.
+"""
+
+import re
+import secrets
 from typing import Any, assert_never
 
 import xgrammar
 
-from stanchion_grammar.refusal import GrammarError
-from stanchion_grammar.schema.document import Document, Schema, SchemaError, subschemas
+from stanchion_grammar.alphabet import Alphabet
+from stanchion_grammar.gbnf import is_gbnf, read_gbnf
+from stanchion_grammar.lark import lark_to_gbnf
+from stanchion_grammar.refusal import GrammarError, shorten
+from stanchion_grammar.regular.dfa import TooLargeError
+from stanchion_grammar.regular.syntax import RegexError, parse
+from stanchion_grammar.rules import Pruned, Rule, Rules
+from stanchion_grammar.schema.translator import SchemaTranslator
 from stanchion_grammar.strict_json import parse_source
+from stanchion_grammar.text_rules import Language, TextRules
 from stanchion_shared.sequences import GrammarSpec
 
-_UNENFORCED = {
-    *("$dynamicRef", "additionalItems", "allOf", "contains", "dependencies", "dependentRequired"),
-    *("dependentSchemas", "if", "maxLength", "minLength", "multipleOf", "not", "oneOf", "pattern"),
-    *("patternProperties", "unevaluatedItems", "unevaluatedProperties", "uniqueItems"),
-}
+# Their tokens are named by id, so a control token or one past the vocabulary could be asked for.
+_TOKEN_FORMATS = ("token", "exclude_token", "any_tokens", "token_triggered_tags", "token_dispatch")
+_ANNOTATIONS = {"type", "properties", "required", "title", "description"}
 
 
-def translate(spec: GrammarSpec) -> xgrammar.Grammar:
-    match spec.kind:
-        case "json_schema":
-            return _from_schema(parse_source(spec.source, "schema"), "$", is_strict=True)
-        case "json_object":
-            return _from_schema({"type": "object", "additionalProperties": True}, "$", True)
-        case "regex":
-            return xgrammar.Grammar.from_regex(spec.source)
-        case "choice":
-            choices = parse_source(spec.source, "list of choices")
-            if not choices:
-                raise GrammarError("The list of choices is empty.")
-            literals = (json.dumps(choice, ensure_ascii=False) for choice in choices)
-            return xgrammar.Grammar.from_ebnf("root ::= " + " | ".join(literals))
-        case "ebnf":
-            return xgrammar.Grammar.from_ebnf(spec.source)
-        case "structural_tag":
-            tag = _rewrite(parse_source(spec.source, "structural tag"))
-            return xgrammar.Grammar.from_structural_tag(tag)
-        case _:
-            assert_never(spec.kind)
+def translate(spec: GrammarSpec, alphabet: Alphabet) -> str:
+    return _Translator(alphabet).to_ebnf(spec)
 
 
-def _rewrite(node: Any) -> Any:
-    if isinstance(node, list):
-        return [_rewrite(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if node.get("type") == "json_schema":
-        grammar = _from_schema(
-            node["json_schema"], node.get("label", "$"), node.get("strict", True)
-        )
-        return {"type": "grammar", "grammar": str(grammar)}
-    return {key: _rewrite(value) for key, value in node.items()}
+class _Translator:
+    def __init__(self, alphabet: Alphabet) -> None:
+        self._alphabet = alphabet
+        self._rules = Rules()
+        self._text = TextRules(self._rules, is_json=False)
+        self._schemas = SchemaTranslator(self._rules, self._text, alphabet)
+
+    def to_ebnf(self, spec: GrammarSpec) -> str:
+        match spec.kind:
+            case "json_schema":
+                root = self._schemas.translate(parse_source(spec.source, "schema"))
+            case "json_object":
+                root = self._schemas.translate({"type": "object"})
+            case "regex":
+                root = self._regex(spec.source)
+            case "choice":
+                root = self._choice(parse_source(spec.source, "list of choices"))
+            case "ebnf":
+                root = self._grammar(spec.source)
+            case "structural_tag":
+                return self._structural_tag(parse_source(spec.source, "structural tag"))
+            case _:
+                assert_never(spec.kind)
+        pruned = self._prune([root])
+        return f"root ::= {pruned.name_of(root)}\n{pruned.to_ebnf()}"
+
+    def _prune(self, roots: list[Rule]) -> Pruned:
+        pruned = Pruned(roots, self._alphabet)
+        for root in roots:
+            if fault := pruned.fault_of(root):
+                raise fault
+        return pruned
+
+    def _regex(self, pattern: str) -> Rule:
+        subject = f"The regex '{shorten(pattern)}'"
+        try:
+            node = parse(pattern)
+            try:
+                rule = self._text.write(Language.matching(node, has_fallback=True))
+            except TooLargeError:
+                rule = self._text.from_tree(node)
+        except RegexError as error:
+            raise GrammarError(f"{subject} {error}.") from None
+        except TooLargeError:
+            raise GrammarError(f"{subject} cannot be enforced: it needs too many states.") from None
+        return rule or Rule(fault=GrammarError(f"{subject} matches nothing."))
+
+    def _choice(self, choices: Any) -> Rule:
+        if not (isinstance(choices, list) and choices and all(isinstance(c, str) for c in choices)):
+            raise GrammarError("The choices must be a list of at least one string.")
+        return self._rules.either((choice,) for choice in choices)
+
+    def _grammar(self, text: str) -> Rule:
+        return read_gbnf(text if is_gbnf(text) else lark_to_gbnf(text), self._rules, self._regex)
+
+    def _structural_tag(self, tag: Any) -> str:
+        """xgrammar lays the tag out around markers, which then give way to our own rules.
+
+        As grammars inside the tag, 64 tools would each compile their own copy of every rule.
+        """
+        if not isinstance(tag, dict):
+            raise GrammarError("The structural tag must be an object.")
+        marker = secrets.token_hex(16)
+        contents: list[Rule] = []
+
+        def with_markers(node: Any) -> Any:
+            if isinstance(node, list):
+                return [with_markers(item) for item in node]
+            if not isinstance(node, dict):
+                return node
+            if (rule := self._content(node)) is None:
+                return {key: with_markers(value) for key, value in node.items()}
+            contents.append(rule)
+            return {"type": "grammar", "grammar": f'root ::= "{marker}{len(contents) - 1}"'}
+
+        layout = str(xgrammar.Grammar.from_structural_tag(with_markers(tag)))
+        pruned = self._prune(contents)
+        spliced = re.sub(rf'"{marker}(\d+)"', lambda m: pruned.name_of(contents[int(m[1])]), layout)
+        return f"{spliced}\n{pruned.to_ebnf()}"
+
+    def _content(self, node: dict[str, Any]) -> Rule | None:
+        """None for a format that only arranges others, or free text."""
+        match node:
+            case {"type": "json_schema", "json_schema": schema}:
+                if node.get("style", "json") != "json" or node.get("excludes"):
+                    raise GrammarError("A structural tag's schema cannot have a style or excludes.")
+                label, is_strict = str(node.get("label", "$")), node.get("strict") is not False
+                return self._schemas.translate(_closed(schema), label=label, is_strict=is_strict)
+            case {"type": "regex", "pattern": str(pattern)}:
+                return self._regex(pattern)
+            case {"type": "grammar", "grammar": str(text)}:
+                return self._grammar(text)
+            case {"type": str(kind)} if kind in (*_TOKEN_FORMATS, "qwen_xml_parameter"):
+                raise GrammarError(f"The structural tag's format '{kind}' is not supported.")
+            case {"json_schema": _} | {"pattern": _} | {"grammar": _}:
+                # xgrammar would guess the type, and convert the content itself.
+                raise GrammarError("A format in the structural tag lacks its 'type' or content.")
+        return None
 
 
-def _from_schema(schema: Any, label: str, is_strict: bool) -> xgrammar.Grammar:
-    source = json.dumps(schema)
-    document = Document(schema, label)
-    if is_strict:
-        _screen(document, document.root)
-    return xgrammar.Grammar.from_json_schema(source, any_whitespace=False)
-
-
-def _screen(document: Document, schema: Schema) -> None:
-    if isinstance(schema, bool):
-        return
-    for keyword in schema:
-        if keyword in _UNENFORCED or (keyword == "$ref" and schema[keyword] in document.unresolved):
-            raise SchemaError(keyword, document.path_of(schema), "cannot be enforced")
-    for _, subschema in subschemas(schema):
-        _screen(document, subschema)
+def _closed(schema: Any) -> Any:
+    """An empty `properties` is how a tool says that it takes no arguments."""
+    if isinstance(schema, dict) and schema.get("properties") == {} and set(schema) <= _ANNOTATIONS:
+        return schema if schema.get("required") else {**schema, "maxProperties": 0}
+    return schema

@@ -1,7 +1,7 @@
 """A client's schema, checked for form, with its references resolved."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
@@ -29,8 +29,10 @@ _NAMES_SCHEMAS = frozenset(
 class SchemaError(GrammarError):
     """Names the keyword at fault, and the subschema that holds it."""
 
-    def __init__(self, keyword: str, path: str, reason: str) -> None:
+    def __init__(self, schema: dict[str, Any], keyword: str, path: str, reason: str) -> None:
         super().__init__(f"'{keyword}' at {shorten(path, 300)} {reason}.")
+        self.schema = schema
+        self.keyword = keyword
 
 
 class Document:
@@ -40,13 +42,17 @@ class Document:
     sees the same targets, and none has an address to fetch.
     """
 
-    def __init__(self, root: Any, label: str = "$") -> None:
+    def __init__(self, root: Any, label: str = "$", *, drops_malformed: bool = False) -> None:
         if not _is_schema(root):
             raise GrammarError(f"The schema at {label} must be an object or a boolean.")
         self.root: Schema = root
         self.label = label
         self.targets: dict[str, Schema] = {}
         self.unresolved: dict[str, str] = {}  # the original spelling of each that has no target
+        self._drops_malformed = drops_malformed
+        self._referrers: dict[int, dict[str, Any]] = {}
+        self._origins: dict[int, tuple[dict[str, Any], str]] = {}
+        self._derived: dict[Hashable, dict[str, Any]] = {}
         self._paths: dict[int, str] = {}
         self._named: dict[str, Schema] = {_BASE_URI: root}
         self._references: list[tuple[dict[str, Any], str]] = []
@@ -58,18 +64,67 @@ class Document:
                 self.unresolved[schema["$ref"]] = spelling
             else:
                 self.targets[schema["$ref"]] = target
+                self._referrers[id(target)] = schema
 
-    def path_of(self, schema: Schema) -> str:
-        return self._paths.get(id(schema), self.label)
+    def follow(self, schema: Schema) -> Schema:
+        """Skips a schema that is only a reference, so that all uses of its target are one."""
+        if isinstance(schema, dict) and schema.keys() - {"title", "description"} == {"$ref"}:
+            return self.follow(self.targets[schema["$ref"]])
+        return schema
+
+    def referrer_of(self, schema: Schema) -> dict[str, Any] | None:
+        return self._referrers.get(id(schema))
+
+    def blame(self, schema: dict[str, Any], keyword: str, reason: str) -> SchemaError:
+        """A derived schema passes the blame to the keyword that the client wrote."""
+        while id(schema) in self._origins:
+            schema, keyword = self._origins[id(schema)]
+        return SchemaError(schema, keyword, self._paths.get(id(schema), self.label), reason)
+
+    # Schemas of our own making, each on behalf of a keyword of the client's. Schemas are told
+    # apart by identity, so these are made once and kept.
+
+    def derive(self, new: dict[str, Any], origin: dict[str, Any], keyword: str) -> dict[str, Any]:
+        if id(new) not in self._paths and id(new) not in self._origins:
+            self._origins[id(new)] = origin, keyword
+            self._derived[id(new)] = new
+            for _, _, inner in subschemas(new):
+                if isinstance(inner, dict):
+                    self.derive(inner, origin, keyword)
+        return new
+
+    def is_derived(self, schema: Schema) -> bool:
+        return id(schema) in self._origins
+
+    def absence(self, key: str, origin: dict[str, Any], keyword: str) -> Schema:
+        return self._derive_once({"properties": {key: False}}, key, origin, keyword)
+
+    def presence(self, keys: list[str], origin: dict[str, Any], keyword: str) -> Schema:
+        return self._derive_once({"required": keys}, tuple(keys), origin, keyword)
+
+    def opposite(self, origin: dict[str, Any], keyword: str) -> Schema:
+        return self._derive_once({"not": origin[keyword]}, None, origin, keyword)
+
+    def _derive_once(
+        self, new: dict[str, Any], name: Hashable, origin: dict[str, Any], keyword: str
+    ) -> Schema:
+        kept = self._derived.setdefault((name, id(origin), keyword), new)
+        return self.derive(kept, origin, keyword)
 
     def _visit(self, schema: Schema, path: str, base: str) -> None:
         if isinstance(schema, bool) or id(schema) in self._paths:
             return
         self._paths[id(schema)] = path
-        for keyword, value in schema.items():
+        for keyword, value in list(schema.items()):
             if keyword in _FORMS and not _FORMS[keyword][0](value):
-                got = shorten(json.dumps(value))
-                raise SchemaError(keyword, path, f"must be {_FORMS[keyword][1]}, got {got}")
+                if not self._drops_malformed:
+                    got = shorten(json.dumps(value))
+                    raise self.blame(schema, keyword, f"must be {_FORMS[keyword][1]}, got {got}")
+                del schema[keyword]
+        if "prefixItems" in schema and isinstance(schema.get("items"), list):
+            if not self._drops_malformed:
+                raise self.blame(schema, "items", "must be a schema, as 'prefixItems' is beside it")
+            del schema["items"]
         schema.pop("$schema", None)
         if "$id" in schema:
             base, anchor = _join(base, schema.pop("$id"))
@@ -79,7 +134,7 @@ class Document:
                 self._named[f"{base}#{schema[keyword]}"] = schema
         if "$ref" in schema:
             self._references.append((schema, base))
-        for step, subschema in subschemas(schema):
+        for _, step, subschema in subschemas(schema):
             self._visit(subschema, path + step, base)
 
     def _resolve(self, reference: str, base: str) -> Schema | None:
@@ -89,7 +144,7 @@ class Document:
         if base not in self._named:
             return None
         value: Any = self._named[base]
-        path = self.path_of(value)
+        path = self._paths.get(id(value), self.label)
         for escaped in unquote(fragment).split("/")[1:]:
             key = escaped.replace("~1", "/").replace("~0", "~")
             if isinstance(value, dict) and key in value:
@@ -104,15 +159,17 @@ class Document:
         return value
 
 
-def subschemas(schema: dict[str, Any]) -> Iterator[tuple[str, Schema]]:
-    """The schemas directly inside `schema`, each with the path that leads to it."""
+def subschemas(schema: dict[str, Any]) -> Iterator[tuple[str, str, Schema]]:
+    """The schemas directly inside `schema`, each with its keyword and the path to it."""
     for keyword, value in schema.items():
         if keyword in _HOLDS_SCHEMAS and isinstance(value, list):
-            yield from ((f".{keyword}[{i}]", item) for i, item in enumerate(value))
+            yield from ((keyword, f".{keyword}[{i}]", item) for i, item in enumerate(value))
         elif keyword in _HOLDS_SCHEMAS:
-            yield f".{keyword}", value
+            yield keyword, f".{keyword}", value
         elif keyword in _NAMES_SCHEMAS:
-            yield from ((f".{keyword}{path_step(k)}", v) for k, v in value.items() if _is_schema(v))
+            yield from (
+                (keyword, f".{keyword}{path_step(k)}", v) for k, v in value.items() if _is_schema(v)
+            )
 
 
 def path_step(key: str | int) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 import regex
@@ -50,11 +51,21 @@ def exact(number: float) -> Fraction:
 
 
 def matches(pattern: str, text: str) -> bool:
-    # `re` cannot read JavaScript's named groups or \p{...}.
     try:
-        return regex.search(pattern.replace("[^]", r"[\s\S]"), text) is not None
+        return _compile(pattern).search(text) is not None
     except regex.error as error:
         raise GrammarError(f"The 'pattern' {shorten(pattern)} is not valid: {error}.") from None
+
+
+@lru_cache(maxsize=1024)
+def _compile(pattern: str) -> "regex.Pattern[str]":
+    """Unlike `re`, this reads JavaScript's named groups, \\p{...}, [^] and pairs of surrogates."""
+    pattern = regex.sub(
+        r"(?i)\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})",
+        lambda pair: bytes.fromhex(pair[1] + pair[2]).decode("utf-16-be"),
+        pattern,
+    )
+    return regex.compile(regex.sub(r"\[\^\](?![^[]*\])", r"[\\s\\S]", pattern))
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> _Errors:
@@ -77,6 +88,12 @@ def _additional_properties(validator: Any, subschema: Any, value: Any, schema: A
                 yield ValidationError("not allowed", path=[key])
             else:
                 yield from validator.descend(value[key], subschema, path=key)
+
+
+def _enum(validator: Any, options: list[Any], value: Any, schema: Any) -> _Errors:
+    # The library's own compares in Python, which takes seconds for each value of a long list.
+    if not (isinstance(value, str) and value in options):
+        yield from Draft202012Validator.VALIDATORS["enum"](validator, options, value, schema)
 
 
 def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> _Errors:
@@ -118,6 +135,7 @@ _AnyDraftValidator: Any = extend(  # type: ignore[no-untyped-call]
         "additionalItems": _additional_items,
         "additionalProperties": _additional_properties,
         "dependencies": Draft7Validator.VALIDATORS["dependencies"],
+        "enum": _enum,
         "exclusiveMaximum": _older_if(bool, "exclusiveMaximum", None),
         "exclusiveMinimum": _older_if(bool, "exclusiveMinimum", None),
         "items": _older_if(list, "items", Draft7Validator.VALIDATORS["items"]),

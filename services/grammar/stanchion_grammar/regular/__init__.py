@@ -1,0 +1,1 @@
+"""Regular languages: regexes become automata, which can be intersected and subtracted."""

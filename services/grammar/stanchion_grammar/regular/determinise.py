@@ -1,0 +1,171 @@
+"""From a parsed regex to its automaton, lookarounds included.
+
+This is the subset construction with one addition. A thread that passes a lookahead carries it
+along as a debt: a set of threads of its own, which has to match (or not) by the end of the text.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import assert_never
+
+from stanchion_grammar.regular.charset import ANY, CharSet, partition
+from stanchion_grammar.regular.dfa import MAX_STATES, Dfa, TooLargeError, explore
+from stanchion_grammar.regular.tree import (
+    Ahead,
+    Behind,
+    Chars,
+    Concat,
+    Dialect,
+    Either,
+    Node,
+    Repeat,
+)
+
+_MAX_STEPS = 50_000
+
+
+@lru_cache(maxsize=256)
+def surely_matched(node: Node, max_states: int = MAX_STATES) -> Dfa:
+    """The whole texts that match in every dialect."""
+    return _determinise(node, "javascript", max_states) & _determinise(node, "python", max_states)
+
+
+@lru_cache(maxsize=256)
+def possibly_matched(node: Node) -> Dfa:
+    """The whole texts that match in any dialect."""
+    return _determinise(node, "javascript", MAX_STATES) | _determinise(node, "python", MAX_STATES)
+
+
+@dataclass(eq=False)
+class _Step:
+    """Reads one of `chars`, or passes its lookaround if any, and goes on to each of `then`."""
+
+    then: list["_Step"] = field(default_factory=list)
+    chars: CharSet | None = None
+    behind: CharSet | None = None
+    ahead: "_Step | None" = None
+    is_positive: bool = True
+
+
+_Debt = tuple[bool, "_Threads"]  # whether the threads have to match
+_Thread = tuple[_Step, frozenset[_Debt]]
+_Threads = frozenset[_Thread]
+
+_MATCHED = _Step()
+_ANY_REST = _Step(chars=ANY)  # where a lookahead that has matched stays
+_ANY_REST.then.append(_ANY_REST)
+_NO_DEBTS: frozenset[_Debt] = frozenset()
+
+
+class _Program:
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect: Dialect = dialect
+        self._num_steps = 0
+        self.sets_behind: set[CharSet] = set()
+
+    def add(self, node: Node, then: _Step) -> _Step:
+        self._num_steps += 1
+        if self._num_steps > _MAX_STEPS:
+            raise TooLargeError
+        match node:
+            case Chars():
+                return _Step([then], chars=node.of(self._dialect))
+            case Concat(items):
+                for item in reversed(items):
+                    then = self.add(item, then)
+                return then
+            case Either(options):
+                return _Step([self.add(option, then) for option in options])
+            case Repeat():
+                return self._add_repeat(node, then)
+            case Ahead(item, is_positive):
+                return _Step([then], ahead=self.add(item, _ANY_REST), is_positive=is_positive)
+            case Behind(item, is_positive):
+                self.sets_behind.add(item.of(self._dialect))
+                return _Step([then], behind=item.of(self._dialect), is_positive=is_positive)
+            case _:
+                assert_never(node)
+
+    def _add_repeat(self, node: Repeat, then: _Step) -> _Step:
+        first = then
+        if node.high is None:
+            first = _Step([then])
+            first.then.append(self.add(node.item, first))
+        else:
+            for _ in range(node.high - node.low):
+                first = _Step([then, self.add(node.item, first)])
+        for _ in range(node.low):
+            first = self.add(node.item, first)
+        return first
+
+
+def _determinise(node: Node, dialect: Dialect, max_states: int) -> Dfa:
+    program = _Program(dialect)
+    start = _settle([(program.add(node, _MATCHED), _NO_DEBTS)], None)
+
+    def moves(threads: _Threads) -> Iterator[tuple[CharSet, _Threads]]:
+        for chars in partition(frozenset({*_sets_read(threads), *program.sets_behind})):
+            if successors := _read(threads, chr(chars.bounds[0])):
+                yield chars, successors
+
+    return explore(start, moves, _has_matched, max_states)
+
+
+def _settle(threads: Iterable[_Thread], last_char: str | None) -> _Threads:
+    """Follows every step that reads nothing."""
+    stack, seen, settled = list(threads), set(), []
+    while stack:
+        if (thread := stack.pop()) in seen:
+            continue
+        seen.add(thread)
+        step, debts = thread
+        if step.chars is not None or step is _MATCHED:
+            settled.append(thread)
+            continue
+        if step.behind is not None:
+            if (last_char is not None and last_char in step.behind) != step.is_positive:
+                continue
+        elif step.ahead is not None:
+            debt = step.is_positive, _settle([(step.ahead, _NO_DEBTS)], last_char)
+            if (still_open := _open_debts([*debts, debt])) is None:
+                continue
+            debts = still_open
+        stack += ((following, debts) for following in step.then)
+    return frozenset(settled)
+
+
+def _read(threads: _Threads, char: str) -> _Threads:
+    moved: list[_Thread] = []
+    for step, debts in threads:
+        if step.chars is not None and char in step.chars:
+            still_open = _open_debts((must, _read(owed, char)) for must, owed in debts)
+            if still_open is not None:
+                moved.append((step.then[0], still_open))
+    return _settle(moved, char)
+
+
+def _open_debts(debts: Iterable[_Debt]) -> frozenset[_Debt] | None:
+    """Those that are not yet decided, or None if one has failed."""
+    undecided = []
+    for must_match, threads in debts:
+        if threads and (_ANY_REST, _NO_DEBTS) not in threads:
+            undecided.append((must_match, threads))
+        elif bool(threads) != must_match:
+            return None
+    return frozenset(undecided)
+
+
+def _has_matched(threads: _Threads) -> bool:
+    return any(
+        step in (_MATCHED, _ANY_REST) and all(_has_matched(owed) == must for must, owed in debts)
+        for step, debts in threads
+    )
+
+
+def _sets_read(threads: _Threads) -> Iterator[CharSet]:
+    for step, debts in threads:
+        if step.chars is not None:
+            yield step.chars
+        for _, owed in debts:
+            yield from _sets_read(owed)

@@ -1,0 +1,70 @@
+"""A parsed regex."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from stanchion_grammar.regular.charset import ANY, NOTHING, CharSet
+
+# JSON Schema prescribes JavaScript's regexes, but many clients validate with Python's or Rust's,
+# in which \d, \w and \s cover all of Unicode. An answer has to satisfy both.
+Dialect = Literal["javascript", "python"]
+
+
+@dataclass(frozen=True)
+class Chars:
+    """One character out of a set, which may depend on the dialect."""
+
+    javascript: CharSet
+    python: CharSet
+
+    @staticmethod
+    def alike(chars: CharSet) -> "Chars":
+        return Chars(chars & ANY, chars & ANY)
+
+    def of(self, dialect: Dialect) -> CharSet:
+        return self.javascript if dialect == "javascript" else self.python
+
+    def __or__(self, other: "Chars") -> "Chars":
+        return Chars(self.javascript | other.javascript, self.python | other.python)
+
+    def __invert__(self) -> "Chars":
+        return Chars(ANY - self.javascript, ANY - self.python)
+
+
+@dataclass(frozen=True)
+class Concat:
+    items: tuple["Node", ...]
+
+
+@dataclass(frozen=True)
+class Either:
+    options: tuple["Node", ...]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    item: "Node"
+    low: int
+    high: int | None
+
+
+@dataclass(frozen=True)
+class Ahead:
+    item: "Node"
+    is_positive: bool
+
+
+@dataclass(frozen=True)
+class Behind:
+    item: Chars
+    is_positive: bool
+
+
+Node = Chars | Concat | Either | Repeat | Ahead | Behind
+
+ANY_CHAR = Chars.alike(ANY)
+ANYTHING = Repeat(ANY_CHAR, 0, None)
+START = Behind(ANY_CHAR, is_positive=False)
+END = Ahead(ANY_CHAR, is_positive=False)
+# Python's also matches before a final newline.
+DOLLAR = Ahead(Concat((Repeat(Chars(NOTHING, CharSet.of("\n")), 0, 1), END)), is_positive=True)

@@ -1,0 +1,193 @@
+"""A context-free grammar as plain data. Every kind of constraint is translated to this."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from stanchion_grammar.alphabet import Alphabet
+from stanchion_grammar.refusal import GrammarError
+from stanchion_grammar.regular.charset import END, CharSet
+
+MAX_REPEATS = 1_000_000
+
+
+@dataclass(eq=False)
+class Rule:
+    alternatives: list[tuple["Symbol", ...]] = field(default_factory=list)
+    # xgrammar ends the rule at its first chance after this many characters. It can lose count
+    # in a rule that is also used from elsewhere, so all that such a rule uses must be its own.
+    max_chars: int | None = None
+    fault: GrammarError | None = None  # what to tell the client if the rule matches nothing
+
+
+@dataclass(frozen=True)
+class Repeated:
+    item: Rule | CharSet
+    low: int
+    high: int
+
+
+Symbol = str | CharSet | Rule | Repeated
+
+
+class Rules:
+    """Hands out one rule for equal alternatives, since xgrammar's time goes by the rule."""
+
+    def __init__(self) -> None:
+        self._shared: dict[Hashable, Rule] = {}
+
+    def either(self, alternatives: Iterable[Sequence[Symbol]]) -> Rule:
+        key = tuple(dict.fromkeys(map(tuple, alternatives)))
+        return self._shared.setdefault(key, Rule(list(key)))
+
+    def sequence(self, *symbols: Symbol) -> Rule:
+        return self.either([symbols])
+
+    def loop(self, turn: Iterable[Sequence[Symbol]], ends: Iterable[Sequence[Symbol]]) -> Rule:
+        """Any number of turns and then an end. Only this form gets xgrammar's quickest masks."""
+        turns, endings = tuple(map(tuple, turn)), tuple(map(tuple, ends))
+        if (turns, endings, "loop") not in self._shared:
+            rule = self._shared[turns, endings, "loop"] = Rule(list(endings))
+            rule.alternatives += [(*symbols, rule) for symbols in turns]
+        return self._shared[turns, endings, "loop"]
+
+    def repeat(self, symbols: Sequence[Symbol], low: int, high: int | None) -> Rule:
+        if low > MAX_REPEATS:
+            raise GrammarError(f"The grammar asks for more than {MAX_REPEATS:,} repeats.")
+        if high == 0:
+            return self.sequence()
+        if (low, high) == (0, 1):
+            return self.either([(), symbols])
+        match symbols:
+            case [CharSet() as chars]:
+                item: Rule | CharSet = chars
+            case _:
+                item = self.sequence(*symbols)
+        if high is not None:
+            return self.sequence(Repeated(item, low, min(high, MAX_REPEATS)))
+        rest = self.loop([symbols], [()])
+        if low <= 1:
+            return self.sequence(*symbols, rest) if low else rest
+        return self.sequence(Repeated(item, low, low), rest)
+
+
+class Pruned:
+    """The rules that `roots` use, without the alternatives that could never be finished.
+
+    A matcher that entered one of those would never stop, or be left with no token to allow.
+    """
+
+    def __init__(self, roots: Sequence[Rule], alphabet: Alphabet) -> None:
+        self._alphabet = alphabet
+        self._rules = _reachable(roots)
+        self._finishable = self._find_finishable()
+
+    def fault_of(self, root: Rule) -> GrammarError | None:
+        """Why `root` matches nothing, or None if it does match something."""
+        if root in self._finishable:
+            return None
+        path = [root]
+        while blocker := self._first_blocker(path):
+            path.append(blocker)
+        for symbol in (s for symbols in path[-1].alternatives for s in symbols):
+            if isinstance(symbol, str | CharSet) and symbol and not self._is_possible(symbol):
+                return GrammarError(
+                    "The grammar needs a character that the model has no token for: "
+                    f"U+{ord(next(c for c in symbol if not self._alphabet.spells(c))):04X}."
+                )
+        faults = (rule.fault for rule in reversed(path) if rule.fault is not None)
+        return next(faults, GrammarError("The grammar can never be finished."))
+
+    def name_of(self, rule: Rule) -> str:
+        return f"r{self._rules[rule]}"
+
+    def to_ebnf(self) -> str:
+        lines = []
+        for rule in self._rules:
+            if rule in self._finishable:
+                budget = "" if rule.max_chars is None else f"[max_chars={rule.max_chars}]"
+                possible = (s for s in rule.alternatives if all(map(self._is_possible, s)))
+                body = " | ".join(" ".join(map(self._spell, s)) or '""' for s in possible)
+                lines.append(f"{self.name_of(rule)}{budget} ::= {body}\n")
+        return "".join(lines)
+
+    def _find_finishable(self) -> set[Rule]:
+        ready: list[Rule] = []
+        waiting: dict[Rule, list[tuple[Rule, set[Rule]]]] = defaultdict(list)
+        for rule in self._rules:
+            for symbols in rule.alternatives:
+                needs = list(_needs(symbols))
+                if all(self._is_possible(need) for need in needs if not isinstance(need, Rule)):
+                    missing = {need for need in needs if isinstance(need, Rule)}
+                    for need in missing:
+                        waiting[need].append((rule, missing))
+                    if not missing:
+                        ready.append(rule)
+        finishable = set()
+        while ready:
+            finishable.add(done := ready.pop())
+            for rule, missing in waiting.pop(done, ()):
+                missing.remove(done)
+                if not missing:
+                    ready.append(rule)
+        return finishable
+
+    def _first_blocker(self, path: list[Rule]) -> Rule | None:
+        needs = (need for symbols in path[-1].alternatives for need in _needs(symbols))
+        blockers = (n for n in needs if isinstance(n, Rule) and n not in self._finishable)
+        return next((rule for rule in blockers if rule not in path), None)
+
+    def _is_possible(self, symbol: Symbol) -> bool:
+        match symbol:
+            case str():
+                return self._alphabet.spells(symbol)
+            case CharSet():
+                return bool(symbol & self._alphabet.chars)
+            case Rule():
+                return symbol in self._finishable
+            case Repeated(item, low):
+                return low == 0 or self._is_possible(item)
+
+    def _spell(self, symbol: Symbol) -> str:
+        match symbol:
+            case str():
+                return '"' + "".join(_spell_code(ord(char)) for char in symbol) + '"'
+            case CharSet():
+                return _spell_class(symbol)
+            case Rule():
+                return self.name_of(symbol)
+            case Repeated(item, low, high):
+                return f"{self._spell(item)}{{{low},{high}}}" if self._is_possible(item) else '""'
+
+
+def _reachable(roots: Sequence[Rule]) -> dict[Rule, int]:
+    found = list(dict.fromkeys(roots))
+    numbers = {rule: number for number, rule in enumerate(found)}
+    for rule in found:
+        for symbols in rule.alternatives:
+            for symbol in symbols:
+                used = symbol.item if isinstance(symbol, Repeated) else symbol
+                if isinstance(used, Rule) and numbers.setdefault(used, len(found)) == len(found):
+                    found.append(used)
+    return numbers
+
+
+def _needs(symbols: Iterable[Symbol]) -> Iterator[str | CharSet | Rule]:
+    for symbol in symbols:
+        if not isinstance(symbol, Repeated):
+            yield symbol
+        elif symbol.low:
+            yield symbol.item
+
+
+def _spell_class(chars: CharSet) -> str:
+    is_negated = chars.bounds[-1] == END  # xgrammar compiles those a quarter faster
+    listed = CharSet((0, END)) - chars if is_negated else chars
+    ranges = (_spell_code(a) + ("" if a == b else f"-{_spell_code(b)}") for a, b in listed.ranges())
+    return f"[{'^' * is_negated}{''.join(ranges)}]"
+
+
+def _spell_code(code: int) -> str:
+    if code < 0x7F and (chr(code).isalnum() or chr(code) in " ,.:_{}"):
+        return chr(code)
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"

@@ -1,0 +1,208 @@
+"""The rule for the arrays that a branch allows."""
+
+import itertools
+import json
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+from stanchion_grammar.regular.dfa import TooLargeError
+from stanchion_grammar.rules import MAX_REPEATS, Rule, Symbol
+from stanchion_grammar.schema.branch import Branch, item_schemas
+from stanchion_grammar.schema.context import Context
+from stanchion_grammar.schema.document import Schema
+from stanchion_grammar.schema.numbers import number_dfa
+from stanchion_grammar.strict_json import spell_json
+
+State = TypeVar("State", bound=Hashable)
+
+_MAX_STATES = 2000
+_MAX_UNORDERED_VALUES = 7  # each subset of them is a rule
+_MAX_UNIQUE_VALUES = 256
+
+
+def array_rule(branch: Branch, context: Context) -> Rule:
+    """Covers what follows the opening bracket."""
+    return _Array(branch, context).to_rule()
+
+
+class _Array:
+    def __init__(self, branch: Branch, context: Context) -> None:
+        self._branch = branch
+        self._context = context
+        self._low, self._high = branch.size_limits("Items")
+        self._layouts = [item_schemas(part) for part in branch.parts]
+        for part, keyword in branch.having("unevaluatedItems"):
+            inner = [item_schemas(p) for p in branch.applied_within(part, context.document)]
+            if all(rest is None for _, rest in inner):
+                self._layouts.append(
+                    ([True] * max(len(first) for first, _ in inner), part[keyword])
+                )
+        self._num_first = max((len(first) for first, _ in self._layouts), default=0)
+        if any(schema is False for schema in self._schemas_at(self._num_first)):
+            self._high = self._num_first if self._high is None else min(self._high, self._num_first)
+
+    def to_rule(self) -> Rule:
+        document = self._context.document
+        for part, keyword in self._branch.having("minItems"):
+            if part[keyword] > (MAX_REPEATS if self._high is None else self._high):
+                return Rule(fault=document.blame(part, keyword, "asks for more items than fit"))
+        unique = [cause for cause in self._branch.having("uniqueItems") if cause[0]["uniqueItems"]]
+        contains = list(self._branch.having("contains"))
+        if self._high is not None and self._high <= 1:
+            unique = []
+        if not unique and not contains:
+            return self._plain()
+        cause = (unique or contains)[0]
+        if unique and contains:
+            raise document.blame(*cause, "cannot be enforced together with 'contains'")
+        try:
+            rule = self._unique() if unique else self._containing()
+        except TooLargeError:
+            reason = (
+                f"can be enforced only for items with at most {_MAX_UNIQUE_VALUES} possible values"
+                if unique
+                else "cannot be enforced with such large counts"
+            )
+            raise document.blame(*cause, reason) from None
+        return Rule([(rule,)], fault=document.blame(*cause, "leaves no possible array"))
+
+    def _schemas_at(self, index: int) -> list[Schema]:
+        schemas = (first[index] if index < len(first) else rest for first, rest in self._layouts)
+        return [schema for schema in schemas if schema is not None]
+
+    def _plain(self) -> Rule:
+        rules, value_rule = self._context.rules, self._context.value_rule
+        count = max(self._num_first, 1)
+        rule = rules.sequence("]")
+        if self._high is not None and self._high <= count:
+            count = self._high
+        else:
+            item = (", ", value_rule(self._schemas_at(count)))
+            more = rules.repeat(item, max(self._low - count, 0), self._high and self._high - count)
+            rule = rules.sequence(more, "]")
+        for index in reversed(range(count)):
+            longer: tuple[Symbol, ...] = (
+                *_separator(index),
+                value_rule(self._schemas_at(index)),
+                rule,
+            )
+            rule = rules.either([longer, ("]",)] if index >= self._low else [longer])
+        return rule
+
+    def _containing(self) -> Rule:
+        """Counts, for each `contains`, the items that are sure to match it."""
+        parts = [part for part, _ in self._branch.having("contains")]
+        needs = [int(part.get("minContains", 1)) for part in parts]
+
+        def options(part: dict[str, Any], need: int, found: int) -> Iterator[tuple[Schema, int]]:
+            if found < part.get("maxContains", need):
+                yield part["contains"], found + 1
+            if "maxContains" in part:
+                yield self._context.document.opposite(part, "contains"), found
+            else:
+                yield True, found
+
+        def moves(index: int, found: tuple[int, ...]) -> Iterator[tuple[Symbol, tuple[int, ...]]]:
+            for choice in itertools.product(*map(options, parts, needs, found)):
+                schemas, counts = zip(*choice, strict=True)
+                yield self._context.value_rule([*self._schemas_at(index), *schemas]), counts
+
+        return self._walk(
+            (0,) * len(parts), moves, lambda found: all(map(int.__ge__, found, needs))
+        )
+
+    def _unique(self) -> Rule:
+        """A grammar cannot compare values, so its states have to remember the ones used."""
+        num_positions = (
+            self._num_first + 1 if self._high is None else min(self._num_first + 1, self._high)
+        )
+        allowed = [self._values_at(index) for index in range(num_positions)]
+        order = list(dict.fromkeys(key for values in allowed for key in values))
+
+        def moves(index: int, used: frozenset[str]) -> Iterator[tuple[Symbol, frozenset[str]]]:
+            for key, text in allowed[min(index, self._num_first)].items():
+                if key not in used:
+                    yield text, used | {key}
+
+        if len(order) <= _MAX_UNORDERED_VALUES or (len(order) <= 32 and self._high == 2):
+            return self._walk(frozenset[str](), moves, lambda _: True)
+        if self._num_first:
+            raise TooLargeError
+        return self._in_order(list(allowed[0].values()))
+
+    def _in_order(self, texts: list[str]) -> Rule:
+        """Too many values to remember, so they come in the order in which they are listed."""
+        rules = self._context.rules
+        is_limited = self._high is not None and self._high < len(texts)
+        top = self._high if is_limited and self._high else max(self._low, 1)
+        if top * len(texts) > 4 * _MAX_STATES:
+            raise TooLargeError
+        # By the count of items so far: the rule for writing one more out of the values that remain.
+        one_more = [Rule()] * (top + 1)
+        for text in reversed(texts):
+            rests = [
+                rules.either([(", ", rule), *([("]",)] if count >= self._low else [])])
+                for count, rule in enumerate(one_more)
+            ]
+            one_more = [
+                rule
+                if is_limited and count == top
+                else rules.either([(text, rests[min(count + 1, top)]), (rule,)])
+                for count, rule in enumerate(one_more)
+            ]
+        return rules.either([(one_more[0],), *([("]",)] if self._low == 0 else [])])
+
+    def _values_at(self, index: int) -> dict[str, str]:
+        """Each value's text, under a key that is the same for equal values."""
+        values: list[Any] = []
+        for branch in self._context.expander.expand(self._schemas_at(index)).branches:
+            if branch.values is not None:
+                values += branch.values
+                continue
+            if branch.kinds - {"integer", "boolean", "null"}:
+                raise TooLargeError
+            if "integer" in branch.kinds:
+                if (texts := number_dfa(branch).texts(_MAX_UNIQUE_VALUES)) is None:
+                    raise TooLargeError
+                values += sorted(map(int, texts))
+            values += branch.constants()
+        if len(values) > _MAX_UNIQUE_VALUES:
+            raise TooLargeError
+        return {_identity(value): spell_json(value) for value in values}
+
+    def _walk(
+        self,
+        start: State,
+        moves: Callable[[int, State], Iterator[tuple[Symbol, State]]],
+        can_end: Callable[[State], bool],
+    ) -> Rule:
+        """One rule for each state at each index, as far as the index makes a difference."""
+        last_index = max(self._num_first, self._low, 1) if self._high is None else self._high
+        found = [(0, start)]
+        rules = {found[0]: Rule()}
+        for index, state in found:
+            rule = rules[index, state]
+            if index >= self._low and can_end(state):
+                rule.alternatives.append(("]",))
+            for item, after in moves(index, state) if index != self._high else ():
+                following = min(index + 1, last_index), after
+                if following not in rules:
+                    rules[following] = Rule()
+                    found.append(following)
+                rule.alternatives.append((*_separator(index), item, rules[following]))
+            if len(found) > _MAX_STATES:
+                raise TooLargeError
+        return rules[found[0]]
+
+
+def _separator(index: int) -> tuple[str, ...]:
+    return (", ",) if index else ()
+
+
+def _identity(value: Any) -> str:
+    """JSON Schema holds 1 equal to 1.0, and ignores the order of keys."""
+
+    def number(text: str) -> float:
+        return int(float(text)) if float(text).is_integer() else float(text)
+
+    return json.dumps(json.loads(json.dumps(value), parse_float=number), sort_keys=True)

@@ -1,0 +1,18 @@
+"""What the rules of arrays and objects are built with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from stanchion_grammar.rules import Rule, Rules
+from stanchion_grammar.schema.document import Document, Schema
+from stanchion_grammar.schema.expansion import Expander
+from stanchion_grammar.text_rules import TextRules
+
+
+@dataclass(frozen=True)
+class Context:
+    document: Document
+    expander: Expander
+    rules: Rules
+    strings: TextRules
+    value_rule: Callable[[Sequence[Schema]], Rule]  # for the values that satisfy all of them
