@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(stanchion_kernels LANGUAGES CXX)
 
 option(STANCHION_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(STANCHION_COMPARE "Build the check that emulate.sh runs, instead of the Python module" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -46,6 +47,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon -march=armv8.2-a+dotprod)
+endif()
+
+if(STANCHION_COMPARE)
+  add_executable(compare_instruction_sets ../../../tests/worker/backends/compare_instruction_sets.cpp)
+  target_link_libraries(compare_instruction_sets PRIVATE engine)
+  return()
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
