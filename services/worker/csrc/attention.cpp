@@ -12,6 +12,11 @@ constexpr int kTileTokens = 32;
 // With fewer tasks than this for each thread, long contexts are divided between threads too.
 constexpr size_t kMinTasksPerThread = 4;
 
+// A head's slices of successive rows are too far apart for the hardware to foresee.
+void prefetch(const float* values, int count) {
+  for (int i = 0; i < count; i += 16) __builtin_prefetch(values + i, 0, 2);
+}
+
 }  // namespace
 
 PagedAttention::PagedAttention(std::shared_ptr<Processor> processor, const CacheShape& shape,
@@ -130,6 +135,10 @@ void PagedAttention::run(int layer, const Rows& qkv, Rows& out) {
 void PagedAttention::store(int layer, const Rows& qkv, const Tile& tile, int kv_head, int thread) {
   const int size = shape_.head_size;
   auto* rotated = reinterpret_cast<float*>(processor_->thread_scratch[thread].data());
+  for (int row = tile.first_row; row < tile.first_row + tile.num_tokens; ++row) {
+    prefetch(qkv[row] + (num_heads_ + kv_head) * size, size);
+    prefetch(qkv[row] + (num_heads_ + shape_.num_kv_heads + kv_head) * size, size);
+  }
   for (int token = 0; token < tile.num_tokens; ++token) {
     int row = tile.first_row + token, position = tile.position + token;
     const float* key = qkv[row] + (num_heads_ + kv_head) * size;
@@ -160,6 +169,11 @@ std::byte* PagedAttention::attend(int layer, const Rows& qkv, size_t task_index,
   std::byte* latest = scratch + num_rows * partial_bytes();
   auto* queries = reinterpret_cast<float*>(scratch + 2 * num_rows * partial_bytes());
 
+  const Task& next_task = tasks_[std::min(task_index + 1, tasks_.size() - 1)];
+  for (int token = 0; token < next_task.tile.num_tokens; ++token) {
+    prefetch(qkv[next_task.tile.first_row + token] + next_task.kv_head * group * size,
+             group * size);
+  }
   const float scale = std::numbers::log2e_v<float> / std::sqrt(float(size));
   for (int i = 0; i < num_rows; ++i) {
     int row = tile.first_row + i / group, head = task.kv_head * group + i % group;
@@ -167,7 +181,7 @@ std::byte* PagedAttention::attend(int layer, const Rows& qkv, size_t task_index,
                                queries + i * size);
     kernels().prepare_query(queries + i * size, size);
   }
-  const Task& next_task = tasks_[std::min(task_index + 1, tasks_.size() - 1)];
+
   for (int span = task.first_span; span < task.end_span; ++span) {
     const std::byte *pages[kSpanPages], *next_pages[kSpanPages];
     list_pages(layer, task, span, pages);

@@ -7,8 +7,6 @@ namespace {
 constexpr size_t kBandBytes = 400 << 10;
 // But the weights come from memory again for each band, which this many tiles are enough to hide.
 constexpr int kMinBandTiles = 6;
-// How far ahead a product requests weights when it reads each of them only once.
-constexpr size_t kStreamLead = 4096;
 
 // Cuts [0, total) into parts whose sizes differ by one at most.
 struct EvenSplit {
@@ -42,6 +40,18 @@ int Linear::output_width(const std::vector<int>& input_widths) const {
   return outputs;
 }
 
+// A guess at what `thread` multiplies by after `task`; see `ThreadPool` for the order of tasks.
+const std::byte* Linear::panel_after(int task, int num_tasks, int thread) const {
+  const ThreadPool& threads = processor_->threads;
+  int begin = threads.share_begin(num_tasks, thread),
+      end = threads.share_begin(num_tasks, thread + 1);
+  int next = begin <= task && task < end ? task + 1 : task - 1;
+  if (task + 1 == end && next_matrix_) {
+    return next_matrix_->panel(threads.share_begin(next_matrix_->num_panels(), thread));
+  }
+  return matrix_->panel(std::max(next, 0) % matrix_->num_panels());
+}
+
 void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
   const Rows& x = *inputs[0];
   const Rows* residual = inputs.size() > 1 ? inputs[1].get() : nullptr;
@@ -64,12 +74,12 @@ void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
   int band_tiles = std::max(kMinBandTiles, int(kBandBytes / (kernels.max_tile_rows * row_bytes)));
   const EvenSplit bands = {tiles.num_parts, ceil_div(tiles.num_parts, band_tiles)};
   const int num_panels = matrix.num_panels(), panel_width = processor_->kernels.panel_width;
-  threads.run(bands.num_parts * num_panels, [&](int task, int) {
+  const int num_tasks = bands.num_parts * num_panels;
+  threads.run(num_tasks, [&](int task, int thread) {
     int band = task / num_panels, panel = task % num_panels, column = panel * panel_width;
     int out_column = matrix.gated() ? column / 2 : column;
     int first_tile = bands.begin(band), num_tiles = bands.size(band);
-    const std::byte* ahead =
-        matrix.panel(panel) + (num_tiles > 1 ? matrix.panel_bytes() : kStreamLead);
+    const std::byte* next_panel = panel_after(task, num_tasks, thread);
     for (int i = 0; i < num_tiles; ++i) {
       int row = tiles.begin(first_tile + i);
       kernels.multiply({
@@ -83,8 +93,9 @@ void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
           .residual = residual ? (*residual)[row] + out_column : nullptr,
           .out = out[row] + out_column,
           .out_stride = out.stride(),
-          .prefetch = ahead + matrix.panel_bytes() * i / num_tiles,
-          .prefetch_share = num_tiles,
+          .next_panel = next_panel,
+          .tile_index = i,
+          .num_tiles = num_tiles,
       });
     }
   });

@@ -14,10 +14,15 @@ class Linear final : public Operation {
 
   int output_width(const std::vector<int>& input_widths) const override;
   void run(const Step& step, const Inputs& inputs, Rows& out) override;
+  std::shared_ptr<const Matrix> streamed() const override { return matrix_; }
+  void precede(std::shared_ptr<const Matrix> next) override { next_matrix_ = std::move(next); }
 
  private:
+  const std::byte* panel_after(int task, int num_tasks, int thread) const;
+
   std::shared_ptr<Processor> processor_;
   std::shared_ptr<const Matrix> matrix_;
+  std::shared_ptr<const Matrix> next_matrix_;
   std::vector<float> bias_;  // by column
 };
 

@@ -9,6 +9,8 @@
 
 namespace stanchion {
 
+class Matrix;
+
 // Mirrors `stanchion_worker.plan`. Python has checked every index in it.
 struct Step {
   struct Chunk {
@@ -40,6 +42,11 @@ class Operation {
   // Resizes `out`, which is none of the inputs, and fills it.
   virtual void run(const Step& step, const Inputs& inputs, Rows& out) = 0;
 
+  // The weights that this operation streams through, if any; and those that the program streams
+  // next, whose start it can request while it ends.
+  virtual std::shared_ptr<const Matrix> streamed() const { return nullptr; }
+  virtual void precede(std::shared_ptr<const Matrix>) {}
+
  protected:
   static void require(bool holds, const char* message) {
     if (!holds) throw std::invalid_argument(message);
@@ -57,6 +64,10 @@ class Program {
     if (operation->output_width(widths) != out->width()) {
       throw std::invalid_argument("the output buffer has the wrong width");
     }
+    if (auto matrix = operation->streamed()) {
+      if (last_streaming_) last_streaming_->precede(std::move(matrix));
+      last_streaming_ = operation.get();
+    }
     calls_.push_back({std::move(operation), std::move(inputs), std::move(out)});
   }
 
@@ -71,6 +82,7 @@ class Program {
     std::shared_ptr<Rows> out;
   };
   std::vector<Call> calls_;
+  Operation* last_streaming_ = nullptr;
 };
 
 }  // namespace stanchion

@@ -36,9 +36,10 @@ struct TileProduct {
   const float* residual;  // may be null; strided as `out` is
   float* out;
   size_t out_stride;
-  // Weights that will be needed soon: one `prefetch_share`th of a panel is requested meanwhile.
-  const std::byte* prefetch;
-  int prefetch_share;
+  // A panel is multiplied by `num_tiles` tiles in turn, and each requests its part of the next.
+  const std::byte* next_panel;
+  int tile_index;
+  int num_tiles;
 };
 
 struct ProductKernels {

@@ -18,25 +18,45 @@ constexpr int kLineWords = kCacheLine / 4;
 
 using RowSums = float[kPanelWidth];
 
-// Requests its share of a panel in equal parts, one for each `kBytes` that the product reads.
-template <int kBytes>
+// Keeps memory busy while the product computes. A lone tile requests the weights a little ahead of
+// itself, running on into the next panel; several tiles divide the whole next panel between them.
+// A step reads `kStepBytes` of weights, and a line of activations takes `kLineSteps` steps.
+template <int kStepBytes, int kLineSteps>
 class Prefetcher {
  public:
-  explicit Prefetcher(const TileProduct& product)
-      : address_(reinterpret_cast<uintptr_t>(product.prefetch)),
-        advance_((kBytesPerRequest + product.prefetch_share - 1) / product.prefetch_share) {}
+  Prefetcher(const TileProduct& product, int num_lines)
+      : next_panel_(reinterpret_cast<uintptr_t>(product.next_panel)),
+        advance_((kRequestBytes + product.num_tiles - 1) / product.num_tiles) {
+    if (product.num_tiles > 1) {
+      size_t panel_bytes = num_lines * kLineBytes;
+      address_ = next_panel_ + panel_bytes * product.tile_index / product.num_tiles;
+    } else {
+      int lead = lesser<int>(num_lines, kLeadBytes / kLineBytes);
+      address_ = reinterpret_cast<uintptr_t>(product.panel) + lead * kLineBytes;
+      lines_in_panel_ = num_lines - lead;
+    }
+  }
+
+  void begin_line() {
+    if (lines_in_panel_-- == 0) address_ = next_panel_;
+  }
 
   void step() {
-    UNROLLED for (int done = 0; done < kBytes; done += kBytesPerRequest) {
+    UNROLLED for (int done = 0; done < kStepBytes; done += kRequestBytes) {
       __builtin_prefetch(reinterpret_cast<const void*>(address_), 0, 2);
       address_ += advance_;
     }
   }
 
  private:
-  static constexpr int kBytesPerRequest = kBytes < kCacheLine ? kBytes : kCacheLine;
-  uintptr_t address_;  // not a pointer, since it may run past the weights
+  static constexpr size_t kLeadBytes = 16 << 10;
+  static constexpr size_t kLineBytes = kStepBytes * kLineSteps;
+  static constexpr int kRequestBytes = kStepBytes < kCacheLine ? kStepBytes : kCacheLine;
+
+  uintptr_t next_panel_;  // not pointers, since they may run past the weights
+  uintptr_t address_;
   uintptr_t advance_;
+  int lines_in_panel_ = -1;
 };
 
 template <Format kFormat>
@@ -73,10 +93,12 @@ struct FloatProduct {
   template <int kRows>
   [[gnu::noinline]] static void accumulate(const TileProduct& product, RowSums* out) {
     Floats sums[kRows][kPanelVectors] = {};
-    Prefetcher<kStepBytes> prefetcher(product);
+    Prefetcher<kStepBytes, kLineWords / kDepth> prefetcher(product,
+                                                           product.num_inputs / kLineWords);
     const std::byte* panel = product.panel;
     const float* x = reinterpret_cast<const float*>(product.tile);
     for (int left = product.num_inputs; left > 0; left -= kLineWords) {
+      prefetcher.begin_line();
       NOT_UNROLLED for (const float* end = x + kLineWords; x < end; panel += kStepBytes) {
         prefetcher.step();
         UNROLLED for (int input = 0; input < kDepth; ++input, ++x) {
@@ -158,7 +180,7 @@ struct IntegerProduct {
   template <int kRows>
   [[gnu::noinline]] static void accumulate(const TileProduct& product, RowSums* out) {
     std::memset(out, 0, kRows * sizeof(RowSums));
-    Prefetcher<kStepBytes> prefetcher(product);
+    Prefetcher<kStepBytes, kLineWords> prefetcher(product, product.num_inputs / kLineInputs);
     const std::byte *panel = product.panel, *x = product.tile;
     auto* scales =
         reinterpret_cast<const GroupScale*>(x + kRows * product.num_inputs * sizeof(Integer));
@@ -171,6 +193,7 @@ struct IntegerProduct {
       }
       int group_end = greater(left - kGroup, 0);
       do {
+        prefetcher.begin_line();
         NOT_UNROLLED for (int word = 0; word < kLineWords; ++word, x += 4, panel += kStepBytes) {
           prefetcher.step();
           Words columns[kPanelVectors];
