@@ -39,7 +39,7 @@ def endless_grammar(tag: str = "") -> GrammarSpec:
 async def until(condition: Callable[[], object]) -> None:
     async with asyncio.timeout(120):
         while not condition():  # noqa: ASYNC110 (other processes set no event)
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(0.03)
 
 
 class FakeWorker(Service):

@@ -129,6 +129,7 @@ CASES = {
     "draft 4 bound": (INTEGER | {"maximum": 3, "exclusiveMaximum": True}, [2], [3]),
     "tiny range": (NUMBER | {"minimum": 1e-30, "maximum": 1e-29}, [], [0, 1e-28]),
     "cents": (NUMBER | {"multipleOf": 0.01, "minimum": 0}, [19.99, 3, 0.07], [0.001, -1]),
+    "round step": (INTEGER | {"multipleOf": 5000}, [0, -5000, 1230000], [500, 5001, 6000]),
     "large step": (INTEGER | {"multipleOf": 86400, "minimum": 0, "maximum": 1e6}, [172800], [1]),
     "tuple, draft 7": (
         array([INTEGER, string()], additionalItems=False, minItems=2),
@@ -259,17 +260,17 @@ def test_a_refusal_names_the_keyword_and_its_path(schema, message):
 def test_number_ranges_are_exact():
     rng = random.Random(0)
     candidates = [Fraction(n, 4) for n in range(-480, 481)]
-    for _ in range(12):
+    for _ in range(20):
         low, high = sorted(rng.sample(candidates, 2))
-        step = rng.choice([Fraction(1, 4), Fraction(1, 2), 1, 3])
+        step = rng.choice([Fraction(1, 4), Fraction(1, 2), 1, 3, 10, 20])
         schema = {
             "exclusiveMinimum": float(low),
-            "maximum": float(high) + 3,
+            "maximum": float(high) + 20,
             "multipleOf": float(step),
         }
         grammar = Grammar("json_schema", schema)
         allowed = [n for n in candidates if grammar.accepts(f"{float(n):g}")]
-        assert allowed == [n for n in candidates if low < n <= high + 3 and n % step == 0]
+        assert allowed == [n for n in candidates if low < n <= high + 20 and n % step == 0]
 
 
 def test_keys_and_punctuation_are_forced_text():

@@ -154,20 +154,22 @@ async def test_slow_compiles_hold_up_nothing_and_end_at_the_deadline(service, wo
 
 
 async def test_a_compiler_that_is_always_killed_gives_a_503_that_is_not_remembered(worker):
-    spec = endless_grammar("killed")
-    asking = asyncio.create_task(refusal(worker.compile(spec)))
-    killed = set()
+    async def ask_and_kill():
+        asking = asyncio.create_task(refusal(worker.compile(endless_grammar("killed"))))
+        killed = set()
 
-    def kill_compilers():
-        for fork in forks("compiler"):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                fork.kill()
-                killed.add(fork.pid)
-        return asking.done()
+        def kill_compilers():
+            for fork in forks("compiler"):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    fork.kill()
+                    killed.add(fork.pid)
+            return asking.done()
 
-    await until(kill_compilers)
-    assert (asking.result().status, len(killed)) == (503, 3)
-    assert (await refusal(worker.compile(spec))).code == "grammar_too_complex"
+        await until(kill_compilers)
+        return asking.result().status, len(killed)
+
+    assert await ask_and_kill() == (503, 3)
+    assert await ask_and_kill() == (503, 3)
 
 
 async def test_killed_fork_servers_are_replaced(worker):

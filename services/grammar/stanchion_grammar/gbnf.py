@@ -15,7 +15,7 @@ _NAME = r"\w[\w-]*"
 _BLANK = r"(?:\s|#[^\n]*)*+"
 _HEAD = rf"({_NAME}){_BLANK}::="
 _ESCAPES = dict(zip("0abefnrtv", "\0\a\b\x1b\f\n\r\t\v", strict=True))
-_SHORT_REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_BRACES = r"\{ *(?=[0-9,])([0-9]{0,20}) *(?:(,) *(?:([0-9]{1,20})|-1)? *)?\}"
 
 
 def is_gbnf(text: str) -> bool:
@@ -68,15 +68,8 @@ class _Parser(Scanner):
         return tuple(symbols)
 
     def _repeated(self, symbol: Symbol) -> Symbol:
-        while self.take(_BLANK):
-            if match := self.take(r"[*+?]"):
-                low, high = _SHORT_REPEATS[match[0]]
-            elif match := self.take(r"\{ *([0-9]{1,20}) *\}"):
-                low = high = int(match[1])
-            elif match := self.take(r"\{ *([0-9]{0,20}) *, *(?:([0-9]{1,20})|-1)? *\}"):
-                low, high = int(match[1] or 0), int(match[2]) if match[2] else None
-            else:
-                break
+        while self.take(_BLANK) and (counts := self.take_repeat(_BRACES)):
+            low, high = counts
             if high is not None and high < low:
                 raise self._error("a repeat's minimum exceeds its maximum")
             symbol = self._rules.repeat([symbol], low, high)

@@ -2,6 +2,8 @@
 
 import re
 
+_SHORT_REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+
 
 class Scanner:
     def __init__(self, text: str) -> None:
@@ -19,6 +21,15 @@ class Scanner:
         if match := self.sees(pattern):
             self.position = match.end()
         return match
+
+    def take_repeat(self, braces: str) -> tuple[int, int | None] | None:
+        """Reads `*`, `+`, `?` or `braces`, which captures a minimum, a comma and a maximum."""
+        if match := self.take(r"[*+?]"):
+            return _SHORT_REPEATS[match[0]]
+        if match := self.take(braces):
+            high = match[3] if match[2] else match[1]
+            return int(match[1] or 0), int(high) if high else None
+        return None
 
     def take_code_point(self) -> str | None:
         r"""Reads an escape such as \x41, \u00e9 or \U0001f6b2, or a pair of surrogates."""

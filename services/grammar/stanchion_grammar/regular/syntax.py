@@ -31,7 +31,7 @@ _JAVASCRIPT_CLASSES = {
 }
 _NEWLINE = Chars(CharSet.of("\n\r\u2028\u2029"), CharSet.of("\n"))
 _CONTROL_ESCAPES = {"f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
-_SHORT_REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_BRACES = r"\{(?=[0-9,])([0-9]{0,20})(?:(,)([0-9]{0,20}))?\}"
 
 
 class RegexError(Exception):
@@ -66,14 +66,9 @@ class _Parser(Scanner):
         return items[0] if len(items) == 1 else Concat(tuple(items))
 
     def _repeated(self, item: Node) -> Node:
-        if match := self.take(r"[*+?]"):
-            low, high = _SHORT_REPEATS[match[0]]
-        elif match := self.take(r"\{([0-9]{1,20})\}"):
-            low = high = int(match[1])
-        elif match := self.take(r"\{([0-9]{0,20}),([0-9]{0,20})\}"):
-            low, high = int(match[1] or 0), int(match[2]) if match[2] else None
-        else:
+        if (counts := self.take_repeat(_BRACES)) is None:
             return item
+        low, high = counts
         if high is not None and high < low:
             raise self._error("a repeat's minimum exceeds its maximum")
         if self.sees(r"\+"):

@@ -112,13 +112,38 @@ def _magnitudes(sign: str, low: Fraction, high: _Bound, step: Fraction | None) -
     if first > last:
         return NO_TEXT
     try:
-        dfa = _Digits(sign, first, last, num_decimals, modulus).to_dfa()
+        dfa = _multiples(sign, first, last, num_decimals, modulus)
     except TooLargeError:
         if (last - first) // modulus > _MAX_LISTED:
             raise
         multiples = range(first + -first % modulus, last + 1, modulus)
         return one_of(sign + _decimal(multiple, num_decimals) for multiple in multiples)
     return dfa if step is not None else dfa | _with_exponent(sign, low, high)
+
+
+def _multiples(sign: str, first: int, last: int, num_decimals: int, modulus: int) -> Dfa:
+    if num_decimals or modulus % 10:
+        return _Digits(sign, first, last, num_decimals, modulus).to_dfa()
+    # A round step such as 1000 needs no remainders for its zeros.
+    zero = one_of(["0"] if first == 0 else [])
+    first, last = max(-(-first // 10), 1), last // 10
+    return (
+        zero if first > last else zero | _times_ten(_multiples(sign, first, last, 0, modulus // 10))
+    )
+
+
+def _times_ten(dfa: Dfa) -> Dfa:
+    """A state is one of `dfa`'s, if it can go on, and whether a multiple of ten was just read."""
+    zero = _CHARS["0"]
+
+    def moves(state: tuple[int | None, bool]) -> Iterator[tuple[CharSet, tuple[int | None, bool]]]:
+        edges = () if state[0] is None else dfa.edges[state[0]]
+        yield from ((chars - zero, (target, False)) for chars, target in edges)
+        after_zero = next((target for chars, target in edges if "0" in chars), None)
+        yield zero, (after_zero, state[0] in dfa.accepting)
+
+    start: tuple[int | None, bool] = (0, False)
+    return explore(start, moves, lambda state: state[1])
 
 
 def _with_exponent(sign: str, low: Fraction, high: _Bound) -> Dfa:
