@@ -1,44 +1,35 @@
-"""The `stanchion` command."""
+"""The `stanchion` command.
+
+A command's modules are imported only once it is chosen, so that an image needs only the
+dependencies of the service that it runs.
+"""
 
 import argparse
+import pkgutil
 import sys
-from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import uvloop
 from pydantic_settings import BaseSettings
 
 from stanchion import __version__, commands, flags
-from stanchion.bench.settings import BenchSettings
-from stanchion.settings import ServeSettings
 from stanchion.supervisor import EXIT_MISCONFIGURED, supervise
-from stanchion_gateway.settings import GatewaySettings
-from stanchion_grammar.settings import GrammarSettings
-from stanchion_scheduler.settings import SchedulerSettings
 from stanchion_shared.children import follow_parent
 from stanchion_shared.errors import StartupError
 from stanchion_shared.logs import configure_logging
 from stanchion_shared.settings import ServiceSettings
-from stanchion_worker.settings import WorkerSettings
 
+if TYPE_CHECKING:
+    from stanchion.settings import ServeSettings
 
-@dataclass(frozen=True)
-class _Command:
-    summary: str
-    settings_class: type[BaseSettings]
-    run: Callable[[Any], Coroutine[Any, Any, None]]
-
-
+# Each has a summary, a class of settings, and a function of its name in `commands`.
 _COMMANDS = {
-    "serve": _Command(
-        "serve a model, with everything on this machine", ServeSettings, commands.serve
-    ),
-    "gateway": _Command("run the HTTP API", GatewaySettings, commands.gateway),
-    "scheduler": _Command("run the queue and placement", SchedulerSettings, commands.scheduler),
-    "worker": _Command("run a model", WorkerSettings, commands.worker),
-    "grammar": _Command("run the schema compiler", GrammarSettings, commands.grammar),
-    "bench": _Command("measure OpenAI-compatible servers", BenchSettings, commands.bench),
+    "serve": ("serve a model, with everything on this machine", "stanchion.settings:ServeSettings"),
+    "gateway": ("run the HTTP API", "stanchion_gateway.settings:GatewaySettings"),
+    "scheduler": ("run the queue and placement", "stanchion_scheduler.settings:SchedulerSettings"),
+    "worker": ("run a model", "stanchion_worker.settings:WorkerSettings"),
+    "grammar": ("run the schema compiler", "stanchion_grammar.settings:GrammarSettings"),
+    "bench": ("measure OpenAI-compatible servers", "stanchion.bench.settings:BenchSettings"),
 }
 
 
@@ -63,15 +54,17 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     parser = _Parser(prog="stanchion", description="An OpenAI-compatible LLM server that stays up.")
     parser.add_argument("--version", action="version", version=f"stanchion {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, command in _COMMANDS.items():
+    for name, (summary, _) in _COMMANDS.items():
         subparser = subparsers.add_parser(
             name,
-            help=command.summary,
+            help=summary,
             epilog="Every flag is also a variable: --nats-url is STANCHION_NATS_URL.",
         )
-        if issubclass(command.settings_class, WorkerSettings):
+        if [name] != arguments[:1]:
+            continue
+        if name in ("serve", "worker"):
             subparser.add_argument("MODEL", nargs="?", help="the same as --model")
-        if command.settings_class is BenchSettings:
+        if name == "bench":
             subparser.add_argument(
                 "url",
                 nargs="*",
@@ -80,7 +73,7 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
                 metavar="[NAME=]URL",
                 help="the same as --url",
             )
-        flags.add_flags(subparser, command.settings_class)
+        flags.add_flags(subparser, _settings_class(name))
     given = vars(parser.parse_args(arguments))
     if (model := given.pop("MODEL", None)) is not None and given.setdefault(
         "model", model
@@ -89,13 +82,23 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     return given.pop("command"), given
 
 
+def _settings_class(command: str) -> type[BaseSettings]:
+    try:
+        settings_class: type[BaseSettings] = pkgutil.resolve_name(_COMMANDS[command][1])
+    except ModuleNotFoundError as error:
+        raise StartupError(
+            f"`stanchion {command}` needs {error.name}, which this installation lacks; "
+            "use that service's image, or install the whole package"
+        ) from None
+    return settings_class
+
+
 def _run(arguments: list[str]) -> None:
     name, given = parse(arguments)
-    command = _COMMANDS[name]
-    settings = flags.read_settings(command.settings_class, given)
+    settings = flags.read_settings(_settings_class(name), given)
     if isinstance(settings, ServiceSettings):
-        configure_logging(settings.log_level, name)
-    if isinstance(settings, ServeSettings) and settings.nats_url is not None:
-        uvloop.run(supervise(settings, flags.as_variables(given)))
+        configure_logging(settings, name)
+    if name == "serve" and (serving := cast("ServeSettings", settings)).nats_url is not None:
+        uvloop.run(supervise(serving, flags.as_variables(given)))
     else:
-        uvloop.run(command.run(settings))
+        uvloop.run(getattr(commands, name)(settings))

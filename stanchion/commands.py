@@ -1,4 +1,9 @@
-"""Wires services to a bus, a store and a port, and runs them until a signal."""
+"""Wires services to a bus, a store and a port, and runs them until a signal.
+
+Each command imports its own service: the others' dependencies may not be installed.
+"""
+
+from __future__ import annotations
 
 import asyncio
 import gc
@@ -9,61 +14,75 @@ import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
-from stanchion.bench.settings import BenchSettings
-from stanchion.settings import ServeSettings
 from stanchion.shutdown import run_until_signal
-from stanchion_gateway.api.app import create_app
-from stanchion_gateway.dispatch.service import GatewayService
-from stanchion_gateway.settings import GatewaySettings
-from stanchion_grammar.service import GrammarService
-from stanchion_grammar.settings import GrammarSettings
-from stanchion_scheduler.service import SchedulerService
-from stanchion_scheduler.settings import SchedulerSettings
 from stanchion_shared.bus import Bus
 from stanchion_shared.connections import open_bus, open_store
 from stanchion_shared.errors import StartupError
 from stanchion_shared.http import HttpServer, listen, url_of
-from stanchion_shared.probes import probe_app, render_metrics
+from stanchion_shared.metrics_page import (
+    RenderMetrics,
+    offer_metrics,
+    render_gathered,
+    render_local,
+)
+from stanchion_shared.probes import probe_app
 from stanchion_shared.service import Service
 from stanchion_shared.settings import ServiceSettings
 from stanchion_shared.store import Store
-from stanchion_worker.service import WorkerService
-from stanchion_worker.settings import WorkerSettings
+
+if TYPE_CHECKING:
+    from stanchion.bench.settings import BenchSettings
+    from stanchion.settings import ServeSettings
+    from stanchion_gateway.dispatch.service import GatewayService
+    from stanchion_gateway.settings import GatewaySettings
+    from stanchion_grammar.settings import GrammarSettings
+    from stanchion_scheduler.settings import SchedulerSettings
+    from stanchion_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
 
 async def serve(settings: ServeSettings) -> None:
     """All four on one event loop. Engines and compilers are child processes all the same."""
+    from stanchion_grammar.service import GrammarService
+    from stanchion_scheduler.service import SchedulerService
+    from stanchion_worker.service import WorkerService
+
     async with _connect(settings) as (bus, store):
         behind: list[Service] = [WorkerService(bus, settings) for _ in range(settings.workers)]
         behind += [SchedulerService(bus, store, settings), GrammarService(bus, store, settings)]
-        await _run_gateway(GatewayService(bus, settings), behind, settings)
+        await _run_gateway(bus, behind, settings)
 
 
 async def gateway(settings: GatewaySettings) -> None:
     async with _connect(_with_nats(settings)) as (bus, _):
-        await _run_gateway(GatewayService(bus, settings), [], settings)
+        await _run_gateway(bus, [], settings)
 
 
 async def scheduler(settings: SchedulerSettings) -> None:
+    from stanchion_scheduler.service import SchedulerService
+
     async with _connect(_with_nats(settings)) as (bus, store):
         await _run_alone(SchedulerService(bus, store, settings), settings)
 
 
 async def worker(settings: WorkerSettings) -> None:
+    from stanchion_worker.service import WorkerService
+
     async with _connect(_with_nats(settings)) as (bus, _):
         await _run_alone(WorkerService(bus, settings), settings)
 
 
 async def grammar(settings: GrammarSettings) -> None:
+    from stanchion_grammar.service import GrammarService
+
     async with _connect(_with_nats(settings)) as (bus, store):
         await _run_alone(GrammarService(bus, store, settings), settings)
 
 
 async def bench(settings: BenchSettings) -> None:
-    # Imported here, so that no service pays for it at its start.
     from stanchion.bench.command import run_bench
 
     if not await run_bench(settings):
@@ -88,10 +107,17 @@ async def _connect(settings: ServiceSettings) -> AsyncIterator[tuple[Bus, Store]
         await store.close()
 
 
-async def _run_alone(service: Service, settings: ServiceSettings) -> None:
+def _serve_probes(
+    service: Service, metrics: RenderMetrics, settings: ServiceSettings
+) -> HttpServer:
     listener = listen(settings.host, settings.probe_port, "--probe-port")
     log.info("Probes and metrics are at %s", url_of(listener))
-    http = HttpServer(probe_app(service), listener)
+    return HttpServer(probe_app(service, metrics), listener)
+
+
+async def _run_alone(service: Service, settings: ServiceSettings) -> None:
+    http = _serve_probes(service, partial(render_local, [service]), settings)
+    offer_metrics(service)
     try:
         await service.start()
         gc.freeze()
@@ -101,13 +127,22 @@ async def _run_alone(service: Service, settings: ServiceSettings) -> None:
         await http.stop()
 
 
-async def _run_gateway(
-    gateway: GatewayService, behind: Sequence[Service], settings: GatewaySettings
-) -> None:
+async def _run_gateway(bus: Bus, behind: Sequence[Service], settings: GatewaySettings) -> None:
+    from stanchion_gateway.api.app import create_app
+    from stanchion_gateway.api.observation import ObserveRequests
+    from stanchion_gateway.dispatch.service import GatewayService
+
+    gateway = GatewayService(bus, settings)
     listener = listen(settings.host, settings.port, "--port")
     log.info("Listening on %s", url_of(listener))
     services = [*behind, gateway]
-    http = HttpServer(create_app(gateway, settings, partial(render_metrics, services)), listener)
+    metrics: RenderMetrics = partial(render_local, services)
+    if settings.gather_metrics and not behind:
+        metrics = partial(render_gathered, gateway)
+    # Unlike the API's port, this one needs no key and stays open to the end of a drain.
+    probes = _serve_probes(gateway, metrics, settings) if settings.probe_port else None
+    app = ObserveRequests(create_app(gateway, settings, metrics), gateway.tracer, gateway.registry)
+    http = HttpServer(app, listener)
 
     async def drain() -> None:
         await gateway.drain()
@@ -116,7 +151,7 @@ async def _run_gateway(
     try:
         for service in services:
             await service.start()
-        gateway.spawn(_announce(gateway, listener, needs_key=bool(settings.api_key)))
+        gateway.spawn(_announce(gateway, listener, settings))
         gc.freeze()  # or every full collection would walk all that was imported, stalling streams
         failures = [service.wait_for_failure() for service in services]
         await run_until_signal(failures, drain, settings.drain_timeout)
@@ -124,16 +159,23 @@ async def _run_gateway(
         for service in reversed(services):
             await service.stop()
         await http.stop()
+        if probes:
+            await probes.stop()
 
 
-async def _announce(gateway: GatewayService, listener: socket.socket, *, needs_key: bool) -> None:
+async def _announce(
+    gateway: GatewayService, listener: socket.socket, settings: GatewaySettings
+) -> None:
     while gateway.missing():  # noqa: ASYNC110
         await asyncio.sleep(0.1)
     model, url = gateway.cards()[0].model, url_of(listener)
+    if settings.log_format == "json":
+        log.info("Serving %s at %s/v1", model, url)
+        return
     body = {"model": model, "messages": [{"role": "user", "content": "Tell me a joke"}]}
-    key = ' -H "Authorization: Bearer $API_KEY"' if needs_key else ""
+    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
     print(
-        f"\nServing {model} at {url}/v1. Try:\n\n"
+        f"\nServing {model} at {url}/v1. Open {url}/ in a browser, or try:\n\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} "
         f"-d {shlex.quote(json.dumps(body))}\n",
         flush=True,

@@ -5,8 +5,8 @@ import logging
 import signal
 import time
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from stanchion.settings import ServeSettings
 from stanchion.shutdown import run_until_signal
 from stanchion_shared.children import (
     RestartDelay,
@@ -16,6 +16,9 @@ from stanchion_shared.children import (
     start_child,
 )
 from stanchion_shared.connections import open_bus, open_store
+
+if TYPE_CHECKING:
+    from stanchion.settings import ServeSettings
 
 log = logging.getLogger(__name__)
 
@@ -65,12 +68,13 @@ class _Child:
         return exited.result()
 
 
-async def supervise(settings: ServeSettings, variables: Mapping[str, str]) -> None:
+async def supervise(settings: "ServeSettings", variables: Mapping[str, str]) -> None:
     # Opened only so that a malformed address is reported once, and not by every service.
     await open_store(settings).close()
     await open_bus(settings).close()
 
-    variables = {**variables, "STANCHION_PROBE_PORT": "0"}  # they cannot all have the one given
+    # They cannot all have the probe port that was given, so the gateway shows all the metrics.
+    variables = {**variables, "STANCHION_PROBE_PORT": "0", "STANCHION_GATHER_METRICS": "true"}
     commands = ["gateway", "scheduler", "grammar", *["worker"] * settings.workers]
     gateway, *_ = children = [_Child(command, variables) for command in commands]
     keepers = [asyncio.create_task(child.keep_alive()) for child in children]

@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from opentelemetry.trace import INVALID_SPAN, Span
+
 from stanchion_shared.messages import Attempt, AttemptId
+from stanchion_shared.tracing import Headers
 
 # With a tick to notice and a step to finish, a dead gateway's blocks are free within 10 s.
 CLAIM_S = 8.0
@@ -16,6 +19,8 @@ class Held:
     attempt: Attempt
     position: int = 0  # how many tokens the sequence has generated
     claimed_at: float = 0.0
+    headers: Headers = None  # those that it came with, if it is traced
+    span: Span = INVALID_SPAN  # ends when the attempt is no longer held
 
 
 Entry = TypeVar("Entry", bound=Held)
@@ -47,12 +52,16 @@ class Holder(Generic[Entry]):
         """Returns the entry that this one supersedes."""
         entry.position = len(entry.attempt.output_ids)
         entry.claimed_at = self._clock()
-        superseded = self._entries.pop(entry.attempt.sequence_id, None)
+        if superseded := self._entries.pop(entry.attempt.sequence_id, None):
+            superseded.span.end()
         self._entries[entry.attempt.sequence_id] = entry
         return superseded
 
     def remove(self, attempt_ids: Iterable[AttemptId]) -> list[Entry]:
-        return [self._entries.pop(id_[0]) for id_ in list(attempt_ids) if self.get(id_)]
+        removed = [self._entries.pop(id_[0]) for id_ in list(attempt_ids) if self.get(id_)]
+        for entry in removed:
+            entry.span.end()
+        return removed
 
     def claim(self, attempt_ids: Iterable[AttemptId]) -> None:
         for attempt_id in attempt_ids:

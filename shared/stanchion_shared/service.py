@@ -14,6 +14,7 @@ from stanchion_shared.bus import Bus, Envelope
 from stanchion_shared.errors import RequestError
 from stanchion_shared.messages import Heartbeat, Message, Refused, Role, State
 from stanchion_shared.roster import TICK_S, ObserverClock, Roster
+from stanchion_shared.tracing import Headers, Tracer, mark_failed
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class Service(ABC):
         self.clock = ObserverClock(time.monotonic)
         self.roster = Roster(self.clock)
         self.registry = CollectorRegistry()
+        self.tracer = Tracer(self.role, self.id)
         self.state: State = "loading"
         self._tasks: set[asyncio.Task[Any]] = set()
         self._unsubscribers: list[Callable[[], None]] = []
@@ -82,6 +84,7 @@ class Service(ABC):
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.tracer.close()
 
     def enter(self, state: State) -> None:
         self.state = state
@@ -101,11 +104,23 @@ class Service(ABC):
         task.add_done_callback(self._reap)
         return task
 
-    def send(self, service_id: str, message: Message) -> None:
-        self.bus.publish(subjects.inbox(service_id), message)
+    def send(self, service_id: str, message: Message, headers: Headers = None) -> None:
+        self.bus.publish(subjects.inbox(service_id), message, headers)
 
     def send_to_all(self, role: Role, message: Message) -> None:
         self.bus.publish(subjects.everyone(role), message)
+
+    def begin_answer(self, question: Envelope, span_name: str) -> Callable[[Message], None]:
+        """Returns the function that answers. If the question is traced, the wait is a span."""
+        span = self.tracer.follow(span_name, question.headers)
+
+        def answer(message: Message) -> None:
+            if isinstance(message, Refused):
+                mark_failed(span, message.problem.code)
+            span.end()
+            self.bus.answer(question, message)
+
+        return answer
 
     async def ask(
         self, choose: Callable[[], str | None], question: Message, answer_type: type[Answer]

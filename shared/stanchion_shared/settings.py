@@ -23,7 +23,10 @@ class ServiceSettings(BaseSettings):
     tls_key_file: Path | None = Field(None, description="the client certificate's key")
     host: str = Field("127.0.0.1", description="address to listen on")
     probe_port: int = Field(
-        0, ge=0, le=65535, description="port for probes and metrics off the gateway; 0 picks one"
+        0,
+        ge=0,
+        le=65535,
+        description="keyless port for probes and metrics; 0 picks one, or none on a gateway",
     )
     drain_timeout: float = Field(
         120, ge=0, description="seconds that work in hand may take after SIGTERM"
@@ -31,3 +34,4 @@ class ServiceSettings(BaseSettings):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="the least severe messages to log"
     )
+    log_format: Literal["text", "json"] = Field("text", description="how log lines are written")

@@ -22,3 +22,7 @@ def everyone(role: Role) -> str:
 
 def heartbeats(role: Role) -> str:
     return f"{_PREFIX}.heartbeat.{role}"
+
+
+def metrics(service_id: str) -> str:
+    return f"{inbox(service_id)}.metrics"

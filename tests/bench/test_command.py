@@ -131,10 +131,10 @@ async def test_process_exits_with_1_after_a_failure(one):
     assert b"failed in warm-up 1" in printed
 
 
-def test_other_commands_load_only_the_settings():
+def test_other_commands_do_not_load_it():
     script = "import sys, stanchion.cli; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert [m for m in modules if m.startswith("stanchion.bench.")] == ["stanchion.bench.settings"]
+    assert [m for m in modules if m.startswith("stanchion.bench.")] == []
 
 
 def test_lists_can_be_variables(monkeypatch):

@@ -152,6 +152,9 @@ class FakeFleet:
     def cards(self):
         return [self.served.card]
 
+    def members(self):
+        return []
+
     def loads(self):
         return {MODEL: Load(num_running=2, num_waiting=3, num_pending_tokens=40)}
 

@@ -45,10 +45,12 @@ class LossyNats:
             threading.Thread(target=self._copy, args=(server, client), daemon=True).start()
             with server, client.makefile("rb") as incoming:
                 for line in incoming:
+                    verb, *fields = line.split()
                     payload = (
-                        incoming.read(int(line.split()[-1]) + 2) if line[:4] == b"PUB " else b""
+                        incoming.read(int(fields[-1]) + 2) if verb in (b"PUB", b"HPUB") else b""
                     )
-                    if not self._loses(payload[:-2]):
+                    header_bytes = int(fields[-2]) if verb == b"HPUB" else 0
+                    if not self._loses(payload[header_bytes:-2]):
                         server.sendall(line + payload)
                 server.shutdown(socket.SHUT_RDWR)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from stanchion_shared.cards import Card, ModelAssets
-from stanchion_shared.messages import Load
+from stanchion_shared.messages import Heartbeat, Load
 from stanchion_shared.sequences import FinishReason, GrammarSpec, SequenceSpec, TokenLogprobs
 
 
@@ -59,6 +59,9 @@ class Fleet(Protocol):
 
     def cards(self) -> list[Card]:
         """One for each model that is served."""
+
+    def members(self) -> list[Heartbeat]:
+        """The latest word from every service that is alive."""
 
     def loads(self) -> dict[str, Load]:
         """By model, summed over its workers and its queue."""

@@ -17,6 +17,9 @@ ReasoningParser = Literal["auto", "none", "deepseek_r1", "deepseek_v3", "qwen3"]
 class GatewaySettings(ServiceSettings):
     port: int = Field(8000, ge=0, le=65535, description="port to listen on")
     queue_timeout: float = Field(120, ge=0, description="seconds a request may wait for a worker")
+    gather_metrics: bool = Field(
+        False, description="add the other services' metrics, fetched over NATS, to /metrics"
+    )
 
     api_key: Annotated[list[SecretStr], NoDecode] = Field(
         [], description="keys that clients must present, comma-separated; none leaves the API open"

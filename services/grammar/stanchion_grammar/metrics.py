@@ -30,3 +30,5 @@ class GrammarMetrics:
         self.checks = Counter(
             "stanchion_grammar_checks", "Finished answers validated", ["result"], registry=registry
         )
+        for result in ("valid", "invalid"):
+            self.checks.labels(result)  # or Prometheus would miss the first increase

@@ -95,15 +95,19 @@ class GrammarService(Service):
                 self._on_compile(envelope, question)
             case CheckAnswer() as question:
                 key = hashlib.sha256(msgspec.msgpack.encode(question)).hexdigest()
-                self._once(key, partial(self._check, question), partial(self.bus.answer, envelope))
+                self._once(
+                    key, partial(self._check, question), self.begin_answer(envelope, "check answer")
+                )
 
     def _on_compile(self, envelope: Envelope, question: CompileGrammar) -> None:
+        reply = self.begin_answer(envelope, "compile grammar")
+
         def answer(verdict: Message) -> None:
             if isinstance(verdict, Refused):
                 self._metrics.refusals.labels(verdict.problem.code).inc()
             elif not question.wants_blob:
                 verdict = CompiledGrammar()
-            self.bus.answer(envelope, verdict)
+            reply(verdict)
 
         if question.xgrammar_version != self._xgrammar_version:
             error = unavailable(

@@ -33,10 +33,12 @@ from stanchion_shared.messages import (
 )
 from stanchion_shared.service import Service
 from stanchion_shared.store import Store
+from stanchion_shared.tracing import Headers
 
 log = logging.getLogger(__name__)
 
 _ROUND_SIZE = 64  # attempts for each lookup in the store
+_MAX_TRACED = 16  # sequences of one request; a batch of thousands would drown its trace
 
 
 class SchedulerService(Service):
@@ -76,7 +78,7 @@ class SchedulerService(Service):
     def receive(self, envelope: Envelope) -> None:
         match message := envelope.message:
             case Submit() if message.attempts:
-                self._admit(message)
+                self._admit(message, envelope.headers)
             case Cancel():
                 self._drop(message.attempts)
             case Claims():
@@ -107,7 +109,7 @@ class SchedulerService(Service):
             if self._held:
                 self._can_place.set()
 
-    def _admit(self, submit: Submit) -> None:
+    def _admit(self, submit: Submit, headers: Headers) -> None:
         first = submit.attempts[0]
         queue, attempt_ids = self._queues[first.model], [a.id for a in submit.attempts]
         attempts = [attempt for attempt in submit.attempts if self._held.is_news(attempt)]
@@ -124,8 +126,10 @@ class SchedulerService(Service):
             problem = Problem(429, "queue_full", message, retry_after_s=1)
             self.send(first.gateway, Failed(attempt_ids, problem))
             return
-        for attempt in attempts:
+        for index, attempt in enumerate(attempts):
             entry = Waiting(attempt=attempt, is_resumed=submit.is_admitted)
+            if headers and index < _MAX_TRACED:
+                entry.headers, entry.span = headers, self.tracer.follow("queue", headers)
             if superseded := self._held.add(entry):
                 queue.remove(superseded, is_served=False)
             queue.add(entry)
@@ -163,12 +167,12 @@ class SchedulerService(Service):
                 continue  # cancelled during the lookup
             if (placement := placer.place(attempt, matches)) is None:
                 continue
+            entry.span.set_attribute("stanchion.worker", placement.worker.id)
             self._held.remove([attempt.id])
             queue.remove(entry, is_served=True)
             worker, boot_id = placement.worker.id, placement.worker.card.boot_id
-            self.send(
-                worker, Assign(self.id, placement.serial, attempt, placement.num_uncached_tokens)
-            )
+            assign = Assign(self.id, placement.serial, attempt, placement.num_uncached_tokens)
+            self.send(worker, assign, entry.headers)
             self.send(attempt.gateway, Placed(worker, boot_id, [attempt.id]))
             recent.add(boot_id, hashes, matches.get(boot_id, 0))
             self._placements.labels(

@@ -237,10 +237,20 @@ class Engine:
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         if isinstance(error, RequestError):
             problem = error.problem
-            log.warning("Sequence %s failed: %s", sequence.attempt.sequence_id, problem.code)
+            log.warning(
+                "Sequence %s failed: %s",
+                sequence.attempt.sequence_id,
+                problem.code,
+                extra={"request_id": sequence.attempt.request_id},
+            )
         else:
             message = f"The worker could not compute this request ({type(error).__name__})"
             problem = Problem(500, "computation_failed", message)
-            log.error("Sequence %s failed", sequence.attempt.sequence_id, exc_info=error)
+            log.error(
+                "Sequence %s failed",
+                sequence.attempt.sequence_id,
+                exc_info=error,
+                extra={"request_id": sequence.attempt.request_id},
+            )
         self._failures.append((sequence.attempt.id, problem))
         self.drop(sequence.attempt.id)

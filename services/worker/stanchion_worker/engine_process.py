@@ -50,7 +50,7 @@ class StepLoop:
         self._inbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()  # None only wakes
         self._num_commands = 0
         settings = WorkerSettings.model_validate_json(boot.settings_json)
-        configure_logging(settings.log_level, "engine")
+        configure_logging(settings, "engine")
         runner, card, assets = load_model(settings, boot.boot_id)
         self._grammars = GrammarLibrary(
             card,

@@ -32,6 +32,8 @@ from stanchion_shared.questions import compile_grammar
 from stanchion_shared.roster import TICK_S
 from stanchion_shared.service import Service
 from stanchion_shared.store.base import INDEX_TTL_S
+from stanchion_shared.tracing import Headers
+from stanchion_worker import spans
 from stanchion_worker.cache_feed import CacheFeed
 from stanchion_worker.engine_link import EngineLink
 from stanchion_worker.engine_messages import (
@@ -113,7 +115,7 @@ class WorkerService(Service):
     def receive(self, envelope: Envelope) -> None:
         match message := envelope.message:
             case Assign():
-                self._take(message)
+                self._take(message, envelope.headers)
             case Cancel():
                 self._drop(message.attempts)
             case Claims():
@@ -207,7 +209,7 @@ class WorkerService(Service):
 
     # Sequences.
 
-    def _take(self, assign: Assign) -> None:
+    def _take(self, assign: Assign, headers: Headers) -> None:
         attempt, boot = assign.attempt, self._boot
         self._assigned[assign.scheduler] = assign.serial
         if not self._held.is_news(attempt):
@@ -224,7 +226,9 @@ class WorkerService(Service):
             attempt=attempt,
             num_pending_tokens=assign.num_uncached_tokens,
             is_suspect=attempt.is_suspect,
+            headers=headers,
         )
+        spans.begin_prefill(self.tracer, entry)
         if superseded := self._held.add(entry):
             boot.link.send(Drop([superseded.attempt.id]))
         boot.link.send(Admit(attempt))
@@ -251,6 +255,8 @@ class WorkerService(Service):
         for output in report.outputs:
             if entry := self._held.get((output.sequence_id, output.attempt)):
                 by_gateway[entry.attempt.gateway].append(output)
+                if entry.headers:
+                    spans.note_output(self.tracer, entry, output)
                 has_more_room |= bool(entry.num_pending_tokens or output.finish_reason)
                 entry.position = output.position + len(output.token_ids)
                 entry.num_pending_tokens, entry.is_suspect = 0, False

@@ -10,6 +10,7 @@ import msgspec
 
 from stanchion_shared import subjects
 from stanchion_shared.messages import Message
+from stanchion_shared.tracing import Headers, current_headers
 
 log = logging.getLogger(__name__)
 
@@ -18,10 +19,11 @@ class Envelope(msgspec.Struct, frozen=True, omit_defaults=True):
     message: Message
     reply_to: str | None = None
     question_id: int = 0
+    headers: Headers = None  # travels beside the payload, and is filled in on arrival
 
 
 Handler = Callable[[Envelope], None]
-Receiver = Callable[[bytes], None]
+Receiver = Callable[[bytes, Headers], None]
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Envelope).decode
@@ -43,7 +45,7 @@ class Bus(ABC):
     def is_connected(self) -> bool: ...
 
     @abstractmethod
-    def _send(self, subject: str, payload: bytes) -> None: ...
+    def _send(self, subject: str, payload: bytes, headers: Headers = None) -> None: ...
 
     @abstractmethod
     def _listen(self, subject: str, receiver: Receiver) -> Callable[[], None]: ...
@@ -52,8 +54,8 @@ class Bus(ABC):
     async def close(self) -> None:
         """Sends what is still queued, if it can, and lets go of the transport."""
 
-    def publish(self, subject: str, message: Message) -> None:
-        self._send(subject, _encode(Envelope(message)))
+    def publish(self, subject: str, message: Message, headers: Headers = None) -> None:
+        self._send(subject, _encode(Envelope(message)), headers)
 
     def subscribe(self, subject: str, handler: Handler) -> Callable[[], None]:
         """Returns the function that ends the subscription."""
@@ -67,7 +69,8 @@ class Bus(ABC):
         question_id = self._num_questions
         future = self._questions[question_id] = asyncio.get_running_loop().create_future()
         future.add_done_callback(lambda _: self._questions.pop(question_id))
-        self._send(subject, _encode(Envelope(question, self._answers_subject, question_id)))
+        payload = _encode(Envelope(question, self._answers_subject, question_id))
+        self._send(subject, payload, current_headers())
         return future
 
     def answer(self, question: Envelope, answer: Message) -> None:
@@ -80,13 +83,13 @@ class Bus(ABC):
             future.set_result(envelope.message)
 
 
-def _deliver(handler: Handler, payload: bytes) -> None:
+def _deliver(handler: Handler, payload: bytes, headers: Headers) -> None:
     try:
         envelope = _decode(payload)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         log.warning("Ignored a message that this version cannot read: %s", error)
         return
     try:
-        handler(envelope)
+        handler(msgspec.structs.replace(envelope, headers=headers) if headers else envelope)
     except Exception:
         log.exception("Could not handle a %s message", type(envelope.message).__name__)

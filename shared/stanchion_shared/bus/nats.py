@@ -18,6 +18,7 @@ from nats.aio.subscription import Subscription
 from stanchion_shared.bus.base import Bus, Receiver
 from stanchion_shared.bus.parts import Joiner, split
 from stanchion_shared.errors import StartupError
+from stanchion_shared.tracing import Headers
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class _Listener:
 
     async def on_message(self, message: Msg) -> None:
         if self.is_active and (payload := self.joiner.add(message.data)) is not None:
-            self.receiver(payload)
+            self.receiver(payload, message.headers)
 
 
 class NatsBus(Bus):
@@ -52,7 +53,7 @@ class NatsBus(Bus):
         self._options.update(tls=tls, reconnect_time_wait=_RETRY_S)
         self._client = Client()
         self._listeners: list[_Listener] = []
-        self._outbox: deque[tuple[str, bytes]] = deque(maxlen=_MAX_OUTBOX_MESSAGES)
+        self._outbox: deque[tuple[str, bytes, Headers]] = deque(maxlen=_MAX_OUTBOX_MESSAGES)
         self._has_work = asyncio.Event()
         self._is_closing = False
         self._last_error = ""
@@ -62,9 +63,9 @@ class NatsBus(Bus):
     def is_connected(self) -> bool:
         return self._client.is_connected
 
-    def _send(self, subject: str, payload: bytes) -> None:
+    def _send(self, subject: str, payload: bytes, headers: Headers = None) -> None:
         if self.is_connected:
-            self._outbox.append((subject, payload))
+            self._outbox.append((subject, payload, headers))
             self._has_work.set()
 
     def _listen(self, subject: str, receiver: Receiver) -> Callable[[], None]:
@@ -124,10 +125,11 @@ class NatsBus(Bus):
                     listener.subject, cb=listener.on_message
                 )
             # Only what was queued by now: a later question may need a later subscription.
-            for subject, payload in [self._outbox.popleft() for _ in range(len(self._outbox))]:
+            queued = [self._outbox.popleft() for _ in range(len(self._outbox))]
+            for subject, payload, headers in queued:
                 if client.is_connected:
                     for part in split(payload, client.max_payload - _HEADER_ROOM):
-                        await client.publish(subject, part)
+                        await client.publish(subject, part, headers=headers)
             if self._is_closing and not self._outbox:
                 await client.flush(timeout=1)
                 return

@@ -71,10 +71,14 @@ def raw_post(port, path, fields):
         yield
 
 
+async def render_metrics():
+    return b"requests_total 7\n"
+
+
 @contextmanager
 def serve(**settings):
     fleet = FakeFleet()
-    app = create_app(fleet, GatewaySettings(**settings), lambda: b"requests_total 7\n")
+    app = create_app(fleet, GatewaySettings(**settings), render_metrics)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
     # The socket listens already, so a client need not wait for the server to start.
     with socket.create_server(("127.0.0.1", 0)) as listener:

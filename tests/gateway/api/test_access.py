@@ -26,16 +26,16 @@ def salt_and_tenant(gateway, key, **fields):
     return gateway.fleet.specs[0].cache_salt, gateway.fleet.tenant
 
 
-def test_every_route_but_the_probes_needs_a_key(guarded):
+def test_every_route_but_the_probes_and_the_pages_shell_needs_a_key(guarded):
     paths = guarded.http.get("/openapi.json", headers=bearer("first-key")).json()["paths"]
-    tricks = ["/docs", "/openapi.json", "/unknown", "/health/", "/health/%2e%2e/metrics"]
+    tricks = ["/", "/docs", "/openapi.json", "/unknown", "/health/", "/health/%2e%2e/metrics"]
     open_paths = {
         path
         for path in [*paths, *tricks]
         for method in ("GET", "POST", "OPTIONS")
         if guarded.http.request(method, path).status_code != 401
     }
-    assert open_paths == {"/health", "/ready", "/live", "/ping"}
+    assert open_paths == {"/", "/health", "/ready", "/live", "/ping"}
 
 
 @pytest.mark.parametrize("value", ["Bearer", "Bearer first", "Basic first-key", b"Bearer \xff"])

@@ -35,7 +35,7 @@ class World:
             "g",
             self.roster,
             self.clock,
-            lambda to, message: self.sent.append((to, message)),
+            lambda to, message, headers=None: self.sent.append((to, message)),
             TrafficMetrics(CollectorRegistry()),
             self.culprits.append,
         )

@@ -10,7 +10,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from stanchion_gateway.api.errors import error_response
 from stanchion_shared.errors import Problem
 
-OPEN_PATHS = frozenset({"/health", "/ready", "/live", "/ping"})
+# The page at `/` is a static shell, which asks for a key to fetch what it shows.
+OPEN_PATHS = frozenset({"/", "/health", "/ready", "/live", "/ping"})
 _TENANT = "stanchion.tenant"
 _UNAUTHORIZED = Problem(
     401,

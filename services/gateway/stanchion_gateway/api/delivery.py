@@ -8,10 +8,12 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from stanchion_gateway.api.errors import INTERNAL_ERROR
+from stanchion_gateway.api.exchange import current_exchange
 from stanchion_gateway.api.writer import Writer, encode
 from stanchion_gateway.generation import Fleet
 from stanchion_gateway.text.run import Run, start
 from stanchion_shared.errors import RequestError
+from stanchion_shared.logs import current_request_id
 
 logger = logging.getLogger(__name__)
 
@@ -45,12 +47,15 @@ class Delivery(Response):
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
         writer = await self._prepare()
-        job = writer.job
+        exchange, job = current_exchange(), writer.job
+        exchange.job, exchange.request_id = job, writer.id
+        current_request_id.set(writer.id)
         headers = {"x-request-id": writer.id}
         if job.warnings:
             headers["x-stanchion-warning"] = " ".join(job.warnings)
         try:
             async with start(self._fleet, job, writer.id) as run:
+                exchange.run = run
                 if job.request.stream:
                     return await _stream(run, writer, headers, send)
                 answers = await run.read_all()
@@ -78,9 +83,11 @@ async def _stream(run: Run, writer: Writer, headers: dict[str, str], send: Send)
             deltas = await run.read()
         events = writer.events(deltas, run.usage) + writer.last_events(run.usage())
     except RequestError as error:
+        current_exchange().problem = error.problem
         events = writer.error_events(writer.explain(error.problem))
     except Exception:
-        logger.exception("%s failed in mid-stream", writer.id)
+        logger.exception("A request failed in mid-stream")
+        current_exchange().problem = INTERNAL_ERROR
         events = writer.error_events(INTERNAL_ERROR)
     await send({"type": "http.response.body", "body": events})
 

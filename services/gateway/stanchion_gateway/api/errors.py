@@ -8,13 +8,14 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from stanchion_gateway.api.exchange import current_exchange
 from stanchion_shared.errors import Problem, RequestError
 
 INTERNAL_ERROR = Problem(
     500, "internal_error", "The gateway failed on this request; its log has the cause."
 )
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_CLIENT_CLOSED_REQUEST = 499
+CLIENT_CLOSED_REQUEST = 499
 
 
 def json_response(
@@ -34,6 +35,7 @@ def error_object(problem: Problem) -> dict[str, Any]:
 
 
 def error_response(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
+    current_exchange().problem = problem
     if problem.retry_after_s is not None:
         headers = {**(headers or {}), "retry-after": str(problem.retry_after_s)}
     return json_response({"error": error_object(problem)}, problem.status, headers)
@@ -55,7 +57,7 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(ClientDisconnect)
     async def left(_: Request, __: ClientDisconnect) -> Response:
-        return Response(status_code=_CLIENT_CLOSED_REQUEST)
+        return Response(status_code=CLIENT_CLOSED_REQUEST)
 
     @app.exception_handler(Exception)
     async def crashed(_: Request, __: Exception) -> Response:

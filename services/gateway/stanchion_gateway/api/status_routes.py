@@ -1,10 +1,8 @@
 """The routes that report on the server."""
 
 import time
-from collections.abc import Callable
 
 from fastapi import APIRouter, Response
-from prometheus_client import CONTENT_TYPE_LATEST
 
 from stanchion_gateway.api.errors import error_object, json_response
 from stanchion_gateway.api.writer import Json
@@ -12,9 +10,10 @@ from stanchion_gateway.generation import Fleet
 from stanchion_shared import __version__
 from stanchion_shared.cards import Card
 from stanchion_shared.errors import Problem, RequestError
+from stanchion_shared.metrics_page import CONTENT_TYPE, RenderMetrics
 
 
-def status_routes(fleet: Fleet, render_metrics: Callable[[], bytes]) -> APIRouter:
+def status_routes(fleet: Fleet, render_metrics: RenderMetrics) -> APIRouter:
     router = APIRouter(tags=["Status"])
     started = int(time.time())
 
@@ -47,7 +46,7 @@ def status_routes(fleet: Fleet, render_metrics: Callable[[], bytes]) -> APIRoute
     @router.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         """Prometheus metrics."""
-        return Response(render_metrics(), media_type=CONTENT_TYPE_LATEST)
+        return Response(await render_metrics(), media_type=CONTENT_TYPE)
 
     @router.get("/version")
     async def version() -> Response:

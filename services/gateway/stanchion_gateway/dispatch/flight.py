@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from stanchion_gateway.dispatch.attempt_spans import AttemptSpans
 from stanchion_gateway.dispatch.mailbox import Mailbox
 from stanchion_shared.cards import Card
 from stanchion_shared.sequences import SequenceSpec
@@ -37,6 +38,7 @@ class Request:
     tenant: str
     started_at: float
     is_warm_up: bool = False  # only fills the cache while a grammar compiles
+    spans: AttemptSpans = field(default_factory=AttemptSpans)
     mailbox: Mailbox = field(default_factory=Mailbox)
     flights: dict[int, "Flight"] = field(default_factory=dict)  # the unfinished, by index
     is_admitted: bool = False
@@ -52,6 +54,7 @@ class Flight:
     warm_up: "Flight | None" = None
     output_ids: list[int] = field(default_factory=list)
     num_cached_tokens: int | None = None  # None until the first output
+    placed_at: float = 0.0  # when a worker first took it
     first_token_at: float = 0.0
     last_token_at: float = 0.0
 

@@ -9,7 +9,7 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import assert_never
+from typing import Protocol, assert_never
 
 import msgspec
 
@@ -44,6 +44,7 @@ from stanchion_shared.messages import (
 )
 from stanchion_shared.roster import TICK_S, Roster
 from stanchion_shared.sequences import SequenceSpec
+from stanchion_shared.tracing import Headers
 
 log = logging.getLogger(__name__)
 
@@ -54,13 +55,17 @@ _CRASHES_TO_SUSPECT = 2
 _CRASHES_TO_CONVICT = 4
 
 
+class Send(Protocol):
+    def __call__(self, service_id: str, message: Message, headers: Headers = None) -> None: ...
+
+
 class Ledger:
     def __init__(
         self,
         gateway_id: str,
         roster: Roster,
         clock: Callable[[], float],
-        send: Callable[[str, Message], None],
+        send: Send,
         metrics: TrafficMetrics,
         on_culprit: Callable[[Flight], None],
     ) -> None:
@@ -208,6 +213,7 @@ class Ledger:
         self._note_admitted(flight)
         if flight.worker != worker_id or not isinstance(flight.place, WithWorker):
             flight.place, flight.worker = WithWorker(worker_id), worker_id
+            self._metrics.count_placement(flight)
 
     def _deliver(self, flight: Flight, output: Output, worker_id: str, now: float) -> None:
         request = flight.request
@@ -243,6 +249,7 @@ class Ledger:
         if not flight.request.flights:
             del self.requests[flight.request]
         self._metrics.count_end(flight, reason)
+        flight.request.spans.end(flight, reason)
 
     # New attempts.
 
@@ -251,7 +258,10 @@ class Ledger:
             flight.num_crashes += 1
             flight.worker, flight.lost_boot_id = None, flight.boot_id
             if flight.num_crashes >= _CRASHES_TO_CONVICT and flight.id in self._flights:
-                log.error("Request %s kills the workers that run it", flight.request.id)
+                log.error(
+                    "A request kills the workers that run it",
+                    extra={"request_id": flight.request.id},
+                )
                 self._on_culprit(flight)
                 self.fail(flight.request, CULPRIT)
         self._retry(flights, "worker_lost")
@@ -267,8 +277,11 @@ class Ledger:
                 flight.place = Unsent(self._clock() + backoff_s * random.uniform(0.5, 1))
             flight.num_retries += 1
             self._metrics.count_retry(flight, reason)
-        log.info("Resuming %d sequence(s): %s", len(flights), reason.replace("_", " "))
-        self._submit(dict.fromkeys(flight.request for flight in flights))
+            flight.request.spans.end(flight, reason)
+        requests = dict.fromkeys(flight.request for flight in flights)
+        for request in requests:
+            log.info("Resuming: %s", reason.replace("_", " "), extra={"request_id": request.id})
+        self._submit(requests)
 
     def _withdraw(self, flights: list[Flight], place: Place) -> None:
         """Cancels the flights' attempts, and ignores whatever those still send."""
@@ -302,7 +315,8 @@ class Ledger:
                         now,
                         None,
                     )
-                self._send(scheduler, Submit([self._attempt(f) for f in due], request.is_admitted))
+                submit = Submit([self._attempt(f) for f in due], request.is_admitted)
+                self._send(scheduler, submit, request.spans.begin(due))
 
     def _attempt(self, flight: Flight) -> Attempt:
         spec, source = flight.spec, flight.source
@@ -316,6 +330,7 @@ class Ledger:
             spec=msgspec.structs.replace(spec, num_prompt_logprobs=None) if source else spec,
             output_ids=flight.output_ids,
             tenant=flight.request.tenant,
+            request_id=flight.request.id,
             preferred_worker=flight.worker,
             preferred_fingerprint=source.fingerprint if source else None,
             avoided_boot_id=flight.lost_boot_id,

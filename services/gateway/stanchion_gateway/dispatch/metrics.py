@@ -2,13 +2,14 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.registry import Collector
 
 from stanchion_gateway.dispatch.flight import Flight
-from stanchion_shared.messages import Heartbeat, Load
+from stanchion_shared.messages import Heartbeat, Load, Traffic
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ _REQUEST_BUCKETS = [0.01 * 2**power for power in range(16)]
 _FIRST_TOKEN_BUCKETS = [0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120]
 _TOKEN_BUCKETS = [0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2.5]
 _LENGTH_BUCKETS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+_FAILOVER_REASONS = ("worker_lost", "scheduler_lost", "message_lost", "handed_back")
 
 
 @dataclass(slots=True)
@@ -31,13 +33,29 @@ class _Tally:
     num_generated_tokens: int = 0
 
 
+class _FormerName(Collector):
+    """Repeats a metric under the name that vLLM once gave it, which dashboards still query."""
+
+    def __init__(self, name: str, current: Collector) -> None:
+        self._name = f"vllm:{name}"
+        self._current = current
+
+    def collect(self) -> Iterable[Metric]:
+        for family in self._current.collect():
+            former = Metric(self._name, f"The former name of {family.name}", family.type)
+            for sample in family.samples:
+                suffix = sample.name.removeprefix(family.name)
+                former.add_sample(self._name + suffix, sample.labels, sample.value)
+            yield former
+
+
 class TrafficMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(name, text, [*_LABELS, *labels], registry=registry)
 
-        def gauge(name: str, text: str) -> Gauge:
-            return Gauge(f"vllm:{name}", text, _LABELS, registry=registry)
+        def gauge(name: str, text: str, *labels: str) -> Gauge:
+            return Gauge(f"vllm:{name}", text, [*_LABELS, *labels], registry=registry)
 
         def histogram(name: str, text: str, buckets: list[float]) -> Histogram:
             return Histogram(f"vllm:{name}", text, _LABELS, registry=registry, buckets=buckets)
@@ -51,6 +69,12 @@ class TrafficMetrics:
         self._running = gauge("num_requests_running", "Sequences that hold blocks")
         self._waiting = gauge("num_requests_waiting", "Sequences queued at schedulers and workers")
         self._usage = gauge("kv_cache_usage_perc", "Share of blocks held by sequences, 0 to 1")
+        self._cache_config = gauge(
+            "cache_config_info",
+            "The workers' pools together; always 1",
+            "block_size",
+            "num_gpu_blocks",
+        )
         self._workers = Gauge("stanchion_workers", "Workers ready", _LABELS, registry=registry)
         self.paused = Gauge(
             "stanchion_paused_requests", "Requests waiting for a slow reader", registry=registry
@@ -67,10 +91,31 @@ class TrafficMetrics:
         self._duration = histogram(
             "e2e_request_latency_seconds", "From arrival to the last token", _REQUEST_BUCKETS
         )
+        self._queue = histogram(
+            "request_queue_time_seconds", "From arrival to a worker", _REQUEST_BUCKETS
+        )
+        self._prefill = histogram(
+            "request_prefill_time_seconds", "From a worker to the first token", _REQUEST_BUCKETS
+        )
+        self._decode = histogram(
+            "request_decode_time_seconds", "From the first token to the last", _REQUEST_BUCKETS
+        )
         self._prompt_length = histogram("request_prompt_tokens", "Prompt length", _LENGTH_BUCKETS)
         self._length = histogram("request_generation_tokens", "Output length", _LENGTH_BUCKETS)
+        registry.register(_FormerName("gpu_cache_usage_perc", self._usage))
+        registry.register(_FormerName("gpu_prefix_cache_queries", self._queries))
+        registry.register(_FormerName("gpu_prefix_cache_hits", self._hits))
+        registry.register(_FormerName("time_per_output_token_seconds", self._token_gap))
+        self.traffic = Traffic()
+        self._models: set[str] = set()
         self._tallies: dict[str, _Tally] = {}
         self._logged_at = time.monotonic()
+
+    def count_placement(self, flight: Flight) -> None:
+        if not flight.placed_at and not flight.request.is_warm_up:
+            flight.placed_at = time.monotonic()
+            waited_s = flight.placed_at - flight.request.started_at
+            self._queue.labels(flight.request.card.model).observe(waited_s)
 
     def count_output(self, flight: Flight, num_tokens: int, now: float) -> None:
         if flight.request.is_warm_up:
@@ -81,16 +126,20 @@ class TrafficMetrics:
             self._tallies[model] = tally
         tally.generated.inc(num_tokens)
         tally.num_generated_tokens += num_tokens
+        self.traffic.num_generated_tokens += num_tokens
         if flight.output_ids:
             tally.token_gap.observe(now - flight.last_token_at)
         else:
             num_prompt, num_cached = len(flight.spec.prompt_ids), flight.num_cached_tokens or 0
             tally.num_prompt_tokens += num_prompt
             tally.num_cached_tokens += num_cached
+            self.traffic.num_prompt_tokens += num_prompt
+            self.traffic.num_cached_tokens += num_cached
             self._prompt_tokens.labels(model).inc(num_prompt)
             self._queries.labels(model).inc(num_prompt)
             self._hits.labels(model).inc(num_cached)
             self._first_token.labels(model).observe(now - flight.request.started_at)
+            self._prefill.labels(model).observe(max(now - flight.placed_at, 0))
             flight.first_token_at = now
         flight.last_token_at = now
 
@@ -104,6 +153,7 @@ class TrafficMetrics:
         self._length.labels(model).observe(num_tokens)
         if num_tokens > 1:
             decode_s = flight.last_token_at - flight.first_token_at
+            self._decode.labels(model).observe(decode_s)
             self._per_token.labels(model).observe(decode_s / (num_tokens - 1))
 
     def count_retry(self, flight: Flight, reason: str) -> None:
@@ -112,25 +162,50 @@ class TrafficMetrics:
     def observe_fleet(self, loads: Mapping[str, Load], workers: Sequence[Heartbeat]) -> None:
         now = time.monotonic()
         is_due = now - self._logged_at >= _LOG_EVERY_S
+        for model in loads.keys() - self._models:
+            self._start_counters(model)
+        self._models |= loads.keys()
+        for gauge in (self._workers, self._running, self._waiting, self._usage, self._cache_config):
+            gauge.clear()  # or a model that has gone would keep its last values
         for model, load in loads.items():
             own = [worker for worker in workers if worker.model == model]
-            usage = load.num_used_blocks / max(sum(w.card.num_blocks for w in own if w.card), 1)
+            cards = [worker.card for worker in own if worker.card]
+            usage = load.num_used_blocks / max(sum(card.num_blocks for card in cards), 1)
+            if cards:
+                block_size = min(card.block_size for card in cards)
+                num_blocks = sum(card.pool_tokens for card in cards) // block_size
+                self._cache_config.labels(model, block_size, num_blocks).set(1)
             self._workers.labels(model).set(sum(worker.state == "ready" for worker in own))
             self._running.labels(model).set(load.num_running)
             self._waiting.labels(model).set(load.num_waiting)
             self._usage.labels(model).set(usage)
             if is_due and (tally := self._tallies.pop(model, None)):
-                log.info(_describe(model, tally, load, usage, now - self._logged_at))
+                _log_traffic(model, tally, load, usage, now - self._logged_at)
         if is_due:
             self._logged_at = now
 
+    def _start_counters(self, model: str) -> None:
+        """Prometheus sees no increase in a series that first appears above zero."""
+        for counter in (self._prompt_tokens, self._generated, self._queries, self._hits):
+            counter.labels(model)
+        for reason in _FAILOVER_REASONS:
+            self._retries.labels(model, reason)
 
-def _describe(model: str, tally: _Tally, load: Load, usage: float, elapsed_s: float) -> str:
+
+def _log_traffic(model: str, tally: _Tally, load: Load, usage: float, elapsed_s: float) -> None:
+    fields = {
+        "model": model,
+        "prompt_tokens_per_s": round(tally.num_prompt_tokens / elapsed_s),
+        "generated_tokens_per_s": round(tally.num_generated_tokens / elapsed_s),
+        "running": load.num_running,
+        "waiting": load.num_waiting,
+        "kv_cache_usage": round(usage, 4),
+    }
     line = (
-        f"{model}: {tally.num_prompt_tokens / elapsed_s:.0f} prompt and "
-        f"{tally.num_generated_tokens / elapsed_s:.0f} generated tokens/s, "
-        f"{load.num_running} running, {load.num_waiting} waiting, KV cache {usage:.1%} in use"
+        "{model}: {prompt_tokens_per_s} prompt and {generated_tokens_per_s} generated tokens/s, "
+        "{running} running, {waiting} waiting, KV cache {kv_cache_usage:.1%} in use"
     )
     if tally.num_prompt_tokens:
-        line += f", prefix cache hit rate {tally.num_cached_tokens / tally.num_prompt_tokens:.1%}"
-    return line
+        fields["cache_hit_rate"] = round(tally.num_cached_tokens / tally.num_prompt_tokens, 4)
+        line += ", prefix cache hit rate {cache_hit_rate:.1%}"
+    log.info(line.format_map(fields), extra={"fields": fields})

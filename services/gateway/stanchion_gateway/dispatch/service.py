@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Sequence
 
+from stanchion_gateway.dispatch.attempt_spans import AttemptSpans
 from stanchion_gateway.dispatch.catalogue import Catalogue, total_load
 from stanchion_gateway.dispatch.flight import Flight, Paused, Request, WithWorker
 from stanchion_gateway.dispatch.ledger import Ledger
@@ -45,7 +46,7 @@ class GatewayService(Service):
     """Implements `Fleet`."""
 
     role = "gateway"
-    watches = ("worker", "scheduler", "grammar")
+    watches = ("worker", "scheduler", "grammar", "gateway")
 
     def __init__(self, bus: Bus, settings: GatewaySettings) -> None:
         super().__init__(bus)
@@ -67,6 +68,9 @@ class GatewayService(Service):
         for request in list(self._ledger.requests):
             self._ledger.fail(request, problem)
         await super().stop()
+
+    def heartbeat(self) -> Heartbeat:
+        return Heartbeat(self.id, self.role, self.state, traffic=self._metrics.traffic)
 
     def receive(self, envelope: Envelope) -> None:
         match message := envelope.message:
@@ -124,6 +128,9 @@ class GatewayService(Service):
     def cards(self) -> list[Card]:
         return list(self._catalogue.cards.values())
 
+    def members(self) -> list[Heartbeat]:
+        return [member for role in self.watches for member in self.roster.members(role)]
+
     def loads(self) -> dict[str, Load]:
         workers, schedulers = self.roster.members("worker"), self.roster.members("scheduler")
         return {
@@ -155,6 +162,8 @@ class GatewayService(Service):
             raise RequestError(CULPRIT)
         request = Request(request_id, card, tenant, time.monotonic())
         warm_up = Request(request_id, card, tenant, request.started_at, is_warm_up=True)
+        request.spans = AttemptSpans(self.tracer)
+        warm_up.spans = AttemptSpans(self.tracer, "warm-up")
         generation = RunningRequest(self._ledger, request, warm_up)
         try:
             warm_ups = await self._compile(specs, warm_up)

@@ -32,6 +32,7 @@ class Run:
         self._generation = generation
         self._answers = [Answer(job, index) for index in range(len(job.specs))]
         self._unfinished = set(range(len(job.specs)))
+        self.finish_reasons: list[str] = []  # in the order in which the answers ended
 
     @property
     def is_finished(self) -> bool:
@@ -48,6 +49,7 @@ class Run:
             if delta.finish_reason is None:
                 continue
             self._unfinished.remove(update.index)
+            self.finish_reasons.append(delta.finish_reason)
             if update.finish_reason is None:
                 self._generation.stop(update.index)
             elif delta.finish_reason != "length" and self._job.specs[update.index].grammar:
@@ -99,7 +101,7 @@ class Run:
 async def start(fleet: Fleet, job: Job, request_id: str) -> AsyncIterator[Run]:
     """Whatever still runs on leaving the block is freed, on cancellation too."""
     for warning in job.warnings:
-        logger.warning("%s: %s", request_id, warning)
+        logger.warning("%s", warning)
     try:
         generation = await fleet.generate(
             job.model, job.specs, tenant=job.tenant, request_id=request_id

@@ -1,0 +1,58 @@
+"""A span for each time that a request's sequences are sent, so that a failover shows as a new one.
+
+A worker that is killed takes its own spans with it. These are what remains.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from opentelemetry.trace import Span
+
+from stanchion_shared.tracing import Headers, Tracer, current_headers, headers_of, mark_failed
+
+if TYPE_CHECKING:
+    from stanchion_gateway.dispatch.flight import Flight
+
+_FAULTS = frozenset({"worker_lost", "scheduler_lost", "message_lost", "error"})
+
+
+@dataclass(slots=True)
+class _Sending:
+    span: Span
+    num_unfinished: int
+
+
+class AttemptSpans:
+    """Made in the request's own task, whose span becomes their parent."""
+
+    def __init__(self, tracer: Tracer | None = None, name: str = "attempt") -> None:
+        self._tracer = tracer
+        self._name = name
+        self._parent = current_headers()
+        self._sendings: dict[str, _Sending] = {}  # by sequence id
+
+    def begin(self, flights: Sequence["Flight"]) -> Headers:
+        """Returns the headers to send the flights with."""
+        if self._tracer is None or self._parent is None:
+            return None
+        for flight in flights:
+            self.end(flight, "paused")  # the only way to be sent again without having ended
+        attributes = {
+            "stanchion.attempt": max(flight.attempt for flight in flights),
+            "stanchion.sequences": len(flights),
+            "stanchion.resumed_tokens": sum(len(flight.output_ids) for flight in flights),
+        }
+        sending = _Sending(self._tracer.follow(self._name, self._parent, attributes), len(flights))
+        self._sendings.update((flight.id, sending) for flight in flights)
+        return headers_of(sending.span)
+
+    def end(self, flight: "Flight", reason: str) -> None:
+        if (sending := self._sendings.pop(flight.id, None)) is None:
+            return
+        if reason in _FAULTS:
+            mark_failed(sending.span, reason)
+        sending.num_unfinished -= 1
+        if not sending.num_unfinished:
+            sending.span.set_attribute("stanchion.end_reason", reason)
+            sending.span.end()
