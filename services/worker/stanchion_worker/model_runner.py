@@ -23,10 +23,10 @@ class ModelRunner:
     def __init__(
         self, options: RunnerOptions, make_backend: Callable[[Geometry], Backend[Any]]
     ) -> None:
-        config = read_config(options.folder)
+        config, shard = read_config(options.folder), options.shard
         checkpoint = Checkpoint(options.folder, options.dtype)
         geometry = Geometry(
-            attention=config.attention_spec(),
+            attention=config.attention_spec(shard),
             weight_dtype=checkpoint.dtype,
             cache_type=options.kv_cache_dtype,
             block_size=_block_size(options),
@@ -34,9 +34,12 @@ class ModelRunner:
             max_step_tokens=options.max_step_tokens,
         )
         self._backend = backend = make_backend(geometry)
-        check_weights_fit(config.num_weights * backend.bytes_per_weight, backend.device, options)
-        model = Llama(config, checkpoint, backend)
+        weight_bytes = config.num_weights * backend.bytes_per_weight // shard.num_ranks
+        check_weights_fit(weight_bytes, backend.device, options)
+        model = Llama(config, checkpoint, backend, shard)
         num_blocks = count_blocks(backend.block_bytes, backend.device, options)
+        if shard.collectives:
+            num_blocks = shard.collectives.minimum(num_blocks)  # one block table serves all
         self._run = backend.prepare(model, num_blocks)
         self._max_step_tokens = options.max_step_tokens
         self._logits = _NO_LOGITS

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
+from stanchion_worker.shard import WHOLE, Shard
 
 Device = Literal["auto", "cpu", "cuda", "npu"]
 WeightType = Literal["auto", "bfloat16", "float16", "float32"]
@@ -33,6 +34,7 @@ class RunnerOptions:
     num_threads: int = 1
     enforce_eager: bool = False
     trust_remote_code: bool = False
+    shard: Shard = WHOLE  # always the whole for a plug-in
 
 
 @dataclass(frozen=True, kw_only=True)

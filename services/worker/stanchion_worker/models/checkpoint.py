@@ -40,11 +40,21 @@ class Checkpoint:
                     )
         self.dtype: torch.dtype = self._stored_type() if dtype == "auto" else getattr(torch, dtype)
 
-    def matrix(self, name: str, num_rows: int, num_columns: int) -> torch.Tensor:
-        return self._read(name, (num_rows, num_columns)).to(self.dtype)
+    def matrix(
+        self,
+        name: str,
+        num_rows: int,
+        num_columns: int,
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> torch.Tensor:
+        """The sizes are the whole matrix's. Only the given rows and columns are read."""
+        whole = self._read(name, (num_rows, num_columns))
+        return whole[_slice(rows), _slice(columns)].to(self.dtype).contiguous()
 
-    def vector(self, name: str, size: int) -> torch.Tensor:
-        return self._read(name, (size,)).to(torch.float32, copy=True)
+    def vector(self, name: str, size: int, part: range | None = None) -> torch.Tensor:
+        return self._read(name, (size,))[_slice(part)].to(torch.float32, copy=True)
 
     def _read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         entry = self._entries.get(name)
@@ -67,6 +77,10 @@ class Checkpoint:
         """That of the matrices; where they differ, the one type that holds them all exactly."""
         types = {entry.type for entry in self._entries.values() if len(entry.shape) == 2}
         return _FLOAT_TYPES.get(types.pop(), torch.float32) if len(types) == 1 else torch.float32
+
+
+def _slice(part: range | None) -> slice:
+    return slice(None) if part is None else slice(part.start, part.stop)
 
 
 def _shards(folder: Path) -> list[Path]:

@@ -8,6 +8,7 @@ import msgspec
 from stanchion_shared.errors import StartupError
 from stanchion_worker.models.operations import AttentionSpec
 from stanchion_worker.models.rope import RopeParameters, rope_frequencies
+from stanchion_worker.shard import WHOLE, Shard
 
 ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM")
 
@@ -72,12 +73,13 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         num_tables = 1 if self.tie_word_embeddings else 2
         return self.num_layer_weights + num_tables * self.vocab_size * self.hidden_size
 
-    def attention_spec(self) -> AttentionSpec:
+    def attention_spec(self, shard: Shard = WHOLE) -> AttentionSpec:
+        heads, kv_heads = shard.heads(self.num_attention_heads, self.num_kv_heads)
         theta = self.rope.rope_theta or self.rope_theta
         return AttentionSpec(
             num_layers=self.num_hidden_layers,
-            num_heads=self.num_attention_heads,
-            num_kv_heads=self.num_kv_heads,
+            num_heads=len(heads),
+            num_kv_heads=len(kv_heads),
             head_size=self.head_size,
             rope_frequencies=rope_frequencies(self.rope, theta, self.head_size),
         )

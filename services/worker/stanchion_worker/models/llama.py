@@ -4,21 +4,21 @@ from typing import Generic
 
 from stanchion_worker.models.checkpoint import Checkpoint
 from stanchion_worker.models.config import ModelConfig
-from stanchion_worker.models.operations import Operations, Projection, Rows
+from stanchion_worker.models.operations import Linear, Operations, Projection, Rows
+from stanchion_worker.models.split import Split
+from stanchion_worker.shard import Shard, scaled
 
 
 class Llama(Generic[Rows]):
-    def __init__(self, config: ModelConfig, weights: Checkpoint, ops: Operations[Rows]) -> None:
-        shape = config.vocab_size, config.hidden_size
-        if config.tie_word_embeddings:
-            self.embed, self.head = ops.tied_embedding(
-                weights.matrix("model.embed_tokens.weight", *shape)
-            )
-        else:
-            self.embed = ops.embedding(weights.matrix("model.embed_tokens.weight", *shape))
-            self.head = ops.linear(Projection(weights.matrix("lm_head.weight", *shape)))
+    def __init__(
+        self, config: ModelConfig, weights: Checkpoint, ops: Operations[Rows], shard: Shard
+    ) -> None:
+        split = Split(shard, ops)
+        self.embed, self.head = split.vocabulary(
+            weights, config.vocab_size, config.hidden_size, is_tied=config.tie_word_embeddings
+        )
         self.layers = [
-            _Layer(config, weights, ops, index) for index in range(config.num_hidden_layers)
+            _Layer(config, weights, ops, split, index) for index in range(config.num_hidden_layers)
         ]
         self.norm = ops.rms_norm(
             weights.vector("model.norm.weight", config.hidden_size), config.rms_norm_eps
@@ -40,34 +40,48 @@ class Llama(Generic[Rows]):
 
 class _Layer(Generic[Rows]):
     def __init__(
-        self, config: ModelConfig, weights: Checkpoint, ops: Operations[Rows], index: int
+        self,
+        config: ModelConfig,
+        weights: Checkpoint,
+        ops: Operations[Rows],
+        split: Split[Rows],
+        index: int,
     ) -> None:
-        prefix = f"model.layers.{index}"
+        prefix, shard = f"model.layers.{index}", split.shard
         hidden, inner = config.hidden_size, config.intermediate_size
         queries = config.num_attention_heads * config.head_size
         keys = config.num_kv_heads * config.head_size
+        own_inner = shard.part(inner)
+        own_queries, own_keys = (
+            scaled(heads, config.head_size)
+            for heads in shard.heads(config.num_attention_heads, config.num_kv_heads)
+        )
 
-        def projection(name: str, outputs: int, inputs: int, has_bias: bool) -> Projection:
+        def from_hidden(name: str, outputs: int, own: range, has_bias: bool) -> Projection:
             return Projection(
-                weights.matrix(f"{prefix}.{name}.weight", outputs, inputs),
-                weights.vector(f"{prefix}.{name}.bias", outputs) if has_bias else None,
+                weights.matrix(f"{prefix}.{name}.weight", outputs, hidden, rows=own),
+                weights.vector(f"{prefix}.{name}.bias", outputs, own) if has_bias else None,
             )
+
+        def to_hidden(name: str, inputs: int, own: range, has_bias: bool) -> Linear[Rows]:
+            adds_bias = has_bias and shard.rank == 0
+            weight = weights.matrix(f"{prefix}.{name}.weight", hidden, inputs, columns=own)
+            bias = weights.vector(f"{prefix}.{name}.bias", hidden) if adds_bias else None
+            return split.summed(ops.linear(Projection(weight, bias)))
 
         self.attention_norm, self.mlp_norm = (
             ops.rms_norm(weights.vector(f"{prefix}.{name}.weight", hidden), config.rms_norm_eps)
             for name in ("input_layernorm", "post_attention_layernorm")
         )
         self.qkv = ops.linear(
-            projection("self_attn.q_proj", queries, hidden, config.has_qkv_bias),
-            projection("self_attn.k_proj", keys, hidden, config.has_qkv_bias),
-            projection("self_attn.v_proj", keys, hidden, config.has_qkv_bias),
+            from_hidden("self_attn.q_proj", queries, own_queries, config.has_qkv_bias),
+            from_hidden("self_attn.k_proj", keys, own_keys, config.has_qkv_bias),
+            from_hidden("self_attn.v_proj", keys, own_keys, config.has_qkv_bias),
         )
         self.attend = ops.attention(index)
-        self.output = ops.linear(
-            projection("self_attn.o_proj", hidden, queries, config.attention_bias)
-        )
+        self.output = to_hidden("self_attn.o_proj", queries, own_queries, config.attention_bias)
         self.gate_up = ops.swiglu(
-            projection("mlp.gate_proj", inner, hidden, config.mlp_bias),
-            projection("mlp.up_proj", inner, hidden, config.mlp_bias),
+            from_hidden("mlp.gate_proj", inner, own_inner, config.mlp_bias),
+            from_hidden("mlp.up_proj", inner, own_inner, config.mlp_bias),
         )
-        self.down = ops.linear(projection("mlp.down_proj", hidden, inner, config.mlp_bias))
+        self.down = to_hidden("mlp.down_proj", inner, own_inner, config.mlp_bias)

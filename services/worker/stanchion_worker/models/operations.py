@@ -62,6 +62,11 @@ class Operations(Protocol[Rows]):
     def logit_rows(self, x: Rows) -> Rows:
         """Keeps only the rows whose logits the step asks for."""
 
+    def collective(
+        self, exchange: Callable[[Tensor], Tensor], width: int | None = None
+    ) -> Callable[[Rows], Rows]:
+        """Applies a function that talks to other ranks. `width` is its output's, if another."""
+
 
 def joined_bias(parts: Sequence[Projection]) -> Tensor | None:
     """The parts' biases end to end in float32, with zeros for those that have none."""

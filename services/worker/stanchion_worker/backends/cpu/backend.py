@@ -106,6 +106,11 @@ class CpuBackend:
             return self._tape.record(TorchOperation(self._portable.logit_rows), x)
         return self._tape.record(_kernels.LogitRows(), x)
 
+    def collective(
+        self, exchange: Callable[[Tensor], Tensor], width: int | None = None
+    ) -> Callable[[Activation], Activation]:
+        return self._recorder(TorchOperation(exchange, width))
+
     def prepare(
         self, model: Callable[[], Activation], num_blocks: int
     ) -> Callable[[StepPlan], Tensor]:

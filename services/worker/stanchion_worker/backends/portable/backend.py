@@ -70,6 +70,11 @@ class PortableBackend:
     def logit_rows(self, x: Tensor) -> Tensor:
         return x[self._logit_rows]
 
+    def collective(
+        self, exchange: Callable[[Tensor], Tensor], width: int | None = None
+    ) -> Callable[[Tensor], Tensor]:
+        return exchange
+
     def allocate_cache(self, num_blocks: int) -> None:
         self._cache = PagedAttention(self._geometry, num_blocks, self._cache_dtype, self.device)
 
