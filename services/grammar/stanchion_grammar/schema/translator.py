@@ -95,6 +95,8 @@ class _Translation:
             yield '"', string_rule(branch, self._context.strings, self._document)
         # Telling an array or an object from a given one is not worth its cost.
         excluded_types = set(map(type, branch.excluded_values))
+        for cause in branch.having("not", "oneOf", "if") if excluded_types & {list, dict} else ():
+            yield (Rule(fault=self._document.blame(*cause, "cannot be enforced here")),)
         if "array" in branch.kinds and list not in excluded_types:
             yield "[", array_rule(branch, self._context)
         if "object" in branch.kinds and dict not in excluded_types:
