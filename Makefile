@@ -3,12 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+CLIENTS ?= build/clients
 KERNELS := $(shell find services/worker/csrc -type f)
 
 # Debian puts nats-server there.
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: run bench test lint format servers sanitize chaos pin
+.PHONY: run bench test test-clients lint format servers sanitize chaos pin
 
 run: $(INSTALLED) ## Serve MODEL; further flags go in ARGS
 	@$(BIN)/stanchion serve "$(MODEL)" $(ARGS)
@@ -18,6 +19,9 @@ bench: $(INSTALLED) ## Measure the server that `make run` started; other URLs an
 
 test: lint servers ## Everything that CI runs
 	$(BIN)/pytest $(ARGS)
+
+test-clients: $(INSTALLED) $(CLIENTS)/.installed ## Real client libraries against a real server
+	$(BIN)/python -m tests.clients.run $(CLIENTS)/bin/python $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -44,6 +48,11 @@ pin: ## Move the development environment to the newest versions that pyproject.t
 	{ grep '^#' constraints.txt; build/pin/bin/pip freeze --exclude stanchion | sed 's/+cpu$$//'; } \
 		> build/pin/constraints.txt
 	mv build/pin/constraints.txt constraints.txt
+
+$(CLIENTS)/.installed: tests/clients/requirements.txt
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/pip install --requirement $<
+	@touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt $(KERNELS)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed; name it with PYTHON=...")'
