@@ -129,8 +129,13 @@ class ForkServer:
                 if self._running is None:
                     self._running = await self._start()
                 return await _open_child(self._running[1], command)
-        except (OSError, psutil.Error, ChildLostError) as error:
+        except OSError as error:  # a timeout too
             await self.stop()
+            raise ChildLostError from error
+        except (psutil.Error, ChildLostError) as error:
+            # It may be only the fork that died, and a new server would take seconds.
+            if self._running is not None and _has_hung_up(self._running[1]):
+                await self.stop()
             raise ChildLostError from error
 
     async def _start(self) -> tuple[asyncio.subprocess.Process, socket.socket]:
@@ -161,6 +166,13 @@ async def _open_child(control: socket.socket, command: bytes) -> Child:
         process = psutil.Process(msgspec.msgpack.decode(await _read_frame(reader), type=int))
         on_failure.pop_all()
     return Child(process, reader, writer)
+
+
+def _has_hung_up(control: socket.socket) -> bool:
+    try:
+        return not control.recv(1)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
 
 
 async def _read_frame(reader: asyncio.StreamReader) -> bytes:
