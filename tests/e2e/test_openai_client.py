@@ -1,6 +1,7 @@
 """The official client against both set-ups, with the real model."""
 
 import json
+import re
 
 import openai
 import pytest
@@ -84,3 +85,15 @@ def test_cached_blocks_are_recorded_in_redis(nats_stack):
     before = nats_stack.redis.keys("*:block:*")
     nats_stack.http.post("/v1/completions", json={"prompt": [777] * 64, "max_tokens": 1})
     wait_until(lambda: len(nats_stack.redis.keys("*:block:*") - before) >= 4, "the index")
+
+
+def test_a_model_that_wants_to_repeat_a_key_cannot(server):
+    schema = {"type": "object", "additionalProperties": {"const": 1}, "minProperties": 1}
+    # The tokens `":`, `a` and `,`: left alone, every key would be empty.
+    bias = {"1799": 100, "81": 60, "28": 30}
+    body = {"prompt": "x", "max_tokens": 80, "seed": 1, "logit_bias": bias}
+    reply = server.http.post(
+        "/v1/completions", json=body | {"structured_outputs": {"json": schema}}
+    )
+    keys = re.findall(r'"(a*)": 1', reply.json()["choices"][0]["text"])
+    assert len(set(keys)) == len(keys) > 3

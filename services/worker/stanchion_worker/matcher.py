@@ -10,6 +10,7 @@ from stanchion_shared.sequences import GrammarKind
 from stanchion_shared.xgrammar_vocabulary import tokenizer_info, unpack_grammar
 from stanchion_worker.masks import Masks, pack, unpack
 from stanchion_worker.plan import TokenMask
+from stanchion_worker.unique_keys import JsonPlace, QuotedTokens
 
 _FEW_TOKENS = 256
 _CLOSING_BYTES = frozenset(b'"]}>')  # JSON, or a tag around it, can end with no others...
@@ -21,7 +22,9 @@ class GrammarLoader:
         self._info = tokenizer_info(assets)
         self.vocab_size = assets.vocab_size
         self.is_closing = np.zeros(assets.vocab_size, np.bool_)
-        for token_id, text in enumerate(self._info.decoded_vocab):
+        self.token_bytes: list[bytes] = self._info.decoded_vocab
+        self.quoted_tokens = QuotedTokens(self.token_bytes)
+        for token_id, text in enumerate(self.token_bytes):
             stripped = text.rstrip()
             self.is_closing[token_id] = bool(stripped) and stripped[-1] in _CLOSING_BYTES
 
@@ -44,6 +47,7 @@ class Matcher:
         self._matcher = xgrammar.GrammarMatcher(grammar.compiled)
         self._loader = grammar.loader
         self._kind = kind
+        self._place = JsonPlace() if kind in ("json_schema", "json_object") else None
 
     def advance(
         self, token_ids: list[int], num_left: int, guess_ids: list[int], max_draft: int
@@ -53,15 +57,16 @@ class Matcher:
         The draft is the text that the grammar forces, or else as much of `guess_ids` as it allows.
         """
         for token_id in token_ids:
-            if not self._matcher.accept_token(token_id):
+            if not self._accept(token_id):
                 raise ValueError("the grammar refuses a token that was already generated")
+        place = self._place
 
         started_at = time.thread_time()
         rows, draft_ids = [self._fill()], []
         cpu_s = time.thread_time() - started_at
         if max_draft and not self._matcher.is_completed():
             for token_id in (self._matcher.find_jump_forward_tokens() or guess_ids)[:max_draft]:
-                if not self._matcher.accept_token(token_id):
+                if not self._accept(token_id):
                     break
                 draft_ids.append(token_id)
                 rows.append(self._fill())
@@ -73,11 +78,25 @@ class Matcher:
             rows[-1], completes = closing, True
         if draft_ids:
             self._matcher.rollback(len(draft_ids))
+            self._place = place
         return Masks(rows, draft_ids, completes, cpu_s)
+
+    def _accept(self, token_id: int) -> bool:
+        is_accepted: bool = self._matcher.accept_token(token_id)
+        if is_accepted and self._place is not None:
+            self._place = self._place.after(self._loader.token_bytes[token_id])
+        return is_accepted
 
     def _fill(self) -> TokenMask:
         mask = np.empty((1, -(-self._loader.vocab_size // 32)), np.int32)
         self._matcher.fill_next_token_bitmask(mask)
+        if self._place is not None and (
+            banned := self._loader.quoted_tokens.repeating(self._place)
+        ):
+            is_allowed = unpack(mask[0], self._loader.vocab_size)
+            is_allowed[banned] = False
+            if is_allowed.any():  # otherwise the check of the finished answer will refuse it
+                return pack(is_allowed)
         return mask.reshape(-1)
 
     def _completing_tokens(self, mask: TokenMask) -> TokenMask | None:
