@@ -35,6 +35,8 @@ _COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if "unrecognized" in message and "lora" in message:
+            raise StartupError("LoRA adapters are not supported; merge one into the weights")
         raise StartupError(f"{message}; see `{self.prog} --help`")
 
 

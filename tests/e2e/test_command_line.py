@@ -37,6 +37,7 @@ def only_error(result):
         (["serve", MODEL, "--block-size", "7"], "--block-size: Input should be"),
         (["serve", MODEL, "--nats-url", "localhost"], "--nats-url must look like"),
         (["serve", MODEL, "--no-such-flag"], "--no-such-flag"),
+        (["serve", MODEL, "--enable-lora"], "LoRA adapters are not supported"),
         (["scheduler"], "needs --nats-url"),
     ],
 )

@@ -23,8 +23,8 @@ _NICENESS = 5
 def main(module: str, control_fd: int) -> None:
     """`module` has a function `handle`, which takes an encoded job and returns its reply."""
     _end_with_parent()
-    _lower_priority()
     handle: Handler = importlib.import_module(module).handle
+    _lower_priority()  # only now: on a busy machine the import would take ten times as long
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the forks
     control = socket.socket(fileno=control_fd)
     while True:
