@@ -14,7 +14,8 @@ constexpr size_t kCacheLine = 64;
 constexpr size_t kHugePage = 2 << 20;
 constexpr size_t kArenaRegion = 256 << 20;
 
-// AddressSanitizer sees the ends of heap allocations only, so it gets one for everything.
+// AddressSanitizer sees the ends of heap allocations only, so it gets one for everything but a
+// large pool, which could not be zeroed lazily there.
 #ifdef STANCHION_SANITIZE
 constexpr bool kUseHeap = true;
 #else
@@ -28,7 +29,7 @@ std::byte* align_up(std::byte* address, size_t unit) {
 }  // namespace
 
 Memory allocate(size_t num_bytes) {
-  if (kUseHeap || num_bytes < kHugePage / 16) {
+  if (num_bytes < (kUseHeap ? 16 * kHugePage : kHugePage / 16)) {
     constexpr std::align_val_t kAlignment{kCacheLine};
     void* block = std::memset(operator new(num_bytes, kAlignment), 0, num_bytes);
     return Memory(static_cast<std::byte*>(block),
@@ -47,7 +48,7 @@ Memory allocate(size_t num_bytes) {
 
 void discard(std::byte* begin, std::byte* end) {
   begin = align_up(begin, kHugePage);
-  if (!kUseHeap && end > begin) {
+  if (end > begin) {
     madvise(begin, (end - begin) / kHugePage * kHugePage, MADV_DONTNEED);
   }
 }

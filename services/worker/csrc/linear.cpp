@@ -8,6 +8,9 @@ constexpr size_t kBandBytes = 400 << 10;
 // But the weights come from memory again for each band, which this many tiles are enough to hide.
 constexpr int kMinBandTiles = 6;
 
+// How much of the next matrix a thread fetches while it waits between products.
+constexpr size_t kReadAheadBytes = 256 << 10;
+
 // Cuts [0, total) into parts whose sizes differ by one at most.
 struct EvenSplit {
   int total;
@@ -41,13 +44,17 @@ int Linear::output_width(const std::vector<int>& input_widths) const {
 }
 
 // A guess at what `thread` multiplies by after `task`; see `ThreadPool` for the order of tasks.
+// At the end of its share that is in the next matrix, which it is also told to read ahead in.
 const std::byte* Linear::panel_after(int task, int num_tasks, int thread) const {
-  const ThreadPool& threads = processor_->threads;
+  ThreadPool& threads = processor_->threads;
   int begin = threads.share_begin(num_tasks, thread),
       end = threads.share_begin(num_tasks, thread + 1);
   int next = begin <= task && task < end ? task + 1 : task - 1;
   if (task + 1 == end && next_matrix_) {
-    return next_matrix_->panel(threads.share_begin(next_matrix_->num_panels(), thread));
+    int first = threads.share_begin(next_matrix_->num_panels(), thread);
+    size_t rest = (next_matrix_->num_panels() - first) * next_matrix_->panel_bytes();
+    threads.read_ahead(thread, next_matrix_->panel(first), std::min(rest, kReadAheadBytes));
+    return next_matrix_->panel(first);
   }
   return matrix_->panel(std::max(next, 0) % matrix_->num_panels());
 }

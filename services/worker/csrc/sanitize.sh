@@ -28,7 +28,5 @@ sys.path.insert(0, sys.argv[1])
 import _kernels
 
 sys.modules["stanchion_worker._kernels"] = stanchion_worker._kernels = _kernels
-# Left out: its test of resident memory, since the instrumented build allocates eagerly.
-arguments = ["tests/worker/backends", "-k", "not touch_little", "--capture=sys"]
-sys.exit(pytest.main(arguments + sys.argv[2:]))
+sys.exit(pytest.main(["tests/worker/backends", "--capture=sys", *sys.argv[2:]]))
 PYTHON

@@ -9,7 +9,13 @@ namespace {
 // Longer than the gaps within a step, shorter than the one between steps.
 constexpr std::chrono::microseconds kSpinTime{100};
 
-void relax() {
+void pass_time(std::span<const std::byte>& wanted) {
+  constexpr size_t kCacheLine = 64, kBurst = 8 * kCacheLine;
+  if (wanted.size() >= kBurst) {
+    for (size_t i = 0; i < kBurst; i += kCacheLine) __builtin_prefetch(&wanted[i], 0, 2);
+    wanted = wanted.subspan(kBurst);
+    return;
+  }
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -20,11 +26,11 @@ void relax() {
 }  // namespace
 
 template <class Condition>
-void ThreadPool::Signal::wait_until(const Condition& holds) {
+void ThreadPool::Signal::wait_until(const Condition& holds, std::span<const std::byte>& wanted) {
   using Clock = std::chrono::steady_clock;
   if (holds()) return;
   for (auto deadline = Clock::now() + kSpinTime; Clock::now() < deadline;) {
-    for (int spin = 0; spin < 16; ++spin, relax()) {
+    for (int spin = 0; spin < 16; ++spin, pass_time(wanted)) {
       if (holds()) return;
     }
   }
@@ -73,7 +79,7 @@ void ThreadPool::distribute(int num_tasks, const void* body, Call call) {
   ++num_loops_;
   started_.wake();
   work(0);
-  finished_.wait_until([&] { return num_unfinished_ == 0; });
+  finished_.wait_until([&] { return num_unfinished_ == 0; }, shares_[0].wanted);
 }
 
 // A thread that was held up here may claim from a later loop than it woke for. That is harmless,
@@ -101,7 +107,8 @@ void ThreadPool::work(int thread) {
 
 void ThreadPool::serve(int thread) {
   for (uint64_t num_seen = 0;;) {
-    started_.wait_until([&] { return num_loops_ != num_seen || stopping_; });
+    started_.wait_until([&] { return num_loops_ != num_seen || stopping_; },
+                        shares_[thread].wanted);
     if (stopping_) return;
     num_seen = num_loops_;
     work(thread);

@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -38,6 +39,11 @@ class ThreadPool {
     return int(int64_t(num_tasks) * thread / size());
   }
 
+  // Memory that `thread` expects to read next, and fetches while it waits. Called by that thread.
+  void read_ahead(int thread, const std::byte* begin, size_t num_bytes) {
+    shares_[thread].wanted = {begin, num_bytes};
+  }
+
  private:
   using Call = void (*)(const void* body, int task, int thread);
 
@@ -45,7 +51,7 @@ class ThreadPool {
   class Signal {
    public:
     template <class Condition>
-    void wait_until(const Condition& holds);
+    void wait_until(const Condition& holds, std::span<const std::byte>& wanted);
     void wake();
 
    private:
@@ -59,6 +65,7 @@ class ThreadPool {
   };
   struct alignas(64) Share {
     std::atomic<Range> tasks;
+    alignas(64) std::span<const std::byte> wanted;
   };
 
   void distribute(int num_tasks, const void* body, Call call);

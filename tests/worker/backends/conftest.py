@@ -1,5 +1,6 @@
 import pytest
 
+from stanchion_shared import machine
 from stanchion_worker import _kernels
 from stanchion_worker.backends.cpu.startup import INSTRUCTION_SET_VARIABLE
 from tests.checkpoints import write_llama
@@ -8,6 +9,12 @@ from tests.checkpoints import write_llama
 @pytest.fixture(scope="package")
 def tiny(tmp_path_factory):
     return write_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def small_pools(monkeypatch):
+    """Small enough for AddressSanitizer to guard."""
+    monkeypatch.setattr(machine, "available_memory_bytes", lambda: 96 * 2**20)
 
 
 @pytest.fixture(params=_kernels.instruction_sets())

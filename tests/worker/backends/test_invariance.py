@@ -10,6 +10,8 @@ from stanchion_worker.plan import BlockCopy, Chunk, StepPlan
 from tests.checkpoints import write_llama
 from tests.worker.backends.stepping import load, logits_of, random_tokens
 
+pytestmark = pytest.mark.usefixtures("small_pools")
+
 TOKENS = random_tokens(600)
 
 

@@ -228,6 +228,26 @@ inline Floats silu(Floats x) {
   return (x < 0 ? x * decay : x) / (1 + decay);
 }
 
+inline int output_width(const TileProduct& product) {
+  return product.gated ? kPanelWidth / 2 : kPanelWidth;
+}
+
+// What `write_outputs` touches is in memory or in another core's cache, and with few rows the wait
+// for it would be a good part of the whole product.
+[[gnu::always_inline]] inline void request_outputs(const TileProduct& product) {
+  for (int column = 0; column < kPanelWidth; column += kLineWords) {
+    if (product.scales) __builtin_prefetch(product.scales + column);
+    if (product.bias) __builtin_prefetch(product.bias + column);
+  }
+  for (int row = 0; row < product.num_rows; ++row) {
+    for (int column = 0; column < output_width(product); column += kLineWords) {
+      size_t offset = row * product.out_stride + column;
+      __builtin_prefetch(product.out + offset, 1);
+      if (product.residual) __builtin_prefetch(product.residual + offset);
+    }
+  }
+}
+
 // `product` is a copy, so that the compiler knows that the stores leave it alone.
 inline void write_outputs(const TileProduct product, const RowSums* sums) {
   auto output = [&](int row, int column) {
@@ -235,7 +255,7 @@ inline void write_outputs(const TileProduct product, const RowSums* sums) {
     if (product.scales) value *= load(product.scales + column);
     return product.bias ? value + load(product.bias + column) : value;
   };
-  int width = product.gated ? kPanelWidth / 2 : kPanelWidth;
+  int width = output_width(product);
   for (int column = 0; column < width; column += kLanes) {
     for (int row = 0; row < product.num_rows; ++row) {
       size_t offset = row * product.out_stride + column;
@@ -249,6 +269,7 @@ inline void write_outputs(const TileProduct product, const RowSums* sums) {
 
 template <class Product>
 void multiply(const TileProduct& product) {
+  request_outputs(product);
   alignas(kCacheLine) RowSums sums[Product::kMaxRows];
   with_constant<Product::kMaxRows>(product.num_rows, [&](auto rows) {
     Product::template accumulate<decltype(rows)::value>(product, sums);
