@@ -4,12 +4,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 CLIENTS ?= build/clients
+DEPLOY_TOOLS ?= build/deploy-tools
 KERNELS := $(shell find services/worker/csrc -type f)
 
 # Debian puts nats-server there.
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: run bench test test-clients lint format servers sanitize chaos pin
+.PHONY: run bench test test-clients test-deploy lint format servers sanitize chaos pin
 
 run: $(INSTALLED) ## Serve MODEL; further flags go in ARGS
 	@$(BIN)/stanchion serve "$(MODEL)" $(ARGS)
@@ -22,6 +23,11 @@ test: lint servers ## Everything that CI runs
 
 test-clients: $(INSTALLED) $(CLIENTS)/.installed ## Real client libraries against a real server
 	$(BIN)/python -m tests.clients.run $(CLIENTS)/bin/python $(ARGS)
+
+test-deploy: $(INSTALLED) servers ## The chart, Compose, images, alerts and page, without containers
+	scripts/install-deploy-tools.sh $(abspath $(DEPLOY_TOOLS))
+	$(BIN)/pip install --quiet --requirement tests/deploy/requirements.txt
+	PATH="$(abspath $(DEPLOY_TOOLS))/bin:$$PATH" $(BIN)/pytest tests/deploy $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,0 +1,40 @@
+{{- $names := list }}
+{{- range .Values.workers }}
+{{- if has .name $names }}{{ fail (printf "Two worker pools are named %s" .name) }}{{ end }}
+{{- $names = append $names .name }}
+{{- $component := printf "worker-%s" .name }}
+{{- $pool := deepCopy . }}
+{{- with .deviceResource | default (get (dict "cuda" "nvidia.com/gpu" "npu" "huawei.com/Ascend910") .device) }}
+{{- $pool = merge $pool (dict "resources" (dict "limits" (dict . 1))) }}
+{{- end }}
+{{- $servedName := .servedModelName | default .model }}
+{{- $env := dict "STANCHION_MODEL" .model "STANCHION_SERVED_MODEL_NAME" $servedName "STANCHION_DEVICE" .device }}
+{{- with $.Values.huggingFaceSecret }}
+{{- $_ := set $env "HF_TOKEN" (dict "secretKeyRef" (dict "name" . "key" "token")) }}
+{{- end }}
+{{- $image := .image | default (include "stanchion.image" (list $ (printf "worker-%s" .device))) }}
+{{- include "stanchion.service" (dict "root" $ "role" "worker" "component" $component "values" $pool "env" $env "image" $image) }}
+{{- with .autoscaling }}
+{{- if not $.Values.monitoring.enabled }}{{ fail "A pool with autoscaling needs monitoring.enabled" }}{{ end }}
+{{- $series := printf "{namespace=%q, job=\"%s-metrics\", model_name=%q}" $.Release.Namespace (include "stanchion.name" $) $servedName }}
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  {{- include "stanchion.metadata" (list $ $component) | nindent 2 }}
+spec:
+  scaleTargetRef:
+    name: {{ include "stanchion.name" $ }}-{{ $component }}
+  # Never zero: with no worker, the gateways do not know the model and queue nothing for it.
+  minReplicaCount: {{ max 1 (dig "replicas" 1 $pool) }}
+  maxReplicaCount: {{ .maxReplicas }}
+  triggers:
+    - type: prometheus
+      metadata:
+        serverAddress: {{ required "A pool with autoscaling needs monitoring.prometheusUrl" $.Values.monitoring.prometheusUrl | quote }}
+        # Running sequences count too, or a pool that had just caught up would shrink again.
+        # Every gateway reports the whole fleet's, hence max.
+        query: {{ printf "max(vllm:num_requests_waiting%s + vllm:num_requests_running%s)" $series $series | quote }}
+        threshold: {{ quote .sequencesPerWorker }}
+{{- end }}
+{{- end }}

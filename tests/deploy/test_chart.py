@@ -1,0 +1,263 @@
+"""The Helm chart, on a real API server, and its containers as local processes."""
+
+import base64
+import json
+import signal
+
+import pytest
+import yaml
+
+from stanchion import __version__
+from stanchion.settings import ServeSettings
+from tests.deploy.cluster import open_cluster
+from tests.deploy.local_containers import LocalContainers
+from tests.deploy.programs import ROOT, ProgramError, run
+from tests.harness.monitoring import FILES, metric_names
+from tests.harness.servers import MODEL, is_listening, wait_until
+
+CHART = ROOT / "k8s"
+POOL = {"name": "main", "model": MODEL, "device": "cpu"}
+EVERYTHING = {
+    "workers": [
+        POOL | {"autoscaling": {"maxReplicas": 4, "sequencesPerWorker": 16}},
+        {
+            "name": "sixteen-letters1",
+            "model": "/cache/llama",
+            "servedModelName": "llama",
+            "device": "npu",
+            "deviceResource": "huawei.com/ascend-1980",
+            "cacheClaim": "models",
+            "surge": False,
+            "supplementalGroups": [1000],
+            "nodeSelector": {"accelerator": "ascend"},
+            "tolerations": [{"operator": "Exists"}],
+            "env": {"STANCHION_MAX_NUM_SEQS": 1000000, "STANCHION_SPECULATION": False},
+        },
+    ],
+    "image": {"pullSecrets": ["registry"]},
+    "apiKeysSecret": "keys",
+    "huggingFaceSecret": "hub",
+    "env": {"STANCHION_TLS_CA_FILE": "/tls/ca.crt", "STANCHION_MAX_NUM_SEQS": 1},
+    "volumes": [{"name": "tls", "secret": {"secretName": "authority"}}],
+    "volumeMounts": [{"name": "tls", "mountPath": "/tls"}],
+    "nats": {"urlSecret": "our-nats"},
+    "redis": {"urlSecret": "our-redis"},
+    "ingress": {"enabled": True, "host": "llm.example.com", "tlsSecret": "llm", "className": "web"},
+    "networkPolicy": {"clients": [{"namespaceSelector": {"matchLabels": {"team": "apps"}}}]},
+    "monitoring": {
+        "enabled": True,
+        "labels": {"release": "watch"},
+        "prometheusUrl": "http://prometheus:9090",
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with open_cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        yield cluster
+
+
+def install(cluster, namespace, values, release="stanchion"):
+    """Returns each pod's spec by its component, having seen that the namespace admits it."""
+    cluster.add_namespace(namespace)
+    cluster.helm(namespace, "install", release, CHART, values=values)
+    pods = [d["spec"]["template"] for d in cluster.deployments(namespace).values()]
+    pods += filter(None, yaml.safe_load_all(cluster.helm(namespace, "get", "hooks", release)))
+    for pod in pods:
+        verdict = cluster.admit(namespace, pod["spec"])
+        assert verdict.is_success, verdict.text
+        assert pod["spec"]["enableServiceLinks"] is False
+    return {pod["metadata"]["labels"]["app.kubernetes.io/component"]: pod["spec"] for pod in pods}
+
+
+def secrets_in(cluster, namespace):
+    return {
+        name: {key: base64.b64decode(value).decode() for key, value in secret["data"].items()}
+        for name, secret in cluster.objects(namespace, "secrets").items()
+        if secret["type"] == "Opaque"
+    }
+
+
+def environment(pod, secrets):
+    def value_of(variable):
+        if "value" in variable:
+            return variable["value"]
+        reference = variable["valueFrom"]["secretKeyRef"]
+        return secrets[reference["name"]][reference["key"]]
+
+    return {each["name"]: value_of(each) for each in pod["containers"][0].get("env", [])}
+
+
+def test_the_chart_passes_lint_and_has_the_packages_version():
+    run("helm", "lint", "--strict", "--kube-version", "1.30.0", CHART)
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"gateway": {"replica": 3}}, "replica"),
+        ({"workers": [POOL | {"device": "tpu"}]}, "device"),
+        ({"workers": [{"name": "main", "device": "cpu"}]}, "model"),
+        ({"workers": [POOL, POOL]}, "Two worker pools are named main"),
+        ({"workers": EVERYTHING["workers"]}, "needs monitoring.enabled"),
+        ({"apiKeys": ["a"], "apiKeysSecret": "b"}, "not both"),
+        ({"apiKeys": [""]}, "apiKeys"),
+        ({"ingress": {"enabled": True}}, "needs ingress.host"),
+    ],
+)
+def test_a_mistake_in_the_values_is_named(tmp_path, values, complaint):
+    (path := tmp_path / "values.json").write_text(json.dumps(values))
+    with pytest.raises(ProgramError, match=complaint):
+        run("helm", "template", CHART, "--values", path)
+
+
+@pytest.mark.parametrize(
+    ("device", "limits"),
+    [("cpu", {}), ("cuda", {"nvidia.com/gpu": "1"}), ("npu", {"huawei.com/Ascend910": "1"})],
+)
+def test_it_installs_and_upgrades_under_the_restricted_standard(cluster, device, limits):
+    values = {"workers": [POOL | {"device": device}], "apiKeys": ["key"]}
+    pods = install(cluster, device, values)
+    [worker] = pods["worker-main"]["containers"]
+    assert worker["image"] == f"stanchion-worker-{device}:{__version__}"
+    assert worker["resources"].get("limits", {}) == limits
+    assert cluster.admit(device, pods["gateway"] | {"hostNetwork": True}).status_code == 403
+
+    def rolled_by(changes):
+        before = cluster.deployments(device)
+        values.update(changes)
+        cluster.helm(device, "upgrade", "stanchion", CHART, values=values)
+        return {
+            name.removeprefix("stanchion-")
+            for name, after in cluster.deployments(device).items()
+            if after["spec"]["template"] != before[name]["spec"]["template"]
+        }
+
+    credentials = secrets_in(cluster, device)
+    assert len({credentials[f"stanchion-{each}"]["password"] for each in ("nats", "redis")}) == 2
+    services = {"gateway", "scheduler", "grammar", "worker-main"}
+    assert rolled_by({"image": {"tag": "next"}}) == services
+    assert secrets_in(cluster, device) == credentials
+    assert rolled_by({"apiKeys": ["key", "another"]}) == {"gateway"}
+
+
+def test_every_option_at_once_under_the_longest_names(cluster):
+    pods = install(cluster, "everything", EVERYTHING, release="r" * 53)
+    assert not secrets_in(cluster, "everything")
+    assert pods.keys().isdisjoint({"nats", "redis"})
+    theirs = {"our-nats": {"url": "tls://ours"}, "hub": {"token": "hf"}}
+    ascend = pods["worker-sixteen-letters1"]
+    assert ascend["containers"][0]["resources"]["limits"] == {"huawei.com/ascend-1980": "1"}
+    assert (
+        environment(ascend, theirs).items()
+        >= {
+            "STANCHION_NATS_URL": "tls://ours",
+            "STANCHION_MAX_NUM_SEQS": "1000000",
+            "STANCHION_SPECULATION": "false",
+            "STANCHION_TLS_CA_FILE": "/tls/ca.crt",
+            "HF_TOKEN": "hf",
+        }.items()
+    )
+
+    def only(plural, api="api/v1"):
+        [found] = cluster.objects("everything", plural, api).values()
+        return found
+
+    services = cluster.objects("everything", "services")
+    [route] = only("ingresses", "apis/networking.k8s.io/v1")["spec"]["rules"][0]["http"]["paths"]
+    assert route["backend"]["service"]["name"] in services
+    monitor = only("servicemonitors", "apis/monitoring.coreos.com/v1")
+    wanted = monitor["spec"]["selector"]["matchLabels"].items()
+    [job] = [name for name, s in services.items() if wanted <= s["metadata"]["labels"].items()]
+    assert monitor["metadata"]["labels"]["release"] == "watch"
+    rules = only("prometheusrules", "apis/monitoring.coreos.com/v1")["spec"]
+    assert rules == yaml.safe_load((FILES / "alerts.yaml").read_text())
+    assert only("configmaps")["data"]["stanchion.json"] == (FILES / "dashboard.json").read_text()
+    scaler = only("scaledobjects", "apis/keda.sh/v1alpha1")["spec"]
+    assert scaler["scaleTargetRef"]["name"] in cluster.deployments("everything")
+    query = scaler["triggers"][0]["metadata"]["query"]
+    assert metric_names(query) == {"vllm:num_requests_waiting", "vllm:num_requests_running"}
+    assert f'job="{job}"' in query
+
+
+def test_selectors_find_their_pods_and_grace_periods_fit_a_drain(cluster):
+    pods = install(cluster, "selectors", {"drainSeconds": 300})
+    templates = [d["spec"]["template"] for d in cluster.deployments("selectors").values()]
+
+    def selected(selector):
+        labels = [template["metadata"]["labels"] for template in templates]
+        return {x["app.kubernetes.io/component"] for x in labels if selector.items() <= x.items()}
+
+    ours = {"gateway", "scheduler", "grammar", "worker-default"}
+    services = cluster.objects("selectors", "services")
+    assert {name: selected(service["spec"]["selector"]) for name, service in services.items()} == {
+        "stanchion-metrics": ours,
+        **{f"stanchion-{each}": {each} for each in ("gateway", "nats", "redis")},
+    }
+    budgets = cluster.objects("selectors", "poddisruptionbudgets", "apis/policy/v1").values()
+    assert {c for b in budgets for c in selected(b["spec"]["selector"]["matchLabels"])} == ours
+    [policy] = cluster.objects("selectors", "networkpolicies", "apis/networking.k8s.io/v1").values()
+    assert selected(policy["spec"]["podSelector"]["matchLabels"]) == ours | {"nats", "redis"}
+    [to_the_bus] = [rule for rule in policy["spec"]["ingress"] if len(rule["ports"]) == 2]
+    assert selected(to_the_bus["from"][0]["podSelector"]["matchLabels"]) == ours
+
+    for name in ours:
+        env = environment(pods[name], secrets_in(cluster, "selectors"))
+        assert {v.removeprefix("STANCHION_").lower() for v in env} <= {*ServeSettings.model_fields}
+        hook = pods[name]["containers"][0].get("lifecycle", {}).get("preStop")
+        assert bool(hook) == (name == "gateway")
+        needed_s = int(env["STANCHION_DRAIN_TIMEOUT"]) + (hook["sleep"]["seconds"] if hook else 0)
+        assert pods[name]["terminationGracePeriodSeconds"] > needed_s >= 300
+
+
+def test_its_containers_pass_their_probes_and_the_helm_test(cluster, tmp_path):
+    pods = install(cluster, "local", {"apiKeys": ["first", "second"]})
+    secrets = secrets_in(cluster, "local")
+    services = cluster.objects("local", "services")
+    addresses = {f"{name}:{s['spec']['ports'][0]['port']}" for name, s in services.items()}
+
+    def start(name):
+        pod, [spec] = pods[name], pods[name]["containers"]
+        sources = {v["name"]: v["secret"] for v in pod.get("volumes", []) if "secret" in v}
+        files = {
+            f"{mount['mountPath']}/{key}": text
+            for mount in spec.get("volumeMounts", [])
+            if mount["name"] in sources
+            for key, text in secrets[sources[mount["name"]]["secretName"]].items()
+        }
+        command = spec.get("command", ["stanchion"]) + spec.get("args", [])
+        return local.start(name, command, environment(pod, secrets), files)
+
+    def passes(container, probe):
+        [spec] = pods[container.name]["containers"]
+        ports = {port["name"]: port["containerPort"] for port in spec["ports"]}
+        if get := spec[probe].get("httpGet"):
+            return container.status(get["path"], ports[get["port"]]) == 200
+        return is_listening(container.ports[ports[spec[probe]["tcpSocket"]["port"]]])
+
+    def await_probe(container, probe):
+        local.wait_until(container, lambda: passes(container, probe))
+
+    with LocalContainers(tmp_path, addresses) as local:
+        running = {name: start(name) for name in pods if name != "test"}
+        for container in running.values():
+            await_probe(container, "readinessProbe")
+            assert passes(container, "livenessProbe")
+        assert start("test").process.wait(200) == 0
+        assert f'{MODEL}: {{"ok":' in local.log.replace("{ ", "{")
+        assert running["gateway"].status("/v1/models", 8000) == 401
+        assert "Redis" not in "".join(x for x in local.log.splitlines() if '"warning"' in x)
+
+        gateway, worker = running["gateway"], running["worker-default"]
+        worker.process.send_signal(signal.SIGTERM)
+        assert worker.process.wait(60) == 0
+        wait_until(lambda: gateway.status("/health") == 503, "the gateway to miss the worker")
+        assert passes(gateway, "readinessProbe")
+
+        worker = start("worker-default")
+        await_probe(worker, "startupProbe")
+        assert passes(worker, "livenessProbe")
+        await_probe(worker, "readinessProbe")
+        wait_until(lambda: gateway.status("/health") == 200, "the gateway to find the worker")
