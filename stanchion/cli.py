@@ -100,7 +100,9 @@ def _run(arguments: list[str]) -> None:
     settings = flags.read_settings(_settings_class(name), given)
     if isinstance(settings, ServiceSettings):
         configure_logging(settings, name)
-    if name == "serve" and (serving := cast("ServeSettings", settings)).nats_url is not None:
+    if name in ("serve", "worker") and (hosting := cast("ServeSettings", settings)).node_rank:
+        uvloop.run(commands.node(hosting))
+    elif name == "serve" and (serving := cast("ServeSettings", settings)).nats_url is not None:
         uvloop.run(supervise(serving, flags.as_variables(given)))
     else:
         uvloop.run(getattr(commands, name)(settings))

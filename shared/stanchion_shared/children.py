@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -14,6 +15,7 @@ import psutil
 
 _PARENT_VARIABLE = "STANCHION_PARENT_PID"
 _PR_SET_PDEATHSIG = 1
+_PYTHON = (sys.executable, "-P", "-m")
 
 
 async def start_child(
@@ -21,12 +23,28 @@ async def start_child(
 ) -> asyncio.subprocess.Process:
     """The child has a session of its own, so Ctrl-C reaches only the parent, which ends it."""
     return await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", module, *arguments),
-        env={**os.environ, **env, _PARENT_VARIABLE: str(os.getpid())},
+        *_PYTHON,
+        module,
+        *arguments,
+        env=_environment(env),
         stdin=asyncio.subprocess.DEVNULL,
         pass_fds=pass_fds,
         start_new_session=True,
     )
+
+
+def start_blocking_child(
+    module: str, *arguments: str, env: Mapping[str, str], pass_fds: Sequence[int] = ()
+) -> subprocess.Popen[bytes]:
+    """For a parent without an event loop. On Linux the child ends with the calling thread."""
+    command = [*_PYTHON, module, *arguments]
+    return subprocess.Popen(
+        command, env=_environment(env), stdin=subprocess.DEVNULL, pass_fds=pass_fds
+    )
+
+
+def _environment(additions: Mapping[str, str]) -> dict[str, str]:
+    return {**os.environ, **additions, _PARENT_VARIABLE: str(os.getpid())}
 
 
 def follow_parent() -> None:
@@ -48,7 +66,7 @@ def _exit_when_orphaned(parent: int) -> None:
     os._exit(1)
 
 
-def is_frozen(child: asyncio.subprocess.Process) -> bool:
+def is_frozen(child: asyncio.subprocess.Process | subprocess.Popen[bytes]) -> bool:
     try:
         return psutil.Process(child.pid).status() == psutil.STATUS_STOPPED
     except psutil.Error:

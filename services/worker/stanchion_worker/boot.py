@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from importlib import metadata
+from pathlib import Path
 
 from stanchion_shared.cards import Card, ModelAssets
 from stanchion_shared.errors import StartupError
@@ -14,33 +15,20 @@ from stanchion_shared.machine import available_cores
 from stanchion_worker import checkpoint
 from stanchion_worker.runner import Runner, RunnerOptions, RunnerTraits
 from stanchion_worker.settings import WorkerSettings
+from stanchion_worker.shard import WHOLE, Shard
 
 log = logging.getLogger(__name__)
 
 _BUILTIN_BACKENDS = ("auto", "cpu", "portable")
 
 
-def load_model(settings: WorkerSettings, boot_id: str) -> tuple[Runner, Card, ModelAssets]:
+def load_model(
+    settings: WorkerSettings, boot_id: str, report_failure: Callable[[str], None] = log.error
+) -> tuple[Runner, Card, ModelAssets]:
+    """`report_failure` is told why another rank could not load, just before the process exits."""
     started_at = time.monotonic()
     folder = checkpoint.locate(settings.model, settings.revision)
-    runner = _find_backend(settings.backend)(
-        RunnerOptions(
-            folder=folder,
-            device=settings.device,
-            dtype=settings.dtype,
-            quantization=settings.quantization,
-            kv_cache_dtype=settings.kv_cache_dtype,
-            kv_cache_bytes=settings.kv_cache_memory,
-            num_local_workers=settings.workers,
-            gpu_memory_utilization=settings.gpu_memory_utilization,
-            block_size=settings.block_size,
-            max_model_len=settings.max_model_len,
-            max_step_tokens=settings.max_num_batched_tokens,
-            num_threads=settings.threads or max(1, available_cores() // settings.workers),
-            enforce_eager=settings.enforce_eager,
-            trust_remote_code=settings.trust_remote_code,
-        )
-    )
+    runner = _load_runner(settings, folder, report_failure)
     traits = runner.traits
     _check_traits(traits, settings)
     assets = checkpoint.read_assets(folder, traits.vocab_size, settings.chat_template)
@@ -72,6 +60,44 @@ def load_model(settings: WorkerSettings, boot_id: str) -> tuple[Runner, Card, Mo
             f"{card.context_length:,}",
         )
     return runner, card, assets
+
+
+def load_shard(settings: WorkerSettings, folder: Path, shard: Shard) -> Runner:
+    num_neighbours = settings.workers * len(settings.local_ranks)  # this process included
+    return _find_backend(settings.backend)(
+        RunnerOptions(
+            folder=folder,
+            device=settings.device,
+            dtype=settings.dtype,
+            quantization=settings.quantization,
+            kv_cache_dtype=settings.kv_cache_dtype,
+            kv_cache_bytes=settings.kv_cache_memory,
+            num_local_workers=num_neighbours,
+            gpu_memory_utilization=settings.gpu_memory_utilization,
+            block_size=settings.block_size,
+            max_model_len=settings.max_model_len,
+            max_step_tokens=settings.max_num_batched_tokens,
+            num_threads=settings.threads or max(1, available_cores() // num_neighbours),
+            enforce_eager=settings.enforce_eager,
+            trust_remote_code=settings.trust_remote_code,
+            shard=shard,
+        )
+    )
+
+
+def _load_runner(
+    settings: WorkerSettings, folder: Path, report_failure: Callable[[str], None]
+) -> Runner:
+    if settings.tensor_parallel_size == 1:
+        return load_shard(settings, folder, WHOLE)
+    if settings.backend not in _BUILTIN_BACKENDS:
+        raise StartupError(
+            f"--tensor-parallel-size works with the built-in backends, not {settings.backend!r}; "
+            "leave it out"
+        )
+    from stanchion_worker.ranks.group import GroupRunner  # loads torch
+
+    return GroupRunner(settings, folder, partial(load_shard, settings, folder), report_failure)
 
 
 def _check_traits(traits: RunnerTraits, settings: WorkerSettings) -> None:

@@ -51,7 +51,9 @@ class StepLoop:
         self._num_commands = 0
         settings = WorkerSettings.model_validate_json(boot.settings_json)
         configure_logging(settings, "engine")
-        runner, card, assets = load_model(settings, boot.boot_id)
+        runner, card, assets = load_model(
+            settings, boot.boot_id, lambda reason: self._send(BootFailed(reason))
+        )
         self._grammars = GrammarLibrary(
             card,
             assets,

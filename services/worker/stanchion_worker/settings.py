@@ -1,7 +1,10 @@
 """The worker's settings. Where vLLM has a flag for the same thing, the name is vLLM's."""
 
-from pydantic import ByteSize, Field
+from typing import Self
 
+from pydantic import ByteSize, Field, model_validator
+
+from stanchion_shared.errors import StartupError
 from stanchion_shared.settings import ServiceSettings
 from stanchion_worker.runner import CacheType, Device, Quantization, WeightType
 
@@ -24,7 +27,14 @@ class WorkerSettings(ServiceSettings):
     dtype: WeightType = Field("auto", description="type of the weights; auto is the checkpoint's")
     quantization: Quantization | None = Field(None, description="quantise the weights at load")
     enforce_eager: bool = Field(False, description="never capture device graphs")
-    tensor_parallel_size: int = Field(1, ge=1, le=1, description="devices that one model spans")
+
+    tensor_parallel_size: int = Field(
+        1, ge=1, le=256, description="ranks that one model spans, on all hosts together"
+    )
+    nnodes: int = Field(1, ge=1, description="hosts that those ranks are spread over")
+    node_rank: int = Field(0, ge=0, description="which of those hosts this is, from 0")
+    master_addr: str = Field("", description="an address of host 0 that the other hosts can reach")
+    master_port: int = Field(29500, ge=1, le=65535, description="the port there at which they meet")
 
     max_model_len: int | None = Field(
         None, ge=2, description="most tokens of prompt and output; by default the model's limit"
@@ -50,3 +60,28 @@ class WorkerSettings(ServiceSettings):
     @property
     def served_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def local_ranks(self) -> range:
+        per_host = self.tensor_parallel_size // self.nnodes
+        return range(self.node_rank * per_host, (self.node_rank + 1) * per_host)
+
+    @model_validator(mode="after")
+    def _check_hosts(self) -> Self:
+        if self.tensor_parallel_size % self.nnodes:
+            raise StartupError(
+                f"--tensor-parallel-size counts the ranks of all hosts, so it must be a multiple "
+                f"of --nnodes ({self.nnodes}), got {self.tensor_parallel_size}"
+            )
+        if self.node_rank >= self.nnodes:
+            raise StartupError(
+                f"--node-rank must be less than --nnodes ({self.nnodes}), got {self.node_rank}"
+            )
+        if self.nnodes > 1 and not self.master_addr:
+            raise StartupError("--nnodes needs --master-addr, an address of the first host")
+        if self.nnodes > 1 and self.workers > 1:
+            raise StartupError(
+                "--workers cannot be combined with --nnodes; start each group with a command and "
+                "a --master-port of its own"
+            )
+        return self

@@ -1,0 +1,116 @@
+"""The collectives, on torch.distributed: gloo between CPUs, NCCL or HCCL between accelerators."""
+
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from stanchion_shared.errors import StartupError
+from stanchion_worker.backends.builtin import _device
+from stanchion_worker.settings import WorkerSettings
+from stanchion_worker.shard import Shard
+
+# One rank can load for an hour longer than another. A lost rank is noticed on its link instead,
+# and a stuck step by the worker.
+_PATIENCE = timedelta(days=1)
+_LIBRARIES = {"cuda": "nccl", "npu": "hccl"}
+
+
+def host_store(host: str) -> distributed.TCPStore:
+    """Left to itself, torch's store would listen on every interface."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family)
+    return distributed.TCPStore(
+        host,
+        listener.getsockname()[1],
+        is_master=True,
+        timeout=_PATIENCE,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def reach_store(host: str, port: int) -> distributed.TCPStore:
+    return distributed.TCPStore(host, port, timeout=_PATIENCE)
+
+
+def join(
+    store: distributed.Store, rank: int, num_ranks: int, own_host: str, device: torch.device
+) -> Shard:
+    """Returns once every rank has called it."""
+    if device.type == "cpu":
+        return Shard(rank, num_ranks, _HostCollectives(store, rank, num_ranks, own_host))
+    return Shard(rank, num_ranks, _DeviceCollectives(store, rank, num_ranks, device))
+
+
+def claim_device(settings: WorkerSettings, rank: int) -> torch.device:
+    """Makes this rank's card the process's current one, which is where a backend loads."""
+    kind = "cpu" if settings.backend == "cpu" else _device(settings.device).type
+    if kind == "cpu":
+        return torch.device(kind)
+    runtime, local_rank = torch.get_device_module(kind), settings.local_ranks.index(rank)
+    if local_rank >= (count := runtime.device_count()):
+        raise StartupError(
+            f"each rank needs a {kind} device of its own, and this host has {count}; "
+            "lower --tensor-parallel-size, or add hosts with --nnodes"
+        )
+    runtime.set_device(local_rank)
+    return torch.device(kind, local_rank)
+
+
+class _HostCollectives:
+    def __init__(self, store: distributed.Store, rank: int, num_ranks: int, own_host: str) -> None:
+        # Only these options bind gloo to one address. By default it takes the host name's.
+        gloo: Any = distributed.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=own_host)]
+        options._timeout, options._threads = _PATIENCE, 1
+        self._group = gloo(store, rank, num_ranks, options)
+        self._num_ranks = num_ranks
+
+    def gather(self, x: Tensor) -> Tensor:
+        parts = x.new_empty(self._num_ranks, *x.shape)
+        if x.numel():
+            self._group.allgather([list(parts)], [x.contiguous()]).wait()
+        return parts
+
+    def sum(self, x: Tensor) -> Tensor:
+        """In rank order. The order of gloo's own sum depends on a row's place in the batch."""
+        total, *others = self.gather(x)
+        for part in others:
+            total += part
+        return total
+
+    def minimum(self, value: int) -> int:
+        return int(self.gather(torch.tensor([value])).min())
+
+
+class _DeviceCollectives:
+    def __init__(
+        self, store: distributed.Store, rank: int, num_ranks: int, device: torch.device
+    ) -> None:
+        library = _LIBRARIES[device.type]
+        if not distributed.is_backend_available(library):
+            raise StartupError(f"this build of torch has no {library}, which several ranks need")
+        distributed.init_process_group(
+            library, store=store, rank=rank, world_size=num_ranks, timeout=_PATIENCE
+        )
+        self._num_ranks, self._device = num_ranks, device
+        self.minimum(0)  # the library takes its buffers now, before the KV cache is sized
+
+    def gather(self, x: Tensor) -> Tensor:
+        parts = x.new_empty(self._num_ranks, *x.shape)
+        if x.numel():
+            distributed.all_gather(list(parts), x.contiguous())
+        return parts
+
+    def sum(self, x: Tensor) -> Tensor:
+        x = x.contiguous()
+        if x.numel():
+            distributed.all_reduce(x)
+        return x
+
+    def minimum(self, value: int) -> int:
+        return int(self.gather(torch.tensor([value], device=self._device)).cpu().min())

@@ -1,0 +1,118 @@
+"""The first rank's hold on the others. To the step loop the group is one `Runner`.
+
+A group is never repaired. Whatever happens to a rank ends the engine process, the others end with
+it, and the worker starts afresh as it does after any crash.
+"""
+
+import dataclasses
+import logging
+import os
+import queue
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from stanchion_shared.children import is_frozen, start_blocking_child
+from stanchion_worker.backends.range_checks import check_plan
+from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
+from stanchion_worker.ranks import collectives
+from stanchion_worker.ranks.assembly import await_ranks
+from stanchion_worker.ranks.launch import FROZEN_S, RANK_MODULE, rank_variables
+from stanchion_worker.ranks.link import LOOPBACK, Failed, Link, Loaded, Start, Step, send, terms_of
+from stanchion_worker.runner import DeviceError, Runner
+from stanchion_worker.settings import WorkerSettings
+from stanchion_worker.shard import Shard
+
+log = logging.getLogger(__name__)
+
+
+class GroupRunner:
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        folder: Path,
+        load_shard: Callable[[Shard], Runner],
+        report_failure: Callable[[str], None],
+    ) -> None:
+        """`report_failure` is told, on another thread, why a rank could not load."""
+        self._report_failure: Callable[[str], None] | None = report_failure
+        self._max_step_tokens = settings.max_num_batched_tokens
+        self._arithmetics: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
+        self._ending = threading.Lock()
+        self._children: dict[int, subprocess.Popen[bytes]] = {}
+        num_ranks = settings.tensor_parallel_size
+        device = collectives.claim_device(settings, 0)
+
+        links = {
+            rank: self._start_rank(settings, folder, rank) for rank in settings.local_ranks[1:]
+        }
+        host = LOOPBACK
+        if remote := range(len(settings.local_ranks), num_ranks):
+            terms = terms_of(settings, folder)
+            links |= await_ranks(settings.master_addr, settings.master_port, remote, terms)
+            host = links[remote[0]].connection.getsockname()[0]
+        self._links = list(links.values())
+        for rank, link in links.items():
+            threading.Thread(target=self._watch_link, args=(rank, link), daemon=True).start()
+        if self._children:
+            threading.Thread(target=self._watch_children, daemon=True).start()
+
+        self._store = collectives.host_store(host)
+        send(Start(host, self._store.port), *self._links)
+        self._own = load_shard(collectives.join(self._store, 0, num_ranks, host, device))
+        # Hosts may differ in their CPUs, and so in how each one's part is rounded.
+        others = [text for _, text in sorted(self._arithmetics.get() for _ in links)]
+        arithmetic = "; ".join([f"{num_ranks} ranks", self._own.traits.arithmetic, *others])
+        self.traits = dataclasses.replace(self._own.traits, arithmetic=arithmetic)
+        self._report_failure = None
+
+    def forward(self, plan: StepPlan) -> None:
+        check_plan(plan, self.traits, self._max_step_tokens)  # while it can still fail alone
+        try:
+            send(Step(plan), *self._links)
+            self._own.forward(plan)
+        except Exception as error:
+            raise DeviceError(f"the ranks are out of step after this error: {error}") from error
+
+    def sample(self, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
+        return self._own.sample(draws)
+
+    def _start_rank(self, settings: WorkerSettings, folder: Path, rank: int) -> Link:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._children[rank] = start_blocking_child(
+                *(RANK_MODULE, str(rank), str(theirs.fileno())),
+                env=rank_variables(settings.model_copy(update={"model": str(folder)})),
+                pass_fds=[theirs.fileno()],
+            )
+        return Link(ours)
+
+    def _watch_link(self, rank: int, link: Link) -> NoReturn:
+        while isinstance(message := link.receive(), Loaded):
+            self._arithmetics.put((rank, message.arithmetic))
+        fate = f"failed: {message.reason}" if isinstance(message, Failed) else "has gone"
+        self._end(f"Rank {rank} {fate}")
+
+    def _watch_children(self) -> NoReturn:
+        frozen: set[int] = set()
+        while True:
+            time.sleep(FROZEN_S)
+            earlier = frozen
+            frozen = {rank for rank, child in self._children.items() if is_frozen(child)}
+            if lasting := frozen & earlier:
+                self._end(f"Rank {min(lasting)} is frozen")
+
+    def _end(self, reason: str) -> NoReturn:
+        """From a watching thread, since the step thread may be waiting in a collective."""
+        with self._ending:
+            try:
+                if self._report_failure:
+                    self._report_failure(reason)
+                else:
+                    log.error("%s, which ends the group", reason)
+            finally:
+                os._exit(1)

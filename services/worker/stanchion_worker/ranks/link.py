@@ -1,0 +1,120 @@
+"""What the first rank and each other one say to each other, beside the collectives.
+
+A collective has a deadline, and NCCL waits in one by spinning. So ranks wait for their next step
+here, on a plain socket, whose closing also tells each side that the other has gone.
+"""
+
+import socket
+from pathlib import Path
+
+import msgspec
+
+from stanchion_shared import __version__
+from stanchion_worker import checkpoint
+from stanchion_worker.engine_messages import FRAME_HEADER
+from stanchion_worker.plan import StepPlan
+from stanchion_worker.settings import WorkerSettings
+
+LOOPBACK = "127.0.0.1"
+
+_MAX_MESSAGE_BYTES = 2**28
+_SILENT_HOST_S = 10
+_AGREED_SETTINGS = (
+    "tensor_parallel_size",
+    "nnodes",
+    "backend",
+    "device",
+    "dtype",
+    "quantization",
+    "kv_cache_dtype",
+    "block_size",
+    "max_model_len",
+    "max_num_batched_tokens",
+)
+
+
+class _Message(msgspec.Struct, tag=True):
+    pass
+
+
+class Hello(_Message):
+    """From a rank on another host."""
+
+    rank: int
+    terms: dict[str, str]
+
+
+class Start(_Message):
+    """Every rank is present, and they meet at this store of torch's."""
+
+    store_host: str
+    store_port: int
+
+
+class Loaded(_Message):
+    arithmetic: str
+
+
+class Failed(_Message):
+    reason: str
+
+
+class Step(_Message):
+    plan: StepPlan
+
+
+Message = Hello | Start | Loaded | Failed | Step
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Message).decode
+
+
+class Link:
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self._incoming = connection.makefile("rb")
+        if connection.family != socket.AF_UNIX:
+            _watch_host(connection)
+
+    def receive(self) -> Message | None:
+        """None once the other side has gone, or if it does not speak this protocol."""
+        try:
+            header = self._incoming.read(FRAME_HEADER.size)
+            if len(header) < FRAME_HEADER.size:
+                return None
+            (size,) = FRAME_HEADER.unpack(header)
+            return _decode(self._incoming.read(size)) if size <= _MAX_MESSAGE_BYTES else None
+        except (OSError, msgspec.DecodeError):
+            return None
+
+    def close(self) -> None:
+        self._incoming.close()
+        self.connection.close()
+
+
+def send(message: Message, *links: Link) -> None:
+    body = _encode(message)
+    data = FRAME_HEADER.pack(len(body)) + body
+    for link in links:
+        link.connection.sendall(data)
+
+
+def terms_of(settings: WorkerSettings, folder: Path) -> dict[str, str]:
+    """What must be the same on every host, under the names that an operator knows."""
+    flags = {
+        f"--{name.replace('_', '-')}": str(getattr(settings, name)) for name in _AGREED_SETTINGS
+    }
+    return {"version": __version__, **flags, "weights": checkpoint.identify_weights(folder)}
+
+
+def _watch_host(connection: socket.socket) -> None:
+    """A host that loses power closes nothing. The kernel's probes notice, and wake nobody."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (
+        ("TCP_NODELAY", 1),
+        ("TCP_KEEPIDLE", 2),
+        ("TCP_KEEPINTVL", 1),
+        ("TCP_USER_TIMEOUT", _SILENT_HOST_S * 1000),
+    ):
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
