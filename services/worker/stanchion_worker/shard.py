@@ -1,21 +1,20 @@
 """Which part of a model one rank holds. No size has to be a multiple of the number of ranks."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, Protocol, TypeVar
 
 from stanchion_shared.errors import StartupError
 
-if TYPE_CHECKING:
-    from torch import Tensor
+Tensor = TypeVar("Tensor")  # torch's, which the processes that only read settings must not import
 
 
-class Collectives(Protocol):
+class Collectives(Protocol[Tensor]):
     """Every rank makes the same calls in the same order, with tensors of one shape."""
 
-    def gather(self, x: "Tensor") -> "Tensor":
+    def gather(self, x: Tensor) -> Tensor:
         """[ranks, *x.shape]"""
 
-    def sum(self, x: "Tensor") -> "Tensor":
+    def sum(self, x: Tensor) -> Tensor:
         """The same on every rank. It may overwrite `x`."""
 
     def minimum(self, value: int) -> int: ...
@@ -25,7 +24,7 @@ class Collectives(Protocol):
 class Shard:
     rank: int = 0
     num_ranks: int = 1
-    collectives: Collectives | None = None  # None for a lone rank
+    collectives: Collectives[Any] | None = None  # None for a lone rank
 
     def part(self, size: int, unit: int = 1) -> range:
         """This rank's among `size` items, each of which is `unit` rows or columns wide."""

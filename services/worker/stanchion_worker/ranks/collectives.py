@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch._C._distributed_c10d import Store, TCPStore  # where their types are declared
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker.backends.builtin import _device
@@ -18,11 +19,11 @@ _PATIENCE = timedelta(days=1)
 _LIBRARIES = {"cuda": "nccl", "npu": "hccl"}
 
 
-def host_store(host: str) -> distributed.TCPStore:
+def host_store(host: str) -> TCPStore:
     """Left to itself, torch's store would listen on every interface."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family)
-    return distributed.TCPStore(
+    return TCPStore(
         host,
         listener.getsockname()[1],
         is_master=True,
@@ -32,13 +33,11 @@ def host_store(host: str) -> distributed.TCPStore:
     )
 
 
-def reach_store(host: str, port: int) -> distributed.TCPStore:
-    return distributed.TCPStore(host, port, timeout=_PATIENCE)
+def reach_store(host: str, port: int) -> TCPStore:
+    return TCPStore(host, port, timeout=_PATIENCE)
 
 
-def join(
-    store: distributed.Store, rank: int, num_ranks: int, own_host: str, device: torch.device
-) -> Shard:
+def join(store: Store, rank: int, num_ranks: int, own_host: str, device: torch.device) -> Shard:
     """Returns once every rank has called it."""
     if device.type == "cpu":
         return Shard(rank, num_ranks, _HostCollectives(store, rank, num_ranks, own_host))
@@ -61,7 +60,7 @@ def claim_device(settings: WorkerSettings, rank: int) -> torch.device:
 
 
 class _HostCollectives:
-    def __init__(self, store: distributed.Store, rank: int, num_ranks: int, own_host: str) -> None:
+    def __init__(self, store: Store, rank: int, num_ranks: int, own_host: str) -> None:
         # Only these options bind gloo to one address. By default it takes the host name's.
         gloo: Any = distributed.ProcessGroupGloo
         options = gloo._Options()
@@ -78,7 +77,7 @@ class _HostCollectives:
 
     def sum(self, x: Tensor) -> Tensor:
         """In rank order. The order of gloo's own sum depends on a row's place in the batch."""
-        total, *others = self.gather(x)
+        total, *others = self.gather(x).unbind()
         for part in others:
             total += part
         return total
@@ -88,9 +87,7 @@ class _HostCollectives:
 
 
 class _DeviceCollectives:
-    def __init__(
-        self, store: distributed.Store, rank: int, num_ranks: int, device: torch.device
-    ) -> None:
+    def __init__(self, store: Store, rank: int, num_ranks: int, device: torch.device) -> None:
         library = _LIBRARIES[device.type]
         if not distributed.is_backend_available(library):
             raise StartupError(f"this build of torch has no {library}, which several ranks need")
