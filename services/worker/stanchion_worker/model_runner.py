@@ -7,13 +7,14 @@ import torch
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker.backends.base import Backend, Geometry
+from stanchion_worker.backends.device_errors import classified_errors
 from stanchion_worker.backends.memory_budget import check_weights_fit, count_blocks
 from stanchion_worker.backends.range_checks import check_draw, check_plan
 from stanchion_worker.models.checkpoint import Checkpoint
 from stanchion_worker.models.config import context_length, read_config
 from stanchion_worker.models.llama import Llama
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
-from stanchion_worker.runner import RunnerOptions, RunnerTraits
+from stanchion_worker.runner import RunnerOptions, RunnerTraits, StepTooLargeError
 
 _BLOCK_SIZE_UNIT = 16
 _NO_LOGITS = torch.empty(0, 0)
@@ -36,11 +37,19 @@ class ModelRunner:
         self._backend = backend = make_backend(geometry)
         weight_bytes = config.num_weights * backend.bytes_per_weight // shard.num_ranks
         check_weights_fit(weight_bytes, backend.device, options)
-        model = Llama(config, checkpoint, backend, shard)
-        num_blocks = count_blocks(backend.block_bytes, backend.device, options)
-        if shard.collectives:
-            num_blocks = shard.collectives.minimum(num_blocks)  # one block table serves all
-        self._run = backend.prepare(model, num_blocks)
+        try:
+            with classified_errors(backend.device):
+                model = Llama(config, checkpoint, backend, shard)
+                workspace = backend.workspace_bytes(model)
+                num_blocks = count_blocks(backend.block_bytes, workspace, backend.device, options)
+                if shard.collectives:
+                    num_blocks = shard.collectives.minimum(num_blocks)  # one block table serves all
+                self._run = backend.prepare(model, num_blocks)
+        except StepTooLargeError as error:
+            raise StartupError(
+                f"the {backend.device.type} device ran out of memory while the model was loading; "
+                "lower --max-num-batched-tokens or --gpu-memory-utilization"
+            ) from error
         self._max_step_tokens = options.max_step_tokens
         self._logits = _NO_LOGITS
 
@@ -58,13 +67,15 @@ class ModelRunner:
     def forward(self, plan: StepPlan) -> None:
         self._logits = _NO_LOGITS  # a step that fails must not leave the last one's behind
         check_plan(plan, self.traits, self._max_step_tokens)
-        self._logits = self._run(plan)
+        with classified_errors(self._backend.device):
+            self._logits = self._run(plan)
 
     def sample(self, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
         num_rows = self._logits.shape[0]
         for draw in draws:
             check_draw(draw, num_rows, self.traits.vocab_size)
-        return self._backend.sample(self._logits, draws) if draws else []
+        with classified_errors(self._backend.device):
+            return self._backend.sample(self._logits, draws) if draws else []
 
     @property
     def logits(self) -> torch.Tensor:

@@ -18,7 +18,7 @@ class Chunk(msgspec.Struct, frozen=True):
 
     start: int  # the position of the first; everything before it is in the cache
     num_tokens: int
-    block_table: list[int]  # covers at least `start + num_tokens` positions
+    block_table: list[int]  # covers at least `start + num_tokens` positions; the rest is scratch
 
 
 class BlockCopy(msgspec.Struct, frozen=True):

@@ -40,6 +40,9 @@ class Backend(Operations[Rows], Protocol[Rows]):
     @property
     def block_bytes(self) -> int: ...
 
+    def workspace_bytes(self, model: Callable[[], Rows]) -> int:
+        """How much of an accelerator's memory a step needs, beside the weights and the cache."""
+
     def prepare(
         self, model: Callable[[], Rows], num_blocks: int
     ) -> Callable[[StepPlan], torch.Tensor]:

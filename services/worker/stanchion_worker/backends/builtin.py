@@ -1,20 +1,39 @@
 """Chooses among the backends that come with the package."""
 
+import dataclasses
 import importlib
 import logging
-from typing import Literal
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
 
 import torch
 
 from stanchion_shared.errors import StartupError
+from stanchion_worker.backends import accelerator
+from stanchion_worker.backends.base import Backend, Geometry
+from stanchion_worker.backends.device_errors import summary
 from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.model_runner import ModelRunner
 from stanchion_worker.runner import Device, RunnerOptions
 
 logger = logging.getLogger(__name__)
 
+Name = Literal["auto", "cpu", "portable"]
+Choice = tuple[RunnerOptions, Callable[[Geometry], Backend[Any]]]
 
-def load_runner(name: Literal["auto", "cpu", "portable"], options: RunnerOptions) -> ModelRunner:
+_REMEDIES = {
+    "cuda": "check `nvidia-smi` and install a CUDA build of torch",
+    "npu": "check `npu-smi info`, source CANN's set_env.sh and install stanchion[npu]",
+}
+
+
+def load_runner(name: Name, options: RunnerOptions) -> ModelRunner:
+    return ModelRunner(*choose_backend(name, options))
+
+
+def choose_backend(name: Name, options: RunnerOptions) -> Choice:
+    """The options with the backend's defaults filled in, and what checks and builds it."""
     device = _device("cpu" if name == "cpu" and options.device == "auto" else options.device)
     if name == "cpu" and device.type != "cpu":
         raise StartupError(f"the cpu backend cannot use --device {device}; use --backend auto")
@@ -35,31 +54,61 @@ def load_runner(name: Literal["auto", "cpu", "portable"], options: RunnerOptions
         else:
             # Torch's own threads would spin on the cores that the kernels need.
             torch.set_num_threads(1)
-            return ModelRunner(options, lambda geometry: checked_backend(geometry, options))
+            return options, lambda geometry: checked_backend(geometry, options)
     if options.quantization:
         raise StartupError(
             f"--quantization {options.quantization} needs the cpu backend; leave it out"
         )
     torch.set_num_threads(options.num_threads)
-    return ModelRunner(options, lambda geometry: PortableBackend(geometry, device))
+    if name == "auto" and device.type == "cuda":
+        return choose_cuda(options, device)
+    if name == "auto" and device.type == "npu":
+        return choose_npu(options, device)
+    return options, partial(PortableBackend, device=device)
+
+
+def choose_cuda(options: RunnerOptions, device: torch.device) -> Choice:
+    try:
+        from stanchion_worker.backends.cuda.backend import CudaBackend
+    except ImportError as error:
+        logger.warning(
+            "Triton cannot be loaded (%s), so the portable backend serves, which is slower; "
+            "install the release of Triton that torch asks for",
+            error,
+        )
+        return options, partial(PortableBackend, device=device)
+    # With graphs the rank that samples would run ahead, into exchanges that no other rank joins.
+    captures_graphs = not options.enforce_eager and options.shard.num_ranks == 1
+    return options, partial(CudaBackend.checked, device=device, captures_graphs=captures_graphs)
+
+
+def choose_npu(options: RunnerOptions, device: torch.device) -> Choice:
+    from stanchion_worker.backends.npu.attention import BLOCK_SIZE
+    from stanchion_worker.backends.npu.backend import NpuBackend
+
+    options = dataclasses.replace(options, block_size=options.block_size or BLOCK_SIZE)
+    return options, partial(accelerator.checked_backend, NpuBackend, device=device)
 
 
 def _device(wanted: Device) -> torch.device:
     if wanted == "auto":
-        return torch.device(next(filter(_is_present, ("cuda", "npu")), "cpu"))
-    if wanted != "cpu" and not _is_present(wanted):
-        build = "a CUDA build of torch" if wanted == "cuda" else "CANN and torch-npu"
+        return torch.device(next((kind for kind in _REMEDIES if not why_absent(kind)), "cpu"))
+    if wanted != "cpu" and (reason := why_absent(wanted)):
         raise StartupError(
-            f"torch finds no {wanted} device; check the driver and install {build}, "
-            "or use --device cpu"
+            f"torch finds no {wanted} device ({reason}); {_REMEDIES[wanted]}, or use --device cpu"
         )
     return torch.device(wanted)
 
 
-def _is_present(accelerator: str) -> bool:
-    if accelerator == "npu":
+def why_absent(kind: str) -> str | None:
+    """None if torch can use an accelerator of this kind."""
+    if kind == "npu":
         try:
             importlib.import_module("torch_npu")
-        except (ImportError, OSError, RuntimeError):  # not installed, or installed without CANN
-            return False
-    return bool(torch.get_device_module(accelerator).is_available())
+        except (ImportError, OSError, RuntimeError) as error:  # not installed, or without CANN
+            return summary(error)
+    if torch.get_device_module(kind).is_available():
+        return None
+    if kind == "cuda" and torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA"
+    return "the driver reports none"

@@ -7,7 +7,6 @@ from stanchion_shared.errors import StartupError
 from stanchion_worker.runner import RunnerOptions
 
 _CPU_POOL_SHARE = 0.25
-_ACCELERATOR_WORKSPACE_BYTES = 2**30  # left to activations and logits
 
 
 def check_weights_fit(num_bytes: int, device: torch.device, options: RunnerOptions) -> None:
@@ -24,24 +23,28 @@ def check_weights_fit(num_bytes: int, device: torch.device, options: RunnerOptio
         )
 
 
-def count_blocks(block_bytes: int, device: torch.device, options: RunnerOptions) -> int:
+def count_blocks(
+    block_bytes: int, workspace_bytes: int, device: torch.device, options: RunnerOptions
+) -> int:
     """Call this once the weights are loaded."""
-    free = _free_bytes(device, options)
+    free = max(_free_bytes(device, options) - workspace_bytes, 0)
     if options.kv_cache_bytes is not None:
         pool_bytes = options.kv_cache_bytes
     elif device.type == "cpu":
         pool_bytes = int(free * _CPU_POOL_SHARE / options.num_local_workers)
     else:
-        pool_bytes = max(free - _ACCELERATOR_WORKSPACE_BYTES, 0)
+        pool_bytes = free // options.num_local_workers
     if pool_bytes > free:
         raise StartupError(
             f"--kv-cache-memory is {_size(pool_bytes)} but {_size(free)} is free beside the "
             "weights; give less"
         )
     if pool_bytes < block_bytes:
+        is_share_of_device = device.type != "cpu" and options.kv_cache_bytes is None
         raise StartupError(
             f"the KV pool of {_size(pool_bytes)} is smaller than one block of "
-            f"{_size(block_bytes)}; free some memory or raise --kv-cache-memory"
+            f"{_size(block_bytes)}; free some memory or raise "
+            + ("--gpu-memory-utilization" if is_share_of_device else "--kv-cache-memory")
         )
     return pool_bytes // block_bytes
 

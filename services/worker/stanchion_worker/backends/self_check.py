@@ -68,7 +68,7 @@ def _compare_outputs(
         for each in (backend, reference)
     )
     for plan in _plans(geometry.block_size, num_blocks):
-        actual, expected = run(plan), run_reference(plan)
+        actual, expected = run(plan).cpu(), run_reference(plan)
         error = float((actual - expected).abs().max() / expected.abs().max())
         if not error <= tolerance:
             return f"it differs from the reference by {error:.2g}, more than {tolerance:.2g}"

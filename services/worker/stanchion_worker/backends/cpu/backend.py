@@ -111,6 +111,9 @@ class CpuBackend:
     ) -> Callable[[Activation], Activation]:
         return self._recorder(TorchOperation(exchange, width))
 
+    def workspace_bytes(self, model: Callable[[], Activation]) -> int:
+        return 0
+
     def prepare(
         self, model: Callable[[], Activation], num_blocks: int
     ) -> Callable[[StepPlan], Tensor]:

@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +14,14 @@ from stanchion_worker.backends.portable.sampler import sample_row
 from stanchion_worker.models.operations import Linear, Projection, joined_bias
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 
+_ACCELERATOR_WORKSPACE_BYTES = 2**30  # left to activations and logits
+
+
+class Cache(Protocol):
+    def begin(self, plan: StepPlan) -> None: ...
+
+    def __call__(self, layer: int, qkv: Tensor) -> Tensor: ...
+
 
 class PortableBackend:
     name = "portable"
@@ -20,7 +29,7 @@ class PortableBackend:
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         self.device = device
         self._geometry = geometry
-        self._cache: PagedAttention | None = None
+        self._cache: Cache | None = None
         # On a CPU torch's 16-bit products are coarse, and mostly slower too.
         self._dtype = torch.float32 if device.type == "cpu" else geometry.weight_dtype
         self.bytes_per_weight = self._dtype.itemsize
@@ -84,6 +93,9 @@ class PortableBackend:
         self._logit_rows = torch.tensor(plan.logit_rows, dtype=torch.long, device=self.device)
         if self._cache is not None:
             self._cache.begin(plan)
+
+    def workspace_bytes(self, model: Callable[[], Tensor]) -> int:
+        return 0 if self.device.type == "cpu" else _ACCELERATOR_WORKSPACE_BYTES
 
     def prepare(self, model: Callable[[], Tensor], num_blocks: int) -> Callable[[StepPlan], Tensor]:
         self.allocate_cache(num_blocks)

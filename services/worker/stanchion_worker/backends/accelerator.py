@@ -1,0 +1,129 @@
+"""What the cuda and npu backends share: torch's products, the self-check and the profiling step."""
+
+import gc
+import logging
+from collections.abc import Callable, Set
+from typing import ClassVar, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stanchion_shared.errors import StartupError
+from stanchion_shared.sequences import Sampling
+from stanchion_worker.backends.base import Geometry
+from stanchion_worker.backends.device_errors import check_alive
+from stanchion_worker.backends.portable.backend import PortableBackend
+from stanchion_worker.backends.self_check import find_faults
+from stanchion_worker.plan import Chunk, Draw, StepPlan
+from stanchion_worker.runner import DeviceError
+
+logger = logging.getLogger(__name__)
+
+# Relative to an output's largest value: a few roundings to the activations' type.
+_TOLERANCES = {torch.bfloat16: 0.03, torch.float16: 0.005, torch.float32: 0.002}
+_PROFILED_DRAWS = 64
+
+
+class AcceleratorBackend(PortableBackend):
+    """The portable backend, in which a subclass replaces the operations that it has kernels for."""
+
+    kernels: ClassVar[frozenset[str]]  # the names of those operations
+
+    def __init__(self, geometry: Geometry, device: torch.device, fallbacks: Set[str]) -> None:
+        """`fallbacks` names the operations that stay portable all the same."""
+        super().__init__(geometry, device)
+        self._runtime = torch.get_device_module(device)
+        self._in_use = self.kernels - fallbacks
+        self._dtype = geometry.weight_dtype
+        is_auto = geometry.cache_type == "auto"
+        self._cache_dtype = self._dtype if is_auto else getattr(torch, geometry.cache_type)
+        self.bytes_per_weight = self._dtype.itemsize
+        values_per_block = geometry.block_size * geometry.attention.cached_values_per_token
+        self.block_bytes = values_per_block * self._cache_dtype.itemsize
+        self.arithmetic = ", ".join(
+            [
+                f"{self._library()} on {self._runtime.get_device_name(device)}",
+                f"torch {torch.__version__}",
+                f"KV {self._cache_dtype}",
+                *(f"{name} by torch" for name in sorted(self.kernels & fallbacks)),
+            ]
+        )
+
+    def workspace_bytes(self, model: Callable[[], Tensor]) -> int:
+        """Runs the largest step on a small cache, and sees what the device has given up for it."""
+        self._return_unused_memory()
+        free_before = self._runtime.mem_get_info(self.device)[0]
+        num_blocks = self._run_largest_step(model)
+        self._runtime.synchronize()
+        # Torch's allocator keeps what it took, so this is the peak, with graphs and libraries.
+        taken = free_before - self._runtime.mem_get_info(self.device)[0]
+        self._release_cache()
+        self._return_unused_memory()
+        return max(int(taken) - num_blocks * self.block_bytes, 0)
+
+    def _library(self) -> str:
+        """The name and version of what supplies the kernels."""
+        raise NotImplementedError
+
+    def _release_cache(self) -> None:
+        """Undoes `prepare`."""
+        self._cache = None
+
+    def _run_largest_step(self, model: Callable[[], Tensor]) -> int:
+        """Every row yields logits, and is drawn from in the costliest way. Returns its blocks."""
+        geometry = self._geometry
+        length = min(geometry.max_step_tokens, geometry.context_length)
+        width = -(-length // geometry.block_size)
+        chunks = [
+            Chunk(
+                0,
+                min(length, geometry.max_step_tokens - first_row),
+                list(range(index * width, (index + 1) * width)),
+            )
+            for index, first_row in enumerate(range(0, geometry.max_step_tokens, length))
+        ]
+        num_blocks, rows = len(chunks) * width, list(range(geometry.max_step_tokens))
+        logits = self.prepare(model, num_blocks)(StepPlan([0] * len(rows), chunks, [], rows))
+        if "sample" in self._in_use:
+            sampling = Sampling(top_p=0.9, logit_bias={0: 1.0}, num_top_logprobs=1)
+            mask = np.full(-(-logits.shape[1] // 32), -1, np.int32)
+            self.sample(logits, [Draw(row, sampling, mask=mask) for row in rows[:_PROFILED_DRAWS]])
+        return num_blocks
+
+    def _return_unused_memory(self) -> None:
+        gc.collect()
+        self._runtime.empty_cache()
+
+
+Kind = TypeVar("Kind", bound=AcceleratorBackend)
+
+
+def checked_backend(kind: type[Kind], geometry: Geometry, device: torch.device) -> Kind:
+    """Builds a backend from those of its kernels that pass the self-check."""
+    tolerance = _TOLERANCES[geometry.weight_dtype]
+    if geometry.cache_type == "float16":
+        tolerance = max(tolerance, _TOLERANCES[torch.float16])
+    faults = find_faults(
+        lambda sizes, fallbacks: kind(sizes, device, fallbacks), geometry, tolerance
+    )
+    try:
+        check_alive(device)
+    except DeviceError as error:
+        raise StartupError(
+            f"{error}, in the self-check of {next(iter(faults), 'its kernels')}; "
+            "--backend portable uses none of the backend's own kernels"
+        ) from error
+    for name, fault in faults.items():
+        if name not in kind.kernels:
+            raise StartupError(
+                f"torch itself fails the self-check of {name} on this {device.type} device "
+                f"({fault}); check that the driver suits this build of torch, and that the device "
+                f"has free memory and can compute in {geometry.weight_dtype} (see --dtype)"
+            )
+        logger.warning(
+            "the %s backend's %s failed its self-check (%s); the portable one stands in on the "
+            "device, which is slower",
+            *(kind.name, name, fault),
+        )
+    return kind(geometry, device, faults.keys())

@@ -1,0 +1,158 @@
+"""Triton kernels between torch's own products. A step waits for the device once, for its tokens."""
+
+import logging
+from collections.abc import Callable, Sequence, Set
+from functools import partial
+from typing import Self
+
+import torch
+import triton
+from torch import Tensor
+
+from stanchion_worker.backends.accelerator import AcceleratorBackend, checked_backend
+from stanchion_worker.backends.base import Geometry
+from stanchion_worker.backends.cuda import kernels, sampler
+from stanchion_worker.backends.cuda.attention import TritonAttention
+from stanchion_worker.backends.cuda.graphs import DecodeGraphs
+from stanchion_worker.backends.cuda.layout import Inputs, lay_out
+from stanchion_worker.backends.cuda.run_ahead import RunAhead
+from stanchion_worker.backends.cuda.transfers import start_download, upload
+from stanchion_worker.backends.device_errors import check_alive, summary
+from stanchion_worker.models.operations import Projection
+from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
+
+logger = logging.getLogger(__name__)
+
+_NORM_ELEMENTS = 4096  # for one program, unless a single row is longer
+_SWIGLU_ELEMENTS = 2048
+
+
+class CudaBackend(AcceleratorBackend):
+    name = "cuda"
+    kernels = frozenset({"rms_norm", "swiglu", "attention", "sample"})
+
+    def __init__(self, geometry: Geometry, device: torch.device, fallbacks: Set[str]) -> None:
+        super().__init__(geometry, device, fallbacks)
+        self._captures_graphs = False
+        self._attention: TritonAttention | None = None
+        self._run_ahead: RunAhead | None = None
+
+    @classmethod
+    def checked(cls, geometry: Geometry, device: torch.device, *, captures_graphs: bool) -> Self:
+        backend = checked_backend(cls, geometry, device)
+        # The self-check's models need no graphs: each graph is checked as it is captured.
+        backend._captures_graphs = captures_graphs
+        return backend
+
+    def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
+        if "rms_norm" not in self._in_use:
+            return super().rms_norm(weight, epsilon)
+        return partial(_rms_norm, weight.to(self.device), epsilon)
+
+    def swiglu(self, gate: Projection, up: Projection) -> Callable[[Tensor], Tensor]:
+        if "swiglu" not in self._in_use:
+            return super().swiglu(gate, up)
+        project = self.linear(gate, up)
+        return lambda x: _swiglu(project(x))
+
+    def attention(self, layer: int) -> Callable[[Tensor], Tensor]:
+        if "attention" not in self._in_use:
+            return super().attention(layer)
+
+        def apply(qkv: Tensor) -> Tensor:
+            if self._attention is None:
+                raise RuntimeError("the cache has not been allocated")
+            return self._attention(layer, qkv)
+
+        return apply
+
+    @torch.inference_mode()
+    def prepare(self, model: Callable[[], Tensor], num_blocks: int) -> Callable[[StepPlan], Tensor]:
+        if "attention" not in self._in_use:
+            return super().prepare(model, num_blocks)
+        geometry = self._geometry
+        attention = TritonAttention(geometry, num_blocks, self._cache_dtype, self.device)
+        self._attention = attention
+
+        def compute(inputs: Inputs) -> Tensor:
+            self._token_ids, self._logit_rows = inputs.token_ids, inputs.logit_rows
+            attention.begin(inputs)
+            return model()
+
+        graphs = self._capture(compute) if self._captures_graphs else None
+
+        def run(plan: StepPlan) -> Tensor:
+            attention.copy(plan.copies)
+            if not plan.chunks:
+                return torch.empty(0, 0)
+            if graphs is not None and graphs.covers(plan):
+                return graphs.replay(plan)
+            layout = lay_out(
+                plan, geometry.block_size, attention.narrow_tokens, attention.wide_tokens
+            )
+            return compute(layout.views(upload(layout.words, self.device))).float()
+
+        if graphs is None:
+            return torch.inference_mode()(run)
+        self._run_ahead = RunAhead(run, graphs, geometry)
+        return torch.inference_mode()(self._run_ahead.run)
+
+    @torch.inference_mode()
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
+        if "sample" not in self._in_use:
+            return super().sample(logits.cpu(), draws)
+        on_device = sampler.draw_all(logits.to(self.device), draws)
+        wait = start_download(on_device)
+        if self._run_ahead is not None:
+            self._run_ahead.start(draws, on_device[:, sampler.TOKEN_ID])
+        outcomes = wait()
+        if self._run_ahead is not None:
+            self._run_ahead.learn(outcomes[:, sampler.TOKEN_ID].astype(int).tolist())
+        return sampler.read_outcomes(outcomes, draws)
+
+    def _library(self) -> str:
+        return f"Triton {triton.__version__}"
+
+    def _release_cache(self) -> None:
+        super()._release_cache()
+        self._attention = self._run_ahead = None
+
+    def _capture(self, compute: Callable[[Inputs], Tensor]) -> DecodeGraphs | None:
+        try:
+            return DecodeGraphs(compute, self._geometry, self.device)
+        except RuntimeError as error:
+            check_alive(self.device)
+            logger.warning(
+                "CUDA graphs cannot be used (%s), which slows decoding; --enforce-eager skips them",
+                summary(error),
+            )
+            self._captures_graphs = False
+            return None
+
+
+def _rms_norm(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
+    output = torch.empty_like(x)
+    num_rows, width = x.shape
+    padded_width = triton.next_power_of_2(width)
+    rows = max(_NORM_ELEMENTS // padded_width, 1)
+    if num_rows:
+        kernels.rms_norm[(triton.cdiv(num_rows, rows),)](
+            *(x, weight, output, num_rows, epsilon),
+            WIDTH=width,
+            PADDED_WIDTH=padded_width,
+            ROWS=rows,
+            num_warps=8,
+        )
+    return output
+
+
+def _swiglu(x: Tensor) -> Tensor:
+    num_rows, width = len(x), x.shape[1] // 2
+    output = x.new_empty(num_rows, width)
+    columns = min(triton.next_power_of_2(width), _SWIGLU_ELEMENTS)
+    rows = _SWIGLU_ELEMENTS // columns
+    if num_rows:
+        kernels.swiglu[triton.cdiv(num_rows, rows), triton.cdiv(width, columns)](
+            x, output, num_rows, WIDTH=width, ROWS=rows, COLUMNS=columns
+        )
+    return output

@@ -1,0 +1,99 @@
+"""Starts the next decode step before the host has seen this one's tokens.
+
+The tokens are already on the device, and the next step is nearly always the same sequences, one
+position on. So that step is queued at once, and runs while the host commits, reports and plans.
+If the plan then asks for it, or for some of its rows, the logits are there. If not, it wrote only
+the slot after each sequence's end, which holds nothing yet.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from stanchion_worker.backends.base import Geometry
+from stanchion_worker.backends.cuda.graphs import DecodeGraphs
+from stanchion_worker.backends.cuda.transfers import upload
+from stanchion_worker.plan import Chunk, Draw, StepPlan
+
+# A wrong guess delays the real step by a whole one, so arrivals and drafts pause the guessing.
+_MIN_STREAK = 2
+
+
+@dataclass
+class _Guess:
+    chunks: list[Chunk]
+    logits: Tensor | None = None  # None: only noted, to see whether it would have been right
+    token_ids: list[int] = field(default_factory=list)  # empty until they reach the host
+
+
+class RunAhead:
+    def __init__(
+        self, run: Callable[[StepPlan], Tensor], graphs: DecodeGraphs, geometry: Geometry
+    ) -> None:
+        self._run = run
+        self._graphs = graphs
+        self._block_size = geometry.block_size
+        self._context_length = geometry.context_length
+        self._chunks: list[Chunk] = []  # of the last step, if it only decoded
+        self._guess: _Guess | None = None
+        self._streak = 0
+
+    def run(self, plan: StepPlan) -> Tensor:
+        guess, self._guess, self._chunks = self._guess, None, []
+        decodes = self._graphs.covers(plan) and len(plan.chunks) == len(plan.token_ids)
+        rows = self._guessed_rows(guess, plan) if guess and decodes else None
+        self._streak = 0 if rows is None else self._streak + 1
+        if guess is None or guess.logits is None or rows is None:
+            logits = self._run(plan)
+        elif rows == list(range(len(guess.chunks))):
+            logits = guess.logits
+        else:
+            logits = guess.logits[upload(np.array(rows), guess.logits.device)]
+        if decodes:
+            self._chunks = plan.chunks
+        return logits
+
+    def start(self, draws: Sequence[Draw], token_ids: Tensor) -> None:
+        """`token_ids` are what `draws` yield. They are in the vocabulary even if a draw failed."""
+        self._guess = None
+        rows = [draw.row for draw in draws if draw.given_token_id is None]
+        if len(draws) != len(self._chunks) or rows != list(range(len(draws))):
+            return
+        chunks = [Chunk(chunk.start + 1, 1, list(chunk.block_table)) for chunk in self._chunks]
+        if any(chunk.start >= self._capacity(chunk) for chunk in chunks):
+            return
+        plan = StepPlan([0] * len(chunks), chunks, [], rows)
+        is_steady = self._streak >= _MIN_STREAK
+        self._guess = _Guess(chunks, self._graphs.replay(plan, token_ids) if is_steady else None)
+
+    def learn(self, token_ids: list[int]) -> None:
+        """The same tokens as `start` was given, once they are on the host."""
+        if self._guess is not None:
+            self._guess.token_ids = token_ids
+
+    def _guessed_rows(self, guess: _Guess, plan: StepPlan) -> list[int] | None:
+        """Equal tokens at equal positions over equal blocks, with no step between: equal logits."""
+        if plan.copies or not guess.token_ids:
+            return None
+        row_by_block = {self._table(chunk)[-1]: row for row, chunk in enumerate(guess.chunks)}
+        rows = []
+        for chunk, token_id in zip(plan.chunks, plan.token_ids, strict=True):
+            table = self._table(chunk)
+            row = row_by_block.get(table[-1])
+            if row is None or (token_id, chunk.start, table) != (
+                guess.token_ids[row],
+                guess.chunks[row].start,
+                self._table(guess.chunks[row]),
+            ):
+                return None
+            rows.append(row)
+        return rows
+
+    def _capacity(self, chunk: Chunk) -> int:
+        return min(len(chunk.block_table) * self._block_size, self._context_length)
+
+    def _table(self, chunk: Chunk) -> list[int]:
+        """The blocks that a decode reads."""
+        return chunk.block_table[: chunk.start // self._block_size + 1]

@@ -1,0 +1,1 @@
+"""Ascend NPUs, through the fused operations of torch-npu."""

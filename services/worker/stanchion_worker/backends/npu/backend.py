@@ -1,0 +1,38 @@
+"""torch-npu's norm, SwiGLU and attention, between torch's own products."""
+
+from collections.abc import Callable
+
+import torch_npu
+from torch import Tensor
+
+from stanchion_worker.backends.accelerator import AcceleratorBackend
+from stanchion_worker.backends.npu.attention import FusedAttention
+from stanchion_worker.models.operations import Projection
+
+
+class NpuBackend(AcceleratorBackend):
+    """The fused operations refuse empty tensors, which a step without logit rows ends in."""
+
+    name = "npu"
+    kernels = frozenset({"rms_norm", "swiglu", "attention"})
+
+    def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
+        if "rms_norm" not in self._in_use:
+            return super().rms_norm(weight, epsilon)
+        gamma = self._held(weight)
+        return lambda x: torch_npu.npu_rms_norm(x, gamma, epsilon=epsilon)[0] if len(x) else x
+
+    def swiglu(self, gate: Projection, up: Projection) -> Callable[[Tensor], Tensor]:
+        if "swiglu" not in self._in_use:
+            return super().swiglu(gate, up)
+        project, width = self.linear(gate, up), len(up.weight)
+        return lambda x: torch_npu.npu_swiglu(project(x)) if len(x) else x.new_empty(0, width)
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        if "attention" in self._in_use:
+            self._cache = FusedAttention(self._geometry, num_blocks, self._cache_dtype, self.device)
+        else:
+            super().allocate_cache(num_blocks)
+
+    def _library(self) -> str:
+        return f"torch-npu {torch_npu.__version__}"
