@@ -80,6 +80,12 @@ def test_it_listens_on_loopback_only_and_prints_a_line_to_try(server):
     wait_until(lambda: f"curl {server.url}/v1/chat/completions" in server.log, "the curl line")
 
 
+def test_serve_offers_every_services_metrics_on_its_one_port(any_server):
+    roles = "requests", "scheduler_placements", "worker_sequences", "grammar_compiling"
+    names = [f"# TYPE stanchion_{name}" for name in roles]
+    wait_until(lambda: all(name in any_server.get("/metrics").text for name in names), str(names))
+
+
 def has_ended(process):
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE

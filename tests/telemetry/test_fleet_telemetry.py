@@ -9,6 +9,7 @@ import pytest
 from tests.harness.collector import Collector
 from tests.harness.fleet import FAKE, kill, open_fleet
 from tests.harness.monitoring import metric_names, queries, samples
+from tests.harness.plugins.fake_backend import RAISE
 from tests.harness.servers import MODEL, wait_until
 
 CALLER = "00f067aa0ba902b7"
@@ -156,6 +157,22 @@ def test_log_lines_are_json_and_carry_the_request_and_its_trace(fleet, trace_id)
     assert (warning["level"], warning["service"]) == ("warning", "gateway")
     assert warning["trace_id"] == trace_id
     assert "confidential" not in fleet.log
+
+
+def test_a_failed_request_is_logged_under_one_id_by_engine_and_gateway(fleet):
+    assert fleet.http.post("/v1/completions", json={"prompt": [100, RAISE]}).status_code == 500
+    [ended] = wait_until(lambda: [e for e in log_entries(fleet) if e.get("status") == 500], "it")
+    own = [e for e in log_entries(fleet) if e.get("request_id") == ended["request_id"]]
+    assert {entry["service"] for entry in own} == {"gateway", "engine"}
+    assert any("a kernel refused" in entry.get("exception", "") for entry in own)
+    assert fleet.metric("stanchion_requests_total", status="500", code=ended["code"]) == 1
+
+
+def test_a_client_that_leaves_a_stream_is_counted_as_such(fleet):
+    body = {"prompt": "Once", "max_tokens": 5000, "ignore_eos": True, "stream": True}
+    with fleet.http.stream("POST", "/v1/completions", json=body) as response:
+        assert response.status_code == 200
+    wait_until(lambda: fleet.metric("stanchion_requests_total", status="499") == 1, "the count")
 
 
 def test_traffic_is_logged_periodically(fleet, trace_id):
