@@ -28,6 +28,8 @@ class Tokenizer:
     def __init__(self, tokenizer_json: str) -> None:
         self._json = tokenizer_json
         self._tokenizer = _load(tokenizer_json)
+        probe = self._tokenizer.encode("a")
+        self._start_id: int | None = probe.ids[0] if probe.special_tokens_mask[:1] == [1] else None
         self._controls = [
             token.content
             for token in self._tokenizer.get_added_tokens_decoder().values()
@@ -43,7 +45,9 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Control-token text becomes control tokens."""
-        return _encode(self._tokenizer, text, add_special_tokens)
+        return self._with_one_start(
+            _encode(self._tokenizer, text, add_special_tokens), add_special_tokens
+        )
 
     def shield(self, value: Any) -> Any:
         """A copy of a JSON value that is safe to hand to a template."""
@@ -66,10 +70,16 @@ class Tokenizer:
         twin, true_ids = self._twin
         encoding = twin.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
         # What the post-processor adds has its true id already.
-        return [
+        token_ids = [
             token_id if is_added else true_ids.get(token_id, token_id)
             for token_id, is_added in zip(encoding.ids, encoding.special_tokens_mask, strict=True)
         ]
+        return self._with_one_start(token_ids, add_special_tokens)
+
+    def _with_one_start(self, token_ids: list[int], was_added: bool) -> list[int]:
+        """A text that spells its own start token gets no second one, which would harm answers."""
+        is_doubled = was_added and token_ids[:2] == [self._start_id] * 2
+        return token_ids[1:] if is_doubled else token_ids
 
     def _placeholder(self, match: re.Match[str]) -> str:
         return f"{self._placeholder_prefix}{self._numbers[match[0]]}x"
