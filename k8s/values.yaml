@@ -6,7 +6,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# One Deployment each. Pools may serve the same model or different ones.
+# Pools may serve the same model or different ones.
 workers:
   - name: default
     model: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,6 +1,6 @@
 {{/*
 One of the four services. Takes `root`, `role`, `component`, `values`, `image`, and as `env` the
-variables that the role adds.
+variables that the role adds. With `groups`, a pool's component, it is one part of that pool's groups.
 */}}
 {{- define "stanchion.service" -}}
 {{- $root := .root }}
@@ -19,13 +19,17 @@ variables that the role adds.
 {{- end }}
 ---
 apiVersion: apps/v1
-kind: Deployment
+kind: {{ empty .groups | ternary "Deployment" "StatefulSet" }}
 metadata:
   {{- include "stanchion.metadata" $id | nindent 2 }}
 spec:
   {{- if not $values.autoscaling }}
   replicas: {{ dig "replicas" 1 $values }}
   {{- end }}
+  {{- if .groups }}
+  serviceName: {{ include "stanchion.name" $root }}-{{ .groups }}
+  podManagementPolicy: Parallel # or each group would wait for the one before it to load
+  {{- else }}
   {{- if eq .role "worker" }}
   progressDeadlineSeconds: 3600 # a model may take that long to download
   {{- end }}
@@ -33,6 +37,7 @@ spec:
     rollingUpdate:
       maxSurge: {{ ternary 1 0 $surges }}
       maxUnavailable: {{ ternary 0 1 $surges }}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "stanchion.selector" $id | nindent 6 }}
@@ -41,6 +46,9 @@ spec:
       labels:
         {{- include "stanchion.serviceLabels" $root | nindent 8 }}
         app.kubernetes.io/component: {{ .component }}
+        {{- with .groups }}
+        stanchion/groups: {{ . }}
+        {{- end }}
       annotations:
         {{- $keys := eq .role "gateway" | ternary $root.Values.apiKeys list }}
         checksum/secrets: {{ list $keys $root.Values.nats.password $root.Values.redis.password | toJson | sha256sum }}
@@ -49,6 +57,9 @@ spec:
         {{- end }}
     spec:
       {{- include "stanchion.pod" (list $root $values) | nindent 6 }}
+      {{- if hasKey $env "STANCHION_TENSOR_PARALLEL_SIZE" }}
+      shareProcessNamespace: true # the pause container then reaps the ranks of a dead engine
+      {{- end }}
       terminationGracePeriodSeconds: {{ add $preStopSeconds $drainSeconds 15 }}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname

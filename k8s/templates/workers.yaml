@@ -4,16 +4,22 @@
 {{- $names = append $names .name }}
 {{- $component := printf "worker-%s" .name }}
 {{- $pool := deepCopy . }}
+{{- $ranksPerPod := int (.ranksPerPod | default 1) }}
+{{- $podsPerGroup := int (.podsPerGroup | default 1) }}
 {{- with .deviceResource | default (get (dict "cuda" "nvidia.com/gpu" "npu" "huawei.com/Ascend910") .device) }}
-{{- $pool = merge $pool (dict "resources" (dict "limits" (dict . 1))) }}
+{{- $pool = merge $pool (dict "resources" (dict "limits" (dict . $ranksPerPod))) }}
 {{- end }}
 {{- $servedName := .servedModelName | default .model }}
 {{- $env := dict "STANCHION_MODEL" .model "STANCHION_SERVED_MODEL_NAME" $servedName "STANCHION_DEVICE" .device }}
+{{- if gt (mul $ranksPerPod $podsPerGroup) 1 }}
+{{- $_ := set $env "STANCHION_TENSOR_PARALLEL_SIZE" (mul $ranksPerPod $podsPerGroup) }}
+{{- end }}
 {{- with $.Values.huggingFaceSecret }}
 {{- $_ := set $env "HF_TOKEN" (dict "secretKeyRef" (dict "name" . "key" "token")) }}
 {{- end }}
 {{- $image := .image | default (include "stanchion.image" (list $ (printf "worker-%s" .device))) }}
-{{- include "stanchion.service" (dict "root" $ "role" "worker" "component" $component "values" $pool "env" $env "image" $image) }}
+{{- $service := dict "root" $ "role" "worker" "component" $component "values" $pool "env" $env "image" $image }}
+{{- include (gt $podsPerGroup 1 | ternary "stanchion.groups" "stanchion.service") $service }}
 {{- with .autoscaling }}
 {{- if not $.Values.monitoring.enabled }}{{ fail "A pool with autoscaling needs monitoring.enabled" }}{{ end }}
 {{- $series := printf "{namespace=%q, job=\"%s-metrics\", model_name=%q}" $.Release.Namespace (include "stanchion.name" $) $servedName }}

@@ -102,6 +102,7 @@ def test_the_chart_passes_lint_and_has_the_packages_version():
         ({"workers": [{"name": "main", "device": "cpu"}]}, "model"),
         ({"workers": [POOL, POOL]}, "Two worker pools are named main"),
         ({"workers": EVERYTHING["workers"]}, "needs monitoring.enabled"),
+        ({"workers": [EVERYTHING["workers"][0] | {"podsPerGroup": 2}]}, "cannot have autoscaling"),
         ({"apiKeys": ["a"], "apiKeysSecret": "b"}, "not both"),
         ({"apiKeys": [""]}, "apiKeys"),
         ({"ingress": {"enabled": True}}, "needs ingress.host"),
@@ -180,6 +181,44 @@ def test_every_option_at_once_under_the_longest_names(cluster):
     query = scaler["triggers"][0]["metadata"]["query"]
     assert metric_names(query) == {"vllm:num_requests_waiting", "vllm:num_requests_running"}
     assert f'job="{job}"' in query
+
+
+def test_the_pods_of_a_group_are_told_of_each_other_and_can_meet(cluster):
+    pool = POOL | {"device": "npu", "replicas": 3, "ranksPerPod": 8, "podsPerGroup": 2}
+    install(cluster, "groups", {"workers": [pool]})
+    sets = cluster.objects("groups", "statefulsets", "apis/apps/v1")
+    service = cluster.objects("groups", "services")["stanchion-worker-main"]["spec"]
+    policies = cluster.objects("groups", "networkpolicies", "apis/networking.k8s.io/v1")
+    policy = policies["stanchion-worker-main"]["spec"]
+    assert (service["clusterIP"], service["publishNotReadyAddresses"]) == ("None", True)
+    assert policy["ingress"] == [{"from": [{"podSelector": policy["podSelector"]}]}]
+    fields = {"status.podIP": "10.0.0.7", "metadata.labels['apps.kubernetes.io/pod-index']": "2"}
+
+    told = {}
+    for name, each in sets.items():
+        spec, pod = each["spec"], each["spec"]["template"]
+        assert (spec["replicas"], spec["serviceName"]) == (3, "stanchion-worker-main")
+        assert cluster.admit("groups", pod["spec"]).is_success
+        for selector in (service["selector"], policy["podSelector"]["matchLabels"]):
+            assert selector.items() <= pod["metadata"]["labels"].items()
+        [container], env = pod["spec"]["containers"], {}
+        assert container["resources"]["limits"] == {"huawei.com/Ascend910": "8"}
+        for variable in container["env"]:  # as the kubelet does: each may name earlier ones
+            path = variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
+            value = variable.get("value") or fields.get(path, "nats://secret")
+            for earlier, text in env.items():
+                value = value.replace(f"$({earlier})", text)
+            env[variable["name"]] = value
+        ours = {k[10:].lower(): v for k, v in env.items() if k.startswith("STANCHION_")}
+        settings = ServeSettings(**ours)
+        told[name] = settings.local_ranks, settings.master_addr
+    assert told == {
+        "stanchion-worker-main-h0": (range(8), "10.0.0.7"),
+        "stanchion-worker-main-h1": (
+            range(8, 16),
+            "stanchion-worker-main-h0-2.stanchion-worker-main",
+        ),
+    }
 
 
 def test_selectors_find_their_pods_and_grace_periods_fit_a_drain(cluster):
