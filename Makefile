@@ -10,7 +10,7 @@ KERNELS := $(shell find services/worker/csrc -type f)
 # Debian puts nats-server there.
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: run bench test test-clients test-deploy lint format servers sanitize chaos pin
+.PHONY: run bench test test-clients test-deploy test-hosts lint format servers sanitize chaos pin
 
 run: $(INSTALLED) ## Serve MODEL; further flags go in ARGS
 	@$(BIN)/stanchion serve "$(MODEL)" $(ARGS)
@@ -28,6 +28,10 @@ test-deploy: $(INSTALLED) servers ## The chart, Compose, images, alerts and page
 	scripts/install-deploy-tools.sh $(abspath $(DEPLOY_TOOLS))
 	$(BIN)/pip install --quiet --requirement tests/deploy/requirements.txt
 	PATH="$(abspath $(DEPLOY_TOOLS))/bin:$$PATH" $(BIN)/pytest tests/deploy $(ARGS)
+
+test-hosts: $(INSTALLED) ## A group of ranks across two network namespaces; needs iproute2
+	$(BIN)/python -c 'from tests.checkpoints import smollm2_folder; smollm2_folder()'
+	HF_HUB_OFFLINE=1 unshare --map-root-user --net $(BIN)/pytest tests/namespaces $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

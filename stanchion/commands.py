@@ -77,12 +77,13 @@ async def worker(settings: WorkerSettings) -> None:
 
 async def node(settings: WorkerSettings) -> None:
     """What `serve` and `worker` do on a group's other hosts."""
-    from stanchion_worker.ranks.node import keep_ranks_alive, node_probe_app
+    from stanchion_worker.ranks.node import Node
 
-    http = HttpServer(node_probe_app(), listen(settings.host, settings.probe_port, "--probe-port"))
+    host = Node(settings)
+    http = HttpServer(host.probe_app(), listen(settings.host, settings.probe_port, "--probe-port"))
     try:
         # Nothing to drain: the first host hands the streams back when a rank goes.
-        await run_until_signal([keep_ranks_alive(settings)], partial(asyncio.sleep, 0), 0)
+        await run_until_signal([host.keep_ranks_alive()], partial(asyncio.sleep, 0), 0)
     finally:
         await http.stop()
 

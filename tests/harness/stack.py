@@ -20,13 +20,14 @@ PLUGINS = Path(__file__).parent / "plugins"
 class Process:
     """One `stanchion` command."""
 
-    def __init__(self, log_path, *arguments, env=None):
+    def __init__(self, log_path, *arguments, env=None, prefix=()):
+        """`prefix` is a command that becomes the rest, as `ip netns exec NAME` does."""
         self.log_path = log_path
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("STANCHION_")}
         path = os.pathsep.join(filter(None, [str(PLUGINS), os.environ.get("PYTHONPATH")]))
         with log_path.open("ab") as log:
             self.popen = subprocess.Popen(
-                [sys.executable, "-m", "stanchion", *map(str, arguments)],
+                [*prefix, sys.executable, "-m", "stanchion", *map(str, arguments)],
                 env={**inherited, "PYTHONPATH": path, **(env or {})},
                 stdout=log,
                 stderr=log,

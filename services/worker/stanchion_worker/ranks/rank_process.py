@@ -1,6 +1,7 @@
 """A rank other than the first: it loads its shard and runs each plan that it is sent.
 
-Its arguments are its rank and, on the first host, the descriptor of its link to the engine.
+Its arguments are its rank and the descriptor of a socket to its parent. On the first host that is
+its link to the engine. Elsewhere it serves only to tell `Node` that the shard is loaded.
 """
 
 import gc
@@ -60,7 +61,9 @@ def _read_plans(link: Link, plans: queue.SimpleQueue[StepPlan]) -> NoReturn:
     os._exit(0)
 
 
-def _serve(settings: WorkerSettings, folder: Path, rank: int, link: Link, start: Start) -> NoReturn:
+def _serve(
+    settings: WorkerSettings, folder: Path, rank: int, parent: Link, link: Link, start: Start
+) -> NoReturn:
     plans: queue.SimpleQueue[StepPlan] = queue.SimpleQueue()
     reader = threading.Thread(target=_read_plans, args=(link, plans), daemon=True)
     reader.start()
@@ -71,7 +74,7 @@ def _serve(settings: WorkerSettings, folder: Path, rank: int, link: Link, start:
         shard = collectives.join(store, rank, settings.tensor_parallel_size, own_host, device)
         runner = load_shard(settings, folder, shard)
         gc.freeze()
-        send(Loaded(runner.traits.arithmetic), link)
+        send(Loaded(runner.traits.arithmetic), *{link, parent})
         log.info("Loaded its shard")
         while True:
             runner.forward(plans.get())
@@ -90,11 +93,12 @@ def main() -> NoReturn:
     configure_logging(settings, f"rank {rank}")
     try:
         folder = checkpoint.locate(settings.model, settings.revision)
-        if settings.node_rank:
-            _serve(settings, folder, rank, *_dial(settings, folder, rank))
-        link = Link(socket.socket(fileno=int(sys.argv[2])))
-        if isinstance(start := link.receive(), Start):
-            _serve(settings, folder, rank, link, start)
+        parent = Link(socket.socket(fileno=int(sys.argv[2])))
+        link, start = (
+            _dial(settings, folder, rank) if settings.node_rank else (parent, parent.receive())
+        )
+        if isinstance(start, Start):
+            _serve(settings, folder, rank, parent, link, start)
     except StartupError as error:
         log.error("%s", error)
         os._exit(EXIT_CANNOT_START)
