@@ -78,7 +78,8 @@ def load_shard(settings: WorkerSettings, folder: Path, shard: Shard) -> Runner:
             max_model_len=settings.max_model_len,
             max_step_tokens=settings.max_num_batched_tokens,
             num_threads=settings.threads or max(1, available_cores() // num_neighbours),
-            enforce_eager=settings.enforce_eager,
+            # With graphs the sampling rank runs a step ahead, which the others would not join.
+            enforce_eager=settings.enforce_eager or shard.num_ranks > 1,
             trust_remote_code=settings.trust_remote_code,
             shard=shard,
         )

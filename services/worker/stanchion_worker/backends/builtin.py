@@ -34,7 +34,7 @@ def load_runner(name: Name, options: RunnerOptions) -> ModelRunner:
 
 def choose_backend(name: Name, options: RunnerOptions) -> Choice:
     """The options with the backend's defaults filled in, and what checks and builds it."""
-    device = _device("cpu" if name == "cpu" and options.device == "auto" else options.device)
+    device = find_device("cpu" if name == "cpu" and options.device == "auto" else options.device)
     if name == "cpu" and device.type != "cpu":
         raise StartupError(f"the cpu backend cannot use --device {device}; use --backend auto")
     if name != "portable" and device.type == "cpu":
@@ -90,7 +90,7 @@ def choose_npu(options: RunnerOptions, device: torch.device) -> Choice:
     return options, partial(accelerator.checked_backend, NpuBackend, device=device)
 
 
-def _device(wanted: Device) -> torch.device:
+def find_device(wanted: Device) -> torch.device:
     if wanted == "auto":
         return torch.device(next((kind for kind in _REMEDIES if not why_absent(kind)), "cpu"))
     if wanted != "cpu" and (reason := why_absent(wanted)):

@@ -9,7 +9,7 @@ from torch import Tensor, distributed
 from torch._C._distributed_c10d import Store, TCPStore  # where their types are declared
 
 from stanchion_shared.errors import StartupError
-from stanchion_worker.backends.builtin import _device
+from stanchion_worker.backends.builtin import find_device
 from stanchion_worker.settings import WorkerSettings
 from stanchion_worker.shard import Shard
 
@@ -46,7 +46,7 @@ def join(store: Store, rank: int, num_ranks: int, own_host: str, device: torch.d
 
 def claim_device(settings: WorkerSettings, rank: int) -> torch.device:
     """Makes this rank's card the process's current one, which is where a backend loads."""
-    kind = "cpu" if settings.backend == "cpu" else _device(settings.device).type
+    kind = "cpu" if settings.backend == "cpu" else find_device(settings.device).type
     if kind == "cpu":
         return torch.device(kind)
     runtime, local_rank = torch.get_device_module(kind), settings.local_ranks.index(rank)
