@@ -74,9 +74,9 @@ async def supervise(settings: "ServeSettings", variables: Mapping[str, str]) -> 
     await open_bus(settings).close()
 
     # They cannot all have the probe port that was given, so the gateway shows all the metrics.
-    variables = {**variables, "STANCHION_PROBE_PORT": "0", "STANCHION_GATHER_METRICS": "true"}
-    commands = ["gateway", "scheduler", "grammar", *["worker"] * settings.workers]
-    gateway, *_ = children = [_Child(command, variables) for command in commands]
+    gateway = _Child("gateway", {**variables, "STANCHION_GATHER_METRICS": "true"})
+    behind = ["scheduler", "grammar", *["worker"] * settings.workers]
+    children = [gateway, *(_Child(c, {**variables, "STANCHION_PROBE_PORT": "0"}) for c in behind)]
     keepers = [asyncio.create_task(child.keep_alive()) for child in children]
 
     async def misconfigured() -> None:

@@ -144,6 +144,8 @@ class Output(msgspec.Struct, frozen=True, array_like=True):
 
 class Outputs(_Message):
     worker: str
+    weights_id: str
+    fingerprint: str
     outputs: list[Output]
 
 

@@ -84,9 +84,11 @@ def test_a_request_that_cannot_be_computed_fails_alone(stack, token_id):
 
 def test_a_request_that_kills_workers_is_convicted_and_its_batch_mates_finish(stack):
     running = streams.start_all(stack, PLAIN)
+    restarts = stack.log.count("starting another")
     with pytest.raises(openai.UnprocessableEntityError, match="crashed every worker"):
-        stack.client.completions.create(model=stack.model, prompt=[100, fake.CRASH])
+        stack.client.completions.create(model=stack.model, prompt=[100, fake.CRASH], n=8)
     assert streams.results(running) == stack.expected
+    assert stack.log.count("starting another") - restarts == 4
     engines = stack.engine_pids()
     with pytest.raises(openai.UnprocessableEntityError):
         stack.client.completions.create(model=stack.model, prompt=[100, fake.CRASH], stream=True)

@@ -136,7 +136,7 @@ async def test_the_bound_refuses_new_work_of_that_tenant_only(fleet):
 async def test_tenants_take_turns_and_resumed_attempts_go_first(fleet):
     for tenant in "aaaabb":
         fleet.submit([1] * 100, tenant=tenant)
-    fleet.submit([1] * 100, tenant="r", is_admitted=True)
+    fleet.submit([1] * 100, tenant="r", is_admitted=True, number=1)
     worker = await fleet.add_worker(max_num_sequences=1, finishes_at_once=True)
     await eventually(lambda: len(worker.received) == 7)
     assert "".join(attempt.tenant for attempt in worker.received) == "rababaa"
@@ -150,3 +150,9 @@ async def test_repeated_superseded_and_cancelled_attempts_are_not_placed(fleet):
     worker = await fleet.add_worker()
     await eventually(lambda: last in worker.received)
     assert [attempt.id for attempt in worker.received] == [("x", 1), last.id]
+
+
+async def test_one_long_prompt_does_not_close_a_worker(fleet):
+    worker = await fleet.add_worker()
+    await fleet.worker_of(fleet.submit([1] * 8000))
+    assert await fleet.worker_of(fleet.submit([2])) == worker.id

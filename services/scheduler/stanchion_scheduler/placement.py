@@ -15,6 +15,7 @@ _UNCACHED_WEIGHT = 4
 # whose caches then turn over while the others stay empty.
 _CHURN_WEIGHT = 1.0
 _MAX_BACKLOG_STEPS = 8  # more waits in the scheduler, where it is fair and can still go anywhere
+_MIN_BACKLOG_SEQUENCES = 4  # one long prompt must not keep out the short ones that can pass it
 _UNCONFIRMED_S = 2.0  # after which an assignment that the worker never mentioned was lost
 
 
@@ -33,6 +34,7 @@ class WorkerView:
     id: str
     card: Card
     num_sequences: int = 0
+    num_waiting: int = 0
     num_pending_tokens: int = 0
     num_suspects: int = 0
     last_serial: int = 0
@@ -41,12 +43,14 @@ class WorkerView:
 
     @property
     def num_free_slots(self) -> int:
-        if self.num_pending_tokens >= _MAX_BACKLOG_STEPS * self.card.max_step_tokens:
+        has_backlog = self.num_pending_tokens >= _MAX_BACKLOG_STEPS * self.card.max_step_tokens
+        if has_backlog and self.num_waiting >= _MIN_BACKLOG_SEQUENCES:
             return 0
         return max(self.card.max_num_sequences - self.num_sequences, 0)
 
     def count(self, assignment: _Assignment) -> None:
         self.num_sequences += 1
+        self.num_waiting += 1
         self.num_pending_tokens += assignment.num_tokens
         self.num_suspects += assignment.is_suspect
 
@@ -83,6 +87,7 @@ class Placer:
         ):
             worker.unconfirmed.popleft()
         worker.num_sequences = load.num_running + load.num_waiting
+        worker.num_waiting = load.num_waiting
         worker.num_pending_tokens = load.num_pending_tokens
         worker.num_suspects = load.num_suspects
         for assignment in worker.unconfirmed:

@@ -127,7 +127,7 @@ class SchedulerService(Service):
             self.send(first.gateway, Failed(attempt_ids, problem))
             return
         for index, attempt in enumerate(attempts):
-            entry = Waiting(attempt=attempt, is_resumed=submit.is_admitted)
+            entry = Waiting(attempt=attempt, is_resumed=submit.is_admitted and attempt.number > 0)
             if headers and index < _MAX_TRACED:
                 entry.headers, entry.span = headers, self.tracer.follow("queue", headers)
             if superseded := self._held.add(entry):

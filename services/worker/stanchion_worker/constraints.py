@@ -94,6 +94,10 @@ class Constraint:
         self._started_at = 0.0
         self.is_slow = False  # then no step counts on its mask before it is there
 
+    @property
+    def has_grammar(self) -> bool:
+        return self._grammar.done()
+
     def prepare(self, guess_ids: list[int], max_draft: int) -> None:
         """Starts on the masks that follow the sequence's latest token."""
         sequence = self._sequence

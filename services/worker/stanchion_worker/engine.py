@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -48,10 +48,12 @@ class Engine:
         *,
         caches: bool = True,
         speculates: bool = True,
+        on_suspect: Callable[[AttemptId], None] = lambda _: None,
     ) -> None:
         self._runner = runner
         self._card = card
         self._grammars = grammars
+        self._on_suspect = on_suspect
         self._speculates = speculates and runner.traits.takes_drafts
         self._pool = BlockPool(card.num_blocks, card.block_size, card.model, caches=caches)
         self._budget = StepBudget(card.max_step_tokens, runner.traits.context_per_token)
@@ -97,6 +99,8 @@ class Engine:
         step = self._batcher.schedule()
         if step is None:
             return False
+        if (first := step.shares[0].sequence).is_suspect:
+            self._on_suspect(first.attempt.id)
         try:
             started_at = time.monotonic()
             self._runner.forward(step.plan)
@@ -122,15 +126,14 @@ class Engine:
 
     def take_report(self, num_commands: int) -> Report:
         running = self._batcher.running
+        pending = {s: s.num_pending_tokens for s in running if s.num_pending_tokens > 1}
+        # These cannot be computed yet, and must not make an idle worker look full.
+        pending |= {s: 0 for s in self._arriving if not self._constraints[s].has_grammar}
         added, removed = self._pool.journal.take_changes()
         report = Report(
             outputs=self._outputs,
             failures=self._failures,
-            prefilling={
-                s.attempt.sequence_id: s.num_pending_tokens
-                for s in running
-                if s.num_pending_tokens > 1
-            },
+            prefilling={sequence.attempt.sequence_id: count for sequence, count in pending.items()},
             added_hashes=added,
             removed_hashes=removed,
             num_held=len(self._sequences),

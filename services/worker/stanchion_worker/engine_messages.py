@@ -52,6 +52,12 @@ class GrammarWanted(_Message):
     spec: GrammarSpec
 
 
+class RunningAlone(_Message):
+    """Precedes a suspect's step, so that a crash is blamed on it only if it was running."""
+
+    attempt: AttemptId
+
+
 class Report(_Message):
     """Follows every step, and is repeated while sequences wait, so silence means a step."""
 
@@ -67,7 +73,7 @@ class Report(_Message):
     num_commands: int  # handled since boot
 
 
-Event = Booted | BootFailed | GrammarWanted | Report
+Event = Booted | BootFailed | GrammarWanted | RunningAlone | Report
 
 _encode = msgspec.msgpack.Encoder().encode
 

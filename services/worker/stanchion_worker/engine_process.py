@@ -34,6 +34,7 @@ from stanchion_worker.engine_messages import (
     Event,
     GrammarFetched,
     GrammarWanted,
+    RunningAlone,
     frame,
 )
 from stanchion_worker.settings import WorkerSettings
@@ -67,6 +68,7 @@ class StepLoop:
             self._grammars,
             caches=settings.enable_prefix_caching,
             speculates=settings.speculation,
+            on_suspect=lambda attempt_id: self._send(RunningAlone(attempt_id)),
         )
         gc.freeze()  # or every full collection would walk all that torch has imported
         self._send(Booted(card, assets))

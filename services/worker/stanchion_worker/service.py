@@ -14,6 +14,7 @@ from stanchion_shared.holdings import Held, Holder, ids_by_gateway
 from stanchion_shared.messages import (
     Assets,
     Assign,
+    Attempt,
     AttemptId,
     Cancel,
     Claims,
@@ -44,19 +45,21 @@ from stanchion_worker.engine_messages import (
     GrammarFetched,
     GrammarWanted,
     Report,
+    RunningAlone,
 )
 from stanchion_worker.metrics import WorkerMetrics
 from stanchion_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
-_GRAMMAR_FETCH_S = 120.0
+_GRAMMAR_FETCH_S = 180.0  # longer than a grammar service takes over a verdict
 
 
 @dataclass(eq=False, kw_only=True)
 class _Running(Held):
     num_pending_tokens: int
     is_suspect: bool
+    is_running_alone: bool = False
 
 
 @dataclass
@@ -91,19 +94,18 @@ class WorkerService(Service):
         self.spawn(self._keep_engine_alive())
 
     async def wait_for_failure(self) -> None:
-        await self._failure
+        await asyncio.shield(self._failure)
 
     async def drain(self) -> None:
         self._is_draining = True
         self.enter("draining")
         self.watch("worker")
         while self._held:
-            if self._has_successor():
-                self._hand_back("declined")
+            self._hand_back([e for e in self._held if self._has_successor(e.attempt)], "declined")
             await asyncio.sleep(0.05)
 
     async def stop(self) -> None:
-        self._hand_back("declined")
+        self._hand_back(list(self._held), "declined")
         await super().stop()
 
     def heartbeat(self) -> Heartbeat:
@@ -149,13 +151,13 @@ class WorkerService(Service):
             started_at = time.monotonic()
             try:
                 fate = await self._run_engine()
-            except OSError as error:
-                fate = f"could not be started: {error}"
             except StartupError as error:
                 if not self._has_ever_booted:
                     self._failure.set_exception(error)
                     return
                 fate = f"could not load the model: {error}"
+            except Exception as error:
+                fate = f"could not be run ({error!r})"
             if not self._has_ever_booted:
                 advice = "check that the machine has enough memory for the model"
                 self._failure.set_exception(StartupError(f"The engine {fate} at start; {advice}"))
@@ -173,6 +175,9 @@ class WorkerService(Service):
                         self._on_report(event)
                     case GrammarWanted():
                         self.spawn(self._fetch_grammar(event))
+                    case RunningAlone():
+                        if entry := self._held.get(event.attempt):
+                            entry.is_running_alone = True
                     case Booted():
                         self._boot = _Boot(link, event, CacheFeed(self.id, event.card.boot_id))
                         self._has_ever_booted = True
@@ -186,7 +191,9 @@ class WorkerService(Service):
             if self.state not in ("draining", "stopped"):
                 # Requests wait without limit for a worker that is loading, but not one that failed.
                 self.enter("loading" if had_booted else "failed")
-            self._hand_back("crashed")
+            alone = [entry for entry in self._held if entry.is_running_alone]
+            self._hand_back(alone or [e for e in self._held if not e.is_suspect], "crashed")
+            self._hand_back(list(self._held), "declined")
             fate = await link.close()
         return fate
 
@@ -240,8 +247,8 @@ class WorkerService(Service):
             self._report_load(self._boot)
         return dropped
 
-    def _hand_back(self, reason: Literal["declined", "crashed"]) -> None:
-        dropped = self._drop([entry.attempt.id for entry in self._held])
+    def _hand_back(self, entries: list[_Running], reason: Literal["declined", "crashed"]) -> None:
+        dropped = self._drop([entry.attempt.id for entry in entries])
         for gateway, attempt_ids in ids_by_gateway(entry.attempt for entry in dropped).items():
             self.send(gateway, Returned(attempt_ids, reason))
 
@@ -259,11 +266,13 @@ class WorkerService(Service):
                     spans.note_output(self.tracer, entry, output)
                 has_more_room |= bool(entry.num_pending_tokens or output.finish_reason)
                 entry.position = output.position + len(output.token_ids)
-                entry.num_pending_tokens, entry.is_suspect = 0, False
+                entry.num_pending_tokens = 0
+                entry.is_suspect = entry.is_running_alone = False
                 if output.finish_reason:
                     self._held.remove([entry.attempt.id])
+        card = boot.booted.card
         for gateway, outputs in by_gateway.items():
-            self.send(gateway, Outputs(self.id, outputs))
+            self.send(gateway, Outputs(self.id, card.weights_id, card.fingerprint, outputs))
         for attempt_id, problem in report.failures:
             for entry in self._held.remove([attempt_id]):
                 self.send(entry.attempt.gateway, Failed([attempt_id], problem))
@@ -298,12 +307,18 @@ class WorkerService(Service):
         for event in boot.feed.snapshot():
             self.send_to_all("scheduler", event)
 
-    def _has_successor(self) -> bool:
+    def _has_successor(self, attempt: Attempt) -> bool:
+        """Whether another worker could take the attempt as far as this one could."""
+        if self._boot is None:
+            return False
+        ours = self._boot.booted.card
+        length = min(
+            len(attempt.spec.prompt_ids) + attempt.spec.max_tokens, ours.max_sequence_tokens
+        )
         ready = [w.card for w in self.roster.members("worker") if w.card and w.state == "ready"]
-        ours = self._boot.booted.card if self._boot else None
-        return ours is not None and any(
-            (card.model, card.weights_id, card.assets_id)
-            == (ours.model, ours.weights_id, ours.assets_id)
+        return any(
+            card.weights_id == ours.weights_id
+            and card.max_sequence_tokens >= length
+            and attempt.can_run_on(card)
             for card in ready
-            if card.boot_id != ours.boot_id
         )

@@ -11,7 +11,9 @@ from stanchion_worker.runner import CacheType, Device, Quantization, WeightType
 
 class WorkerSettings(ServiceSettings):
     model: str = Field(min_length=1, description="a Hugging Face model name, or a folder")
-    served_model_name: str | None = Field(None, description="the name that clients use")
+    served_model_name: str | None = Field(
+        None, min_length=1, description="the name that clients use"
+    )
     revision: str | None = Field(None, description="branch, tag or commit on the hub")
     chat_template: str | None = Field(
         None, description="a Jinja file, or the template itself, to use instead of the model's"

@@ -60,10 +60,9 @@ class World:
     def place(self):
         self.ledger.on_placed(Placed("w", "boot", [self.attempts[-1].id]))
 
-    def output(self, position, token_ids, attempt=None):
-        self.ledger.on_outputs(
-            Outputs("w", [Output(*(attempt or self.attempts[-1]).id, position, token_ids)])
-        )
+    def output(self, position, token_ids, attempt=None, finish_reason=None):
+        output = Output(*(attempt or self.attempts[-1]).id, position, token_ids, 0, finish_reason)
+        self.ledger.on_outputs(Outputs("w", "weights", "fingerprint", [output]))
 
     def crash(self):
         count = len(self.attempts)
@@ -110,7 +109,7 @@ def test_a_silent_worker_is_left_to_its_lease_which_ends_within_five_seconds(wor
     while not world.roster.expire():
         world.pass_time(TICK_S, worker_is_heard=False)
     assert (len(world.attempts), LEASE_S < world.clock.now <= 5 - TICK_S) == (1, True)
-    world.ledger.on_worker_lost("w", "boot", has_crashed=True)
+    world.ledger.on_worker_lost("w", "boot")
     assert (world.attempts[-1].avoided_boot_id, world.attempts[-1].preferred_worker) == (
         "boot",
         None,
@@ -155,3 +154,34 @@ def test_a_quarantine_covers_other_seeds_and_ends_after_ten_minutes():
     assert not quarantine.holds("m", SequenceSpec([2], 5, Sampling(seed=1)))
     clock.now = 601
     assert not quarantine.holds("m", SequenceSpec([1], 5, Sampling(seed=1)))
+
+
+def test_a_culprits_choices_share_the_blame(world):
+    request = Request("many", builders.card(), "", 0)
+    world.ledger.open(request, [SequenceSpec([9], 5, choice=choice) for choice in range(8)])
+    flights = list(request.flights.values())
+    for crashed in (flights, flights, flights[:1], flights[1:2]):
+        assert request.flights
+        world.pass_time(1)
+        world.ledger.on_returned(Returned([(f.id, f.attempt) for f in crashed], "crashed"))
+    assert (request.flights, len(world.culprits)) == ({}, 1)
+
+
+@pytest.mark.parametrize(("other_context", "finish_reason"), [(8192, None), (5, "length")])
+def test_a_sequence_that_outgrows_its_worker_moves_if_it_can(world, other_context, finish_reason):
+    world.roster.hear(Heartbeat("w", "worker", "ready", "model", builders.card(context_length=5)))
+    other = builders.card(context_length=other_context)
+    world.roster.hear(Heartbeat("other", "worker", "ready", "model", other))
+    world.output(0, [10, 11], finish_reason="length")
+    assert [update.finish_reason for update in world.request.mailbox.take()] == [finish_reason]
+    assert len(world.attempts) == (1 if finish_reason else 2)
+
+
+def test_a_large_request_goes_out_a_part_at_a_time(world):
+    request = Request("large", builders.card(), "", 0)
+    world.ledger.open(request, [SequenceSpec([1] * 100_000, 1)] * 25)
+    assert len(world.attempts) == 1 + 10
+    for index in range(1, 26):
+        world.output(0, [7], world.attempts[index], "length")
+        world.ledger.sweep()
+    assert (len(world.attempts), request.flights) == (1 + 25, {})

@@ -7,6 +7,8 @@ from stanchion_gateway.dispatch.mailbox import Mailbox
 from stanchion_shared.cards import Card
 from stanchion_shared.sequences import SequenceSpec
 
+_CRASHES_TO_SUSPECT = 2
+
 
 @dataclass(frozen=True, slots=True)
 class Unsent:
@@ -42,6 +44,7 @@ class Request:
     mailbox: Mailbox = field(default_factory=Mailbox)
     flights: dict[int, "Flight"] = field(default_factory=dict)  # the unfinished, by index
     is_admitted: bool = False
+    num_crashes_alone: int = 0  # by its suspects, since the last token
     waited_s: float = 0.0  # with no sequence at a worker, since the last token
 
 
@@ -67,4 +70,17 @@ class Flight:
     worker: str | None = None  # the latest, which has its prefix cached
     boot_id: str | None = None
     lost_boot_id: str | None = None
-    source: Card | None = None  # of the worker that generated its first token
+    weights_id: str | None = None  # these two are of the worker that gave its first output
+    fingerprint: str | None = None
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.num_crashes >= _CRASHES_TO_SUSPECT
+
+    @property
+    def size(self) -> int:
+        """Roughly how many values each holder has to decode and keep for it."""
+        spec = self.spec
+        num_values = len(spec.prompt_ids) + len(spec.stop_token_ids)
+        num_values += 2 * len(spec.sampling.logit_bias)
+        return num_values + (len(spec.grammar.source) // 16 if spec.grammar else 0)

@@ -50,9 +50,9 @@ log = logging.getLogger(__name__)
 
 _UNMENTIONED_S = 3 * TICK_S  # a holder that is alive and says nothing of an attempt has lost it
 _MAX_BACKOFF_S = 2.0
-# Counted while a sequence yields no token. A suspect runs alone, so the last two are its own.
-_CRASHES_TO_SUSPECT = 2
-_CRASHES_TO_CONVICT = 4
+_CRASHES_TO_CONVICT = 2  # alone; one could be an operator's doing
+# Every attempt carries its whole spec, so a large request goes out a part at a time.
+_MAX_SIZE_IN_FLIGHT = 1_000_000
 
 
 class Send(Protocol):
@@ -131,7 +131,7 @@ class Ledger:
                 self._note_worker(flight, message.worker)
                 gapped.append(flight)
             elif output.position == len(flight.output_ids):
-                self._deliver(flight, output, message.worker, now)
+                self._deliver(flight, output, message, now)
                 if flight.request.mailbox.is_full:
                     overflowing.add(flight.request)
         self._retry(gapped, "message_lost")
@@ -171,14 +171,11 @@ class Ledger:
     def on_scheduler_lost(self, scheduler_id: str) -> None:
         self._retry(self._at(WithScheduler(scheduler_id)), "scheduler_lost")
 
-    def on_worker_lost(self, worker_id: str, boot_id: str, *, has_crashed: bool) -> None:
+    def on_worker_lost(self, worker_id: str, boot_id: str) -> None:
         flights = [f for f in self._at(WithWorker(worker_id)) if f.boot_id in (None, boot_id)]
         for flight in flights:
             flight.boot_id = boot_id
-        if has_crashed:
-            self._blame(flights)
-        else:
-            self._retry(flights, "handed_back")
+        self._blame(flights)
 
     def sweep(self) -> None:
         """Sends what is due, and again what its holder has stopped mentioning."""
@@ -187,9 +184,8 @@ class Ledger:
             if isinstance(flight.place, WithScheduler | WithWorker):
                 # A holder that has fallen silent altogether is left to its lease.
                 alive_at = self._roster.heard_at(flight.place.holder)
-                if (
-                    self._clock() if alive_at is None else alive_at
-                ) - flight.heard_at > _UNMENTIONED_S:
+                alive_at = self._clock() if alive_at is None else alive_at
+                if alive_at - flight.heard_at > _UNMENTIONED_S:
                     unmentioned.append(flight)
         self._retry(unmentioned, "message_lost")
         self._submit(self.requests)
@@ -215,12 +211,11 @@ class Ledger:
             flight.place, flight.worker = WithWorker(worker_id), worker_id
             self._metrics.count_placement(flight)
 
-    def _deliver(self, flight: Flight, output: Output, worker_id: str, now: float) -> None:
+    def _deliver(self, flight: Flight, output: Output, source: Outputs, now: float) -> None:
         request = flight.request
-        self._note_worker(flight, worker_id)
+        self._note_worker(flight, source.worker)
         if flight.num_cached_tokens is None:
-            beat = self._roster.get(worker_id)
-            flight.source = beat.card if beat and beat.card else request.card
+            flight.weights_id, flight.fingerprint = source.weights_id, source.fingerprint
             flight.num_cached_tokens = output.num_cached_tokens
             if flight.warm_up and flight.warm_up.num_cached_tokens is not None:
                 # What the warm-up computed was computed for this request, and is no hit.
@@ -229,8 +224,12 @@ class Ledger:
                 )
         self._metrics.count_output(flight, len(output.token_ids), now)
         flight.output_ids += output.token_ids
+        if flight.is_suspect:
+            request.num_crashes_alone = 0
         flight.num_retries = flight.num_crashes = 0
         request.waited_s = 0.0
+        moves = output.finish_reason == "length" and self._has_room_elsewhere(flight)
+        finish_reason = None if moves else output.finish_reason
         request.mailbox.put(
             Update(
                 flight.index,
@@ -238,11 +237,20 @@ class Ledger:
                 output.logprobs or [],
                 output.prompt_logprobs,
                 flight.num_cached_tokens,
-                output.finish_reason,
+                finish_reason,
             )
         )
-        if output.finish_reason:
-            self._forget(flight, output.finish_reason)
+        if moves:
+            self._retry([flight], "handed_back")
+        elif finish_reason:
+            self._forget(flight, finish_reason)
+
+    def _has_room_elsewhere(self, flight: Flight) -> bool:
+        """Whether a sequence that reached its worker's limit could go on with a larger one."""
+        if len(flight.output_ids) >= flight.spec.max_tokens:
+            return False
+        attempt, workers = self._attempt(flight), self._roster.members("worker")
+        return any(w.card and w.state == "ready" and attempt.can_run_on(w.card) for w in workers)
 
     def _forget(self, flight: Flight, reason: str) -> None:
         del self._flights[flight.id], flight.request.flights[flight.index]
@@ -255,9 +263,13 @@ class Ledger:
 
     def _blame(self, flights: list[Flight]) -> None:
         for flight in flights:
+            flight.request.num_crashes_alone += flight.is_suspect
             flight.num_crashes += 1
             flight.worker, flight.lost_boot_id = None, flight.boot_id
-            if flight.num_crashes >= _CRASHES_TO_CONVICT and flight.id in self._flights:
+            if (
+                flight.request.num_crashes_alone >= _CRASHES_TO_CONVICT
+                and flight.id in self._flights
+            ):
                 log.error(
                     "A request kills the workers that run it",
                     extra={"request_id": flight.request.id},
@@ -302,37 +314,44 @@ class Ledger:
     def _submit(self, requests: Iterable[Request]) -> None:
         now = self._clock()
         for request in requests:
-            due = [
-                flight
-                for flight in request.flights.values()
-                if isinstance(flight.place, Unsent) and flight.place.not_before <= now
-            ]
+            due = _due(request, now)
             # One replica for each model, so that its queue's bound and fairness are exact.
             if due and (scheduler := self._roster.pick("scheduler", request.card.model)):
                 for flight in due:
-                    flight.place, flight.heard_at, flight.boot_id = (
-                        WithScheduler(scheduler),
-                        now,
-                        None,
-                    )
+                    flight.place = WithScheduler(scheduler)
+                    flight.heard_at, flight.boot_id = now, None
                 submit = Submit([self._attempt(f) for f in due], request.is_admitted)
                 self._send(scheduler, submit, request.spans.begin(due))
 
     def _attempt(self, flight: Flight) -> Attempt:
-        spec, source = flight.spec, flight.source
+        spec = flight.spec
+        if flight.output_ids:
+            spec = msgspec.structs.replace(spec, num_prompt_logprobs=None)
         return Attempt(
             sequence_id=flight.id,
             number=flight.attempt,
             gateway=self._gateway_id,
             model=flight.request.card.model,
             assets_id=flight.request.card.assets_id,
-            weights_id=source.weights_id if source else None,
-            spec=msgspec.structs.replace(spec, num_prompt_logprobs=None) if source else spec,
+            weights_id=flight.weights_id,
+            spec=spec,
             output_ids=flight.output_ids,
             tenant=flight.request.tenant,
             request_id=flight.request.id,
             preferred_worker=flight.worker,
-            preferred_fingerprint=source.fingerprint if source else None,
+            preferred_fingerprint=flight.fingerprint,
             avoided_boot_id=flight.lost_boot_id,
-            is_suspect=flight.num_crashes >= _CRASHES_TO_SUSPECT,
+            is_suspect=flight.is_suspect,
         )
+
+
+def _due(request: Request, now: float) -> list[Flight]:
+    """The unsent flights whose time has come, among the first that fit the window."""
+    due, size = [], 0
+    for flight in request.flights.values():
+        if isinstance(flight.place, Unsent) and flight.place.not_before <= now:
+            due.append(flight)
+        size += flight.size
+        if size >= _MAX_SIZE_IN_FLIGHT:
+            break
+    return due

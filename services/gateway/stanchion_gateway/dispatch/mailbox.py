@@ -25,7 +25,7 @@ class Mailbox:
         return self._num_tokens >= _MAX_UNREAD_TOKENS
 
     def put(self, update: Update) -> None:
-        self._num_tokens += len(update.token_ids)
+        self._num_tokens += len(update.token_ids) + len(update.prompt_logprobs or ())
         if unread := self._updates.get(update.index):
             unread.token_ids += update.token_ids
             unread.logprobs += update.logprobs

@@ -93,9 +93,9 @@ class GatewayService(Service):
         self._update_catalogue()
         if before and before.role == "scheduler" and after is None:
             self._ledger.on_scheduler_lost(before.sender)
-        elif before and before.card and (after is None or after.card != before.card):
-            has_crashed = before.state == "ready"
-            self._ledger.on_worker_lost(before.sender, before.card.boot_id, has_crashed=has_crashed)
+        elif before and before.card and after is None:
+            # A worker that has only lost its engine says itself whom that is to be blamed on.
+            self._ledger.on_worker_lost(before.sender, before.card.boot_id)
         elif after and after.role == "scheduler":
             self._ledger.sweep()
 

@@ -159,6 +159,9 @@ class Planner:
             num_prompt_logprobs=num_top_logprobs if is_echoed else None,
             cache_salt=self._cache_salt(request),
         )
+        if request.min_tokens and len(common.stop_token_ids) >= self.codec.vocabulary.num_tokens:
+            message = "min_tokens cannot be met: stop_token_ids holds every token."
+            raise bad_request(message, param="min_tokens")
 
         specs = []
         for prompt_ids in prompts:
