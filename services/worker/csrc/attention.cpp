@@ -20,11 +20,16 @@ void prefetch(const float* values, int count) {
 }  // namespace
 
 PagedAttention::PagedAttention(std::shared_ptr<Processor> processor, const CacheShape& shape,
-                               int num_heads, std::vector<float> rope_frequencies)
+                               int num_heads, std::vector<float> rope_frequencies,
+                               std::optional<float> scale, std::optional<int> window)
     : processor_(std::move(processor)),
       shape_(shape),
       num_heads_(num_heads),
-      rope_frequencies_(std::move(rope_frequencies)) {
+      rope_frequencies_(std::move(rope_frequencies)),
+      scale_(scale ? *scale * std::numbers::log2e_v<float>
+                   : std::numbers::log2e_v<float> / std::sqrt(float(shape.head_size))),
+      window_(window) {
+  if (window && *window < 1) throw std::invalid_argument("a window holds at least one token");
   if (shape.num_kv_heads < 1 || num_heads < 1 || num_heads % shape.num_kv_heads) {
     throw std::invalid_argument("the heads must divide evenly among the KV heads");
   }
@@ -69,8 +74,8 @@ void PagedAttention::add_chunk(const Step::Chunk& chunk, int first_row) {
   const int end = chunk.start + chunk.num_tokens, block_pages = shape_.block_size / kPageTokens;
   for (int position = chunk.start; position < end;) {
     int stop = std::min({end, position + kTileTokens, round_up(position + 1, kSpanTokens)});
-    tiles_.push_back(
-        {first_row + position - chunk.start, stop - position, position, page_offsets_.size()});
+    tiles_.push_back({first_row + position - chunk.start, stop - position, position,
+                      page_offsets_.size(), std::max(first_visible(position), 0) / kSpanTokens});
     position = stop;
   }
   for (int page = 0; page * kPageTokens < end; ++page) {
@@ -90,8 +95,8 @@ void PagedAttention::divide_work() {
   // Head by head, so that a thread's next task mostly reads the keys that it has just read.
   for (int head = 0; head < shape_.num_kv_heads; ++head) {
     for (const Tile& tile : tiles_) {
-      int stride = spans_are_tasks_ ? 1 : tile.num_spans();
-      for (int span = 0; span < tile.num_spans(); span += stride) {
+      int stride = spans_are_tasks_ ? 1 : tile.num_spans() - tile.first_span;
+      for (int span = tile.first_span; span < tile.num_spans(); span += stride) {
         tasks_.push_back({tile, head, span, span + stride, partials});
         if (spans_are_tasks_) partials += tile.num_tokens * group_size() * partial_bytes();
       }
@@ -123,8 +128,8 @@ void PagedAttention::run(int layer, const Rows& qkv, Rows& out) {
   std::byte* results = processor_->shared_scratch.data();
   threads.run(int(tasks_.size()), [&](int index, int) {
     const Task& task = tasks_[index];
-    if (task.first_span > 0) return;
-    for (int span = 1; span < task.tile.num_spans(); ++span) {
+    if (task.first_span > task.tile.first_span) return;
+    for (int span = 1; span < task.tile.num_spans() - task.first_span; ++span) {
       processor_->kernels.merge(results + task.partials, results + tasks_[index + span].partials,
                                 task.tile.num_tokens * group_size(), shape_.head_size);
     }
@@ -174,10 +179,9 @@ std::byte* PagedAttention::attend(int layer, const Rows& qkv, size_t task_index,
     prefetch(qkv[next_task.tile.first_row + token] + next_task.kv_head * group * size,
              group * size);
   }
-  const float scale = std::numbers::log2e_v<float> / std::sqrt(float(size));
   for (int i = 0; i < num_rows; ++i) {
     int row = tile.first_row + i / group, head = task.kv_head * group + i % group;
-    processor_->kernels.rotate(qkv[row] + head * size, rotation(row), size, scale,
+    processor_->kernels.rotate(qkv[row] + head * size, rotation(row), size, scale_,
                                queries + i * size);
     kernels().prepare_query(queries + i * size, size);
   }
@@ -192,6 +196,7 @@ std::byte* PagedAttention::attend(int layer, const Rows& qkv, size_t task_index,
         .num_rows = num_rows,
         .rows_per_token = group,
         .num_visible = tile.position + 1 - span * kSpanTokens,
+        .num_hidden = first_visible(tile.position) - span * kSpanTokens,
         .head_size = size,
         .pages = pages,
         .next_pages = next_pages,

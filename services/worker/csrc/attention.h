@@ -11,7 +11,8 @@ namespace stanchion {
 class PagedAttention {
  public:
   PagedAttention(std::shared_ptr<Processor> processor, const CacheShape& shape, int num_heads,
-                 std::vector<float> rope_frequencies);
+                 std::vector<float> rope_frequencies, std::optional<float> scale = {},
+                 std::optional<int> window = {});
 
   const CacheShape& shape() const { return shape_; }
   int input_width() const { return (num_heads_ + 2 * shape_.num_kv_heads) * shape_.head_size; }
@@ -31,6 +32,7 @@ class PagedAttention {
     int num_tokens;
     int position;
     size_t page_table;  // where the chunk's pages start in `page_offsets_`
+    int first_span;     // the first that its window reaches into
 
     int num_spans() const { return position / kSpanTokens + 1; }
     int num_pages() const { return ceil_div(position + num_tokens, kPageTokens); }
@@ -52,6 +54,7 @@ class PagedAttention {
   std::byte* attend(int layer, const Rows& qkv, size_t task_index, int thread);
   void finish(const Task& task, const std::byte* partials, Rows& out) const;
 
+  int first_visible(int position) const { return window_ ? position + 1 - *window_ : -kSpanTokens; }
   const AttentionKernels& kernels() const;
   int group_size() const { return num_heads_ / shape_.num_kv_heads; }
   size_t partial_bytes() const { return sizeof(Partial) + shape_.head_size * sizeof(float); }
@@ -61,6 +64,8 @@ class PagedAttention {
   CacheShape shape_;
   int num_heads_;
   std::vector<float> rope_frequencies_;
+  float scale_;  // of the scores, for powers of two
+  std::optional<int> window_;
   std::optional<KvCache> cache_;
 
   int num_rows_ = 0;

@@ -8,6 +8,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "attention.h"
+#include "experts.h"
+#include "latent_attention.h"
 #include "linear.h"
 #include "row_operations.h"
 #include "sampler.h"
@@ -41,14 +43,22 @@ Format format_of(const Weights& weights) {
   if (code == nb::dlpack::dtype_code::Bfloat && bits == 16) return Format::kBFloat16;
   if (code == nb::dlpack::dtype_code::Float && bits == 16) return Format::kFloat16;
   if (code == nb::dlpack::dtype_code::Float && bits == 32) return Format::kFloat32;
-  throw std::invalid_argument("weights must be bfloat16, float16 or float32");
+  if (code == nb::dlpack::dtype_code::Int && bits == 8) return Format::kW8A8;
+  throw std::invalid_argument("weights must be bfloat16, float16, float32 or int8");
 }
 
 void pack_matrix(Matrix* self, Processor& processor, const std::vector<Weights>& tensors,
-                 Format format, bool gated) {
+                 Format format, bool gated, const std::vector<float>& scales) {
   std::vector<MatrixPart> parts;
+  size_t num_scaled = 0;
   for (const Weights& tensor : tensors) {
     parts.push_back({tensor.data(), format_of(tensor), int(tensor.shape(0)), int(tensor.shape(1))});
+    if (format != Format::kW8A8) continue;
+    if (scales.size() < num_scaled + tensor.shape(0)) {
+      throw std::invalid_argument("int8 weights need one scale per output");
+    }
+    parts.back().scales = scales.data() + num_scaled;
+    num_scaled += tensor.shape(0);
   }
   nb::gil_scoped_release released;
   new (self) Matrix(processor, parts, format, gated);
@@ -117,14 +127,16 @@ void bind_storage(nb::module_& module) {
       .value("bfloat16", Format::kBFloat16)
       .value("float16", Format::kFloat16)
       .value("int16", Format::kInt16)
-      .value("int8", Format::kInt8);
+      .value("int8", Format::kInt8)
+      .value("w8a8", Format::kW8A8);
   nb::class_<Rows>(module, "Rows")
       .def(nb::init<int, int>(), "capacity"_a, "width"_a)
       .def("resize", &Rows::resize, "count"_a)
       .def("trim", &Rows::trim, "num_kept"_a)
       .def("view", view_of);
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", pack_matrix, "processor"_a, "parts"_a, "format"_a, "gated"_a = false);
+      .def("__init__", pack_matrix, "processor"_a, "parts"_a, "format"_a, "gated"_a = false,
+           "scales"_a = std::vector<float>());
 }
 
 void bind_operations(nb::module_& module) {
@@ -137,13 +149,15 @@ void bind_operations(nb::module_& module) {
           "__init__",
           [](PagedAttention* self, SharedProcessor processor, int num_layers, int num_heads,
              int num_kv_heads, int head_size, int block_size, Format format,
-             std::vector<float> rope_frequencies) {
+             std::vector<float> rope_frequencies, std::optional<float> scale,
+             std::optional<int> window) {
             new (self) PagedAttention(std::move(processor),
                                       {num_layers, num_kv_heads, head_size, block_size, format},
-                                      num_heads, std::move(rope_frequencies));
+                                      num_heads, std::move(rope_frequencies), scale, window);
           },
           "processor"_a, "num_layers"_a, "num_heads"_a, "num_kv_heads"_a, "head_size"_a,
-          "block_size"_a, "format"_a, "rope_frequencies"_a)
+          "block_size"_a, "format"_a, "rope_frequencies"_a, "scale"_a = nb::none(),
+          "window"_a = nb::none())
       .def_prop_ro("block_bytes",
                    [](const PagedAttention& self) { return self.shape().block_bytes(); })
       .def("allocate", &PagedAttention::allocate, "num_blocks"_a)
@@ -154,6 +168,9 @@ void bind_operations(nb::module_& module) {
       .def(nb::init<SharedProcessor, std::shared_ptr<Matrix>>());
   nb::class_<RmsNorm, Operation>(module, "RmsNorm")
       .def(nb::init<SharedProcessor, std::vector<float>, float>());
+  nb::class_<SliceNorms, Operation>(module, "SliceNorms")
+      .def(nb::init<SharedProcessor, std::vector<int>, std::vector<float>, std::vector<float>,
+                    float>());
   nb::class_<Linear, Operation>(module, "Linear")
       .def(nb::init<SharedProcessor, std::shared_ptr<Matrix>, const std::vector<float>&>());
   nb::class_<Attention, Operation>(module, "Attention")
@@ -164,6 +181,42 @@ void bind_operations(nb::module_& module) {
       .def(nb::init<>())
       .def("append", &Program::append, "operation"_a, "inputs"_a, "out"_a)
       .def("run", &Program::run, "step"_a, WithoutGil());
+}
+
+void bind_grouped_operations(nb::module_& module) {
+  using SharedProduct = std::shared_ptr<GroupedProduct>;
+  nb::class_<GroupedProduct>(module, "GroupedProduct").def(nb::init<std::shared_ptr<Processor>>());
+  nb::class_<Experts, Operation>(module, "Experts")
+      .def("__init__",
+           [](Experts* self, SharedProduct product, std::shared_ptr<Linear> scorer,
+              nb::handle router, std::vector<float> choice_bias, Linears gate_ups, Linears downs) {
+             Routing routing = {
+                 .num_chosen = field<int>(router, "num_chosen"),
+                 .is_sigmoid = field<bool>(router, "is_sigmoid"),
+                 .choice_bias = std::move(choice_bias),
+                 .num_groups = field<int>(router, "num_groups"),
+                 .num_chosen_groups = field<int>(router, "num_chosen_groups"),
+                 .normalises = field<bool>(router, "normalises"),
+                 .gain = field<float>(router, "gain"),
+             };
+             new (self) Experts(std::move(product), std::move(scorer), std::move(routing),
+                                std::move(gate_ups), std::move(downs));
+           });
+  nb::class_<PagedLatents>(module, "PagedLatents")
+      .def("__init__",
+           [](PagedLatents* self, std::shared_ptr<Processor> processor, nb::handle spec,
+              int block_size, Format format) {
+             CacheShape shape = {field<int>(spec, "num_layers"), 1, field<int>(spec, "head_size"),
+                                 block_size, format};
+             new (self) PagedLatents(std::move(processor), shape, field<int>(spec, "num_heads"),
+                                     field<std::vector<float>>(spec, "rope_frequencies"),
+                                     field<float>(spec, "scale"), field<float>(spec, "rope_gain"));
+           })
+      .def_prop_ro("block_bytes", &PagedLatents::block_bytes)
+      .def("allocate", &PagedLatents::allocate, "num_blocks"_a)
+      .def("begin", &PagedLatents::begin, "step"_a, WithoutGil());
+  nb::class_<LatentAttention, Operation>(module, "LatentAttention")
+      .def(nb::init<std::shared_ptr<PagedLatents>, int, SharedProduct, Linears, Linears>());
 }
 
 void bind_sampler(nb::module_& module) {
@@ -192,5 +245,6 @@ NB_MODULE(_kernels, module) {
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "num_threads"_a);
   bind_storage(module);
   bind_operations(module);
+  bind_grouped_operations(module);
   bind_sampler(module);
 }

@@ -24,7 +24,7 @@ KvCache::KvCache(const CacheShape& shape, int num_blocks) : shape_(shape) {
       shape.head_size % 16 || shape.block_size % kPageTokens) {
     throw std::invalid_argument("head and block sizes must be positive multiples of 16");
   }
-  if (shape.format == Format::kBFloat16 || shape.format == Format::kInt8) {
+  if (shape.format == Format::kBFloat16 || shape.format > Format::kInt16) {
     throw std::invalid_argument("the cache holds float32, float16 or int16");
   }
   size_t num_pages = size_t(num_blocks) * (shape.block_size / kPageTokens);

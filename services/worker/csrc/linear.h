@@ -12,6 +12,9 @@ class Linear final : public Operation {
   Linear(std::shared_ptr<Processor> processor, std::shared_ptr<const Matrix> matrix,
          const std::vector<float>& bias);
 
+  const Matrix& matrix() const { return *matrix_; }
+  const std::vector<float>& bias() const { return bias_; }
+
   int output_width(const std::vector<int>& input_widths) const override;
   void run(const Step& step, const Inputs& inputs, Rows& out) override;
   std::shared_ptr<const Matrix> streamed() const override { return matrix_; }

@@ -10,10 +10,11 @@ namespace {
 
 constexpr int kOutputsPerTask = 64;  // whole panels, so that no two threads write one cache line
 
-bool is_integer(Format format) { return format == Format::kInt16 || format == Format::kInt8; }
+bool is_8_bit(Format format) { return format == Format::kInt8 || format == Format::kW8A8; }
+bool is_integer(Format format) { return format == Format::kInt16 || is_8_bit(format); }
 
 size_t value_bytes(Format format) {
-  return format == Format::kFloat32 ? 4 : format == Format::kInt8 ? 1 : 2;
+  return format == Format::kFloat32 ? 4 : is_8_bit(format) ? 1 : 2;
 }
 
 // A panel interleaves its columns in lanes of this size.
@@ -85,8 +86,10 @@ Matrix::Matrix(Processor& processor, const std::vector<MatrixPart>& parts, Forma
     if (part.num_inputs != num_inputs_ || part.num_inputs < 1 || part.num_outputs < 1) {
       throw std::invalid_argument("the parts of a matrix must have the same inputs");
     }
-    if (is_integer(part.format) || (part.format != format && !is_integer(format))) {
-      throw std::invalid_argument("the parts of a matrix must be floats of its format");
+    bool is_rounded_here = is_integer(format) && format != Format::kW8A8;
+    if (is_rounded_here ? is_integer(part.format) : part.format != format) {
+      throw std::invalid_argument(
+          "the parts of a matrix must be of its format, or floats to round");
     }
     num_outputs_ += part.num_outputs;
   }
@@ -128,7 +131,15 @@ std::byte* Matrix::first_lane(int column) const {
 void Matrix::pack_output(const MatrixPart& part, int row, int column, std::byte* scratch) {
   const std::byte* values =
       static_cast<const std::byte*>(part.values) + value_bytes(part.format) * row * num_inputs_;
-  if (is_integer(format_)) {
+  if (format_ == Format::kW8A8) {
+    scales_[column] = part.scales[row];
+    std::fill(scratch + num_inputs_, scratch + padded_inputs(), std::byte{});
+    std::transform(values, values + num_inputs_, scratch,
+                   [offset = kernels_.int8_offset](std::byte x) {
+                     return std::byte(uint8_t(int(x) + offset));
+                   });
+    values = scratch;
+  } else if (is_integer(format_)) {
     auto* weights = reinterpret_cast<float*>(scratch);
     std::byte* integers = scratch + padded_inputs() * sizeof(float);
     kernels_.widen(values, part.format, num_inputs_, weights);
@@ -167,7 +178,7 @@ void Matrix::read_output(int output, float* weights) const {
     }
     auto* octets = reinterpret_cast<const uint8_t*>(values);
     for (int i = 0; i < count; ++i) {
-      int value = format_ == Format::kInt8 ? int8_t(octets[i] - kernels_.int8_offset) : values[i];
+      int value = is_8_bit(format_) ? int8_t(octets[i] - kernels_.int8_offset) : values[i];
       weights[first + i] = value * scales_[column];
     }
     for (int i = first; format_ == Format::kInt8 && i < first + count; i += kInt8Group) {

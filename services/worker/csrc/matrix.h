@@ -7,12 +7,13 @@
 
 namespace stanchion {
 
-// A row-major [num_outputs, num_inputs] matrix of floats, as a checkpoint holds it.
+// A row-major [num_outputs, num_inputs] matrix, as a checkpoint holds it.
 struct MatrixPart {
   const void* values;
   Format format;
   int num_outputs;
   int num_inputs;
+  const float* scales = nullptr;  // of the outputs, if the format is `kW8A8`
 };
 
 class Matrix {

@@ -1,5 +1,7 @@
 #include "row_operations.h"
 
+#include <numeric>
+
 namespace stanchion {
 namespace {
 
@@ -45,6 +47,42 @@ void RmsNorm::run(const Step&, const Inputs& inputs, Rows& out) {
   out.resize(x.count());
   for_each_row(processor_->threads, x.count(), [&](int row) {
     processor_->kernels.rms_norm(x[row], weight_.data(), width_, epsilon_, out[row]);
+  });
+}
+
+SliceNorms::SliceNorms(std::shared_ptr<Processor> processor, std::vector<int> sizes,
+                       std::vector<float> weights, std::vector<float> biases, float epsilon)
+    : processor_(std::move(processor)),
+      sizes_(std::move(sizes)),
+      width_(int(weights.size())),
+      weights_(std::move(weights)),
+      biases_(std::move(biases)),
+      epsilon_(epsilon) {
+  require(std::ranges::all_of(sizes_, [](int size) { return size > 0; }) &&
+              std::reduce(sizes_.begin(), sizes_.end()) == width_ &&
+              (biases_.empty() || biases_.size() == weights_.size()),
+          "the slices need one weight for each value, and as many biases or none");
+  weights_.resize(width_ + kRowUnit);
+}
+
+int SliceNorms::output_width(const std::vector<int>& input_widths) const {
+  require(input_widths.size() == 1 && input_widths[0] >= width_, "the slices must fit in a row");
+  return input_widths[0];
+}
+
+void SliceNorms::run(const Step&, const Inputs& inputs, Rows& out) {
+  const Rows& x = *inputs[0];
+  out.resize(x.count());
+  for_each_row(processor_->threads, x.count(), [&](int row) {
+    int first = 0;
+    // In ascending order, since the kernel writes whole vectors and may spill into the next slice.
+    for (int size : sizes_) {
+      processor_->kernels.rms_norm(x[row] + first, &weights_[first], size, epsilon_,
+                                   out[row] + first);
+      first += size;
+    }
+    for (size_t i = 0; i < biases_.size(); ++i) out[row][i] += biases_[i];
+    std::copy(x[row] + width_, x[row] + x.width(), out[row] + width_);
   });
 }
 

@@ -34,6 +34,25 @@ class RmsNorm final : public Operation {
   float epsilon_;
 };
 
+// An RMS norm of each of the first few slices of a row, plus a bias. The rest is copied.
+class SliceNorms final : public Operation {
+ public:
+  // The slices' weights lie end to end, and so do their biases, if they have any.
+  SliceNorms(std::shared_ptr<Processor> processor, std::vector<int> sizes,
+             std::vector<float> weights, std::vector<float> biases, float epsilon);
+
+  int output_width(const std::vector<int>& input_widths) const override;
+  void run(const Step& step, const Inputs& inputs, Rows& out) override;
+
+ private:
+  std::shared_ptr<Processor> processor_;
+  std::vector<int> sizes_;
+  int width_;                   // of all slices
+  std::vector<float> weights_;  // padded
+  std::vector<float> biases_;
+  float epsilon_;
+};
+
 class LogitRows final : public Operation {
  public:
   int output_width(const std::vector<int>& input_widths) const override;

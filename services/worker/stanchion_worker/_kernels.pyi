@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stanchion_worker.models.operations import AttentionSpec, Router
 from stanchion_worker.plan import Draw, StepPlan
 
 SOURCE_DIGEST: str
@@ -22,6 +23,7 @@ class Format(enum.Enum):
     float16 = 2
     int16 = 3
     int8 = 4
+    w8a8 = 5
 
 class Rows:
     def __init__(self, capacity: int, width: int) -> None: ...
@@ -31,7 +33,12 @@ class Rows:
 
 class Matrix:
     def __init__(
-        self, processor: Processor, parts: Sequence[Tensor], format: Format, gated: bool = False
+        self,
+        processor: Processor,
+        parts: Sequence[Tensor],
+        format: Format,
+        gated: bool = False,
+        scales: Sequence[float] = (),
     ) -> None: ...
 
 class Step:
@@ -48,11 +55,25 @@ class PagedAttention:
         block_size: int,
         format: Format,
         rope_frequencies: Sequence[float],
+        scale: float | None = None,
+        window: int | None = None,
     ) -> None: ...
     @property
     def block_bytes(self) -> int: ...
     def allocate(self, num_blocks: int) -> None: ...
     def begin(self, step: Step) -> None: ...
+
+class PagedLatents:
+    def __init__(
+        self, processor: Processor, spec: AttentionSpec, block_size: int, format: Format, /
+    ) -> None: ...
+    @property
+    def block_bytes(self) -> int: ...
+    def allocate(self, num_blocks: int) -> None: ...
+    def begin(self, step: Step) -> None: ...
+
+class GroupedProduct:
+    def __init__(self, processor: Processor, /) -> None: ...
 
 class Operation:
     def output_width(self, input_widths: Sequence[int], /) -> int: ...
@@ -70,6 +91,40 @@ class Linear(Operation):
 
 class Attention(Operation):
     def __init__(self, shared: PagedAttention, layer: int, /) -> None: ...
+
+class SliceNorms(Operation):
+    def __init__(
+        self,
+        processor: Processor,
+        sizes: Sequence[int],
+        weights: Sequence[float],
+        biases: Sequence[float],
+        epsilon: float,
+        /,
+    ) -> None: ...
+
+class LatentAttention(Operation):
+    def __init__(
+        self,
+        shared: PagedLatents,
+        layer: int,
+        product: GroupedProduct,
+        into_latent: Sequence[Linear],
+        to_value: Sequence[Linear],
+        /,
+    ) -> None: ...
+
+class Experts(Operation):
+    def __init__(
+        self,
+        product: GroupedProduct,
+        scorer: Linear,
+        router: Router,
+        choice_bias: Sequence[float],
+        gate_ups: Sequence[Linear],
+        downs: Sequence[Linear],
+        /,
+    ) -> None: ...
 
 class LogitRows(Operation): ...
 

@@ -13,7 +13,7 @@ from huggingface_hub import errors as hub_errors
 from stanchion_shared.cards import ModelAssets
 from stanchion_shared.errors import StartupError
 
-_WANTED_FILES = ["*.json", "*.safetensors", "*.jinja"]
+_WANTED_FILES = ["*.json", "*.safetensors", "*.jinja", "*.py"]  # code runs only when trusted
 _UNWANTED_FILES = ["*/*", "consolidated*"]  # other formats of the same weights
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _STRIPE_BYTES = 1024
@@ -65,12 +65,14 @@ def read_generation_defaults(folder: Path) -> dict[str, float]:
 
 
 def identify_weights(folder: Path) -> str:
-    """A digest of the configuration and of a few stripes of every tensor.
+    """A digest of the configuration, of the model's own code and of a few stripes of every tensor.
 
     Training or merging changes a tensor throughout, so stripes tell checkpoints apart without
     reading gigabytes at every start.
     """
     digest = hashlib.sha256((folder / "config.json").read_bytes())
+    for path in sorted(folder.glob("*.py")):
+        digest.update(path.read_bytes())
     for path in sorted(folder.glob("*.safetensors")):
         with path.open("rb") as file:
             (header_size,) = struct.unpack("<Q", file.read(8))

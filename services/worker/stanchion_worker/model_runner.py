@@ -10,9 +10,7 @@ from stanchion_worker.backends.base import Backend, Geometry
 from stanchion_worker.backends.device_errors import classified_errors
 from stanchion_worker.backends.memory_budget import check_weights_fit, count_blocks
 from stanchion_worker.backends.range_checks import check_draw, check_plan
-from stanchion_worker.models.checkpoint import Checkpoint
-from stanchion_worker.models.config import context_length, read_config
-from stanchion_worker.models.llama import Llama
+from stanchion_worker.models.loading import read_blueprint
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.runner import RunnerOptions, RunnerTraits, StepTooLargeError
 
@@ -24,22 +22,22 @@ class ModelRunner:
     def __init__(
         self, options: RunnerOptions, make_backend: Callable[[Geometry], Backend[Any]]
     ) -> None:
-        config, shard = read_config(options.folder), options.shard
-        checkpoint = Checkpoint(options.folder, options.dtype)
+        blueprint, shard = read_blueprint(options), options.shard
         geometry = Geometry(
-            attention=config.attention_spec(shard),
-            weight_dtype=checkpoint.dtype,
+            attention=blueprint.attention,
+            weight_dtype=blueprint.weight_dtype,
             cache_type=options.kv_cache_dtype,
             block_size=_block_size(options),
-            context_length=context_length(config, options.max_model_len),
+            context_length=blueprint.context_length,
             max_step_tokens=options.max_step_tokens,
+            is_static=blueprint.is_static,
         )
         self._backend = backend = make_backend(geometry)
-        weight_bytes = config.num_weights * backend.bytes_per_weight // shard.num_ranks
+        weight_bytes = blueprint.weight_bytes(backend.bytes_per_weight) // shard.num_ranks
         check_weights_fit(weight_bytes, backend.device, options)
         try:
             with classified_errors(backend.device):
-                model = Llama(config, checkpoint, backend, shard)
+                model = blueprint.build(backend)
                 workspace = backend.workspace_bytes(model)
                 num_blocks = count_blocks(backend.block_bytes, workspace, backend.device, options)
                 if shard.collectives:
@@ -53,15 +51,14 @@ class ModelRunner:
         self._max_step_tokens = options.max_step_tokens
         self._logits = _NO_LOGITS
 
-        products_per_key = 2 * config.num_hidden_layers * config.num_attention_heads
         self.traits = RunnerTraits(
             backend=backend.name,
-            arithmetic=f"{backend.arithmetic}, weights {checkpoint.dtype}".replace("torch.", ""),
-            vocab_size=config.vocab_size,
+            arithmetic=f"{backend.arithmetic}, weights {geometry.weight_dtype}".replace("torch.", ""),
+            vocab_size=blueprint.vocab_size,
             context_length=geometry.context_length,
             block_size=geometry.block_size,
             num_blocks=num_blocks,
-            context_per_token=config.num_layer_weights / (products_per_key * config.head_size),
+            context_per_token=blueprint.multiplications_per_token / blueprint.multiplications_per_key,
         )
 
     def forward(self, plan: StepPlan) -> None:

@@ -1,14 +1,18 @@
 """On the cpu backend a position's logits depend on the tokens up to it, and on nothing else."""
 
-import random
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from stanchion_worker.plan import BlockCopy, Chunk, StepPlan
 from tests.checkpoints import write_llama
-from tests.worker.backends.stepping import load, logits_of, random_tokens
+from tests.worker.backends.stepping import (
+    assert_any_batching_gives,
+    load,
+    logits_after_reuse,
+    logits_of,
+    random_tokens,
+)
 
 pytestmark = pytest.mark.usefixtures("small_pools")
 
@@ -26,20 +30,7 @@ def test_chunking_batching_threads_and_block_size_change_no_bit(
         runner = load(
             "cpu", tiny, quantization=quantization, num_threads=num_threads, block_size=block_size
         )
-        rng = random.Random(num_threads)
-        blocks = rng.sample(range(120), 120)
-        done = [0] * len(prompts)
-        while waiting := [i for i, prompt in enumerate(prompts) if done[i] < len(prompt)]:
-            tokens, chunks, wanted = [], [], []
-            for i in rng.sample(waiting, rng.randint(1, len(waiting))):
-                ids = prompts[i][done[i] : done[i] + rng.choice([1, 1, 1, 2, 5, 17, 70])]
-                chunks.append(Chunk(done[i], len(ids), blocks[i::3]))
-                wanted.append(expected[i][done[i] : done[i] + len(ids)])
-                tokens += ids
-                done[i] += len(ids)
-            rows = sorted(rng.sample(range(len(tokens)), rng.randint(0, len(tokens))))
-            runner.forward(StepPlan(tokens, chunks, [], rows))
-            assert torch.equal(runner.logits, torch.cat(wanted)[rows])
+        assert_any_batching_gives(runner, prompts, expected, seed=num_threads)
 
 
 @pytest.mark.parametrize("cache_type", ["auto", "float16", "float32"])
@@ -48,11 +39,7 @@ def test_a_prefix_reused_to_the_token_changes_no_bit(tiny, block_size, cache_typ
     runner = load("cpu", tiny, num_threads=2, block_size=block_size, kv_cache_dtype=cache_type)
     expected = logits_of(runner, TOKENS)
     for num_cached in (1, 15, 16, 129, 293, 599):
-        num_shared, num_copied = divmod(num_cached, block_size)
-        runner.forward(StepPlan([], [], [BlockCopy(num_shared, 50, num_copied)], []))
-        table = [*range(num_shared), *range(50, 90)]
-        actual = logits_of(runner, TOKENS, start=num_cached, table=table)
-        assert torch.equal(actual, expected[num_cached:])
+        assert torch.equal(logits_after_reuse(runner, TOKENS, num_cached), expected[num_cached:])
 
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])

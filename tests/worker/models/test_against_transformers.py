@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
+from tests.architectures import reference_logprobs
 from tests.checkpoints import smollm2_folder, write_llama, write_qwen2
 from tests.worker.backends.stepping import load, logits_of, random_tokens
 
@@ -24,12 +25,6 @@ CHECKPOINTS = {
     "qwen2": write_qwen2,
     "qwen2-float32": functools.partial(write_qwen2, dtype=torch.float32),
 }
-
-
-def reference_logprobs(folder, tokens):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.inference_mode():
-        return model(torch.tensor([tokens])).logits[0].log_softmax(1)
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)

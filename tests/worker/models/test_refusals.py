@@ -22,8 +22,8 @@ def assert_refused(folder, complaint):
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
-        ({"architectures": ["GPT2LMHeadModel"], "hidden_size": None}, "GPT2LMHeadModel is not"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "rope type 'yarn'"),
+        ({"architectures": ["GPT2LMHeadModel"], "hidden_size": None}, "architecture"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "rope type 'dynamic'"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -39,8 +39,8 @@ def test_unsupported_or_mismatched_config(tmp_path, changes, complaint):
     assert_refused(tmp_path, complaint)
 
 
-def test_a_sliding_window_is_refused_unless_the_context_fits_in_it(tmp_path):
-    folder = write_qwen2(tmp_path, use_sliding_window=True)
+def test_a_window_in_only_some_layers_is_refused_unless_the_context_fits_in_it(tmp_path):
+    folder = write_qwen2(tmp_path, use_sliding_window=True, max_window_layers=1)
     assert_refused(folder, "give --max-model-len 32")
     assert load("portable", folder, max_model_len=32).traits.context_length == 32
 

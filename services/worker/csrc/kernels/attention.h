@@ -8,11 +8,14 @@
 // away, and their values are never read.
 #pragma once
 
-#include "kernels/pages.h"
+#include "kernels/latents.h"
 
 namespace stanchion::STANCHION_ISA {
 
 constexpr int kAttentionWidth = kAttentionVectors * kLanes;
+
+// Finite, so that a span which is wholly outside a window merges with a factor of 0 and not NaN.
+constexpr float kHiddenScore = -1e30f;
 
 using RowScores = float[kSpanTokens];
 
@@ -154,10 +157,11 @@ struct PagedAttention {
 
   template <int kRows>
   static void attend_rows(const SpanAttention& span, int first_row) {
-    int num_visible[kRows];
+    int num_visible[kRows], num_hidden[kRows];
     for (int row = 0; row < kRows; ++row) {
       int token = (first_row + row) / span.rows_per_token;
       num_visible[row] = lesser(span.num_visible + token, kSpanTokens);
+      num_hidden[row] = lesser(span.num_hidden + token, kSpanTokens);
     }
     alignas(kCacheLine) RowScores scores[kRows];
     const float* queries = span.queries + first_row * span.head_size;
@@ -167,6 +171,7 @@ struct PagedAttention {
     size_t stride = partial_bytes(span.head_size);
     std::byte* partials = span.partials + first_row * stride;
     for (int row = 0; row < kRows; ++row) {
+      for (int i = 0; i < num_hidden[row]; ++i) scores[row][i] = kHiddenScore;
       *reinterpret_cast<Partial*>(partials + row * stride) =
           softmax(span, scores[row], num_visible[row]);
     }
@@ -191,7 +196,8 @@ struct PagedAttention {
 
 template <class Pages>
 constexpr AttentionKernels kAttentionKernels = {Pages::store_token, Pages::prepare_query,
-                                                PagedAttention<Pages>::attend};
+                                                PagedAttention<Pages>::attend, store_latent<Pages>,
+                                                unfold_latent<Pages>};
 
 inline void merge(std::byte* partials, const std::byte* later, int num_rows, int head_size) {
   size_t stride = partial_bytes(head_size);

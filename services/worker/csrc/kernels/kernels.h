@@ -6,8 +6,9 @@
 
 namespace stanchion {
 
-enum class Format { kFloat32, kBFloat16, kFloat16, kInt16, kInt8 };
-inline constexpr int kNumFormats = 5;
+// `kW8A8` is int8 as a checkpoint gave it, and so without the transform that `kInt8` has.
+enum class Format { kFloat32, kBFloat16, kFloat16, kInt16, kInt8, kW8A8 };
+inline constexpr int kNumFormats = 6;
 
 // Rows of activations and of weights are stored padded to a multiple of this many values.
 inline constexpr int kRowUnit = 64;
@@ -62,6 +63,8 @@ struct SpanAttention {
   int num_rows;
   int rows_per_token;
   int num_visible;  // to the first token, at least 1; each later token sees one more
+  // Of those, how many a sliding window has left behind. It too grows by one, from any sign.
+  int num_hidden = -kSpanTokens;
   int head_size;
   const std::byte* const* pages;       // `kSpanTokens / kPageTokens`, all readable
   const std::byte* const* next_pages;  // as many, of the span that is likely to follow
@@ -72,6 +75,9 @@ struct AttentionKernels {
   void (*store)(const float* key, const float* value, int head_size, std::byte* page, int slot);
   void (*prepare_query)(float* query, int head_size);
   void (*attend)(const SpanAttention&);
+  // See kernels/latents.h.
+  void (*store_latent)(const float* latent, int size, std::byte* entry);
+  void (*unfold_latent)(const std::byte* entry, int size, std::byte* page, int slot);
 };
 
 struct Kernels {

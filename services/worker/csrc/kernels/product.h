@@ -140,6 +140,7 @@ struct IntegerProduct {
     return num_inputs * sizeof(Integer) + (scale_bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
   }
 
+  template <bool kSpread = kIsInt8>
   static void pack_tile(const float* x, size_t stride, int num_rows, int width, std::byte* tile) {
     int num_inputs = (width + kRowUnit - 1) / kRowUnit * kRowUnit;
     auto* integers = reinterpret_cast<Integer*>(tile);
@@ -150,14 +151,15 @@ struct IntegerProduct {
       // Two passes, so that the rows' long chains of dependent instructions overlap.
       for (int row = 0; row < num_rows; ++row) {
         const float* values = x + row * stride + first;
-        if constexpr (kIsInt8) {
+        if constexpr (kSpread) {
           spread(values, width - first, groups[row]);
           scales[row].scale = choose_scale(groups[row], kGroup, 127);
         } else {
           for (int i = 0; i < count; i += kLanes) {
             store(groups[row] + i, load_first(values + i, width - first - i));
           }
-          scales[row].scale = choose_scale(groups[row], count, 32767, kInt16MaxNorm);
+          scales[row].scale = kIsInt8 ? choose_scale(groups[row], count, 127)
+                                      : choose_scale(groups[row], count, 32767, kInt16MaxNorm);
         }
       }
       for (int row = 0; row < num_rows; ++row) {
@@ -280,5 +282,9 @@ void multiply(const TileProduct& product) {
 template <class Product>
 constexpr ProductKernels kProductKernels = {Product::kMaxRows, Product::pack_tile,
                                             Product::packed_row_bytes, multiply<Product>};
+
+using Int8Product = IntegerProduct<int8_t>;
+constexpr ProductKernels kW8A8Kernels = {Int8Product::kMaxRows, Int8Product::pack_tile<false>,
+                                         Int8Product::packed_row_bytes, multiply<Int8Product>};
 
 }  // namespace stanchion::STANCHION_ISA

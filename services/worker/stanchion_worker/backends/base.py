@@ -21,6 +21,7 @@ class Geometry:
     block_size: int
     context_length: int
     max_step_tokens: int
+    is_static: bool = True  # see `Blueprint.is_static`
 
 
 class Backend(Operations[Rows], Protocol[Rows]):

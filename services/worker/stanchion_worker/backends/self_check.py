@@ -11,15 +11,26 @@ from torch import Tensor
 from stanchion_shared.sequences import Sampling
 from stanchion_worker.backends.base import Backend, Geometry
 from stanchion_worker.backends.portable.backend import PortableBackend
-from stanchion_worker.models.operations import Operations, Projection, Rows
+from stanchion_worker.models.operations import (
+    FeedForward,
+    Linear,
+    Norm,
+    Operations,
+    Projection,
+    Router,
+    Rows,
+)
 from stanchion_worker.plan import BlockCopy, Chunk, Draw, StepPlan
 
 OPERATIONS = (
     "embedding",
     "tied_embedding",
     "rms_norm",
+    "slice_norms",
     "linear",
+    "int8_linear",
     "swiglu",
+    "experts",
     "attention",
     "logit_rows",
     "sample",
@@ -32,6 +43,7 @@ _VOCAB_SIZE = 75
 _WIDTH = 200
 _LONG_PROMPT = 270  # more than one span of the native attention
 _STEP_TOKENS = 288
+_WINDOW = 100  # short enough for that prompt to feel
 
 
 def find_faults(
@@ -40,7 +52,9 @@ def find_faults(
     """What is wrong, by operation. `tolerance` is relative to an output's largest value."""
     geometry = dataclasses.replace(
         geometry,
-        attention=dataclasses.replace(geometry.attention, num_layers=2),
+        attention=dataclasses.replace(
+            geometry.attention, num_layers=2, window=geometry.attention.window and _WINDOW
+        ),
         max_step_tokens=_STEP_TOKENS,
     )
     faults = {}
@@ -99,6 +113,10 @@ class _Probes(Generic[Rows]):
 
     def model(self, name: str) -> Callable[[], Rows]:
         ops, spec = self._ops, self._geometry.attention
+        if name == "int8_linear":
+            return self._int8_linear()
+        if name == "attention" and spec.latent_size:
+            return self._latent_attention(spec.latent_size)
         width = _WIDTH
         if name == "attention":
             width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size
@@ -112,6 +130,12 @@ class _Probes(Generic[Rows]):
                 embed, apply = ops.tied_embedding(table)
             case "rms_norm":
                 apply = ops.rms_norm(self._random(width), 1e-5)
+            case "slice_norms":
+                norms = [Norm(self._random(size), self._random(size)) for size in (24, 24, 70)]
+                apply = ops.slice_norms(norms, 1e-5)
+            case "experts":
+                experts = self._experts()
+                return lambda: experts(embed(), residual=embed())
             case "linear":
                 linear = ops.linear(self._projection(40), self._projection(width - 40))
                 return lambda: linear(embed(), residual=embed())
@@ -122,6 +146,45 @@ class _Probes(Generic[Rows]):
             case _:
                 apply = ops.logit_rows
         return lambda: apply(embed())
+
+    def _int8_linear(self) -> Callable[[], Rows]:
+        """Its inputs are whole steps of one scale, so that any way of rounding them is exact."""
+        table = (self._random(_VOCAB_SIZE, _WIDTH) * 40).round().clamp(-127, 127)
+        table[:, ::8] = 127
+        embed = self._ops.embedding((table / 128).to(self._geometry.weight_dtype))
+        weight = (self._random(_WIDTH, _WIDTH) * 50).clamp(-128, 127).to(torch.int8)
+        scales = self._random(_WIDTH).abs() / 256
+        linear = self._ops.linear(Projection(weight, self._random(_WIDTH), scales))
+        return lambda: linear(embed(), residual=embed())
+
+    def _latent_attention(self, latent_size: int) -> Callable[[], Rows]:
+        spec, size = self._geometry.attention, 16
+        query_size = size + spec.head_size - latent_size
+        queries, latents = (
+            self._ops.embedding(self._matrix(_VOCAB_SIZE, width))
+            for width in (spec.num_heads * query_size, spec.head_size)
+        )
+        key_up, value_up = (
+            self._matrix(spec.num_heads * size, latent_size).view(-1, size, latent_size) / 16
+            for _ in range(2)
+        )
+        attend = self._ops.latent_attention(1, key_up, value_up)
+        return lambda: attend(queries(), latents())
+
+    def _experts(self) -> Linear[Rows]:
+        router = Router(
+            weight=self._random(6, _WIDTH) / 16,
+            num_chosen=2,
+            is_sigmoid=True,
+            choice_bias=self._random(6) / 8,
+            num_groups=3,
+            num_chosen_groups=2,
+            normalises=True,
+        )
+        downs = (Projection(self._matrix(_WIDTH, 24) / 8) for _ in range(6))
+        return self._ops.experts(
+            router, [FeedForward(self._projection(24), self._projection(24), d) for d in downs]
+        )
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator)

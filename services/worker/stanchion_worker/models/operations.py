@@ -5,12 +5,12 @@ the function that applies them. `Rows` is the backend's handle on a `[tokens, wi
 A model only passes these along and never looks inside, so its calls can be recorded and replayed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 Rows = TypeVar("Rows")
 
@@ -19,6 +19,46 @@ Rows = TypeVar("Rows")
 class Projection:
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
+    scales: Tensor | None = None  # [outputs], in float32; given exactly if the weight is int8
+
+    def select(self, outputs: Tensor) -> "Projection":
+        bias, scales = (None if x is None else x[outputs] for x in (self.bias, self.scales))
+        return Projection(self.weight[outputs], bias, scales)
+
+    def dequantised(self, dtype: torch.dtype) -> "Projection":
+        if self.scales is None:
+            return self
+        return Projection((self.weight * self.scales[:, None]).to(dtype), self.bias)
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    """`down(silu(gate(x)) * up(x))`."""
+
+    gate: Projection
+    up: Projection
+    down: Projection
+
+
+@dataclass(frozen=True, kw_only=True)
+class Router:
+    """Scores every expert for a token, and chooses those whose score plus bias is highest."""
+
+    weight: Tensor  # [experts, hidden], in float32
+    num_chosen: int
+    is_sigmoid: bool = False  # if not, the scores are a softmax
+    choice_bias: Tensor | None = None  # [experts]; no part of the chosen experts' weights
+    # Only the best groups of neighbouring experts take part. A group counts as its best two.
+    num_groups: int = 1
+    num_chosen_groups: int = 1
+    normalises: bool = False  # the chosen scores are divided by their sum
+    gain: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +69,21 @@ class AttentionSpec:
     num_heads: int
     num_kv_heads: int
     head_size: int
-    rope_frequencies: tuple[float, ...]  # [head_size / 2], radians per position
+    rope_frequencies: tuple[float, ...]  # one for each rotated pair, in radians per position
+    custom_scale: float | None = None  # of the scores
+    window: int | None = None  # a token sees no more tokens than this, itself included
+    # If given there is one KV head, whose key is this much latent and then a rotated part. The
+    # latent is also its value. Otherwise whole heads are rotated.
+    latent_size: int | None = None
+    rope_gain: float = 1.0  # multiplies the rotated part's share of a latent's score
+
+    @property
+    def scale(self) -> float:
+        return self.custom_scale or float(self.head_size**-0.5)
 
     @property
     def cached_values_per_token(self) -> int:
-        return 2 * self.num_layers * self.num_kv_heads * self.head_size
+        return (1 if self.latent_size else 2) * self.num_layers * self.num_kv_heads * self.head_size
 
 
 class Linear(Protocol[Rows]):
@@ -50,6 +100,9 @@ class Operations(Protocol[Rows]):
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Rows], Rows]: ...
 
+    def slice_norms(self, norms: Sequence[Norm], epsilon: float) -> Callable[[Rows], Rows]:
+        """An RMS norm of each of the first few slices of a row. The rest stays as it is."""
+
     def linear(self, *parts: Projection) -> Linear[Rows]:
         """Several projections of one input, with their outputs side by side."""
 
@@ -59,6 +112,18 @@ class Operations(Protocol[Rows]):
     def attention(self, layer: int) -> Callable[[Rows], Rows]:
         """Takes queries, keys and values side by side; rotates, caches and attends."""
 
+    def latent_attention(
+        self, layer: int, key_up: Tensor, value_up: Tensor
+    ) -> Callable[[Rows, Rows], Rows]:
+        """Takes queries and latents, each with its part to rotate last; caches only the latter.
+
+        `key_up` and `value_up`, both [heads, size, latent_size], would make a head's keys and
+        values of a latent. They are applied to its query and its result instead.
+        """
+
+    def experts(self, router: Router, experts: Iterable[FeedForward]) -> Linear[Rows]:
+        """The weighted sum of each row's chosen experts. They are read one at a time."""
+
     def logit_rows(self, x: Rows) -> Rows:
         """Keeps only the rows whose logits the step asks for."""
 
@@ -67,11 +132,23 @@ class Operations(Protocol[Rows]):
     ) -> Callable[[Rows], Rows]:
         """Applies a function that talks to other ranks. `width` is its output's, if another."""
 
+    def torch_model(self, model: nn.Module, width: int) -> Callable[[], Rows]:
+        """Takes over a model in torch, to call with the step's tokens, positions and logit rows."""
 
-def joined_bias(parts: Sequence[Projection]) -> Tensor | None:
+    def on_tensors(self, apply: Callable[[Rows], Rows], width: int) -> Callable[[Tensor], Tensor]:
+        """Lets such a model call an operation, on rows of this width."""
+
+
+def joined_bias(parts: Sequence[Projection | Norm]) -> Tensor | None:
     """The parts' biases end to end in float32, with zeros for those that have none."""
     if all(part.bias is None for part in parts):
         return None
     return torch.cat(
         [torch.zeros(len(p.weight)) if p.bias is None else p.bias.float() for p in parts]
     )
+
+
+def joined_scales(parts: Sequence[Projection]) -> Tensor | None:
+    """The parts' scales end to end, if all are int8. If only some are, they must be dequantised."""
+    scales = [part.scales for part in parts if part.scales is not None]
+    return torch.cat(scales) if len(scales) == len(parts) else None

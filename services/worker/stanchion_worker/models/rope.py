@@ -20,12 +20,42 @@ class RopeParameters(msgspec.Struct, frozen=True):
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_max_position_embeddings: int = 8192
+    # YaRN's
+    beta_fast: float | None = None
+    beta_slow: float | None = None
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.rope_type or self.type or "default"
+
+    @property
+    def gain(self) -> float:
+        """What YaRN multiplies the rotated part of a score by: the square of each side's factor."""
+        if self.kind != "yarn":
+            return 1.0
+        if self.attention_factor is not None:
+            return self.attention_factor**2
+        if self.mscale and self.mscale_all_dim:
+            return self._sharpening(self.mscale) / self._sharpening(self.mscale_all_dim)
+        return self._sharpening(1)
+
+    @property
+    def latent_gain(self) -> float:
+        """What DeepSeek multiplies a whole score by, besides."""
+        return 1.0 if self.kind == "default" else self._sharpening(self.mscale_all_dim or 0)
+
+    def _sharpening(self, strength: float) -> float:
+        return (1 + 0.1 * strength * math.log(max(self.factor, 1))) ** 2
 
 
 def rope_frequencies(rope: RopeParameters, theta: float, head_size: int) -> tuple[float, ...]:
     # In float32, as in training: at position 100,000 the last bit of a frequency shows.
     frequencies = 1.0 / theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
-    match rope.rope_type or rope.type or "default":
+    match rope.kind:
         case "default":
             pass
         case "linear":
@@ -35,12 +65,29 @@ def rope_frequencies(rope: RopeParameters, theta: float, head_size: int) -> tupl
             band = rope.high_freq_factor - rope.low_freq_factor
             unscaled = ((turns - rope.low_freq_factor) / band).clamp(0, 1)
             frequencies = (1 - unscaled) * frequencies / rope.factor + unscaled * frequencies
+        case "yarn":
+            unscaled = 1 - _yarn_ramp(rope, theta, head_size)
+            frequencies = (1 - unscaled) * frequencies / rope.factor + unscaled * frequencies
         case other:
             raise StartupError(
-                f"rope type {other!r} is not supported; use a model with default, linear or "
-                "llama3 rope"
+                f"rope type {other!r} is not supported; use a model with default, linear, "
+                "llama3 or yarn rope"
             )
     return tuple(frequencies.tolist())
+
+
+def _yarn_ramp(rope: RopeParameters, theta: float, head_size: int) -> torch.Tensor:
+    """0 for the pairs that turn often within the original context, up to 1 for the slow ones."""
+
+    def pair_that_turns(times: float) -> float:
+        wavelength = rope.original_max_position_embeddings / times
+        return head_size / 2 * math.log(wavelength / (2 * math.pi), theta)
+
+    first, last = pair_that_turns(rope.beta_fast or 32), pair_that_turns(rope.beta_slow or 1)
+    if rope.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_size - 1)
+    return ((torch.arange(head_size // 2) - first) / (last - first or 0.001)).clamp(0, 1)
 
 
 def rope_table(frequencies: Sequence[float], positions: torch.Tensor) -> torch.Tensor:

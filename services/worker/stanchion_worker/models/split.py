@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stanchion_worker.models.checkpoint import Checkpoint
-from stanchion_worker.models.operations import Linear, Operations, Projection, Rows
+from stanchion_worker.models.operations import Linear, Operations, Rows
 from stanchion_worker.shard import Shard
 
 
@@ -56,7 +56,7 @@ class Split(Generic[Rows]):
         if is_tied and self.shard.num_ranks == 1:
             return ops.tied_embedding(weights.matrix(name, *shape))
         embed = ops.embedding(weights.matrix(name, *shape, columns=self.shard.part(hidden_size)))
-        head_name, tokens = name if is_tied else "lm_head.weight", self.shard.part(vocab_size)
-        head = ops.linear(Projection(weights.matrix(head_name, *shape, rows=tokens)))
+        module = "model.embed_tokens" if is_tied else "lm_head"
+        head = ops.linear(weights.projection(module, shape, rows=self.shard.part(vocab_size)))
         join_hidden, join_logits = self.joined(hidden_size), self.joined(vocab_size)
         return lambda: join_hidden(embed()), lambda x: join_logits(head(x))

@@ -1,18 +1,27 @@
 """The operations as native kernels, with the portable ones standing in where told to."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stanchion_shared.sequences import TokenLogprobs
 from stanchion_worker import _kernels
 from stanchion_worker.backends.base import Geometry
+from stanchion_worker.backends.cpu.direct_calls import DirectCalls
 from stanchion_worker.backends.cpu.tape import Activation, Operation, Tape, TorchOperation
 from stanchion_worker.backends.draws import NOT_FINITE, NOTHING_ALLOWED, uniform
 from stanchion_worker.backends.portable.backend import PortableBackend
-from stanchion_worker.models.operations import Linear, Projection, joined_bias
+from stanchion_worker.models.operations import (
+    FeedForward,
+    Linear,
+    Norm,
+    Projection,
+    Router,
+    joined_bias,
+    joined_scales,
+)
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 
 # Logits for a whole prompt can take hundreds of megabytes. No more than this outlasts the need.
@@ -37,7 +46,9 @@ class CpuBackend:
         self._fallbacks = fallbacks
         self._processor = _kernels.Processor(instruction_set, num_threads)
         self._portable = PortableBackend(geometry, self.device)
+        self._uses_torch = bool(fallbacks)
         self._tape = Tape()
+        self._direct_calls = DirectCalls(geometry.max_step_tokens)
         self._format = _format(quantization or geometry.weight_dtype)
         self.bytes_per_weight: int = getattr(torch, self._format.name).itemsize
         cache_type = "int16" if geometry.cache_type == "auto" else geometry.cache_type
@@ -49,17 +60,8 @@ class CpuBackend:
                 *(f"{name} by {self._portable.arithmetic}" for name in sorted(fallbacks)),
             ]
         )
-        spec = geometry.attention
-        self._attention = _kernels.PagedAttention(
-            self._processor,
-            spec.num_layers,
-            spec.num_heads,
-            spec.num_kv_heads,
-            spec.head_size,
-            geometry.block_size,
-            _format(cache_type),
-            spec.rope_frequencies,
-        )
+        self._grouped = _kernels.GroupedProduct(self._processor)
+        self._attention = _paged_cache(self._processor, geometry, _format(cache_type))
         cache_owner = self._portable if "attention" in fallbacks else self._attention
         self.block_bytes: int = cache_owner.block_bytes
 
@@ -84,22 +86,56 @@ class CpuBackend:
             return self._recorder(TorchOperation(self._portable.rms_norm(weight, epsilon)))
         return self._recorder(_kernels.RmsNorm(self._processor, weight.tolist(), epsilon))
 
+    def slice_norms(
+        self, norms: Sequence[Norm], epsilon: float
+    ) -> Callable[[Activation], Activation]:
+        if "slice_norms" in self._fallbacks:
+            return self._recorder(TorchOperation(self._portable.slice_norms(norms, epsilon)))
+        sizes = [len(norm.weight) for norm in norms]
+        weights = torch.cat([norm.weight for norm in norms]).tolist()
+        biases = _listed(joined_bias(norms))
+        return self._recorder(_kernels.SliceNorms(self._processor, sizes, weights, biases, epsilon))
+
     def linear(self, *parts: Projection) -> Linear[Activation]:
-        if "linear" in self._fallbacks:
+        if self._falls_back("linear", parts):
             width = sum(len(part.weight) for part in parts)
             return self._linear_recorder(TorchOperation(self._portable.linear(*parts), width))
-        return self._linear_recorder(self._product(parts, gated=False))
+        return self._linear_recorder(self._product(parts))
 
     def swiglu(self, gate: Projection, up: Projection) -> Callable[[Activation], Activation]:
-        if "swiglu" in self._fallbacks:
+        if self._falls_back("swiglu", (gate, up)):
             return self._recorder(TorchOperation(self._portable.swiglu(gate, up), len(up.weight)))
         return self._recorder(self._product((gate, up), gated=True))
 
     def attention(self, layer: int) -> Callable[[Activation], Activation]:
-        if "attention" in self._fallbacks:
+        if "attention" in self._fallbacks or isinstance(self._attention, _kernels.PagedLatents):
             width = self._geometry.attention.num_heads * self._geometry.attention.head_size
             return self._recorder(TorchOperation(self._portable.attention(layer), width))
         return self._recorder(_kernels.Attention(self._attention, layer))
+
+    def latent_attention(
+        self, layer: int, key_up: Tensor, value_up: Tensor
+    ) -> Callable[[Activation, Activation], Activation]:
+        if "attention" in self._fallbacks or isinstance(self._attention, _kernels.PagedAttention):
+            apply = self._portable.latent_attention(layer, key_up, value_up)
+            return self._recorder(TorchOperation(apply, value_up.shape[:2].numel()))
+        into_latent = [self._exact_product(head.T) for head in key_up]
+        to_value = [self._exact_product(head) for head in value_up]
+        return self._recorder(
+            _kernels.LatentAttention(self._attention, layer, self._grouped, into_latent, to_value)
+        )
+
+    def experts(self, router: Router, experts: Iterable[FeedForward]) -> Linear[Activation]:
+        if "experts" in self._fallbacks:
+            return self._linear_recorder(TorchOperation(self._portable.experts(router, experts)))
+        gate_ups, downs = [], []
+        for expert in experts:
+            gate_ups.append(self._product((expert.gate, expert.up), gated=True))
+            downs.append(self._product((expert.down,)))
+        scorer, bias = self._exact_product(router.weight), _listed(router.choice_bias)
+        return self._linear_recorder(
+            _kernels.Experts(self._grouped, scorer, router, bias, gate_ups, downs)
+        )
 
     def logit_rows(self, x: Activation) -> Activation:
         if "logit_rows" in self._fallbacks:
@@ -110,6 +146,16 @@ class CpuBackend:
         self, exchange: Callable[[Tensor], Tensor], width: int | None = None
     ) -> Callable[[Activation], Activation]:
         return self._recorder(TorchOperation(exchange, width))
+
+    def torch_model(self, model: nn.Module, width: int) -> Callable[[], Activation]:
+        self._uses_torch = True
+        self.arithmetic += f", the rest by {self._portable.arithmetic}"
+        run = torch.inference_mode()(self._portable.torch_model(model, width))
+        return self._recorder(TorchOperation(run, width))
+
+    def on_tensors(self, apply: Callable[[Activation], Activation], width: int) -> Callable[[Tensor], Tensor]:
+        output = apply(Activation(width))
+        return self._direct_calls.bind(self._tape.take_back(), width, output.width)
 
     def workspace_bytes(self, model: Callable[[], Activation]) -> int:
         return 0
@@ -128,7 +174,7 @@ class CpuBackend:
 
         def run(plan: StepPlan) -> Tensor:
             step = _kernels.Step(plan)
-            if self._fallbacks:
+            if self._uses_torch:
                 self._portable.begin(plan)
             if has_native_cache:
                 self._attention.begin(step)
@@ -148,11 +194,22 @@ class CpuBackend:
         outcomes = _kernels.sample(self._processor, logits.numpy(), draws, uniforms)
         return [_sample_of(outcome) for outcome in outcomes]
 
-    def _product(self, parts: Sequence[Projection], *, gated: bool) -> _kernels.Linear:
-        weights = [part.weight for part in parts]
-        matrix = _kernels.Matrix(self._processor, weights, self._format, gated)
-        bias = joined_bias(parts)
-        return _kernels.Linear(self._processor, matrix, [] if bias is None else bias.tolist())
+    def _product(self, parts: Sequence[Projection], *, gated: bool = False) -> _kernels.Linear:
+        if (scales := joined_scales(parts)) is None:
+            weights = [part.dequantised(self._geometry.weight_dtype).weight for part in parts]
+            matrix = _kernels.Matrix(self._processor, weights, self._format, gated)
+        else:
+            weights, format_ = [part.weight for part in parts], _kernels.Format.w8a8
+            matrix = _kernels.Matrix(self._processor, weights, format_, gated, scales.tolist())
+        return _kernels.Linear(self._processor, matrix, _listed(joined_bias(parts)))
+
+    def _exact_product(self, weight: Tensor) -> _kernels.Linear:
+        """For the small matrices that `--quantization` leaves alone."""
+        matrix = _kernels.Matrix(self._processor, [weight.contiguous()], _format(weight.dtype))
+        return _kernels.Linear(self._processor, matrix, [])
+
+    def _falls_back(self, name: str, parts: Sequence[Projection]) -> bool:
+        return (name if joined_scales(parts) is None else "int8_linear") in self._fallbacks
 
     def _recorder(self, operation: Operation) -> Callable[..., Activation]:
         return partial(self._tape.record, operation)
@@ -162,6 +219,30 @@ class CpuBackend:
             return self._tape.record(operation, *((x,) if residual is None else (x, residual)))
 
         return record
+
+
+def _paged_cache(
+    processor: _kernels.Processor, geometry: Geometry, format_: _kernels.Format
+) -> _kernels.PagedAttention | _kernels.PagedLatents:
+    spec = geometry.attention
+    if spec.latent_size:
+        return _kernels.PagedLatents(processor, spec, geometry.block_size, format_)
+    return _kernels.PagedAttention(
+        processor,
+        spec.num_layers,
+        spec.num_heads,
+        spec.num_kv_heads,
+        spec.head_size,
+        geometry.block_size,
+        format_,
+        spec.rope_frequencies,
+        spec.custom_scale,
+        spec.window,
+    )
+
+
+def _listed(values: Tensor | None) -> list[float]:
+    return [] if values is None else values.tolist()
 
 
 def _format(name: str | torch.dtype) -> _kernels.Format:

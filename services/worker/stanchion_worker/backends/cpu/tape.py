@@ -50,6 +50,10 @@ class Tape:
         self._calls.append(_Call(operation, inputs, output))
         return output
 
+    def take_back(self) -> Operation:
+        """Removes the last call, and returns its operation."""
+        return self._calls.pop().operation
+
     def compile(self, result: Activation, max_rows: int) -> tuple[list[Segment], _kernels.Rows]:
         """The segments to run in order, and the buffer in which they leave `result`."""
         buffers = self._assign_buffers(result, max_rows)

@@ -14,7 +14,7 @@ from stanchion_worker.plan import StepPlan
 @dataclass(frozen=True)
 class _Context:
     rows: slice  # of the step
-    slots: Tensor  # of positions 0 to the chunk's end; unwritten slots are never read
+    slots: Tensor  # from the first visible one to the chunk's end; unwritten ones are never read
     visible: Tensor  # [rows, slots]
 
 
@@ -25,9 +25,10 @@ class PagedAttention:
         self._spec = spec = geometry.attention
         self._block_size = geometry.block_size
         self._device = device
+        num_heads = 1 if spec.latent_size else 2 * spec.num_kv_heads
         # Slots come first, so that a pool that is little used touches few pages.
         self._cache = torch.empty(
-            (num_blocks * self._block_size, spec.num_layers, 2 * spec.num_kv_heads, spec.head_size),
+            (num_blocks * self._block_size, spec.num_layers, num_heads, spec.head_size),
             dtype=dtype,
             device=device,
         )
@@ -41,13 +42,16 @@ class PagedAttention:
         self._contexts: list[_Context] = []
         new_positions, new_slots, row = [], [], 0
         for chunk in plan.chunks:
-            positions = torch.arange(chunk.start + chunk.num_tokens, device=self._device)
+            end = chunk.start + chunk.num_tokens
+            window = self._spec.window or end
+            positions = torch.arange(max(chunk.start + 1 - window, 0), end, device=self._device)
             blocks = torch.tensor(chunk.block_table, device=self._device)
             slots = blocks[positions // size] * size + positions % size
-            visible = positions <= positions[chunk.start :, None]
+            own = positions[-chunk.num_tokens :, None]
+            visible = (positions <= own) & (positions > own - window)
             self._contexts.append(_Context(slice(row, row + chunk.num_tokens), slots, visible))
-            new_positions.append(positions[chunk.start :])
-            new_slots.append(slots[chunk.start :])
+            new_positions.append(own[:, 0])
+            new_slots.append(slots[-chunk.num_tokens :])
             row += chunk.num_tokens
         if plan.chunks:
             self._new_slots = torch.cat(new_slots)
@@ -60,9 +64,7 @@ class PagedAttention:
             [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1
         )
         queries = self._rotated(queries)
-        limit = torch.finfo(cache.dtype).max
-        entries = torch.cat([self._rotated(keys), values], dim=1).float().clamp(-limit, limit)
-        cache[self._new_slots] = entries.to(cache.dtype)
+        self._store(cache, torch.cat([self._rotated(keys), values], dim=1))
         outputs = []
         for context in self._contexts:
             # [1, heads, tokens, head_size]
@@ -72,10 +74,35 @@ class PagedAttention:
                 keys,
                 values,
                 attn_mask=context.visible,
+                scale=spec.scale,
                 enable_gqa=True,
             )
             outputs.append(attended[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+    def attend_to_latents(self, layer: int, queries: Tensor, latents: Tensor) -> Tensor:
+        """Queries are [tokens, heads, head_size], and the result is as wide as a latent."""
+        spec, cache, size = self._spec, self._cache[:, layer], self._spec.latent_size
+        rotated = self._rotated(queries[..., size:]) * spec.rope_gain
+        queries, latents = torch.cat([queries[..., :size], rotated], dim=2), latents[:, None]
+        self._store(cache, torch.cat([latents[..., :size], self._rotated(latents[..., size:])], 2))
+        outputs = []
+        for context in self._contexts:
+            keys = cache[context.slots, 0].to(queries.dtype).expand(1, spec.num_heads, -1, -1)
+            # Values as wide as the keys let torch use a kernel that never holds all the scores.
+            attended = functional.scaled_dot_product_attention(
+                queries[context.rows].transpose(0, 1)[None],
+                keys,
+                keys,
+                attn_mask=context.visible,
+                scale=spec.scale,
+            )
+            outputs.append(attended[0, ..., :size].transpose(0, 1))
+        return torch.cat(outputs)
+
+    def _store(self, cache: Tensor, entries: Tensor) -> None:
+        limit = torch.finfo(cache.dtype).max
+        cache[self._new_slots] = entries.float().clamp(-limit, limit).to(cache.dtype)
 
     def _rotated(self, heads: Tensor) -> Tensor:
         low, high = heads.chunk(2, dim=-1)

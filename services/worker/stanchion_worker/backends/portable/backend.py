@@ -1,17 +1,28 @@
 """Every operation in plain torch, run eagerly."""
 
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.portable.attention import PagedAttention
+from stanchion_worker.backends.portable.experts import Experts
+from stanchion_worker.backends.portable.int8 import Int8Linear
 from stanchion_worker.backends.portable.sampler import sample_row
-from stanchion_worker.models.operations import Linear, Projection, joined_bias
+from stanchion_worker.models.operations import (
+    FeedForward,
+    Linear,
+    Norm,
+    Projection,
+    Router,
+    joined_bias,
+    joined_scales,
+)
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 
 _ACCELERATOR_WORKSPACE_BYTES = 2**30  # left to activations and logits
@@ -54,9 +65,28 @@ class PortableBackend:
         held = weight.to(self.device)
         return lambda x: functional.rms_norm(x.float(), held.shape, held, epsilon).to(x.dtype)
 
+    def slice_norms(self, norms: Sequence[Norm], epsilon: float) -> Callable[[Tensor], Tensor]:
+        runs = []  # a weight and a bias, both [slices, size], for each run of equal slices
+        for _, equal in groupby(norms, key=lambda norm: len(norm.weight)):
+            pairs = [(n.weight, n.weight * 0 if n.bias is None else n.bias) for n in equal]
+            runs.append([torch.stack(each).to(self.device) for each in zip(*pairs, strict=True)])
+
+        def apply(x: Tensor) -> Tensor:
+            result, first = x.clone(), 0
+            for weight, bias in runs:
+                slices = result[:, first : first + weight.numel()].unflatten(1, weight.shape)
+                unit = functional.rms_norm(slices.float(), weight.shape[1:], eps=epsilon)
+                slices.copy_(torch.addcmul(bias, unit, weight))
+                first += weight.numel()
+            return result
+
+        return apply
+
     def linear(self, *parts: Projection) -> Linear[Tensor]:
         bias = joined_bias(parts)
-        weight = self._held(torch.cat([part.weight for part in parts]))
+        if (scales := joined_scales(parts)) is not None:
+            return self._int8_linear(torch.cat([part.weight for part in parts]), scales, bias)
+        weight = self._held(torch.cat([part.dequantised(self._dtype).weight for part in parts]))
         return _Linear(weight, None if bias is None else self._held(bias))
 
     def swiglu(self, gate: Projection, up: Projection) -> Callable[[Tensor], Tensor]:
@@ -76,6 +106,30 @@ class PortableBackend:
 
         return apply
 
+    def latent_attention(
+        self, layer: int, key_up: Tensor, value_up: Tensor
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        key_up, value_up = self._held(key_up), self._held(value_up)
+        num_heads, plain_size, _ = key_up.shape
+
+        def apply(queries: Tensor, latents: Tensor) -> Tensor:
+            if not isinstance(self._cache, PagedAttention):
+                raise RuntimeError("no cache of latents has been allocated")
+            heads = queries.unflatten(1, (num_heads, -1))
+            absorbed = torch.einsum("thp,hpl->thl", heads[..., :plain_size], key_up)
+            heads = torch.cat([absorbed, heads[..., plain_size:]], dim=2)
+            attended = self._cache.attend_to_latents(layer, heads, latents)
+            return torch.einsum("thl,hvl->thv", attended, value_up).flatten(1)
+
+        return apply
+
+    def experts(self, router: Router, experts: Iterable[FeedForward]) -> Linear[Tensor]:
+        def hold(expert: FeedForward) -> Callable[[Tensor], Tensor]:
+            gate_up, down = self.swiglu(expert.gate, expert.up), self.linear(expert.down)
+            return lambda x: down(gate_up(x))
+
+        return Experts(router, [hold(expert) for expert in experts], self.device)
+
     def logit_rows(self, x: Tensor) -> Tensor:
         return x[self._logit_rows]
 
@@ -84,11 +138,22 @@ class PortableBackend:
     ) -> Callable[[Tensor], Tensor]:
         return exchange
 
+    def torch_model(self, model: nn.Module, width: int) -> Callable[[], Tensor]:
+        # Buffers keep their types: rope's frequencies would not survive 16 bits.
+        for parameter in model.requires_grad_(False).parameters():
+            parameter.data = parameter.data.to(self._dtype, copy=True)
+        model.to(self.device)
+        return lambda: model(self._token_ids, self._positions(), self._logit_rows)
+
+    def on_tensors(self, apply: Callable[[Tensor], Tensor], width: int) -> Callable[[Tensor], Tensor]:
+        return apply
+
     def allocate_cache(self, num_blocks: int) -> None:
         self._cache = PagedAttention(self._geometry, num_blocks, self._cache_dtype, self.device)
 
     def begin(self, plan: StepPlan) -> None:
         """Points the operations at a step."""
+        self._chunks = plan.chunks
         self._token_ids = torch.tensor(plan.token_ids, dtype=torch.long, device=self.device)
         self._logit_rows = torch.tensor(plan.logit_rows, dtype=torch.long, device=self.device)
         if self._cache is not None:
@@ -109,6 +174,13 @@ class PortableBackend:
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
         return [sample_row(logits[draw.row].numpy(), draw) for draw in draws]
+
+    def _positions(self) -> Tensor:
+        ranges = [torch.arange(each.start, each.start + each.num_tokens) for each in self._chunks]
+        return torch.cat(ranges).to(self.device)
+
+    def _int8_linear(self, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Linear[Tensor]:
+        return Int8Linear(weight, scales, bias, self.device)
 
     def _held(self, weight: Tensor) -> Tensor:
         # A copy, or the weight would change with the file that it was mapped from.

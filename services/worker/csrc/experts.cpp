@@ -1,0 +1,164 @@
+#include "experts.h"
+
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+namespace stanchion {
+namespace {
+
+enum Buffer { kScores, kSorted, kInner, kResults };
+
+constexpr float kOut = -std::numeric_limits<float>::infinity();
+
+// The first of the largest. With NaN about it is still some valid index.
+int best_of(const float* values, int count) {
+  return int(std::max_element(values, values + count) - values);
+}
+
+float sum_of_best_two(const float* values, int count) {
+  float best = kOut, second = kOut;
+  for (int i = 0; i < count; ++i) {
+    second = std::max(second, std::min(best, values[i]));
+    best = std::max(best, values[i]);
+  }
+  return best + second;
+}
+
+std::vector<GroupedProduct::Group> groups_of(const Linears& layers,
+                                             const std::vector<int>& counts) {
+  std::vector<GroupedProduct::Group> groups;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    if (counts[i]) groups.push_back({layers[i].get(), counts[i]});
+  }
+  return groups;
+}
+
+}  // namespace
+
+Experts::Experts(std::shared_ptr<GroupedProduct> product, std::shared_ptr<Linear> router,
+                 Routing routing, Linears gate_ups, Linears downs)
+    : product_(std::move(product)),
+      router_(std::move(router)),
+      routing_(std::move(routing)),
+      gate_ups_(std::move(gate_ups)),
+      downs_(std::move(downs)),
+      width_(router_->matrix().num_inputs()) {
+  require(router_->output_width({width_}) == num_experts() && gate_ups_.size() == downs_.size(),
+          "the router must score every expert");
+  inner_width_ = downs_[0]->matrix().num_inputs();
+  for (int i = 0; i < num_experts(); ++i) {
+    require(gate_ups_[i]->matrix().gated() && !downs_[i]->matrix().gated() &&
+                gate_ups_[i]->output_width({width_}) == inner_width_ &&
+                downs_[i]->output_width({inner_width_}) == width_,
+            "all experts must have one shape");
+  }
+  const Routing& r = routing_;
+  require(0 < r.num_chosen_groups && r.num_chosen_groups <= r.num_groups &&
+              num_experts() % r.num_groups == 0 && 0 < r.num_chosen &&
+              r.num_chosen <= num_experts() / r.num_groups * r.num_chosen_groups,
+          "the chosen groups must hold enough experts");
+  if (r.choice_bias.empty()) routing_.choice_bias.resize(num_experts());
+  require(int(r.choice_bias.size()) == num_experts(), "a bias needs one value per expert");
+}
+
+int Experts::output_width(const std::vector<int>& input_widths) const {
+  require(input_widths == std::vector{width_} || input_widths == std::vector{width_, width_},
+          "experts take rows of the router's width, and a residual like them");
+  return width_;
+}
+
+// In place.
+void Experts::score(float* logits) const {
+  const int count = num_experts();
+  if (routing_.is_sigmoid) {
+    for (int i = 0; i < count; ++i) logits[i] = float(1 / (1 + std::exp(-double(logits[i]))));
+    return;
+  }
+  const float largest = logits[best_of(logits, count)];
+  double total = 0;
+  for (int i = 0; i < count; ++i) total += logits[i] = float(std::exp(double(logits[i] - largest)));
+  for (int i = 0; i < count; ++i) logits[i] = float(logits[i] / total);
+}
+
+// `merits` is working space, for every expert and every group.
+void Experts::choose(const float* scores, float* merits, Choice* choices) const {
+  const Routing& r = routing_;
+  const int count = num_experts(), group_size = count / r.num_groups;
+  for (int i = 0; i < count; ++i) merits[i] = scores[i] + r.choice_bias[i];
+  if (r.num_chosen_groups < r.num_groups) {
+    float* groups = merits + count;
+    for (int g = 0; g < r.num_groups; ++g) {
+      groups[g] = sum_of_best_two(merits + g * group_size, group_size);
+    }
+    for (int i = 0; i < r.num_chosen_groups; ++i) groups[best_of(groups, r.num_groups)] = kOut;
+    for (int g = 0; g < r.num_groups; ++g) {
+      if (groups[g] != kOut) std::fill_n(merits + g * group_size, group_size, kOut);
+    }
+  }
+  float total = 0;
+  for (int i = 0; i < r.num_chosen; ++i) {
+    int expert = choices[i].expert = best_of(merits, count);
+    merits[expert] = kOut;
+    total += scores[expert];
+  }
+  const float gain = r.normalises ? r.gain / (total + 1e-20f) : r.gain;
+  for (int i = 0; i < r.num_chosen; ++i) choices[i].weight = scores[choices[i].expert] * gain;
+}
+
+// Returns how many rows each expert has.
+std::vector<int> Experts::sort_by_expert() {
+  std::vector<int> counts(num_experts()), next(num_experts());
+  for (const Choice& choice : choices_) ++counts[choice.expert];
+  std::exclusive_scan(counts.begin(), counts.end(), next.begin(), 0);
+  for (Choice& choice : choices_) choice.sorted_row = next[choice.expert]++;
+  return counts;
+}
+
+void Experts::run(const Step& step, const Inputs& inputs, Rows& out) {
+  const Rows& x = *inputs[0];
+  const Rows* residual = inputs.size() > 1 ? inputs[1].get() : nullptr;
+  require(!residual || residual->count() == x.count(),
+          "the residual has other rows than the input");
+  out.resize(x.count());
+  Processor& processor = product_->processor();
+  const int num_chosen = routing_.num_chosen, num_sorted = x.count() * num_chosen;
+
+  Rows& scores = product_->buffer(kScores, x.count(), num_experts());
+  router_->run(step, {inputs[0]}, scores);
+  choices_.resize(num_sorted);
+  for (Scratch& scratch : processor.thread_scratch) {
+    scratch.reserve((num_experts() + routing_.num_groups) * sizeof(float));
+  }
+  processor.threads.run(x.count(), [&](int row, int thread) {
+    score(scores[row]);
+    choose(scores[row], reinterpret_cast<float*>(processor.thread_scratch[thread].data()),
+           &choices_[row * num_chosen]);
+  });
+  const std::vector<int> counts = sort_by_expert();
+
+  Rows& sorted = product_->buffer(kSorted, num_sorted, width_);
+  Rows& inner = product_->buffer(kInner, num_sorted, inner_width_);
+  Rows& results = product_->buffer(kResults, num_sorted, width_);
+  processor.threads.run(x.count(), [&](int row, int) {
+    for (int i = row * num_chosen; i < (row + 1) * num_chosen; ++i) {
+      std::copy_n(x[row], width_, sorted[choices_[i].sorted_row]);
+    }
+  });
+  product_->run(groups_of(gate_ups_, counts), sorted, inner);
+  product_->run(groups_of(downs_, counts), inner, results);
+
+  processor.threads.run(x.count(), [&, width = width_](int row, int) {
+    float* total = out[row];
+    auto add = [&](const float* term, float weight) {
+      for (int column = 0; column < width; ++column) total[column] += weight * term[column];
+    };
+    std::fill_n(total, width, 0.0f);
+    for (int i = row * num_chosen; i < (row + 1) * num_chosen; ++i) {
+      add(results[choices_[i].sorted_row], choices_[i].weight);
+    }
+    if (residual) add((*residual)[row], 1);
+  });
+}
+
+}  // namespace stanchion

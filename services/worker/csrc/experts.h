@@ -1,0 +1,52 @@
+// A mixture of experts: routes the rows, sorts them by expert, and runs two grouped products.
+//
+// Order: a row is routed on its own, with sums over ascending experts and ties going to the lowest.
+//        Its experts' results are added best first, and the residual last.
+#pragma once
+
+#include "grouped_product.h"
+
+namespace stanchion {
+
+// Mirrors `Router` in stanchion_worker/models/operations.py.
+struct Routing {
+  int num_chosen;
+  bool is_sigmoid;
+  std::vector<float> choice_bias;  // may be empty
+  int num_groups;
+  int num_chosen_groups;
+  bool normalises;
+  float gain;
+};
+
+class Experts final : public Operation {
+ public:
+  Experts(std::shared_ptr<GroupedProduct> product, std::shared_ptr<Linear> router, Routing routing,
+          Linears gate_ups, Linears downs);
+
+  int output_width(const std::vector<int>& input_widths) const override;
+  void run(const Step& step, const Inputs& inputs, Rows& out) override;
+
+ private:
+  struct Choice {
+    int expert;
+    float weight;
+    int sorted_row;
+  };
+
+  int num_experts() const { return int(downs_.size()); }
+  void score(float* logits) const;
+  void choose(const float* scores, float* merits, Choice* choices) const;
+  std::vector<int> sort_by_expert();
+
+  std::shared_ptr<GroupedProduct> product_;
+  std::shared_ptr<Linear> router_;
+  Routing routing_;
+  Linears gate_ups_;
+  Linears downs_;
+  int width_;
+  int inner_width_;
+  std::vector<Choice> choices_;  // [row][num_chosen]
+};
+
+}  // namespace stanchion

@@ -1,0 +1,82 @@
+#include "grouped_product.h"
+
+namespace stanchion {
+namespace {
+
+constexpr int kBandTiles = 8;
+
+}  // namespace
+
+Rows& GroupedProduct::buffer(int role, int count, int width) {
+  Buffer& buffer = buffers_[{role, width}];
+  if (!buffer.rows || count > buffer.capacity) {
+    int capacity = std::max({count, 2 * buffer.capacity, 1});
+    buffer = {capacity, Rows(capacity, width)};
+  }
+  buffer.rows->resize(count);
+  return *buffer.rows;
+}
+
+// Returns the size of the packed rows.
+size_t GroupedProduct::divide_work(const std::vector<Group>& groups) {
+  tiles_.clear();
+  bands_.clear();
+  size_t packed = 0;
+  int row = 0;
+  for (const auto& [layer, num_rows] : groups) {
+    const ProductKernels& kernels = kernels_of(*layer);
+    const int num_tiles = ceil_div(num_rows, kernels.max_tile_rows);
+    for (int tile = 0; tile < num_tiles; ++tile) {
+      if (tile % kBandTiles == 0) bands_.push_back({int(tiles_.size()), 0});
+      ++bands_.back().num_tiles;
+      int size = num_rows / num_tiles + (tile < num_rows % num_tiles);
+      tiles_.push_back({layer, row, size, packed});
+      row += size;
+      packed += size * kernels.packed_row_bytes(layer->matrix().padded_inputs());
+    }
+  }
+  return packed;
+}
+
+void GroupedProduct::run(const std::vector<Group>& groups, const Rows& x, Rows& out) {
+  std::byte* packed = processor_->shared_scratch.reserve(divide_work(groups));
+  if (tiles_.empty()) return;
+  ThreadPool& threads = processor_->threads;
+  threads.run(int(tiles_.size()), [&](int index, int) {
+    const Tile& tile = tiles_[index];
+    kernels_of(*tile.layer)
+        .pack_tile(x[tile.first_row], x.stride(), tile.num_rows, x.width(), packed + tile.packed);
+  });
+
+  const int num_panels = tiles_[0].layer->matrix().num_panels();
+  const int num_tasks = int(bands_.size()) * num_panels;
+  auto panel_of = [&](int task) {
+    return tiles_[bands_[task / num_panels].first_tile].layer->matrix().panel(task % num_panels);
+  };
+  threads.run(num_tasks, [&](int task, int) {
+    const Band& band = bands_[task / num_panels];
+    const Linear& layer = *tiles_[band.first_tile].layer;
+    const Matrix& matrix = layer.matrix();
+    const int column = task % num_panels * processor_->kernels.panel_width;
+    for (int i = 0; i < band.num_tiles; ++i) {
+      const Tile& tile = tiles_[band.first_tile + i];
+      kernels_of(layer).multiply({
+          .tile = packed + tile.packed,
+          .num_rows = tile.num_rows,
+          .panel = panel_of(task),
+          .num_inputs = matrix.padded_inputs(),
+          .scales = matrix.scales().empty() ? nullptr : &matrix.scales()[column],
+          .bias = layer.bias().empty() ? nullptr : &layer.bias()[column],
+          .gated = matrix.gated(),
+          .residual = nullptr,
+          .out = out[tile.first_row] + (matrix.gated() ? column / 2 : column),
+          .out_stride = out.stride(),
+          .next_panel = panel_of(std::min(task + 1, num_tasks - 1)),
+          .tile_index = i,
+          .num_tiles = band.num_tiles,
+      });
+    }
+  });
+}
+
+}  // namespace stanchion

@@ -1,0 +1,234 @@
+#include "latent_attention.h"
+
+#include <cmath>
+#include <cstring>
+#include <numbers>
+
+namespace stanchion {
+namespace {
+
+enum Buffer { kPlain, kHeads, kValues };
+
+constexpr int kSpanPages = kSpanTokens / kPageTokens;
+// Queries in a task: enough to be worth unfolding the spans for, and few enough for the L2 cache.
+constexpr int kTaskQueries = 256;
+constexpr int kMinTaskHeads = 8;
+
+std::vector<GroupedProduct::Group> groups_of(const Linears& heads, int num_rows) {
+  std::vector<GroupedProduct::Group> groups;
+  for (const auto& head : heads) groups.push_back({head.get(), num_rows});
+  return groups;
+}
+
+}  // namespace
+
+PagedLatents::PagedLatents(std::shared_ptr<Processor> processor, const CacheShape& shape,
+                           int num_heads, std::vector<float> rope_frequencies, float scale,
+                           float rope_gain)
+    : processor_(std::move(processor)),
+      shape_(shape),
+      num_heads_(num_heads),
+      rope_frequencies_(std::move(rope_frequencies)),
+      scale_(scale * std::numbers::log2e_v<float>),
+      rope_gain_(rope_gain) {
+  if (std::min({shape.num_layers, shape.block_size, num_heads, rope_size(), latent_size()}) < 1) {
+    throw std::invalid_argument("latent attention needs heads, a latent and a part to rotate");
+  }
+}
+
+const AttentionKernels& PagedLatents::kernels() const {
+  const Kernels& all = processor_->kernels;
+  if (shape_.format == Format::kInt16) return all.int16_attention;
+  return shape_.format == Format::kFloat16 ? all.float16_attention : all.float32_attention;
+}
+
+void PagedLatents::allocate(int num_blocks) {
+  if (shape_.head_size % 16 || num_blocks < 1) {
+    throw std::invalid_argument("a latent with its rotated part must be a multiple of 16 wide");
+  }
+  memory_ = stanchion::allocate(num_blocks * block_bytes());
+}
+
+std::byte* PagedLatents::layer_base(int layer) const {
+  return memory_.get() + entry_bytes() * shape_.block_size * layer;
+}
+
+size_t PagedLatents::offset_of(const std::vector<int>& block_table, int position) const {
+  return block_table[position / shape_.block_size] * block_bytes() +
+         position % shape_.block_size * entry_bytes();
+}
+
+void PagedLatents::begin(const Step& step) {
+  if (!memory_) throw std::logic_error("the cache has not been allocated");
+  for (const Step::BlockCopy& copy : step.copies) {
+    for (int layer = 0; layer < shape_.num_layers; ++layer) {
+      std::byte* base = layer_base(layer);
+      std::memmove(base + copy.destination * block_bytes(), base + copy.source * block_bytes(),
+                   copy.num_tokens * entry_bytes());
+    }
+  }
+  offsets_.clear();
+  rotations_.clear();
+  std::vector<Task> tiles;
+  const int tile_tokens = std::max(kTaskQueries / num_heads_, 1);
+  for (int index = 0; index < int(step.chunks.size()); ++index) {
+    const Step::Chunk& chunk = step.chunks[index];
+    for (int position = chunk.start; position < chunk.start + chunk.num_tokens; ++position) {
+      if (position == chunk.start || position % kSpanTokens == 0 ||
+          tiles.back().num_tokens == tile_tokens) {
+        tiles.push_back({index, int(offsets_.size()), 0, position, 0, num_heads_});
+      }
+      ++tiles.back().num_tokens;
+      offsets_.push_back(offset_of(chunk.block_table, position));
+      for (bool is_sine : {false, true}) {
+        for (float frequency : rope_frequencies_) {
+          double angle = float(position) * frequency;
+          rotations_.push_back(float(is_sine ? std::sin(angle) : std::cos(angle)));
+        }
+      }
+    }
+  }
+  // With too few tiles to go round, the threads divide the heads.
+  const int wanted = ceil_div(processor_->threads.size(), std::max(int(tiles.size()), 1));
+  const int task_heads = std::max(ceil_div(num_heads_, wanted), kMinTaskHeads);
+  tasks_.clear();
+  for (Task task : tiles) {
+    for (; task.first_head < num_heads_; task.first_head += task_heads) {
+      task.num_heads = std::min(task_heads, num_heads_ - task.first_head);
+      tasks_.push_back(task);
+    }
+  }
+  const size_t max_queries = size_t(tile_tokens) * num_heads_;
+  for (Scratch& scratch : processor_->thread_scratch) {
+    scratch.reserve(kSpanPages * shape_.page_bytes() + 3 * max_queries * partial_bytes());
+  }
+}
+
+void PagedLatents::store(int layer, const Rows& latents) {
+  if (latents.count() != int(offsets_.size())) {
+    throw std::logic_error("attention takes all of a step's rows");
+  }
+  processor_->threads.run(latents.count(), [&](int row, int thread) {
+    auto* key = reinterpret_cast<float*>(processor_->thread_scratch[thread].data());
+    std::copy_n(latents[row], latent_size(), key);
+    processor_->kernels.rotate(latents[row] + latent_size(), rotation(row), rope_size(), 1,
+                               key + latent_size());
+    kernels().store_latent(key, shape_.head_size, layer_base(layer) + offsets_[row]);
+  });
+}
+
+void PagedLatents::attend(int layer, const Step& step, const Rows& queries, Rows& heads) {
+  processor_->threads.run(int(tasks_.size()), [&](int index, int thread) {
+    const Task& task = tasks_[index];
+    attend(layer, task, step.chunks[task.chunk].block_table, queries, heads,
+           processor_->thread_scratch[thread].data());
+  });
+}
+
+void PagedLatents::attend(int layer, const Task& task, const std::vector<int>& block_table,
+                          const Rows& queries, Rows& heads, std::byte* scratch) const {
+  const int size = shape_.head_size, num_queries = task.num_tokens * task.num_heads;
+  std::byte* pages[kSpanPages];
+  for (int i = 0; i < kSpanPages; ++i) pages[i] = scratch + i * shape_.page_bytes();
+  std::byte* merged = scratch + kSpanPages * shape_.page_bytes();
+  std::byte* latest = merged + num_queries * partial_bytes();
+  auto* prepared = reinterpret_cast<float*>(latest + num_queries * partial_bytes());
+  auto row_of = [&](int query) { return task.first_row + query / task.num_heads; };
+  auto head_of = [&](int query) { return task.first_head + query % task.num_heads; };
+  auto place_of = [&](int query) {
+    return heads[head_of(query) * queries.count() + row_of(query)];
+  };
+
+  for (int i = 0; i < num_queries; ++i) {
+    float* query = prepared + i * size;
+    std::transform(place_of(i), place_of(i) + latent_size(), query,
+                   [scale = scale_](float x) { return x * scale; });
+    const float* head_end = queries[row_of(i)] + (head_of(i) + 1) * (queries.width() / num_heads_);
+    processor_->kernels.rotate(head_end - rope_size(), rotation(row_of(i)), rope_size(),
+                               scale_ * rope_gain_, query + latent_size());
+    kernels().prepare_query(query, size);
+  }
+  const int end = task.position + task.num_tokens;
+  for (int first = 0; first < end; first += kSpanTokens) {
+    for (int i = 0; i < std::min(kSpanTokens, end - first); ++i) {
+      kernels().unfold_latent(layer_base(layer) + offset_of(block_table, first + i), size,
+                              pages[i / kPageTokens], i % kPageTokens);
+    }
+    kernels().attend({
+        .queries = prepared,
+        .num_rows = num_queries,
+        .rows_per_token = task.num_heads,
+        .num_visible = task.position + 1 - first,
+        .head_size = size,
+        .pages = pages,
+        .next_pages = pages,
+        .partials = first ? latest : merged,
+    });
+    if (first) processor_->kernels.merge(merged, latest, num_queries, size);
+  }
+  for (int i = 0; i < num_queries; ++i) {
+    processor_->kernels.finish(merged + i * partial_bytes(), size, prepared);
+    std::copy_n(prepared, latent_size(), place_of(i));
+  }
+}
+
+LatentAttention::LatentAttention(std::shared_ptr<PagedLatents> shared, int layer,
+                                 std::shared_ptr<GroupedProduct> product, Linears into_latent,
+                                 Linears to_value)
+    : shared_(std::move(shared)),
+      layer_(layer),
+      product_(std::move(product)),
+      into_latent_(std::move(into_latent)),
+      to_value_(std::move(to_value)) {
+  const int num_heads = shared_->num_heads(), latent_size = shared_->latent_size();
+  require(0 <= layer && layer < shared_->shape().num_layers, "the cache has no such layer");
+  require(int(into_latent_.size()) == num_heads && int(to_value_.size()) == num_heads,
+          "every head needs its two products");
+  plain_size_ = into_latent_[0]->matrix().num_inputs();
+  value_size_ = to_value_[0]->matrix().num_outputs();
+  for (int head = 0; head < num_heads; ++head) {
+    require(into_latent_[head]->matrix().num_outputs() == latent_size &&
+                into_latent_[head]->output_width({plain_size_}) == latent_size &&
+                to_value_[head]->matrix().num_outputs() == value_size_ &&
+                to_value_[head]->output_width({latent_size}) == value_size_,
+            "all heads must have one shape");
+  }
+}
+
+int LatentAttention::output_width(const std::vector<int>& input_widths) const {
+  const int num_heads = shared_->num_heads(), query_size = plain_size_ + shared_->rope_size();
+  require(input_widths == std::vector{num_heads * query_size, shared_->shape().head_size},
+          "latent attention takes queries and latents");
+  return num_heads * value_size_;
+}
+
+void LatentAttention::run(const Step& step, const Inputs& inputs, Rows& out) {
+  const Rows& queries = *inputs[0];
+  const int num_rows = queries.count(), num_heads = shared_->num_heads();
+  require(num_rows == inputs[1]->count(), "every query needs its latent");
+  out.resize(num_rows);
+  // All before any is read: a chunk may attend to a block that another fills in this step.
+  shared_->store(layer_, *inputs[1]);
+
+  // [head][row]
+  Rows& plain = product_->buffer(kPlain, num_heads * num_rows, plain_size_);
+  Rows& heads = product_->buffer(kHeads, num_heads * num_rows, shared_->latent_size());
+  Rows& values = product_->buffer(kValues, num_heads * num_rows, value_size_);
+  ThreadPool& threads = product_->processor().threads;
+  threads.run(num_rows, [&](int row, int) {
+    for (int head = 0; head < num_heads; ++head) {
+      const float* query = queries[row] + head * (queries.width() / num_heads);
+      std::copy_n(query, plain_size_, plain[head * num_rows + row]);
+    }
+  });
+  product_->run(groups_of(into_latent_, num_rows), plain, heads);
+  shared_->attend(layer_, step, queries, heads);
+  product_->run(groups_of(to_value_, num_rows), heads, values);
+  threads.run(num_rows, [&](int row, int) {
+    for (int head = 0; head < num_heads; ++head) {
+      std::copy_n(values[head * num_rows + row], value_size_, out[row] + head * value_size_);
+    }
+  });
+}
+
+}  // namespace stanchion

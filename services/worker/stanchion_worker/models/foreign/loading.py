@@ -1,0 +1,100 @@
+"""Loads a model through transformers, or says why it cannot be served."""
+
+import logging
+from typing import Any
+
+import torch
+import transformers
+
+from stanchion_shared.errors import StartupError
+from stanchion_worker.models.blueprint import Blueprint
+from stanchion_worker.models.checkpoint import Checkpoint
+from stanchion_worker.models.config import context_length
+from stanchion_worker.models.foreign.interface import IMPLEMENTATION
+from stanchion_worker.models.foreign.paged_model import PagedModel
+from stanchion_worker.models.foreign.survey import Survey, UnsuitableError, survey
+from stanchion_worker.runner import RunnerOptions
+
+log = logging.getLogger(__name__)
+
+
+def read_foreign_blueprint(options: RunnerOptions, checkpoint: Checkpoint) -> Blueprint:
+    name = "this model"
+    try:
+        config = _read_config(options)
+        name = (config.architectures or [config.model_type])[0]
+        if options.shard.num_ranks > 1:
+            raise UnsuitableError("is not built in, which --tensor-parallel-size needs")
+        if checkpoint.layout:
+            raise UnsuitableError("is not built in, which a W8A8 checkpoint needs")
+        model = _read_model(config, checkpoint.dtype, options)
+        found = survey(model)
+        length = _context_length(config.get_text_config(), found, options.max_model_len)
+    except UnsuitableError as error:
+        raise StartupError(f"{name} cannot be served: it {error}") from None
+    except StartupError:
+        raise
+    except Exception as error:  # a model's code may raise anything
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(
+            f"{name} cannot be served: transformers fails to run it as a causal model with paged "
+            f"attention ({type(error).__name__}: {cause})"
+        ) from error
+    log.info("%s is not built in, so it runs by its code in transformers", name)
+    spec, num_weights = found.attention, sum(x.numel() for x in model.parameters())
+    return Blueprint(
+        attention=spec,
+        weight_dtype=checkpoint.dtype,
+        vocab_size=found.vocab_size,
+        context_length=length,
+        num_float_weights=num_weights,
+        multiplications_per_token=model.num_parameters(exclude_embeddings=True),
+        multiplications_per_key=2 * spec.num_layers * spec.num_heads * spec.head_size,
+        is_static=False,
+        build=lambda ops: ops.torch_model(
+            PagedModel(model, found, checkpoint.dtype, ops), found.vocab_size
+        ),
+    )
+
+
+def _read_config(options: RunnerOptions) -> Any:
+    fields, _ = transformers.PreTrainedConfig.get_config_dict(options.folder)
+    is_known = fields.get("model_type") in transformers.CONFIG_MAPPING
+    if "auto_map" in fields and not is_known and not options.trust_remote_code:
+        raise UnsuitableError(
+            "needs the Python code that comes with it; read that, then give --trust-remote-code"
+        )
+    config = transformers.AutoConfig.from_pretrained(
+        options.folder, trust_remote_code=options.trust_remote_code
+    )
+    if config.is_encoder_decoder:
+        raise UnsuitableError("has an encoder")
+    return config
+
+
+def _read_model(config: Any, dtype: torch.dtype, options: RunnerOptions) -> Any:
+    transformers.utils.logging.disable_progress_bar()
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        options.folder,
+        config=config,
+        dtype=dtype,
+        attn_implementation=IMPLEMENTATION,
+        trust_remote_code=options.trust_remote_code,
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    if missing := report["missing_keys"]:  # transformers would fill them with random numbers
+        raise UnsuitableError(f"lacks the tensor {min(missing)}")
+    return model.eval()
+
+
+def _context_length(config: Any, found: Survey, max_model_len: int | None) -> int:
+    limit = getattr(config, "max_position_embeddings", None) or max_model_len
+    if limit is None:
+        raise UnsuitableError("states no context length; give --max-model-len")
+    # Many models apply a window through the mask alone, which the interface never sees.
+    windows = set(found.windows)
+    if set(getattr(config, "layer_types", None) or ["unstated"]) != {"full_attention"}:
+        names = "sliding_window", "attention_chunk_size"
+        windows |= {window for name in names if (window := getattr(config, name, None))}
+    return context_length(limit, max_model_len, min(windows, default=None))

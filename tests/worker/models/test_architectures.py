@@ -1,0 +1,120 @@
+"""Each architecture computes what transformers does, and on cpu always the same bits."""
+
+import pytest
+import torch
+
+from stanchion_worker import _kernels
+from stanchion_worker.backends.cpu.startup import INSTRUCTION_SET_VARIABLE
+from stanchion_worker.models.config import read_config
+from stanchion_worker.plan import Chunk, StepPlan
+from tests.architectures import YARN, reference_logprobs, tiny_model, write_model
+from tests.worker.backends.stepping import (
+    assert_any_batching_gives,
+    load,
+    logits_after_reuse,
+    logits_of,
+    random_tokens,
+)
+
+TOKENS = random_tokens(600)
+MAIN = {
+    "qwen3": ("qwen3", {}),
+    "mistral": ("mistral", {}),
+    "mistral-wide-window": ("mistral", {"sliding_window": 300}),
+    "qwen3-moe": ("qwen3_moe", {}),
+    "deepseek": ("deepseek_v3", {}),
+}
+VARIANTS = {
+    "qwen3-yarn-tied": ("qwen3", {"rope_parameters": YARN, "tie_word_embeddings": True}),
+    "qwen2-all-windows": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 0},
+    ),
+    "mistral-no-window": ("mistral", {"sliding_window": None}),
+    "qwen3-moe-unnormalised": ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": []}),
+    "deepseek-plain-queries": (
+        "deepseek_v3",
+        {
+            "q_lora_rank": None,
+            "rope_interleave": False,
+            "attention_bias": True,
+            "n_shared_experts": 2,
+            "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5, "truncate": False},
+        },
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {
+        name: write_model(tmp_path_factory.mktemp(name), model_type, **overrides)
+        for name, (model_type, overrides) in (MAIN | VARIANTS).items()
+    }
+
+
+@pytest.mark.parametrize("name", MAIN | VARIANTS)
+def test_every_logprob_matches_transformers_cold_and_cached(folders, name, caplog):
+    expected = reference_logprobs(folders[name], TOKENS)
+    for backend in ("cpu", "portable"):
+        runner = load(backend, folders[name], kv_cache_dtype="float32")
+        cold = logits_of(runner, TOKENS, chunk_size=177).log_softmax(1)
+        cached = logits_after_reuse(runner, TOKENS, 421).log_softmax(1)
+        assert (cold - expected).abs().max() < 2e-4
+        assert (cached - expected[421:]).abs().max() < 2e-4
+    assert "self-check" not in caplog.text
+
+
+@pytest.mark.parametrize(("cache_type", "tolerance"), [("auto", 0.002), ("float16", 0.02)])
+def test_latents_in_sixteen_bits_stay_close(tmp_path, cache_type, tolerance):
+    # Without experts, where the least rounding can tip a choice between two of them.
+    folder = write_model(tmp_path, "deepseek_v3", first_k_dense_replace=3)
+    actual = logits_of(load("cpu", folder, kv_cache_dtype=cache_type), TOKENS).log_softmax(1)
+    assert (actual - reference_logprobs(folder, TOKENS)).abs().max() < tolerance
+
+
+@pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
+@pytest.mark.parametrize("name", MAIN)
+def test_batch_chunks_threads_and_cache_change_no_bit(
+    folders, name, instruction_set, monkeypatch, caplog
+):
+    monkeypatch.setenv(INSTRUCTION_SET_VARIABLE, instruction_set)
+    prompts = [TOKENS, random_tokens(40, seed=1), random_tokens(9, seed=2)]
+    alone = load("cpu", folders[name])
+    expected = [logits_of(alone, prompt) for prompt in prompts]
+    runner = load("cpu", folders[name], num_threads=3, block_size=32)
+    assert_any_batching_gives(runner, prompts, expected, seed=0)
+    logits_of(runner, TOKENS)
+    for num_cached in (581, 599):
+        assert torch.equal(logits_after_reuse(runner, TOKENS, num_cached), expected[0][num_cached:])
+    assert "self-check" not in caplog.text
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+def test_the_cache_holds_one_latent_for_each_token_and_layer(folders, backend):
+    latent_bytes = 3 * (48 + 16) * 4
+    runner = load(
+        backend, folders["deepseek"], kv_cache_dtype="float32", kv_cache_bytes=1600 * latent_bytes
+    )
+    assert runner.traits.num_blocks * runner.traits.block_size == 1600
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+def test_nan_in_the_routing_spoils_only_its_own_sequence(tmp_path, backend):
+    model = tiny_model("deepseek_v3")
+    model.state_dict()["model.embed_tokens.weight"][514] = torch.nan
+    model.save_pretrained(tmp_path)
+    runner = load(backend, tmp_path)
+    expected = logits_of(runner, TOKENS[:7])
+    chunks = [Chunk(0, 3, [1]), Chunk(0, 7, [2])]
+    runner.forward(StepPlan([514, 5, 6, *TOKENS[:7]], chunks, [], list(range(10))))
+    assert runner.logits[:3].isnan().all()
+    torch.testing.assert_close(runner.logits[3:], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3-moe", "deepseek", "deepseek-plain-queries"])
+def test_weights_are_counted_as_transformers_has_them(folders, name):
+    model_type, overrides = (MAIN | VARIANTS)[name]
+    matrices = [x for x in tiny_model(model_type, **overrides).parameters() if x.ndim > 1]
+    config = read_config(folders[name])
+    assert config.num_layer_weights + config.num_table_weights == sum(x.numel() for x in matrices)

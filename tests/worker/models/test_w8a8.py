@@ -1,0 +1,137 @@
+"""Int8 checkpoints give the model that their weights stand for, or are refused by name."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from stanchion_shared.errors import StartupError
+from stanchion_worker import _kernels
+from stanchion_worker.backends.cpu.startup import INSTRUCTION_SET_VARIABLE
+from stanchion_worker.models.checkpoint import Checkpoint
+from tests.architectures import reference_logprobs, write_model
+from tests.checkpoints import write_llama
+from tests.quantised import write_compressed_tensors, write_msmodelslim
+from tests.worker.backends.stepping import (
+    assert_any_batching_gives,
+    load,
+    logits_after_reuse,
+    logits_of,
+    random_tokens,
+)
+
+TOKENS = random_tokens(300)
+CASES = {
+    "compressed-qwen2": ("qwen2", write_compressed_tensors),
+    "compressed-deepseek": ("deepseek_v3", write_compressed_tensors),
+    "msmodelslim-qwen2": ("qwen2", partial(write_msmodelslim, packs_scales=True)),
+    "msmodelslim-deepseek": ("deepseek_v3", write_msmodelslim),
+}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("w8a8")
+    for name, (model_type, write) in CASES.items():
+        write(write_model(root / model_type, model_type), root / name, root / f"{name}-twin")
+    return root
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_layer_is_read_as_int8_and_equals_its_float_twin(root, name):
+    checkpoint = Checkpoint(root / name)
+    twin = load_file(root / f"{name}-twin" / "model.safetensors")
+    modules = [key.removesuffix(".weight") for key in twin if key.endswith("proj.weight")]
+    assert checkpoint.dtype == torch.bfloat16
+    assert checkpoint.num_int8_weights > 0.5 * sum(twin[f"{m}.weight"].numel() for m in modules)
+    for module in modules:
+        weight = twin[f"{module}.weight"]
+        read = checkpoint.projection(module, tuple(weight.shape), has_bias=f"{module}.bias" in twin)
+        torch.testing.assert_close(read.dequantised(torch.float32).weight.float(), weight)
+        if read.bias is not None:
+            bias = twin.get(f"{module}.bias", torch.zeros(len(weight)))
+            torch.testing.assert_close(read.bias, bias, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+@pytest.mark.parametrize("name", CASES)
+def test_logprobs_are_the_twins_but_for_the_rounding_of_activations(root, name, backend, caplog):
+    expected = reference_logprobs(root / f"{name}-twin", TOKENS)
+    runner = load(backend, root / name)
+    cold, cached = logits_of(runner, TOKENS, chunk_size=77), logits_after_reuse(runner, TOKENS, 130)
+    for actual in (cold, cached):
+        errors = (actual.log_softmax(1) - expected[-len(actual) :]).abs().mean(1)
+        # A few tokens are tipped to another expert. Unrelated models differ by about 1.
+        assert errors.median() < 0.04
+        assert errors.mean() < 0.08
+    assert "self-check" not in caplog.text
+
+
+@pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
+def test_batch_chunks_and_threads_change_no_bit(root, instruction_set, monkeypatch, caplog):
+    monkeypatch.setenv(INSTRUCTION_SET_VARIABLE, instruction_set)
+    folder, prompts = root / "msmodelslim-deepseek", [TOKENS, random_tokens(40, seed=1)]
+    alone = load("cpu", folder)
+    expected = [logits_of(alone, prompt) for prompt in prompts]
+    assert_any_batching_gives(load("cpu", folder, num_threads=3), prompts, expected, seed=0)
+    assert "self-check" not in caplog.text
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+def test_a_bias_that_smoothing_put_on_a_norm_is_applied(tmp_path, backend):
+    folder = write_llama(tmp_path, attention_bias=True, dtype=torch.float32)
+    expected = logits_of(load(backend, folder, kv_cache_dtype="float32"), TOKENS[:20])
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    shift = tensors["model.layers.0.input_layernorm.bias"] = torch.linspace(-1, 1, 96)
+    for module in (f"model.layers.0.self_attn.{letter}_proj" for letter in "qkv"):
+        tensors[f"{module}.bias"] -= tensors[f"{module}.weight"] @ shift
+    save_file(tensors, folder / "model.safetensors")
+    actual = logits_of(load(backend, folder, kv_cache_dtype="float32"), TOKENS[:20])
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+INT8 = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
+
+
+@pytest.mark.parametrize(
+    ("group", "settings", "complaint"),
+    [
+        ({"weights": INT8 | {"num_bits": 4}, "input_activations": None}, {}, "W4A16"),
+        ({"input_activations": None}, {}, "W8A16"),
+        ({"weights": INT8 | {"type": "float"}}, {}, r"W8\(float\)A8"),
+        ({"weights": INT8 | {"symmetric": False}}, {}, "asymmetric weights"),
+        ({"weights": INT8 | {"strategy": "group"}}, {}, "scaled by group"),
+        ({}, {"format": "pack-quantized"}, "pack-quantized"),
+        ({}, {"kv_cache_scheme": INT8}, "kv_cache_scheme"),
+        ({}, {"transform_config": {"config_groups": {}}}, "transform_config"),
+        ({}, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        ({}, {"quant_method": "fp8"}, "quantised with fp8"),
+    ],
+)
+def test_other_schemes_in_the_config_are_refused_by_name(tmp_path, group, settings, complaint):
+    groups = {"group_0": {"weights": INT8, "input_activations": INT8} | group}
+    w8a8 = {"quant_method": "compressed-tensors", "format": "int-quantized"}
+    write_llama(tmp_path, quantization_config=w8a8 | {"config_groups": groups} | settings)
+    with pytest.raises(StartupError, match=complaint):
+        load("portable", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "labels", [{"lm_head.weight": "W4A8_DYNAMIC"}, {"kv_cache_type": "C8"}, {"fa_quant_type": "FA"}]
+)
+def test_other_msmodelslim_schemes_are_refused_by_name(tmp_path, labels):
+    (write_llama(tmp_path) / "quant_model_description.json").write_text(json.dumps(labels))
+    with pytest.raises(StartupError, match=f"msmodelslim's {next(iter(labels.values()))}"):
+        load("portable", tmp_path)
+
+
+def test_an_offset_on_the_weights_is_not_ignored(tmp_path):
+    folder = write_msmodelslim(write_llama(tmp_path / "float"), tmp_path / "int8")
+    (path,) = folder.glob("*.safetensors")
+    tensors = {name: x.clone() for name, x in load_file(path).items()}
+    tensors["model.layers.1.mlp.up_proj.weight_offset"][3] = 2
+    save_file(tensors, path)
+    with pytest.raises(StartupError, match=r"up_proj\.weight_offset is not zero"):
+        load("portable", folder)
