@@ -31,6 +31,7 @@ class ModelRunner:
             context_length=blueprint.context_length,
             max_step_tokens=options.max_step_tokens,
             is_static=blueprint.is_static,
+            unused_operations=blueprint.unused_operations,
         )
         self._backend = backend = make_backend(geometry)
         weight_bytes = blueprint.weight_bytes(backend.bytes_per_weight) // shard.num_ranks
@@ -53,12 +54,15 @@ class ModelRunner:
 
         self.traits = RunnerTraits(
             backend=backend.name,
-            arithmetic=f"{backend.arithmetic}, weights {geometry.weight_dtype}".replace("torch.", ""),
+            arithmetic=f"{backend.arithmetic}, weights {geometry.weight_dtype}".replace(
+                "torch.", ""
+            ),
             vocab_size=blueprint.vocab_size,
             context_length=geometry.context_length,
             block_size=geometry.block_size,
             num_blocks=num_blocks,
-            context_per_token=blueprint.multiplications_per_token / blueprint.multiplications_per_key,
+            context_per_token=blueprint.multiplications_per_token
+            / blueprint.multiplications_per_key,
         )
 
     def forward(self, plan: StepPlan) -> None:

@@ -18,7 +18,9 @@ class WorkerSettings(ServiceSettings):
     chat_template: str | None = Field(
         None, description="a Jinja file, or the template itself, to use instead of the model's"
     )
-    trust_remote_code: bool = Field(False, description="run the Python code that comes with a model that is not built in")
+    trust_remote_code: bool = Field(
+        False, description="run the Python code that comes with a model that is not built in"
+    )
 
     device: Device = Field("auto", description="where the model runs")
     backend: str = Field("auto", description="auto, cpu, portable, or the name of a plug-in")

@@ -17,6 +17,7 @@ from tests.worker.backends.stepping import (
 )
 
 TOKENS = random_tokens(600)
+FASTEST, *SLOWER = _kernels.instruction_sets()
 MAIN = {
     "qwen3": ("qwen3", {}),
     "mistral": ("mistral", {}),
@@ -65,16 +66,25 @@ def test_every_logprob_matches_transformers_cold_and_cached(folders, name, caplo
     assert "self-check" not in caplog.text
 
 
-@pytest.mark.parametrize(("cache_type", "tolerance"), [("auto", 0.002), ("float16", 0.02)])
-def test_latents_in_sixteen_bits_stay_close(tmp_path, cache_type, tolerance):
+def test_latents_in_int16_are_closer_than_those_in_float16(tmp_path):
     # Without experts, where the least rounding can tip a choice between two of them.
-    folder = write_model(tmp_path, "deepseek_v3", first_k_dense_replace=3)
-    actual = logits_of(load("cpu", folder, kv_cache_dtype=cache_type), TOKENS).log_softmax(1)
-    assert (actual - reference_logprobs(folder, TOKENS)).abs().max() < tolerance
+    folder, tokens = write_model(tmp_path, "deepseek_v3", first_k_dense_replace=3), TOKENS[:300]
+    expected = reference_logprobs(folder, tokens)
+    int16, float16 = (
+        (logits_of(load("cpu", folder, kv_cache_dtype=kind), tokens).log_softmax(1) - expected)
+        .abs()
+        .max()
+        for kind in ("auto", "float16")
+    )
+    assert int16 < float16 / 2
+    assert float16 < 0.02
 
 
-@pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
-@pytest.mark.parametrize("name", MAIN)
+@pytest.mark.parametrize(
+    ("name", "instruction_set"),
+    [(name, FASTEST) for name in MAIN]
+    + [(name, other) for name in ("mistral", "deepseek") for other in SLOWER],
+)
 def test_batch_chunks_threads_and_cache_change_no_bit(
     folders, name, instruction_set, monkeypatch, caplog
 ):

@@ -21,7 +21,8 @@ MODELS = {
     "gpt2": {"num_attention_heads": 3, "scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {"num_attention_heads": 3},  # rotates part of a head
     "opt": {"num_attention_heads": 3},  # scales its queries itself
-    "gemma": {},  # grouped queries, and scaled embeddings
+    # Grouped queries. It scales embeddings by the root of the width, in the weights' type.
+    "gemma": {"hidden_size": 64},
     "mixtral": {"num_local_experts": 4},
 }
 
@@ -102,5 +103,7 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
     with pytest.raises(StartupError, match="--trust-remote-code"):
         load("portable", folder)
     assert not witness.exists()
-    assert torch.equal(logits_of(load("portable", folder, trust_remote_code=True), TOKENS), expected)
+    assert torch.equal(
+        logits_of(load("portable", folder, trust_remote_code=True), TOKENS), expected
+    )
     assert witness.exists()

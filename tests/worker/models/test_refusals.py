@@ -22,7 +22,7 @@ def assert_refused(folder, complaint):
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
-        ({"architectures": ["GPT2LMHeadModel"], "hidden_size": None}, "architecture"),
+        ({"architectures": ["Novel"], "model_type": "novel"}, "cannot be served.*`novel`"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "rope type 'dynamic'"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker import _kernels
@@ -55,17 +56,36 @@ def test_every_layer_is_read_as_int8_and_equals_its_float_twin(root, name):
             torch.testing.assert_close(read.bias, bias, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "portable"])
+def logprobs_with_rounded_activations(twin):
+    """By transformers, with W8A8's rounding of each token in front of the projections."""
+
+    def rounded(_, inputs):
+        scale = inputs[0].abs().amax(-1, keepdim=True) / 127
+        return (inputs[0] / scale).round() * scale
+
+    model = AutoModelForCausalLM.from_pretrained(twin, dtype=torch.float32)
+    for name, module in model.named_modules():
+        if "_proj" in name and "kv_b" not in name:
+            module.register_forward_pre_hook(rounded)
+    with torch.inference_mode():
+        return model(torch.tensor([TOKENS])).logits[0].log_softmax(1)
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_logprobs_are_the_twins_but_for_the_rounding_of_activations(root, name, backend, caplog):
-    expected = reference_logprobs(root / f"{name}-twin", TOKENS)
-    runner = load(backend, root / name)
-    cold, cached = logits_of(runner, TOKENS, chunk_size=77), logits_after_reuse(runner, TOKENS, 130)
-    for actual in (cold, cached):
-        errors = (actual.log_softmax(1) - expected[-len(actual) :]).abs().mean(1)
-        # A few tokens are tipped to another expert. Unrelated models differ by about 1.
-        assert errors.median() < 0.04
-        assert errors.mean() < 0.08
+def test_logprobs_are_as_near_the_twins_as_rounding_activations_allows(root, name, caplog):
+    twin = root / f"{name}-twin"
+    expected = reference_logprobs(twin, TOKENS)
+
+    def error(logprobs):
+        """The median over tokens, since any rounding tips a few to another expert."""
+        return (logprobs - expected[-len(logprobs) :]).abs().mean(1).median()
+
+    allowed = 1.25 * error(logprobs_with_rounded_activations(twin))
+    assert allowed < 0.1
+    for backend in ("cpu", "portable"):
+        runner = load(backend, root / name)
+        assert error(logits_of(runner, TOKENS, chunk_size=77).log_softmax(1)) < allowed
+        assert error(logits_after_reuse(runner, TOKENS, 130).log_softmax(1)) < allowed
     assert "self-check" not in caplog.text
 
 

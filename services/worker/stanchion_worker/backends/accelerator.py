@@ -29,11 +29,15 @@ class AcceleratorBackend(PortableBackend):
     """The portable backend, in which a subclass replaces the operations that it has kernels for."""
 
     kernels: ClassVar[frozenset[str]]  # the names of those operations
+    has_windows: ClassVar[bool] = False  # in its attention
 
     def __init__(self, geometry: Geometry, device: torch.device, fallbacks: Set[str]) -> None:
         """`fallbacks` names the operations that stay portable all the same."""
         super().__init__(geometry, device)
         self._runtime = torch.get_device_module(device)
+        spec = geometry.attention
+        if spec.latent_size or (spec.window and not self.has_windows):
+            fallbacks = {*fallbacks, "attention"}
         self._in_use = self.kernels - fallbacks
         self._dtype = geometry.weight_dtype
         is_auto = geometry.cache_type == "auto"

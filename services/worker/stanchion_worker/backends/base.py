@@ -21,7 +21,9 @@ class Geometry:
     block_size: int
     context_length: int
     max_step_tokens: int
-    is_static: bool = True  # see `Blueprint.is_static`
+    # See `Blueprint` for these two.
+    is_static: bool = True
+    unused_operations: frozenset[str] = frozenset()
 
 
 class Backend(Operations[Rows], Protocol[Rows]):

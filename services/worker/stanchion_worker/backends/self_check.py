@@ -59,6 +59,8 @@ def find_faults(
     )
     faults = {}
     for name in OPERATIONS:
+        if name in geometry.unused_operations:
+            continue
         reference = PortableBackend(geometry, torch.device("cpu"))
         try:
             backend = make_backend(geometry, set(OPERATIONS) - {name})

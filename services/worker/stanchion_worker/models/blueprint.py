@@ -22,6 +22,7 @@ class Blueprint:
     multiplications_per_key: int  # in the layers' attention, for each token of context
     # Whether a step's work depends on its shape alone, so that a device may record it as a graph.
     is_static: bool
+    unused_operations: frozenset[str]  # by their names in the self-check, which skips them
     build: Callable[[Operations[Any]], Callable[[], Any]]
 
     def weight_bytes(self, bytes_per_float: int) -> int:

@@ -153,7 +153,9 @@ class CpuBackend:
         run = torch.inference_mode()(self._portable.torch_model(model, width))
         return self._recorder(TorchOperation(run, width))
 
-    def on_tensors(self, apply: Callable[[Activation], Activation], width: int) -> Callable[[Tensor], Tensor]:
+    def on_tensors(
+        self, apply: Callable[[Activation], Activation], width: int
+    ) -> Callable[[Tensor], Tensor]:
         output = apply(Activation(width))
         return self._direct_calls.bind(self._tape.take_back(), width, output.width)
 

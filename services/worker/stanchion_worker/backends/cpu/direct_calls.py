@@ -28,7 +28,7 @@ class DirectCalls:
 
         def run(rows: Tensor) -> Tensor:
             if len(rows) > self._max_rows:  # a layer that is applied to each head, say
-                return torch.cat([run(part) for part in rows.split(self._max_rows)])
+                return torch.cat([run(part) for part in torch.split(rows, self._max_rows)])
             x.resize(len(rows))
             x.view()[:] = rows.numpy()
             program.run(self._step)

@@ -106,7 +106,8 @@ class TritonAttention:
         }
         kernels.attend[num_tiles, spec.num_kv_heads, num_splits](
             *(queries, keys, values, tiles, self._inputs.tables, output, sums, scales, num_splits),
-            SCALE=math.log2(math.e) / math.sqrt(spec.head_size),
+            SCALE=math.log2(math.e) * spec.scale,
+            WINDOW=spec.window or 0,
             BLOCK_SIZE=self._block_size,
             KEYS=min(_KEY_TILE_BYTES // (self._padded_size * keys.element_size()), 64),
             num_stages=2,

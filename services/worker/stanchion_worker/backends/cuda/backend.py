@@ -30,6 +30,7 @@ _SWIGLU_ELEMENTS = 2048
 class CudaBackend(AcceleratorBackend):
     name = "cuda"
     kernels = frozenset({"rms_norm", "swiglu", "attention", "sample"})
+    has_windows = True
 
     def __init__(self, geometry: Geometry, device: torch.device, fallbacks: Set[str]) -> None:
         super().__init__(geometry, device, fallbacks)
@@ -41,7 +42,7 @@ class CudaBackend(AcceleratorBackend):
     def checked(cls, geometry: Geometry, device: torch.device, *, captures_graphs: bool) -> Self:
         backend = checked_backend(cls, geometry, device)
         # The self-check's models need no graphs: each graph is checked as it is captured.
-        backend._captures_graphs = captures_graphs
+        backend._captures_graphs = captures_graphs and geometry.is_static
         return backend
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
@@ -76,6 +77,7 @@ class CudaBackend(AcceleratorBackend):
 
         def compute(inputs: Inputs) -> Tensor:
             self._token_ids, self._logit_rows = inputs.token_ids, inputs.logit_rows
+            self._step_positions = inputs.positions
             attention.begin(inputs)
             return model()
 
@@ -109,6 +111,9 @@ class CudaBackend(AcceleratorBackend):
         if self._run_ahead is not None:
             self._run_ahead.learn(outcomes[:, sampler.TOKEN_ID].astype(int).tolist())
         return sampler.read_outcomes(outcomes, draws)
+
+    def _positions(self) -> Tensor:
+        return self._step_positions.long() if "attention" in self._in_use else super()._positions()
 
     def _library(self) -> str:
         return f"Triton {triton.__version__}"

@@ -112,6 +112,7 @@ def attend(
     partial_scales,  # [tiles, KV_HEADS, splits, LANES, 2]: highest score, sum of weights
     num_splits,
     SCALE: tl.constexpr,  # of the scores, times log2(e)
+    WINDOW: tl.constexpr,  # how many tokens each one sees; 0 for all
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -140,12 +141,14 @@ def attend(
     query = tl.load(queries + heads[:, None] * HEAD_SIZE + dims, mask=inside, other=0.0)
 
     span = tl.cdiv(start + num_tokens, num_splits * KEYS) * KEYS
-    end = tl.minimum((split + 1) * span, start + num_tokens)
+    begin, end = split * span, tl.minimum((split + 1) * span, start + num_tokens)
+    if WINDOW:
+        begin = tl.maximum(begin, start + 1 - WINDOW)
     # Finite, so that a lane that sees no key in this split gets weights of 0 rather than NaN.
     highest = tl.full([LANES], -1e30, tl.float32)
     total = tl.full([LANES], 0.0, tl.float32)
     sums = tl.full([LANES, PADDED_SIZE], 0.0, tl.float32)
-    for first in range(split * span, end, KEYS):
+    for first in range(begin, end, KEYS):
         positions = first + tl.arange(0, KEYS)
         is_key = positions < end
         blocks = tl.load(table + positions // BLOCK_SIZE, mask=is_key, other=0).to(tl.int64)
@@ -157,6 +160,8 @@ def attend(
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
         is_visible = is_key[None, :] & (positions[None, :] <= start + token[:, None])
+        if WINDOW:
+            is_visible &= positions[None, :] > start + token[:, None] - WINDOW
         scores = tl.where(is_visible, scores, float("-inf"))
         new_highest = tl.maximum(highest, tl.max(scores, axis=1))
         weights = tl.exp2(scores - new_highest[:, None])

@@ -97,7 +97,7 @@ class FusedAttention:
                 block_table=call.block_table,
                 num_heads=spec.num_heads,
                 num_key_value_heads=spec.num_kv_heads,
-                scale=spec.head_size**-0.5,
+                scale=spec.scale,
                 input_layout="TND",
                 sparse_mode=_CAUSAL_FROM_THE_END,
                 block_size=BLOCK_SIZE,

@@ -1,4 +1,4 @@
-"""torch-npu's norm, SwiGLU and attention, between torch's own products."""
+"""torch-npu's norm, SwiGLU, attention and int8 product, between torch's own products."""
 
 from collections.abc import Callable
 
@@ -7,14 +7,15 @@ from torch import Tensor
 
 from stanchion_worker.backends.accelerator import AcceleratorBackend
 from stanchion_worker.backends.npu.attention import FusedAttention
-from stanchion_worker.models.operations import Projection
+from stanchion_worker.backends.npu.int8 import QuantMatmul
+from stanchion_worker.models.operations import Linear, Projection
 
 
 class NpuBackend(AcceleratorBackend):
     """The fused operations refuse empty tensors, which a step without logit rows ends in."""
 
     name = "npu"
-    kernels = frozenset({"rms_norm", "swiglu", "attention"})
+    kernels = frozenset({"rms_norm", "swiglu", "attention", "int8_linear"})
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
         if "rms_norm" not in self._in_use:
@@ -33,6 +34,11 @@ class NpuBackend(AcceleratorBackend):
             self._cache = FusedAttention(self._geometry, num_blocks, self._cache_dtype, self.device)
         else:
             super().allocate_cache(num_blocks)
+
+    def _int8_linear(self, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Linear[Tensor]:
+        if "int8_linear" not in self._in_use:
+            return super()._int8_linear(weight, scales, bias)
+        return QuantMatmul(weight, scales, bias, self.device)
 
     def _library(self) -> str:
         return f"torch-npu {torch_npu.__version__}"

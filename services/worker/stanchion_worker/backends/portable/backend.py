@@ -74,7 +74,7 @@ class PortableBackend:
         def apply(x: Tensor) -> Tensor:
             result, first = x.clone(), 0
             for weight, bias in runs:
-                slices = result[:, first : first + weight.numel()].unflatten(1, weight.shape)
+                slices = result[:, first : first + weight.numel()].view(len(x), *weight.shape)
                 unit = functional.rms_norm(slices.float(), weight.shape[1:], eps=epsilon)
                 slices.copy_(torch.addcmul(bias, unit, weight))
                 first += weight.numel()
@@ -115,7 +115,7 @@ class PortableBackend:
         def apply(queries: Tensor, latents: Tensor) -> Tensor:
             if not isinstance(self._cache, PagedAttention):
                 raise RuntimeError("no cache of latents has been allocated")
-            heads = queries.unflatten(1, (num_heads, -1))
+            heads = torch.unflatten(queries, 1, (num_heads, -1))
             absorbed = torch.einsum("thp,hpl->thl", heads[..., :plain_size], key_up)
             heads = torch.cat([absorbed, heads[..., plain_size:]], dim=2)
             attended = self._cache.attend_to_latents(layer, heads, latents)
@@ -145,7 +145,9 @@ class PortableBackend:
         model.to(self.device)
         return lambda: model(self._token_ids, self._positions(), self._logit_rows)
 
-    def on_tensors(self, apply: Callable[[Tensor], Tensor], width: int) -> Callable[[Tensor], Tensor]:
+    def on_tensors(
+        self, apply: Callable[[Tensor], Tensor], width: int
+    ) -> Callable[[Tensor], Tensor]:
         return apply
 
     def allocate_cache(self, num_blocks: int) -> None:

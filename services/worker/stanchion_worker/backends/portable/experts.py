@@ -27,7 +27,7 @@ class Experts:
         order = chosen.flatten().argsort()
         counts = chosen.flatten().bincount(minlength=len(self._experts)).tolist()
         results = x.new_empty(len(order), x.shape[1])  # [token * choice, hidden]
-        for expert, choices in zip(self._experts, order.split(counts), strict=True):
+        for expert, choices in zip(self._experts, order.split_with_sizes(counts), strict=True):
             if len(choices):
                 results[choices] = expert(x[choices // self._router.num_chosen])
         mixed = (results.view(*chosen.shape, x.shape[1]) * weights[..., None]).sum(1).to(x.dtype)
@@ -40,7 +40,7 @@ def route(router: Router, x: Tensor) -> tuple[Tensor, Tensor]:
     scores = logits.sigmoid() if router.is_sigmoid else logits.softmax(1)
     merits = scores if router.choice_bias is None else scores + router.choice_bias
     if router.num_chosen_groups < router.num_groups:
-        groups = merits.unflatten(1, (router.num_groups, -1))
+        groups = torch.unflatten(merits, 1, (router.num_groups, -1))
         best = groups.topk(2).values.sum(2).topk(router.num_chosen_groups).indices
         is_out = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter(1, best, False)
         merits = groups.masked_fill(is_out[..., None], -torch.inf).flatten(1)

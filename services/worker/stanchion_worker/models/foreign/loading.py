@@ -51,6 +51,7 @@ def read_foreign_blueprint(options: RunnerOptions, checkpoint: Checkpoint) -> Bl
         multiplications_per_token=model.num_parameters(exclude_embeddings=True),
         multiplications_per_key=2 * spec.num_layers * spec.num_heads * spec.head_size,
         is_static=False,
+        unused_operations=frozenset({"experts", "int8_linear"}),
         build=lambda ops: ops.torch_model(
             PagedModel(model, found, checkpoint.dtype, ops), found.vocab_size
         ),
