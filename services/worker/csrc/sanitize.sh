@@ -28,5 +28,6 @@ sys.path.insert(0, sys.argv[1])
 import _kernels
 
 sys.modules["stanchion_worker._kernels"] = stanchion_worker._kernels = _kernels
-sys.exit(pytest.main(["tests/worker/backends", "--capture=sys", *sys.argv[2:]]))
+models = [f"tests/worker/models/test_{name}.py" for name in ("architectures", "w8a8")]
+sys.exit(pytest.main(["tests/worker/backends", *models, "--capture=sys", *sys.argv[2:]]))
 PYTHON

@@ -1,10 +1,13 @@
 """Models that are not built in run by transformers' code on the paged cache, or are refused."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
 from stanchion_shared.errors import StartupError
 from tests.architectures import reference_logprobs, write_model
@@ -107,3 +110,17 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
         logits_of(load("portable", folder, trust_remote_code=True), TOKENS), expected
     )
     assert witness.exists()
+
+
+def test_the_real_gpt2_matches_transformers_and_reuses_a_prefix_exactly():
+    files = ["config.json", "tokenizer.json", "model.safetensors"]
+    folder = Path(snapshot_download("openai-community/gpt2", allow_patterns=files))
+    text = (
+        "The lighthouse keeper counted the ships each night, and wrote their names in a red book."
+    )
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    runner = load("cpu", folder)
+    logits = logits_of(runner, tokens)
+    assert (logits.log_softmax(1) - reference_logprobs(folder, tokens)).abs().max() < 0.02
+    assert torch.equal(logits_after_reuse(runner, tokens, 17), logits[17:])
+    assert runner.traits.context_length == 1024
