@@ -74,8 +74,8 @@ def _read_config(options: RunnerOptions) -> Any:
 
 
 def _read_model(config: Any, dtype: torch.dtype, options: RunnerOptions) -> Any:
-    transformers.utils.logging.disable_progress_bar()
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         options.folder,
         config=config,
         dtype=dtype,
@@ -84,6 +84,7 @@ def _read_model(config: Any, dtype: torch.dtype, options: RunnerOptions) -> Any:
         use_safetensors=True,
         output_loading_info=True,
     )
+    model, report = loaded
     if missing := report["missing_keys"]:  # transformers would fill them with random numbers
         raise UnsuitableError(f"lacks the tensor {min(missing)}")
     return model.eval()
