@@ -78,6 +78,7 @@ class Attempt(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     preferred_fingerprint: str | None = None
     avoided_boot_id: str | None = None  # lost, though the scheduler may not know it yet
     is_suspect: bool = False  # of killing workers: it runs alone until it yields a token
+    is_background: bool = False  # bulk work, which gives way to everything else
 
     @property
     def id(self) -> AttemptId:

@@ -156,3 +156,25 @@ async def test_one_long_prompt_does_not_close_a_worker(fleet):
     worker = await fleet.add_worker()
     await fleet.worker_of(fleet.submit([1] * 8000))
     assert await fleet.worker_of(fleet.submit([2])) == worker.id
+
+
+async def test_background_work_leaves_room_and_goes_last(fleet):
+    worker = await fleet.add_worker(max_num_sequences=4)
+    bulk = [fleet.submit([n], is_background=True) for n in range(8)]
+    await fleet.worker_of(bulk[2])
+    first = fleet.submit([100])
+    await fleet.worker_of(first)
+    assert worker.received == [*bulk[:3], first]
+
+    second = fleet.submit([101])
+    await eventually(lambda: fleet.scheduler.heartbeat().queues["model"].num_waiting == 6)
+    worker.finish_all()
+    await eventually(lambda: len(worker.received) == 7)
+    assert worker.received[4:] == [second, *bulk[3:5]]
+
+
+async def test_background_work_does_not_fill_the_interactive_queue(fleet):
+    fleet.submit([1] * 1900, is_background=True)
+    interactive = fleet.submit([2] * 1900)
+    worker = await fleet.add_worker()
+    assert await fleet.worker_of(interactive) == worker.id

@@ -47,6 +47,8 @@ class GatewaySettings(ServiceSettings):
     max_logprobs: int = Field(20, ge=0, description="most alternatives reported for each token")
     max_tools: int = Field(512, ge=0, description="most tools in a request")
 
+    batch_window: int = Field(256, ge=1, description="requests of one batch in progress at a time")
+
     tool_call_parser: ToolCallParser = Field(
         "auto", description="how the model writes tool calls; auto reads it off the chat template"
     )

@@ -78,3 +78,17 @@ class FairQueue:
         if is_served:
             self._now_serving = max(self._now_serving, tenant.num_served_tokens)
             tenant.num_served_tokens += _charge(entry.attempt)
+
+
+class Lanes:
+    """Background work has a queue of its own, so it uses up nobody's turn or bound."""
+
+    def __init__(self) -> None:
+        self.interactive = FairQueue()
+        self.background = FairQueue()
+
+    def __len__(self) -> int:
+        return len(self.interactive) + len(self.background)
+
+    def of(self, attempt: Attempt) -> FairQueue:
+        return self.background if attempt.is_background else self.interactive

@@ -16,6 +16,9 @@ _UNCACHED_WEIGHT = 4
 _CHURN_WEIGHT = 1.0
 _MAX_BACKLOG_STEPS = 8  # more waits in the scheduler, where it is fair and can still go anywhere
 _MIN_BACKLOG_SEQUENCES = 4  # one long prompt must not keep out the short ones that can pass it
+# What background work leaves free on a worker is what lets an interactive request start at once.
+_BACKGROUND_SHARE = 0.75  # of the sequences and of the KV cache
+_BACKGROUND_BACKLOG_STEPS = 2
 _UNCONFIRMED_S = 2.0  # after which an assignment that the worker never mentioned was lost
 
 
@@ -36,6 +39,7 @@ class WorkerView:
     num_sequences: int = 0
     num_waiting: int = 0
     num_pending_tokens: int = 0
+    num_used_blocks: int = 0
     num_suspects: int = 0
     last_serial: int = 0
     churn: float = 0.0  # how many times its cache was lately filled, times the placer's scale
@@ -47,6 +51,15 @@ class WorkerView:
         if has_backlog and self.num_waiting >= _MIN_BACKLOG_SEQUENCES:
             return 0
         return max(self.card.max_num_sequences - self.num_sequences, 0)
+
+    @property
+    def takes_background(self) -> bool:
+        card = self.card
+        return self.num_sequences == 0 or (
+            self.num_sequences + 1 <= _BACKGROUND_SHARE * card.max_num_sequences
+            and self.num_used_blocks < _BACKGROUND_SHARE * card.num_blocks
+            and self.num_pending_tokens < _BACKGROUND_BACKLOG_STEPS * card.max_step_tokens
+        )
 
     def count(self, assignment: _Assignment) -> None:
         self.num_sequences += 1
@@ -75,6 +88,10 @@ class Placer:
     def num_free_slots(self) -> int:
         return sum(worker.num_free_slots for worker in self.workers.values())
 
+    @property
+    def takes_background(self) -> bool:
+        return any(worker.takes_background for worker in self.workers.values())
+
     def add(self, worker_id: str, card: Card) -> None:
         self.workers[worker_id] = WorkerView(worker_id, card)
 
@@ -89,6 +106,7 @@ class Placer:
         worker.num_sequences = load.num_running + load.num_waiting
         worker.num_waiting = load.num_waiting
         worker.num_pending_tokens = load.num_pending_tokens
+        worker.num_used_blocks = load.num_used_blocks
         worker.num_suspects = load.num_suspects
         for assignment in worker.unconfirmed:
             worker.count(assignment)
@@ -143,4 +161,6 @@ class Placer:
             able = [w for w in able if w.card.boot_id != attempt.avoided_boot_id] or able
             # Worth waiting for: only these are sure to continue with the same text.
             able = [w for w in able if w.card.fingerprint == attempt.preferred_fingerprint] or able
+        if attempt.is_background:
+            able = (w for w in able if w.takes_background)
         return (worker for worker in able if worker.num_free_slots)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from prometheus_client import Counter
 
 from stanchion_scheduler.block_index import BlockIndex, RecentPlacements
-from stanchion_scheduler.fair_queue import FairQueue, Waiting, queued_tokens
+from stanchion_scheduler.fair_queue import Lanes, Waiting, queued_tokens
 from stanchion_scheduler.placement import Placer
 from stanchion_scheduler.settings import SchedulerSettings
 from stanchion_shared.bus import Bus, Envelope
@@ -49,7 +49,7 @@ class SchedulerService(Service):
         super().__init__(bus)
         self._settings = settings
         self._held: Holder[Waiting] = Holder(self.clock)
-        self._queues: dict[str, FairQueue] = defaultdict(FairQueue)
+        self._queues: dict[str, Lanes] = defaultdict(Lanes)
         serials = itertools.count(1)
         self._placers: dict[str, Placer] = defaultdict(lambda: Placer(self.clock, serials.__next__))
         self._index = BlockIndex(store, on_gap=lambda worker: self.send(worker, SendSnapshot()))
@@ -111,7 +111,7 @@ class SchedulerService(Service):
 
     def _admit(self, submit: Submit, headers: Headers) -> None:
         first = submit.attempts[0]
-        queue, attempt_ids = self._queues[first.model], [a.id for a in submit.attempts]
+        queue, attempt_ids = self._queues[first.model].of(first), [a.id for a in submit.attempts]
         attempts = [attempt for attempt in submit.attempts if self._held.is_news(attempt)]
         # An empty queue takes a request of any size, or a large one could never be served.
         num_queued = (
@@ -138,7 +138,7 @@ class SchedulerService(Service):
 
     def _drop(self, attempt_ids: list[AttemptId]) -> None:
         for entry in self._held.remove(attempt_ids):
-            self._queues[entry.attempt.model].remove(entry, is_served=False)
+            self._queues[entry.attempt.model].of(entry.attempt).remove(entry, is_served=False)
 
     async def _place_forever(self) -> None:
         while await self._can_place.wait():
@@ -150,7 +150,9 @@ class SchedulerService(Service):
                     log.exception("A round of placement failed")
             await asyncio.sleep(0)
 
-    async def _place_round(self, queue: FairQueue, placer: Placer) -> None:
+    async def _place_round(self, lanes: Lanes, placer: Placer) -> None:
+        background = lanes.background if placer.takes_background else ()
+        queue = itertools.chain(lanes.interactive, background)
         placeable = (entry for entry in queue if placer.can_place(entry.attempt))
         entries = list(itertools.islice(placeable, min(placer.num_free_slots, _ROUND_SIZE)))
         if not entries:
@@ -169,7 +171,7 @@ class SchedulerService(Service):
                 continue
             entry.span.set_attribute("stanchion.worker", placement.worker.id)
             self._held.remove([attempt.id])
-            queue.remove(entry, is_served=True)
+            lanes.of(attempt).remove(entry, is_served=True)
             worker, boot_id = placement.worker.id, placement.worker.card.boot_id
             assign = Assign(self.id, placement.serial, attempt, placement.num_uncached_tokens)
             self.send(worker, assign, entry.headers)

@@ -1,5 +1,6 @@
 """Decides which tokens each step computes. It knows nothing of models, clocks or the bus."""
 
+from bisect import bisect_left, bisect_right
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import islice
@@ -46,10 +47,8 @@ class Batcher:
         self.num_preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.position:  # resumed: a client is in the middle of reading it
-            self.waiting.appendleft(sequence)
-        else:
-            self.waiting.append(sequence)
+        # A resumed one goes first: a client is in the middle of reading it.
+        self._enqueue(sequence, goes_first=sequence.position > 0)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -62,7 +61,7 @@ class Batcher:
         self.remove(sequence)
         sequence.num_computed_tokens = 0
         sequence.draft_ids = []
-        self.waiting.appendleft(sequence)
+        self._enqueue(sequence, goes_first=True)
 
     def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:
         sequence.num_computed_tokens = num_computed_tokens
@@ -95,6 +94,13 @@ class Batcher:
             if not destinations.isdisjoint(table.ids):
                 self.requeue(sequence)
         return True
+
+    def _enqueue(self, sequence: Sequence, *, goes_first: bool) -> None:
+        """First or last among its own kind. Background sequences wait behind all the others."""
+        search = bisect_left if goes_first else bisect_right
+        kind = sequence.attempt.is_background
+        index = search(self.waiting, kind, key=lambda other: other.attempt.is_background)
+        self.waiting.insert(index, sequence)
 
     def _fill(self, decoding: list[Sequence], *, decodes: bool, prefills: bool) -> Step | None:
         if decoding and not decodes:

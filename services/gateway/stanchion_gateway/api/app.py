@@ -7,6 +7,7 @@ from stanchion_gateway.api.access import RequireApiKey
 from stanchion_gateway.api.errors import handle_errors
 from stanchion_gateway.api.openapi import describe_bodies
 from stanchion_gateway.api.page import page_routes
+from stanchion_gateway.api.priority import ReadPriority
 from stanchion_gateway.api.status_routes import status_routes
 from stanchion_gateway.api.text_routes import text_routes
 from stanchion_gateway.generation import Fleet
@@ -22,6 +23,7 @@ def create_app(fleet: Fleet, settings: GatewaySettings, render_metrics: RenderMe
     app.include_router(page_routes(fleet))
     describe_bodies(app, has_keys=bool(settings.api_key))
     handle_errors(app)
+    app.add_middleware(ReadPriority)
     if settings.api_key:
         app.add_middleware(RequireApiKey, keys=settings.api_key)
     if settings.allowed_origins:  # added last and so asked first: a preflight carries no key

@@ -40,6 +40,7 @@ class Request:
     tenant: str
     started_at: float
     is_warm_up: bool = False  # only fills the cache while a grammar compiles
+    is_background: bool = False
     spans: AttemptSpans = field(default_factory=AttemptSpans)
     mailbox: Mailbox = field(default_factory=Mailbox)
     flights: dict[int, "Flight"] = field(default_factory=dict)  # the unfinished, by index

@@ -342,6 +342,7 @@ class Ledger:
             preferred_fingerprint=flight.fingerprint,
             avoided_boot_id=flight.lost_boot_id,
             is_suspect=flight.is_suspect,
+            is_background=flight.request.is_background,
         )
 
 

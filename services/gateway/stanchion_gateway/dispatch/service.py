@@ -12,7 +12,7 @@ from stanchion_gateway.dispatch.ledger import Ledger
 from stanchion_gateway.dispatch.metrics import TrafficMetrics
 from stanchion_gateway.dispatch.quarantine import CULPRIT, QuarantineList, request_digest
 from stanchion_gateway.dispatch.running import RunningRequest
-from stanchion_gateway.generation import Generation, ServedModel
+from stanchion_gateway.generation import Generation, ServedModel, in_background
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_shared.bus import Bus, Envelope
 from stanchion_shared.cards import Card, ModelAssets
@@ -162,6 +162,7 @@ class GatewayService(Service):
             raise RequestError(CULPRIT)
         request = Request(request_id, card, tenant, time.monotonic())
         warm_up = Request(request_id, card, tenant, request.started_at, is_warm_up=True)
+        request.is_background = in_background.get()
         request.spans = AttemptSpans(self.tracer)
         warm_up.spans = AttemptSpans(self.tracer, "warm-up")
         generation = RunningRequest(self._ledger, request, warm_up)
@@ -222,7 +223,7 @@ class GatewayService(Service):
 
         def start_warm_up() -> None:
             prompts = {tuple(s.prompt_ids): s for s in specs if s.num_prompt_logprobs is None}
-            if prompts:
+            if prompts and not in_background.get():  # bulk work has no wait worth hiding
                 only_prompts = [
                     SequenceSpec(s.prompt_ids, 0, cache_salt=s.cache_salt) for s in prompts.values()
                 ]
@@ -274,11 +275,16 @@ class GatewayService(Service):
         if self.bus.is_connected and (
             request.card.model in self._catalogue.loading
             or any(isinstance(place, WithWorker | Paused) for place in places)
+            or (request.is_background and self._has_worker_for(request.card))
         ):
             return
         request.waited_s += TICK_S
         if request.waited_s > self._queue_timeout_s:
             self._ledger.fail(request, self._no_worker().problem)
+
+    def _has_worker_for(self, card: Card) -> bool:
+        ready = (w.card for w in self.roster.members("worker") if w.card and w.state == "ready")
+        return any((each.model, each.assets_id) == (card.model, card.assets_id) for each in ready)
 
     def _no_worker(self) -> RequestError:
         cause = "; ".join(self.missing()) or "every worker that could serve it is full or gone"

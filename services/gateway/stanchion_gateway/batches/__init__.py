@@ -1,0 +1,1 @@
+"""Bulk work: OpenAI's batch lines, and the durable jobs that run them."""
