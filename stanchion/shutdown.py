@@ -20,12 +20,12 @@ async def run_until_signal(
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
 
-    if await _first_of([signals.get(), *failures], None) == signal.SIGTERM:
+    if await first_of([signals.get(), *failures], None) == signal.SIGTERM:
         log.info("Finishing the work in hand; signal again to stop at once")
-        await _first_of([signals.get(), drain()], drain_timeout_s)
+        await first_of([signals.get(), drain()], drain_timeout_s)
 
 
-async def _first_of(work: Sequence[Coroutine[Any, Any, object]], timeout_s: float | None) -> object:
+async def first_of(work: Sequence[Coroutine[Any, Any, object]], timeout_s: float | None) -> object:
     tasks = [asyncio.create_task(each) for each in work]
     try:
         done, _ = await asyncio.wait(tasks, timeout=timeout_s, return_when="FIRST_COMPLETED")

@@ -1,0 +1,1 @@
+"""Bulk work without a server: the `LLM` class and `stanchion batch`."""

@@ -1,0 +1,119 @@
+"""One call of `LLM.generate` or `LLM.chat`, on the fleet's event loop."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from typing import Any
+
+from stanchion.offline.outputs import RequestOutput, completion_output, failed_output
+from stanchion.offline.progress import Progress
+from stanchion_gateway.batches.pacing import BUSY_STATUSES, pauses, run_windowed
+from stanchion_gateway.generation import Fleet, in_background
+from stanchion_gateway.text.json_input import parse_json, validate
+from stanchion_gateway.text.planning import Job, Planner
+from stanchion_gateway.text.requests import ChatRequest, CompletionRequest
+from stanchion_gateway.text.run import Run, start
+from stanchion_shared.errors import Problem, RequestError, bad_request
+
+Body = dict[str, Any]
+
+
+def prefix_order(bodies: list[Body]) -> list[int]:
+    """Sorted, prompts with a common prefix are neighbours, so the cache need hold only one."""
+
+    def key(position: int) -> str:
+        body = bodies[position]
+        try:
+            return json.dumps(body.get("messages", body.get("prompt")), sort_keys=True)
+        except (TypeError, ValueError, RecursionError):
+            return ""  # planning will say what is wrong with it
+
+    return sorted(range(len(bodies)), key=key)
+
+
+class BulkCall:
+    def __init__(
+        self, fleet: Fleet, planner: Planner, bodies: list[Body], progress: Progress
+    ) -> None:
+        self._fleet = fleet
+        self._planner = planner
+        self._bodies = bodies
+        self._progress = progress
+        self._outputs: dict[int, RequestOutput] = {}
+        self._turn = asyncio.Lock()  # first come first served, so the queue keeps our order
+        self._outage: Problem | None = None
+
+    async def run(self) -> list[RequestOutput]:
+        async def positions() -> AsyncIterator[int]:
+            for position in await asyncio.to_thread(prefix_order, self._bodies):
+                yield position
+
+        in_background.set(True)
+        settings = self._planner.settings
+        await run_windowed(positions(), self._settle, settings.batch_window)
+        return [self._outputs[position] for position in range(len(self._bodies))]
+
+    async def _settle(self, position: int) -> None:
+        prompt = self._bodies[position].get("prompt")
+        prompt = prompt if isinstance(prompt, str) else None
+        try:
+            output = await self._answer(position, prompt)
+        except RequestError as error:
+            # Only an engine that cannot be restarted causes this. The rest need not wait as long.
+            if error.problem.code == "queue_timeout":
+                self._outage = error.problem
+            output = failed_output(position, prompt, error.problem)
+        self._outputs[position] = output
+        self._progress.count(
+            len(output.prompt_token_ids), output.num_cached_tokens, has_failed=bool(output.error)
+        )
+
+    async def _answer(self, position: int, prompt: str | None) -> RequestOutput:
+        planning = asyncio.get_running_loop().run_in_executor(None, self._plan, position)
+        async with AsyncExitStack() as stack:
+            stack.callback(planning.cancel)
+            async with self._turn:
+                job = await planning
+                run = await self._admit(job, f"prompt-{position}", stack)
+            answers = await run.read_all()
+        prompt_ids = job.specs[0].prompt_ids
+        return RequestOutput(
+            str(position),
+            job.codec.decode(prompt_ids) if isinstance(job.request, ChatRequest) else prompt,
+            prompt_ids,
+            [completion_output(answer, job.codec) for answer in answers],
+            run.usage().num_cached_tokens,
+        )
+
+    async def _admit(self, job: Job, request_id: str, stack: AsyncExitStack) -> Run:
+        pause = pauses()
+        while self._outage is None:
+            try:
+                return await stack.enter_async_context(start(self._fleet, job, request_id))
+            except RequestError as error:
+                if error.problem.status not in BUSY_STATUSES:
+                    raise
+            await asyncio.sleep(next(pause))
+        raise RequestError(self._outage)
+
+    def _plan(self, position: int) -> Job:
+        """By way of JSON, so that a request is read exactly as the server would read it."""
+        try:
+            text = json.dumps(self._bodies[position], default=_as_plain)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise bad_request(f"The request cannot be read: {error}.") from None
+        body = parse_json(text, max_depth=self._planner.settings.max_json_depth)
+        if "messages" in body:
+            return self._planner.chat(validate(ChatRequest, body))
+        request = validate(CompletionRequest, body)
+        if isinstance(request.prompt, list) and not all(type(t) is int for t in request.prompt):
+            raise bad_request("A prompt must be a string or a list of token ids.", param="prompt")
+        return self._planner.completion(request)
+
+
+def _as_plain(value: Any) -> Any:
+    """Arrays and numbers of numpy and torch are common in a notebook."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"it holds a value of type {type(value).__name__}")
+    return value.tolist()
