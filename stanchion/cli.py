@@ -29,6 +29,7 @@ _COMMANDS = {
     "scheduler": ("run the queue and placement", "stanchion_scheduler.settings:SchedulerSettings"),
     "worker": ("run a model", "stanchion_worker.settings:WorkerSettings"),
     "grammar": ("run the schema compiler", "stanchion_grammar.settings:GrammarSettings"),
+    "batch": ("answer a file of requests", "stanchion.offline.settings:BatchSettings"),
     "bench": ("measure OpenAI-compatible servers", "stanchion.bench.settings:BenchSettings"),
 }
 
@@ -66,6 +67,18 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
             continue
         if name in ("serve", "worker"):
             subparser.add_argument("MODEL", nargs="?", help="the same as --model")
+        if name == "batch":
+            subparser.add_argument(
+                "input_file", nargs="?", default=argparse.SUPPRESS, help="the same as --input-file"
+            )
+            for short, field in (("-i", "input_file"), ("-o", "output_file")):
+                subparser.add_argument(
+                    short,
+                    dest=field,
+                    default=argparse.SUPPRESS,
+                    metavar="FILE",
+                    help=f"the same as --{field.replace('_', '-')}",
+                )
         if name == "bench":
             subparser.add_argument(
                 "url",

@@ -34,6 +34,7 @@ from stanchion_shared.store import Store
 
 if TYPE_CHECKING:
     from stanchion.bench.settings import BenchSettings
+    from stanchion.offline.settings import BatchSettings
     from stanchion.settings import ServeSettings
     from stanchion_gateway.dispatch.service import GatewayService
     from stanchion_gateway.settings import GatewaySettings
@@ -95,6 +96,13 @@ async def grammar(settings: GrammarSettings) -> None:
         await _run_alone(GrammarService(bus, store, settings), settings)
 
 
+async def batch(settings: BatchSettings) -> None:
+    from stanchion.offline.batch_command import run_batch
+
+    if not await run_batch(settings):
+        raise SystemExit(1)
+
+
 async def bench(settings: BenchSettings) -> None:
     from stanchion.bench.command import run_bench
 
@@ -142,8 +150,12 @@ async def _run_alone(service: Service, settings: ServiceSettings) -> None:
 
 async def _run_gateway(bus: Bus, behind: Sequence[Service], settings: GatewaySettings) -> None:
     from stanchion_gateway.api.app import create_app
+    from stanchion_gateway.api.inner_calls import post_within
     from stanchion_gateway.api.observation import ObserveRequests
+    from stanchion_gateway.batches.archive import Archive
+    from stanchion_gateway.batches.runner import BatchRunner
     from stanchion_gateway.dispatch.service import GatewayService
+    from stanchion_gateway.storage.choice import open_storage
 
     gateway = GatewayService(bus, settings)
     listener = listen(settings.host, settings.port, "--port")
@@ -154,11 +166,15 @@ async def _run_gateway(bus: Bus, behind: Sequence[Service], settings: GatewaySet
         metrics = partial(render_gathered, gateway)
     # Unlike the API's port, this one needs no key and stays open to the end of a drain.
     probes = _serve_probes(gateway, metrics, settings) if settings.probe_port else None
-    app = ObserveRequests(create_app(gateway, settings, metrics), gateway.tracer, gateway.registry)
+    archive = Archive(open_storage(bus, settings))
+    api = create_app(gateway, settings, metrics, archive)
+    app = ObserveRequests(api, gateway.tracer, gateway.registry)
     http = HttpServer(app, listener)
+    batches = BatchRunner(archive, partial(post_within, app), settings)
 
     async def drain() -> None:
         await gateway.drain()
+        await batches.stop()  # another gateway, or the next start, carries on with them
         await http.drain()
 
     try:
@@ -169,9 +185,11 @@ async def _run_gateway(bus: Bus, behind: Sequence[Service], settings: GatewaySet
         failures = [service.wait_for_failure() for service in services]
         await run_until_signal(failures, drain, settings.drain_timeout)
     finally:
+        await batches.stop()
         for service in reversed(services):
             await service.stop()
         await http.stop()
+        await archive.storage.close()
         if probes:
             await probes.stop()
 

@@ -25,10 +25,11 @@ class Process:
         self.log_path = log_path
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("STANCHION_")}
         path = os.pathsep.join(filter(None, [str(PLUGINS), os.environ.get("PYTHONPATH")]))
+        data_home = {"XDG_DATA_HOME": str(log_path.parent)}  # never the developer's own batches
         with log_path.open("ab") as log:
             self.popen = subprocess.Popen(
                 [*prefix, sys.executable, "-m", "stanchion", *map(str, arguments)],
-                env={**inherited, "PYTHONPATH": path, **(env or {})},
+                env={**inherited, "PYTHONPATH": path, **data_home, **(env or {})},
                 stdout=log,
                 stderr=log,
                 start_new_session=True,

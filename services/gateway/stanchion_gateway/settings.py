@@ -1,6 +1,7 @@
 """The gateway's flags."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, SecretStr, field_validator
@@ -47,6 +48,14 @@ class GatewaySettings(ServiceSettings):
     max_logprobs: int = Field(20, ge=0, description="most alternatives reported for each token")
     max_tools: int = Field(512, ge=0, description="most tools in a request")
 
+    data_dir: Path | None = Field(
+        None,
+        description="where files and batches are kept without NATS "
+        "(default: ~/.local/share/stanchion/port-PORT)",
+    )
+    max_file_bytes: int = Field(200 * 2**20, ge=1, description="largest uploaded file")
+    file_ttl: int = Field(30 * 86400, ge=1, description="seconds that files and results are kept")
+    max_batch_lines: int = Field(50_000, ge=1, description="most requests in an uploaded batch")
     batch_window: int = Field(256, ge=1, description="requests of one batch in progress at a time")
 
     tool_call_parser: ToolCallParser = Field(

@@ -63,6 +63,11 @@ class NatsBus(Bus):
     def is_connected(self) -> bool:
         return self._client.is_connected
 
+    @property
+    def client(self) -> Client:
+        """For JetStream. Do not keep it: a client that has given up is replaced."""
+        return self._client
+
     def _send(self, subject: str, payload: bytes, headers: Headers = None) -> None:
         if self.is_connected:
             self._outbox.append((subject, payload, headers))

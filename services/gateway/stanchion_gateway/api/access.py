@@ -25,13 +25,18 @@ def tenant_of(scope: Scope) -> str:
     return str(scope.get(_TENANT, ""))
 
 
+def vouch_for(scope: Scope, tenant: str) -> None:
+    """For a request that the gateway makes of itself, on behalf of a key that it has checked."""
+    scope[_TENANT] = tenant
+
+
 class RequireApiKey:
     def __init__(self, app: ASGIApp, keys: Sequence[SecretStr]) -> None:
         self._app = app
         self._digests = [_digest(key.get_secret_value().encode()) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan" and scope["path"] not in OPEN_PATHS:
+        if scope["type"] != "lifespan" and scope["path"] not in OPEN_PATHS and _TENANT not in scope:
             digest = _digest(_presented_key(scope))
             # Digests have one length and all are compared, so the time taken reveals nothing.
             if not sum(hmac.compare_digest(digest, known) for known in self._digests):

@@ -4,21 +4,32 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from stanchion_gateway.api.access import RequireApiKey
+from stanchion_gateway.api.batch_routes import batch_routes
 from stanchion_gateway.api.errors import handle_errors
+from stanchion_gateway.api.file_routes import file_routes
 from stanchion_gateway.api.openapi import describe_bodies
 from stanchion_gateway.api.page import page_routes
 from stanchion_gateway.api.priority import ReadPriority
 from stanchion_gateway.api.status_routes import status_routes
 from stanchion_gateway.api.text_routes import text_routes
+from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.generation import Fleet
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_shared import __version__
 from stanchion_shared.metrics_page import RenderMetrics
 
 
-def create_app(fleet: Fleet, settings: GatewaySettings, render_metrics: RenderMetrics) -> FastAPI:
+def create_app(
+    fleet: Fleet,
+    settings: GatewaySettings,
+    render_metrics: RenderMetrics,
+    archive: Archive | None = None,
+) -> FastAPI:
     app = FastAPI(title="Stanchion", version=__version__, redoc_url=None)
     app.include_router(text_routes(fleet, settings))
+    if archive is not None:
+        app.include_router(file_routes(archive, settings))
+        app.include_router(batch_routes(archive, fleet, settings))
     app.include_router(status_routes(fleet, render_metrics))
     app.include_router(page_routes(fleet))
     describe_bodies(app, has_keys=bool(settings.api_key))

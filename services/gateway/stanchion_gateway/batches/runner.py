@@ -1,0 +1,110 @@
+"""Finds the batches that no gateway is running, and runs them here."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from stanchion_gateway.batches.archive import Archive
+from stanchion_gateway.batches.job import BatchJob
+from stanchion_gateway.batches.lines import RequestLine
+from stanchion_gateway.batches.records import Batch, now
+from stanchion_gateway.batches.results import Reply
+from stanchion_gateway.settings import GatewaySettings
+from stanchion_gateway.storage.base import ConflictError
+from stanchion_shared import subjects
+from stanchion_shared.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+PostAs = Callable[[str, RequestLine], Awaitable[Reply]]
+
+_SWEEP_S = 0.5
+_LEASE_SWEEPS = 12  # counted, not timed, so that clocks need not agree and an outage stops it
+_EXPIRY_S = 600.0
+_MAX_JOBS_PER_TENANT = 4
+_PAUSE_AFTER_BUG_S = 30.0
+
+
+class BatchRunner:
+    def __init__(self, archive: Archive, post: PostAs, settings: GatewaySettings) -> None:
+        self._id = subjects.new_id()
+        self._archive = archive
+        self._post = post
+        self._settings = settings
+        self._jobs: dict[tuple[str, str], asyncio.Task[None]] = {}  # by tenant and batch id
+        self._silences: dict[tuple[str, str], tuple[int, int]] = {}  # revision, and sweeps at it
+        self._loops = [
+            asyncio.create_task(_repeat(self._sweep, _SWEEP_S)),
+            asyncio.create_task(_repeat(archive.expire, _EXPIRY_S)),
+        ]
+
+    async def stop(self) -> None:
+        """Gives its batches up, so that another gateway need not wait for their leases."""
+
+        def release(batch: Batch) -> None:
+            batch.runner = None if batch.runner == self._id else batch.runner
+
+        held, tasks = list(self._jobs), [*self._loops, *self._jobs.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        with suppress(RequestError, TimeoutError):
+            async with asyncio.timeout(2):
+                for tenant, batch_id in held:
+                    await self._archive.batches.update(tenant, batch_id, release)
+
+    async def _sweep(self) -> None:
+        unfinished = await self._archive.unfinished()
+        self._silences = {key: self._silences[key] for key in unfinished if key in self._silences}
+        for key in unfinished:
+            with suppress(RequestError):  # one that cannot be read must not hold up the others
+                if key not in self._jobs and (found := await self._archive.batches.find(*key)):
+                    await self._consider(*found)
+
+    async def _consider(self, batch: Batch, revision: int) -> None:
+        key = batch.tenant, batch.id
+        last_revision, num_sweeps = self._silences.get(key, (revision, 0))
+        num_sweeps = num_sweeps + 1 if revision == last_revision else 0
+        self._silences[key] = revision, num_sweeps
+        if batch.runner not in (None, self._id) and num_sweeps < _LEASE_SWEEPS:
+            return
+        is_ending = batch.has_ended or batch.status == "cancelling" or batch.expires_at <= now()
+        num_jobs = sum(tenant == batch.tenant for tenant, _ in self._jobs)
+        if num_jobs >= _MAX_JOBS_PER_TENANT and not is_ending:
+            return
+        batch.runner = self._id
+        if await self._archive.batches.replace(batch, revision):
+            self._jobs[key] = asyncio.create_task(self._run(batch))
+            self._jobs[key].add_done_callback(lambda _: self._jobs.pop(key))
+
+    async def _run(self, batch: Batch) -> None:
+        async def post(line: RequestLine) -> Reply:
+            reply = await self._post(batch.tenant, line)
+            # After a restart, a model is unknown until its first worker is back.
+            is_early = reply.status == 404 and line.model in batch.models
+            return replace(reply, status=503) if is_early else reply
+
+        log.info("Running %s", batch.id)
+        try:
+            await BatchJob(self._archive, batch, post, self._settings).run()
+            log.info("%s has ended", batch.id)
+        except ConflictError:
+            log.info("%s has a newer claim or commit than this gateway knew of", batch.id)
+        except RequestError as error:
+            log.warning("%s will carry on from its last commit. %s", batch.id, error)
+        except Exception:
+            log.exception("%s failed, and will be tried again", batch.id)
+            await asyncio.sleep(_PAUSE_AFTER_BUG_S)
+
+
+async def _repeat(work: Callable[[], Awaitable[None]], interval_s: float) -> None:
+    while True:
+        try:
+            await work()
+        except RequestError as error:
+            log.debug("%s", error)  # a server without storage is fine until someone wants a batch
+        except Exception:
+            log.exception("Looking after the batches failed")
+        await asyncio.sleep(interval_s)

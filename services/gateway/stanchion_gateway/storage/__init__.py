@@ -1,0 +1,1 @@
+"""Where files and batches are kept: in JetStream, or in a folder."""

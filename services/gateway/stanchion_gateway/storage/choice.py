@@ -1,0 +1,20 @@
+"""Chooses the storage that goes with the bus."""
+
+import os
+from pathlib import Path
+
+from stanchion_gateway.settings import GatewaySettings
+from stanchion_gateway.storage.base import Storage
+from stanchion_gateway.storage.folder import FolderStorage
+from stanchion_gateway.storage.jetstream import JetStreamStorage
+from stanchion_shared.bus import Bus
+from stanchion_shared.bus.nats import NatsBus
+
+
+def open_storage(bus: Bus, settings: GatewaySettings) -> Storage:
+    if isinstance(bus, NatsBus):
+        return JetStreamStorage(bus)
+    # By port, or two servers on one machine would take each other's batches.
+    root = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
+    folder = settings.data_dir or root / "stanchion" / f"port-{settings.port}"
+    return FolderStorage(Path(os.path.expanduser(folder)))  # noqa: PTH111 (Path's needs a home)

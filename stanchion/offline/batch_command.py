@@ -1,0 +1,99 @@
+"""`stanchion batch`: a file of requests in, a file of results out."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from stanchion.offline.journal import open_journal
+from stanchion.offline.local_fleet import local_fleet
+from stanchion.offline.progress import Progress
+from stanchion.offline.remote_server import remote_server
+from stanchion.offline.settings import BatchSettings
+from stanchion_gateway.api.app import create_app
+from stanchion_gateway.api.inner_calls import post_within
+from stanchion_gateway.batches.lines import Line, read_lines
+from stanchion_gateway.batches.pacing import run_windowed
+from stanchion_gateway.batches.results import Post, Result, settle
+from stanchion_shared.errors import StartupError
+from stanchion_shared.metrics_page import render_local
+
+log = logging.getLogger(__name__)
+
+
+async def run_batch(settings: BatchSettings) -> bool:
+    """Returns whether every line was answered."""
+    if bool(settings.model) == bool(settings.url):
+        raise StartupError("Give either --model, to run it here, or --url, to use a server")
+    try:
+        return await _run(settings)
+    except OSError as error:
+        path = error.filename or settings.output_file
+        raise StartupError(f"Cannot use {path}: {error.strerror or error}") from None
+
+
+async def _run(settings: BatchSettings) -> bool:
+    source, output = settings.input_file, settings.output_file
+    _check_files(source, output)
+    ids = {line.id async for line in read_lines(_chunks(source))}
+    if not ids:
+        raise StartupError(f"{source} holds no requests")
+
+    with open_journal(output, ids) as (journal, done_ids):
+        if done_ids == ids:
+            log.info("%s already has all %d answers", output, len(ids))
+            return True
+
+        async def work(line: Line) -> None:
+            result = await settle(line, post)
+            journal.write(result.text)
+            journal.flush()
+            progress.count(*_count_tokens(result), has_failed=result.has_failed)
+
+        lines = (line async for line in read_lines(_chunks(source)) if line.id not in done_ids)
+        async with _server(settings) as post:
+            with Progress(len(ids), num_done=len(done_ids)) as progress:
+                await run_windowed(lines, work, settings.batch_window)
+    num_failed = progress.num_failed
+    log.info("%d answered and %d failed; see %s", len(ids) - num_failed, num_failed, output)
+    return not num_failed
+
+
+def _check_files(source: Path, output: Path) -> None:
+    if source.exists() and not source.is_file():
+        raise StartupError(f"{source} must be an ordinary file, since it is read twice")
+    if output.exists() and output.samefile(source):
+        raise StartupError(f"{source} is both the input and the output; choose another output")
+
+
+async def _chunks(path: Path) -> AsyncIterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := file.read(2**16):
+            yield chunk
+
+
+@asynccontextmanager
+async def _server(settings: BatchSettings) -> AsyncIterator[Post]:
+    if settings.url:
+        key = settings.api_key[0].get_secret_value() if settings.api_key else None
+        async with remote_server(settings.url, key) as post:
+            yield post
+    else:
+        async with local_fleet(settings) as gateway:
+            app = create_app(gateway, settings, partial(render_local, [gateway]))
+            yield partial(post_within, app, "")
+
+
+def _count_tokens(result: Result) -> tuple[int, int]:
+    """Prompt tokens, and those of them that were cached."""
+    match msgspec.json.decode(result.text)["response"]:
+        case {"body": {"usage": {"prompt_tokens": int(total), "prompt_tokens_details": details}}}:
+            pass
+        case {"body": {"usage": {"input_tokens": int(total), "input_tokens_details": details}}}:
+            pass
+        case _:
+            return 0, 0
+    return total, (details or {}).get("cached_tokens") or 0

@@ -1,0 +1,69 @@
+import pytest
+
+from stanchion.offline.batch_command import run_batch
+from stanchion.offline.settings import BatchSettings
+from stanchion_shared.errors import StartupError
+from tests.bulk.batch_files import custom_ids, parse, request_lines
+from tests.harness.fleet import FAKE, kill
+from tests.harness.servers import MODEL, wait_until
+from tests.harness.stack import Process
+
+
+def test_a_killed_run_carries_on(tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(request_lines(200) + "\n{oops", encoding="utf-16", newline="\r\n")
+    command = tmp_path / "log", "batch", source, "-o", output, "--model", MODEL
+
+    first = Process(*command, "--batch-window", 1, env=FAKE)
+    try:
+        wait_until(lambda: output.exists() and output.read_bytes().count(b"\n") > 2, "answers")
+    finally:
+        kill(first)
+    kept = output.read_bytes().rpartition(b"\n")[0]
+    output.write_bytes(kept + b'\n{"id":"batch_req_0')
+
+    assert Process(*command, env=FAKE).popen.wait(90) == 1, first.log
+    assert output.read_bytes().startswith(kept)
+    results = parse(output.read_text())
+    assert sorted(r["custom_id"] for r in results if r["response"]) == custom_ids(200)
+    assert [r["error"]["message"][:9] for r in results if r["error"]] == ["Line 202 "]
+
+
+@pytest.fixture
+def run(keyed_server, tmp_path):
+    async def run(text, **settings):
+        (tmp_path / "in").write_text(text)
+        files = {"input_file": tmp_path / "in", "output_file": tmp_path / "out"}
+        server = {"url": f"{keyed_server.url}/v1/", "api_key": "none", "batch_window": 16}
+        return await run_batch(BatchSettings(**files | server | settings))
+
+    return run
+
+
+async def test_a_mended_line_is_all_that_runs_again(run, tmp_path):
+    assert not await run(request_lines(30) + "{oops")
+    answers = [r for r in parse((tmp_path / "out").read_text()) if r["response"]]
+    assert await run(request_lines(31))
+    results = parse((tmp_path / "out").read_text())
+    assert results[:30] == answers
+    assert [r["custom_id"] for r in results[30:]] == ["r30"]
+
+
+async def test_mistakes_leave_the_output_alone(run, tmp_path):
+    output = tmp_path / "out"
+    assert await run(request_lines(1))
+    before = output.read_text()
+    with pytest.raises(StartupError, match="the input lacks or has changed"):
+        await run(request_lines(1, prompt="another"))
+    with pytest.raises(StartupError, match="refused the API key"):
+        await run(request_lines(2), api_key="wrong")
+    with pytest.raises(StartupError, match="both the input and the output"):
+        await run(request_lines(2), output_file=tmp_path / "in")
+    with pytest.raises(StartupError, match="absent: No such file"):
+        await run("", input_file=tmp_path / "absent")
+    assert output.read_text() == before
+
+    output.write_text("my notes")
+    with pytest.raises(StartupError, match="not a batch result"):
+        await run(request_lines(1))
+    assert output.read_text() == "my notes"
