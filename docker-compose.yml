@@ -118,7 +118,10 @@ services:
     <<: *hardened
     image: nats:2.11-alpine
     user: "10001"
-    command: [nats-server, --port, "4222", --http_port, "8222"]
+    command:
+      [nats-server, --port, "4222", --http_port, "8222", --jetstream, --store_dir, /var/tmp/nats]
+    # A new volume takes the mode of the folder that it covers, and any user may write this one.
+    volumes: [batches:/var/tmp]
     healthcheck:
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8222/healthz"]
       interval: 5s
@@ -171,6 +174,7 @@ services:
     ports: ["127.0.0.1:3000:3000"]
 
 volumes:
+  batches:
   models:
   prometheus:
   grafana:

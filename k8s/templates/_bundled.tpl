@@ -7,8 +7,8 @@
 
 {{/*
 A bundled NATS or Redis. Takes `root`, `name`, `port`, `user`, `password`, the text of its `config`,
-and the `command` to which that file's path is added. Its pod has nothing of the chart's version
-in it, so an upgrade leaves it running.
+the `command` to which that file's path is added, and any `folder` at which to mount the claim of
+its name. Its pod has nothing of the chart's version in it, so an upgrade leaves it running.
 */}}
 {{- define "stanchion.bundled" -}}
 {{- $id := list .root .name }}
@@ -70,7 +70,14 @@ spec:
           {{- include "stanchion.containerSecurity" . | nindent 10 }}
           volumeMounts:
             - {name: config, mountPath: /config, readOnly: true}
+            {{- with .folder }}
+            - {name: data, mountPath: {{ . }}}
+            {{- end }}
       volumes:
+        {{- if .folder }}
+        - name: data
+          persistentVolumeClaim: {claimName: {{ $host }}}
+        {{- end }}
         - name: config
           secret: {secretName: {{ $host }}}
 {{- end }}

@@ -98,4 +98,5 @@ class LocalContainers:
 
         known = "|".join(map(str, ports))
         text = re.sub(rf"\b[a-z][\w-]*:({known})\b", resolve, text.replace("0.0.0.0", "127.0.0.1"))
-        return re.sub(rf"\b({known})\b", lambda match: str(ports[int(match[0])]), text)
+        text = re.sub(rf"\b({known})\b", lambda match: str(ports[int(match[0])]), text)
+        return text.replace("/var/tmp/nats", str(self._folder / "nats"))  # its volume
