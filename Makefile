@@ -10,7 +10,7 @@ KERNELS := $(shell find services/worker/csrc -type f)
 # Debian puts nats-server there.
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: run bench test test-clients test-deploy test-hosts lint format servers sanitize chaos pin
+.PHONY: run bench test test-clients test-deploy test-hosts lint format servers sanitize chaos bulk pin
 
 run: $(INSTALLED) ## Serve MODEL; further flags go in ARGS
 	@$(BIN)/stanchion serve "$(MODEL)" $(ARGS)
@@ -48,6 +48,10 @@ sanitize: $(INSTALLED) ## The kernels' tests under AddressSanitizer
 
 chaos: $(INSTALLED) servers ## 1,000 requests through random faults, on loopback
 	$(BIN)/python -m tests.soak.chaos $(ARGS)
+
+bulk: $(INSTALLED) servers ## A 50,000-line batch through kills, then 1,000 prompts with shared prefixes
+	$(BIN)/python -m tests.soak.long_batch
+	$(BIN)/python -m tests.soak.shared_prompts
 
 servers:
 	@scripts/install-servers.sh
