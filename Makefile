@@ -1,6 +1,8 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 VENV ?= .venv
+# More than there are cores: the fault tests spend most of their time waiting for leases.
+JOBS ?= 4
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 CLIENTS ?= build/clients
@@ -19,7 +21,7 @@ bench: $(INSTALLED) ## Measure the server that `make run` started; other URLs an
 	@$(BIN)/stanchion bench $(ARGS)
 
 test: lint servers ## Everything that CI runs
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 test-clients: $(INSTALLED) $(CLIENTS)/.installed ## Real client libraries against a real server
 	$(BIN)/python -m tests.clients.run $(CLIENTS)/bin/python $(ARGS)

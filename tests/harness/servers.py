@@ -21,7 +21,9 @@ def wait_until(condition, what, timeout_s=90):
     return value
 
 
-_ports = iter(range(20000 + os.getpid() % 100 * 120, 32768))
+# Each of pytest's parallel processes has a range of its own.
+_slot = int(os.environ.get("PYTEST_XDIST_WORKER", "").removeprefix("gw") or 8 + os.getpid() % 12)
+_ports = iter(range(12000 + _slot * 1000, 32768))
 
 
 def free_port():
