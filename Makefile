@@ -7,12 +7,14 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 CLIENTS ?= build/clients
 DEPLOY_TOOLS ?= build/deploy-tools
+REFERENCE ?= build/sentence-transformers
 KERNELS := $(shell find services/worker/csrc -type f)
 
 # Debian puts nats-server there.
 export PATH := $(PATH):/usr/sbin
 
 .PHONY: run bench test test-clients test-deploy test-hosts lint format servers sanitize chaos bulk pin
+.PHONY: bench-embeddings
 
 run: $(INSTALLED) ## Serve MODEL; further flags go in ARGS
 	@$(BIN)/stanchion serve "$(MODEL)" $(ARGS)
@@ -55,6 +57,9 @@ bulk: $(INSTALLED) servers ## A 50,000-line batch through kills, then 1,000 prom
 	$(BIN)/python -m tests.soak.long_batch
 	$(BIN)/python -m tests.soak.shared_prompts
 
+bench-embeddings: $(INSTALLED) $(REFERENCE)/.installed ## Encoders against sentence-transformers
+	PYTHONPATH=$(REFERENCE) $(BIN)/python -m tests.soak.embeddings $(ARGS)
+
 servers:
 	@scripts/install-servers.sh
 
@@ -68,6 +73,11 @@ pin: ## Move the development environment to the newest versions that pyproject.t
 $(CLIENTS)/.installed: tests/clients/requirements.txt
 	$(PYTHON) -m venv $(CLIENTS)
 	$(CLIENTS)/bin/pip install --requirement $<
+	@touch $@
+
+# Beside the environment and without dependencies, so that both sides use the same torch.
+$(REFERENCE)/.installed: tests/soak/sentence-transformers.txt | $(INSTALLED)
+	$(BIN)/pip install --no-deps --upgrade --target $(REFERENCE) --requirement $<
 	@touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt $(KERNELS)

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 from stanchion.shutdown import run_until_signal
 from stanchion_shared.bus import Bus
+from stanchion_shared.cards import Card
 from stanchion_shared.connections import open_bus, open_store
 from stanchion_shared.errors import StartupError
 from stanchion_shared.http import HttpServer, listen, url_of
@@ -194,20 +195,31 @@ async def _run_gateway(bus: Bus, behind: Sequence[Service], settings: GatewaySet
             await probes.stop()
 
 
+def _first_request(card: Card) -> tuple[str, dict[str, object]]:
+    if card.encoder is None:
+        return "/v1/chat/completions", {"messages": [{"role": "user", "content": "Tell me a joke"}]}
+    if card.encoder.task == "embed":
+        return "/v1/embeddings", {"input": "Hello"}
+    if card.encoder.width > 1:
+        return "/pooling", {"input": "Hello"}
+    return "/v1/rerank", {"query": "Where is Paris?", "documents": ["Cats purr", "In France"]}
+
+
 async def _announce(
     gateway: GatewayService, listener: socket.socket, settings: GatewaySettings
 ) -> None:
     while gateway.missing():  # noqa: ASYNC110
         await asyncio.sleep(0.1)
-    model, url = gateway.cards()[0].model, url_of(listener)
+    card, url = gateway.cards()[0], url_of(listener)
+    model = card.model
     if settings.log_format == "json":
         log.info("Serving %s at %s/v1", model, url)
         return
-    body = {"model": model, "messages": [{"role": "user", "content": "Tell me a joke"}]}
+    route, body = _first_request(card)
     key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
     print(
         f"\nServing {model} at {url}/v1. Open {url}/ in a browser, or try:\n\n"
-        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} "
-        f"-d {shlex.quote(json.dumps(body))}\n",
+        f"  curl {url}{route} -H 'Content-Type: application/json'{key} "
+        f"-d {shlex.quote(json.dumps({'model': model, **body}))}\n",
         flush=True,
     )

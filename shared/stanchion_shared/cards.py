@@ -1,6 +1,7 @@
 """What a worker tells the other services about its model."""
 
 import hashlib
+from typing import Literal
 
 import msgspec
 
@@ -17,6 +18,16 @@ class ModelAssets(msgspec.Struct, frozen=True):
     def digest(self) -> str:
         encoded = msgspec.msgpack.encode(self, order="deterministic")
         return hashlib.sha256(encoded).hexdigest()[:32]
+
+
+class EncoderTraits(msgspec.Struct, frozen=True):
+    """What a model yields in place of tokens: one vector for each sequence."""
+
+    task: Literal["embed", "score"]
+    width: int  # an embedding's dimensions, or a classifier's labels
+    lowercases: bool = False  # its texts, before they are tokenized
+    activation: Literal["normalize", "sigmoid"] | None = None  # left to the gateway
+    can_shorten: bool = False  # it was trained so that a vector's start is an embedding too
 
 
 class Card(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,6 +47,7 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     weights_id: str  # a sequence resumes only on equal weights and assets
     fingerprint: str  # equal fingerprints give equal arithmetic
     backend: str
+    encoder: EncoderTraits | None = None  # None: the model generates text
 
     @property
     def pool_tokens(self) -> int:

@@ -141,6 +141,7 @@ class Output(msgspec.Struct, frozen=True, array_like=True):
     finish_reason: FinishReason | None = None
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None  # from the prompt's second token on
+    vector: bytes = b""  # an encoder's result, as little-endian float32
 
 
 class Outputs(_Message):

@@ -7,6 +7,8 @@ import msgspec
 FinishReason = Literal["stop", "length"]
 GrammarKind = Literal["json_schema", "json_object", "regex", "choice", "ebnf", "structural_tag"]
 
+POOLING = "pooling"  # the feature of workers that honour `SequenceSpec.pooling`
+
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     """How a token is drawn from a row of logits. The defaults change nothing."""
@@ -38,6 +40,12 @@ class GrammarSpec(msgspec.Struct, frozen=True):
     source: str = ""
 
 
+class PoolingSpec(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Asks an encoder for the prompt's vector."""
+
+    second_start: int | None = None  # in a pair of texts, the position at which the second begins
+
+
 class SequenceSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     """One choice of one prompt. Every attempt at it carries the same spec."""
 
@@ -50,6 +58,12 @@ class SequenceSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     grammar: GrammarSpec | None = None
     num_prompt_logprobs: int | None = None  # as `Sampling.num_top_logprobs`, for the prompt
     cache_salt: str = ""  # sequences share cached prefixes only if their salts are equal
+    pooling: PoolingSpec | None = None
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What a worker must list to be given this sequence."""
+        return frozenset() if self.pooling is None else frozenset({POOLING})
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):

@@ -29,6 +29,7 @@ class Update:
     prompt_logprobs: list[TokenLogprobs] | None = None  # in the first update; from token 1 on
     num_cached_tokens: int = 0
     finish_reason: FinishReason | None = None
+    vector: bytes = b""  # an encoder's result, in the sequence's only update
 
 
 class Generation(Protocol):

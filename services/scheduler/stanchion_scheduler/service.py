@@ -185,6 +185,8 @@ class SchedulerService(Service):
 
 
 def _hashes(entry: Waiting) -> list[bytes]:
+    if entry.attempt.spec.pooling is not None:
+        return []  # an encoder caches nothing
     if entry.hashes is None:
         attempt = entry.attempt
         token_ids = attempt.spec.prompt_ids + attempt.output_ids

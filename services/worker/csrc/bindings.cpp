@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "attention.h"
+#include "encoder_operations.h"
 #include "experts.h"
 #include "latent_attention.h"
 #include "linear.h"
@@ -176,6 +177,11 @@ void bind_operations(nb::module_& module) {
   nb::class_<Attention, Operation>(module, "Attention")
       .def(nb::init<std::shared_ptr<PagedAttention>, int>());
   nb::class_<LogitRows, Operation>(module, "LogitRows").def(nb::init<>());
+  nb::class_<LayerNorm, Operation>(module, "LayerNorm")
+      .def(nb::init<SharedProcessor, std::vector<float>, std::vector<float>, float>());
+  nb::class_<Gelu, Operation>(module, "Gelu").def(nb::init<SharedProcessor>());
+  nb::class_<FullAttention, Operation>(module, "FullAttention")
+      .def(nb::init<SharedProcessor, int>());
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())

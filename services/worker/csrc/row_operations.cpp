@@ -3,20 +3,6 @@
 #include <numeric>
 
 namespace stanchion {
-namespace {
-
-// Fewer rows are done sooner than another thread can be told of them.
-constexpr int kRowsPerTask = 32;
-
-template <class Body>
-void for_each_row(ThreadPool& threads, int num_rows, const Body& body) {
-  threads.run(ceil_div(num_rows, kRowsPerTask), [&](int task, int) {
-    int end = std::min((task + 1) * kRowsPerTask, num_rows);
-    for (int row = task * kRowsPerTask; row < end; ++row) body(row);
-  });
-}
-
-}  // namespace
 
 int Embedding::output_width(const std::vector<int>& input_widths) const {
   require(input_widths.empty(), "an embedding takes no rows");

@@ -6,6 +6,17 @@
 
 namespace stanchion {
 
+// Fewer rows are done sooner than another thread can be told of them.
+inline constexpr int kRowsPerTask = 32;
+
+template <class Body>
+void for_each_row(ThreadPool& threads, int num_rows, const Body& body) {
+  threads.run(ceil_div(num_rows, kRowsPerTask), [&](int task, int) {
+    int end = std::min((task + 1) * kRowsPerTask, num_rows);
+    for (int row = task * kRowsPerTask; row < end; ++row) body(row);
+  });
+}
+
 // Reads the step's tokens out of a packed matrix, which a `Linear` may share.
 class Embedding final : public Operation {
  public:

@@ -34,16 +34,16 @@ def locate(model: str, revision: str | None) -> Path:
 
 def read_assets(folder: Path, vocab_size: int, chat_template: str | None) -> ModelAssets:
     tokenizer_json = _read_text(folder / "tokenizer.json")
-    added_tokens = _read_json(folder / "tokenizer.json").get("added_tokens", [])
-    settings = _read_json(folder / "tokenizer_config.json")
+    added_tokens = read_json(folder / "tokenizer.json").get("added_tokens", [])
+    settings = read_json(folder / "tokenizer_config.json")
     special_tokens = {
         name: token["content"] if isinstance(token, dict) else token
-        for name, token in (_read_json(folder / "special_tokens_map.json") | settings).items()
+        for name, token in (read_json(folder / "special_tokens_map.json") | settings).items()
         if name.endswith("_token") and isinstance(token, str | dict)
     }
     eos_ids = [t["id"] for t in added_tokens if t["content"] == special_tokens.get("eos_token")]
     for name in ("generation_config.json", "config.json"):
-        listed = _read_json(folder / name).get("eos_token_id")
+        listed = read_json(folder / name).get("eos_token_id")
         eos_ids += [listed] if isinstance(listed, int) else listed or []
     return ModelAssets(
         tokenizer_json=tokenizer_json,
@@ -55,7 +55,7 @@ def read_assets(folder: Path, vocab_size: int, chat_template: str | None) -> Mod
 
 
 def read_generation_defaults(folder: Path) -> dict[str, float]:
-    config = _read_json(folder / "generation_config.json")
+    config = read_json(folder / "generation_config.json")
     names = {name: name for name in _SAMPLING_DEFAULTS} | {"max_new_tokens": "max_tokens"}
     return {
         api_name: float(config[name])
@@ -121,7 +121,7 @@ def _download(model: str, revision: str | None) -> Path:
 
 
 def _lacking_file(folder: Path) -> str | None:
-    shards = _read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
+    shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
     for name in ("config.json", "tokenizer.json", *sorted(set(shards))):
         if not (folder / name).exists():
             return str(name)
@@ -153,7 +153,7 @@ def _read_text(path: Path) -> str:
         raise StartupError(f"{path} is not UTF-8 at byte {error.start}; save it as UTF-8") from None
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     """An absent file reads as empty."""
     try:
         content = json.loads(_read_text(path)) if path.exists() else {}

@@ -17,11 +17,16 @@ from typing import NoReturn, assert_never
 
 import msgspec
 
+from stanchion_shared.cards import Card, ModelAssets
 from stanchion_shared.children import follow_parent
 from stanchion_shared.errors import StartupError
 from stanchion_shared.logs import configure_logging
+from stanchion_shared.messages import AttemptId
+from stanchion_worker import checkpoint
 from stanchion_worker.boot import load_model
 from stanchion_worker.constraints import GrammarLibrary
+from stanchion_worker.encoder.description import is_encoder
+from stanchion_worker.encoder.engine import EncoderEngine
 from stanchion_worker.engine import Engine
 from stanchion_worker.engine_messages import (
     FRAME_HEADER,
@@ -52,8 +57,24 @@ class StepLoop:
         self._num_commands = 0
         settings = WorkerSettings.model_validate_json(boot.settings_json)
         configure_logging(settings, "engine")
+        folder = checkpoint.locate(settings.model, settings.revision)
+        self._engine: Engine | EncoderEngine
+        if is_encoder(folder):
+            from stanchion_worker.encoder.boot import load_encoder  # loads torch
+
+            self._engine, card, assets = load_encoder(
+                settings, folder, boot.boot_id, self._announce_suspect
+            )
+        else:
+            self._engine, card, assets = self._load_generator(settings, boot.boot_id)
+        gc.freeze()  # or every full collection would walk all that torch has imported
+        self._send(Booted(card, assets))
+
+    def _load_generator(
+        self, settings: WorkerSettings, boot_id: str
+    ) -> tuple[Engine, Card, ModelAssets]:
         runner, card, assets = load_model(
-            settings, boot.boot_id, lambda reason: self._send(BootFailed(reason))
+            settings, boot_id, lambda reason: self._send(BootFailed(reason))
         )
         self._grammars = GrammarLibrary(
             card,
@@ -61,17 +82,16 @@ class StepLoop:
             fetch=lambda key, spec: self._send(GrammarWanted(key, spec)),
             wake=lambda: self._inbox.put(None),
         )
-        self._engine = Engine(
+        engine = Engine(
             runner,
             card,
             assets,
             self._grammars,
             caches=settings.enable_prefix_caching,
             speculates=settings.speculation,
-            on_suspect=lambda attempt_id: self._send(RunningAlone(attempt_id)),
+            on_suspect=self._announce_suspect,
         )
-        gc.freeze()  # or every full collection would walk all that torch has imported
-        self._send(Booted(card, assets))
+        return engine, card, assets
 
     def run(self) -> NoReturn:
         threading.Thread(target=self._read_commands, name="commands", daemon=True).start()
@@ -101,6 +121,9 @@ class StepLoop:
             case _:
                 assert_never(command)
         self._num_commands += 1
+
+    def _announce_suspect(self, attempt_id: AttemptId) -> None:
+        self._send(RunningAlone(attempt_id))
 
     def _send(self, event: Event) -> None:
         self._connection.sendall(frame(event))

@@ -9,6 +9,7 @@ from stanchion_gateway.api.errors import handle_errors
 from stanchion_gateway.api.file_routes import file_routes
 from stanchion_gateway.api.openapi import describe_bodies
 from stanchion_gateway.api.page import page_routes
+from stanchion_gateway.api.pooling_routes import pooling_routes
 from stanchion_gateway.api.priority import ReadPriority
 from stanchion_gateway.api.status_routes import status_routes
 from stanchion_gateway.api.text_routes import text_routes
@@ -30,6 +31,7 @@ def create_app(
     if archive is not None:
         app.include_router(file_routes(archive, settings))
         app.include_router(batch_routes(archive, fleet, settings))
+    app.include_router(pooling_routes(fleet, settings))
     app.include_router(status_routes(fleet, render_metrics))
     app.include_router(page_routes(fleet))
     describe_bodies(app, has_keys=bool(settings.api_key))

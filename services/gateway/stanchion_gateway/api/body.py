@@ -1,8 +1,30 @@
 """Reads a request's body, whatever content type it claims."""
 
+import asyncio
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 from fastapi import Request
 
+from stanchion_gateway.settings import GatewaySettings
+from stanchion_gateway.text.json_input import parse_json
 from stanchion_shared.errors import Problem, RequestError
+
+Parsed = TypeVar("Parsed")
+
+_INLINE_BODY_BYTES = 2**16  # a smaller body is read faster than a thread is woken
+
+
+async def read_request(
+    http: Request, settings: GatewaySettings, interpret: Callable[[Any], Parsed]
+) -> Parsed:
+    """`interpret` is given the body's JSON value, off the event loop if that is large."""
+    body = await read_body(http, settings.max_body_bytes)
+
+    def parse() -> Parsed:
+        return interpret(parse_json(body, max_depth=settings.max_json_depth))
+
+    return parse() if len(body) <= _INLINE_BODY_BYTES else await asyncio.to_thread(parse)
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:

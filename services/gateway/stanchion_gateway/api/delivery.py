@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 
 from fastapi import Response
@@ -25,13 +26,8 @@ _STREAM_HEADERS = {
 }
 
 
-class Delivery(Response):
-    """All the waiting, from `prepare` on, happens in here, where a disconnect interrupts it."""
-
-    def __init__(self, fleet: Fleet, prepare: Callable[[], Awaitable[Writer]]) -> None:
-        super().__init__()
-        self._fleet = fleet
-        self._prepare = prepare
+class WhileConnected(Response, ABC):
+    """A response that does its work as it is sent, where a disconnect interrupts it."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.create_task(self._deliver(scope, receive, send))
@@ -44,6 +40,18 @@ class Delivery(Response):
             await asyncio.wait([work])
         if not work.cancelled():
             work.result()
+
+    @abstractmethod
+    async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None: ...
+
+
+class Delivery(WhileConnected):
+    """All the waiting, from `prepare` on, happens in here."""
+
+    def __init__(self, fleet: Fleet, prepare: Callable[[], Awaitable[Writer]]) -> None:
+        super().__init__()
+        self._fleet = fleet
+        self._prepare = prepare
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
         writer = await self._prepare()

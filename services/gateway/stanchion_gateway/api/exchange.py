@@ -3,6 +3,7 @@
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from stanchion_gateway.pooling.planning import PoolingJob
 from stanchion_gateway.text.planning import Job
 from stanchion_gateway.text.run import Run
 from stanchion_shared.errors import Problem
@@ -12,6 +13,7 @@ from stanchion_shared.errors import Problem
 class Exchange:
     request_id: str = ""
     job: Job | None = None
+    pooling_job: PoolingJob | None = None
     run: Run | None = None
     problem: Problem | None = None
     status: int | None = None  # None until the response begins

@@ -5,6 +5,7 @@ No text of a request or an answer goes into a span, so stop sequences are left o
 
 from opentelemetry.util.types import AttributeValue
 
+from stanchion_gateway.pooling.planning import PoolingJob
 from stanchion_gateway.text.planning import Job
 from stanchion_gateway.text.requests import ChatRequest
 from stanchion_gateway.text.run import Run
@@ -40,6 +41,16 @@ def response_attributes(run: Run) -> dict[str, AttributeValue]:
         "gen_ai.usage.input_tokens": usage.num_prompt_tokens,
         "gen_ai.usage.output_tokens": usage.num_completion_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.num_cached_tokens,
+    }
+
+
+def pooling_attributes(job: PoolingJob, request_id: str) -> dict[str, AttributeValue]:
+    return {
+        "gen_ai.operation.name": job.operation,
+        "gen_ai.provider.name": "stanchion",
+        "gen_ai.request.model": job.model.card.model,
+        "gen_ai.response.id": request_id,
+        "gen_ai.usage.input_tokens": job.num_tokens,
     }
 
 

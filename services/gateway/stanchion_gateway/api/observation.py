@@ -67,6 +67,9 @@ class ObserveRequests:
         if job := exchange.job:
             span.update_name(genai_attributes.span_name(job))
             span.set_attributes(genai_attributes.request_attributes(job, exchange.request_id))
+        if pooled := exchange.pooling_job:
+            span.update_name(f"{pooled.operation} {pooled.model.card.model}")
+            span.set_attributes(genai_attributes.pooling_attributes(pooled, exchange.request_id))
         if exchange.run:
             span.set_attributes(genai_attributes.response_attributes(exchange.run))
         if status >= 500:

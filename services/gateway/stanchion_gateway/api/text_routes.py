@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from fastapi import APIRouter, Request, Response
 
 from stanchion_gateway.api.access import tenant_of
-from stanchion_gateway.api.body import read_body
+from stanchion_gateway.api.body import read_request
 from stanchion_gateway.api.chat import ChatWriter
 from stanchion_gateway.api.completions import CompletionWriter
 from stanchion_gateway.api.delivery import Delivery
@@ -19,7 +19,7 @@ from stanchion_gateway.api.writer import Json, Writer
 from stanchion_gateway.generation import Fleet
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.text.codec import Codecs
-from stanchion_gateway.text.json_input import parse_json, validate
+from stanchion_gateway.text.json_input import validate
 from stanchion_gateway.text.planning import Planner
 from stanchion_gateway.text.requests import (
     ChatRequest,
@@ -33,8 +33,6 @@ from stanchion_gateway.text.responses_request import ResponsesRequest, as_chat, 
 from stanchion_shared.errors import RequestError, bad_request
 
 Result = TypeVar("Result")
-
-_INLINE_BODY_BYTES = 2**16  # a smaller body is read faster than a thread is woken
 
 
 class _Intake:
@@ -53,13 +51,9 @@ class _Intake:
         return json_response(await self._work(http, await self._read(http, shapes), _convert))
 
     async def _read(self, http: Request, shapes: tuple[type[ModelRequest], ...]) -> ModelRequest:
-        body = await read_body(http, self._settings.max_body_bytes)
-
-        def parse() -> ModelRequest:
-            value = parse_json(body, max_depth=self._settings.max_json_depth)
-            return validate(_choose_shape(shapes, value), value)
-
-        return parse() if len(body) <= _INLINE_BODY_BYTES else await asyncio.to_thread(parse)
+        return await read_request(
+            http, self._settings, lambda body: validate(_choose_shape(shapes, body), body)
+        )
 
     async def _work(
         self, http: Request, request: ModelRequest, step: Callable[[Planner, Any], Result]

@@ -238,6 +238,7 @@ class Ledger:
                 output.prompt_logprobs,
                 flight.num_cached_tokens,
                 finish_reason,
+                output.vector,
             )
         )
         if moves:
@@ -338,6 +339,7 @@ class Ledger:
             output_ids=flight.output_ids,
             tenant=flight.request.tenant,
             request_id=flight.request.id,
+            features=spec.features,
             preferred_worker=flight.worker,
             preferred_fingerprint=flight.fingerprint,
             avoided_boot_id=flight.lost_boot_id,

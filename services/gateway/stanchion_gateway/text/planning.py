@@ -10,6 +10,7 @@ from typing import cast
 
 import msgspec
 
+from stanchion_gateway.abilities import require_generator
 from stanchion_gateway.generation import ServedModel
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.text.chat_prompt import choose_template, plain_messages, render_prompt
@@ -64,6 +65,7 @@ class Planner:
     tenant: str = ""
 
     def chat(self, request: ChatRequest) -> Job:
+        require_generator(self.model.card)
         if request.top_logprobs and not request.logprobs:
             message = "top_logprobs needs logprobs; set logprobs to true."
             raise bad_request(message, param="top_logprobs")
@@ -74,6 +76,7 @@ class Planner:
         return self._job(request, [prompt_ids], layout, num_top)
 
     def completion(self, request: CompletionRequest) -> Job:
+        require_generator(self.model.card)
         _check_limit("logprobs", request.logprobs or 0, self.settings.max_logprobs)
         prompts = split_prompts(request)
         self._check_limits(request, num_prompts=len(prompts))

@@ -49,6 +49,20 @@ class Tokenizer:
             _encode(self._tokenizer, text, add_special_tokens), add_special_tokens
         )
 
+    def encode_bare(self, texts: list[str]) -> list[list[int]]:
+        """Without the special tokens that `frame` and `pair_frame` give."""
+        return [e.ids for e in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @cached_property
+    def frame(self) -> list[list[int]]:
+        """The special tokens before and after a text."""
+        return _special_runs(self._tokenizer.encode("a"), num_texts=1)
+
+    @cached_property
+    def pair_frame(self) -> list[list[int]]:
+        """The special tokens before, between and after two texts."""
+        return _special_runs(self._tokenizer.encode("a", "a"), num_texts=2)
+
     def shield(self, value: Any) -> Any:
         """A copy of a JSON value that is safe to hand to a template."""
         if isinstance(value, str):
@@ -112,6 +126,17 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool
     encoding = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
     token_ids: list[int] = encoding.ids
     return token_ids
+
+
+def _special_runs(encoding: tokenizers.Encoding, num_texts: int) -> list[list[int]]:
+    runs: list[list[int]] = [[] for _ in range(num_texts + 1)]
+    num_begun = 0
+    for token_id, text_number in zip(encoding.ids, encoding.sequence_ids, strict=True):
+        if text_number is None:
+            runs[num_begun].append(token_id)
+        else:
+            num_begun = text_number + 1
+    return runs
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

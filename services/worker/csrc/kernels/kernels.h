@@ -80,6 +80,20 @@ struct AttentionKernels {
   void (*unfold_latent)(const std::byte* entry, int size, std::byte* page, int slot);
 };
 
+inline constexpr int kQueryTile = 6;  // queries that `attend_to_all` takes at a time
+inline constexpr int kHeadUnit = 32;  // a multiple of two vectors, in every instruction set
+
+// One head of one sequence, in which every token sees every other.
+struct HeadAttention {
+  const float *queries, *keys, *values;  // each [num_tokens, head_size]
+  size_t stride;
+  int num_tokens, head_size;
+  int padded_tokens, padded_size;  // the same two, as multiples of `kHeadUnit`
+  float* scratch;                  // laid out in kernels/encoder.h
+  float* out;
+  size_t out_stride;
+};
+
 struct Kernels {
   const char* name;
   int panel_width;
@@ -96,6 +110,11 @@ struct Kernels {
   AttentionKernels int16_attention;
   void (*merge)(std::byte* partials, const std::byte* later, int num_rows, int head_size);
   void (*finish)(const std::byte* partial, int head_size, float* out);
+
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, int width,
+                     float epsilon, float* out);
+  void (*gelu)(const float* x, int width, float* out);
+  void (*attend_to_all)(const HeadAttention&);
 
   // Pads with minus infinity to whole blocks. Returns whether every logit is finite.
   bool (*copy_logits)(const float* logits, int count, float* scores);

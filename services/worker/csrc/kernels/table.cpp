@@ -1,6 +1,7 @@
 // Compiled once per instruction set, with STANCHION_ISA naming it.
 #include "kernels/attention.h"
 #include "kernels/elementwise.h"
+#include "kernels/encoder.h"
 #include "kernels/logits.h"
 #include "kernels/product.h"
 
@@ -24,6 +25,9 @@ extern constinit const Kernels kKernels = {
     .int16_attention = kAttentionKernels<Int16Pages>,
     .merge = merge,
     .finish = finish,
+    .layer_norm = layer_norm,
+    .gelu = gelu,
+    .attend_to_all = attend_to_all,
     .copy_logits = copy_logits,
     .apply_mask = apply_mask,
     .block_maxima = block_maxima,

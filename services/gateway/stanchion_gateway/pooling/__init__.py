@@ -1,0 +1,1 @@
+"""Embeddings, scores and rankings: the requests that an encoder answers."""

@@ -1,0 +1,110 @@
+// What an encoder needs besides matrix products. Every sum runs over one row or one sequence, in
+// ascending order, so no result depends on the rest of the batch.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace stanchion::STANCHION_ISA {
+
+inline void layer_norm(const float* x, const float* weight, const float* bias, int width,
+                       float epsilon, float* out) {
+  Floats sums = {}, squares = {};
+  for (int i = 0; i < width; i += kLanes) sums += load_first(x + i, width - i);
+  float mean = sum_of(sums) / width;
+  for (int i = 0; i < width; i += kLanes) {
+    Floats deviations = load_first(x + i, width - i, mean) - mean;
+    squares = multiply_add(deviations, deviations, squares);
+  }
+  float scale = 1 / __builtin_sqrtf(sum_of(squares) / width + epsilon);
+  for (int i = 0; i < width; i += kLanes) {
+    store(out + i, multiply_add((load(x + i) - mean) * scale, load(weight + i), load(bias + i)));
+  }
+}
+
+// max(x, 0) - |x| erfc(|x| / sqrt 2) / 2, with erfc to 1.5e-7 by Abramowitz and Stegun's 7.1.26.
+inline void gelu(const float* x, int width, float* out) {
+  for (int i = 0; i < width; i += kLanes) {
+    Floats values = load_first(x + i, width - i), size = magnitude(values);
+    Floats t = 1.0f / multiply_add(size, splat(0.3275911f * 0.70710678f), splat(1.0f));
+    Floats series = multiply_add(t, splat(1.061405429f), splat(-1.453152027f));
+    series = multiply_add(series, t, splat(1.421413741f));
+    series = multiply_add(series, t, splat(-0.284496736f));
+    series = multiply_add(series, t, splat(0.254829592f));
+    Floats erfc = series * t * power_of_two(size * size * (-0.5f * kLog2E));
+    store(out + i, (values + size - size * erfc) * 0.5f);
+  }
+}
+
+// out[r, :] = sum over k of factors[r][k] * matrix[k, :]. `out` is as wide as `matrix`.
+inline void multiply_queries(const float* const* factors, int depth, const float* matrix, int width,
+                             float* out) {
+  for (int column = 0; column < width; column += 2 * kLanes) {
+    Floats sums[kQueryTile][2] = {};
+    for (int k = 0; k < depth; ++k) {
+      const float* row = matrix + size_t(k) * width + column;
+      Floats left = load(row), right = load(row + kLanes);
+      UNROLLED for (int r = 0; r < kQueryTile; ++r) {
+        Floats factor = splat(factors[r][k]);
+        sums[r][0] = multiply_add(factor, left, sums[r][0]);
+        sums[r][1] = multiply_add(factor, right, sums[r][1]);
+      }
+    }
+    UNROLLED for (int r = 0; r < kQueryTile; ++r) {
+      store(out + r * width + column, sums[r][0]);
+      store(out + r * width + column + kLanes, sums[r][1]);
+    }
+  }
+}
+
+// Turns scores into weights in place, and returns their sum.
+inline float weigh_scores(float* scores, int count, float scale) {
+  Floats maxima = splat(-kInfinity), sums = {};
+  for (int i = 0; i < count; i += kLanes) {
+    maxima = greater(maxima, load_first(scores + i, count - i, -kInfinity));
+  }
+  float max = max_of(maxima);
+  for (int i = 0; i < count; i += kLanes) {
+    Floats weights = power_of_two((load_first(scores + i, count - i, -kInfinity) - max) * scale);
+    store(scores + i, weights);
+    sums += weights;
+  }
+  return sum_of(sums);
+}
+
+inline void attend_to_all(const HeadAttention& head) {
+  const int count = head.num_tokens, size = head.head_size;
+  const int padded_count = head.padded_tokens, padded_size = head.padded_size;
+  float* keys = head.scratch;                            // [size, padded_count]
+  float* values = keys + size_t(size) * padded_count;    // [count, padded_size]
+  float* scores = values + size_t(count) * padded_size;  // [kQueryTile, padded_count]
+  float* mixed = scores + kQueryTile * padded_count;     // [kQueryTile, padded_size]
+  std::memset(keys, 0, (scores - keys) * sizeof(float));
+  for (int token = 0; token < count; ++token) {
+    const float* key = head.keys + token * head.stride;
+    for (int i = 0; i < size; ++i) keys[size_t(i) * padded_count + token] = key[i];
+    std::memcpy(values + size_t(token) * padded_size, head.values + token * head.stride,
+                size * sizeof(float));
+  }
+
+  const float scale = kLog2E / __builtin_sqrtf(size);
+  for (int first = 0; first < count; first += kQueryTile) {
+    const float *queries[kQueryTile], *weights[kQueryTile];
+    float totals[kQueryTile];
+    for (int r = 0; r < kQueryTile; ++r) {
+      queries[r] = head.queries + lesser(first + r, count - 1) * head.stride;  // the last repeats
+      weights[r] = scores + r * padded_count;
+    }
+    multiply_queries(queries, size, keys, padded_count, scores);
+    for (int r = 0; r < kQueryTile; ++r) {
+      totals[r] = weigh_scores(scores + r * padded_count, count, scale);
+    }
+    multiply_queries(weights, count, values, padded_size, mixed);
+    for (int r = 0; r < lesser(kQueryTile, count - first); ++r) {
+      float* out = head.out + (first + r) * head.out_stride;
+      float share = 1 / totals[r];
+      for (int i = 0; i < size; ++i) out[i] = mixed[r * padded_size + i] * share;
+    }
+  }
+}
+
+}  // namespace stanchion::STANCHION_ISA

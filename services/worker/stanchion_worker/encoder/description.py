@@ -1,0 +1,167 @@
+"""Reads what kind of encoder a checkpoint holds, as sentence-transformers would."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, cast, get_args
+
+import msgspec
+
+from stanchion_shared.cards import EncoderTraits
+from stanchion_shared.errors import StartupError
+from stanchion_worker.checkpoint import read_json
+
+log = logging.getLogger(__name__)
+
+Pooling = Literal["cls", "mean", "max", "mean_sqrt_len_tokens", "lasttoken"]
+
+MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
+_FORMER_POOLING_NAMES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
+
+
+class BertConfig(msgspec.Struct, frozen=True):
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    max_position_embeddings: int
+    type_vocab_size: int = 2
+    layer_norm_eps: float = 1e-12
+    pad_token_id: int = 1
+    hidden_act: Literal["gelu"] = "gelu"
+    position_embedding_type: Literal["absolute"] | None = "absolute"
+    is_decoder: bool = False
+
+    @property
+    def first_position(self) -> int:
+        return 0 if self.model_type == "bert" else self.pad_token_id + 1
+
+
+class Module(msgspec.Struct, frozen=True):
+    """A stage of a sentence-transformers model."""
+
+    type: str
+    path: str
+
+    @property
+    def name(self) -> str:
+        return self.type.rpartition(".")[2]
+
+
+@dataclass(frozen=True)
+class Description:
+    config: BertConfig
+    traits: EncoderTraits
+    pooling: Pooling
+    max_length: int  # what the model's authors chose
+
+    @property
+    def num_positions(self) -> int:
+        return self.config.max_position_embeddings - self.config.first_position
+
+
+def is_encoder(folder: Path) -> bool:
+    """Also true of encoders that `describe` refuses, which must not be served as generators."""
+    config = read_json(folder / "config.json")
+    return (
+        config.get("model_type") in MODEL_TYPES
+        or is_classifier(folder)
+        or (folder / "modules.json").exists()
+    )
+
+
+def is_classifier(folder: Path) -> bool:
+    architectures = read_json(folder / "config.json").get("architectures") or []
+    return any(str(name).endswith("ForSequenceClassification") for name in architectures)
+
+
+def describe(folder: Path) -> Description:
+    given = read_json(folder / "config.json")
+    if given.get("model_type") not in MODEL_TYPES or given.get("is_decoder"):
+        raise StartupError(
+            f"Embedding and reranking need an encoder of type {', '.join(MODEL_TYPES)}; "
+            f"this model's type is {given.get('model_type')!r}"
+        )
+    try:
+        config = msgspec.convert(given, BertConfig)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{folder / 'config.json'} is not supported: {error}") from None
+    stages = {module.name: module for module in read_modules(folder)}
+    if unknown := stages.keys() - {"Transformer", "Pooling", "Normalize"}:
+        raise StartupError(
+            f"modules.json lists {', '.join(sorted(unknown))}; only Transformer, Pooling and "
+            "Normalize are supported"
+        )
+    model_settings = read_json(folder / "config_sentence_transformers.json")
+    if (model_settings.get("prompts") or {}).get(model_settings.get("default_prompt_name")):
+        raise StartupError(
+            "config_sentence_transformers.json has a default prompt, which is not supported; "
+            "remove default_prompt_name, and let clients put the prompt before their texts"
+        )
+    text_settings = read_json(folder / "sentence_bert_config.json")
+    lowercases = bool(text_settings.get("do_lower_case"))
+
+    pooling: Pooling = "cls"
+    if is_classifier(folder):
+        num_labels = len(given.get("id2label") or ()) or given.get("num_labels", 2)
+        has_sigmoid = _has_sigmoid(given, model_settings, num_labels)
+        traits = EncoderTraits("score", num_labels, lowercases, "sigmoid" if has_sigmoid else None)
+    else:
+        pooling = _read_pooling(folder, stages.get("Pooling"))
+        traits = EncoderTraits(
+            "embed",
+            config.hidden_size,
+            lowercases,
+            "normalize" if "Normalize" in stages else None,
+            bool(given.get("is_matryoshka") or given.get("matryoshka_dimensions")),
+        )
+    limits = (
+        config.max_position_embeddings - config.first_position,
+        text_settings.get("max_seq_length")
+        or read_json(folder / "tokenizer_config.json").get("model_max_length"),
+    )
+    return Description(config, traits, pooling, int(min(filter(None, limits))))
+
+
+def read_modules(folder: Path) -> list[Module]:
+    path = folder / "modules.json"
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=list[Module]) if path.exists() else []
+    except (OSError, msgspec.DecodeError) as error:
+        raise StartupError(f"Cannot read {path} ({error}); download the model again") from None
+
+
+def _read_pooling(folder: Path, stage: Module | None) -> Pooling:
+    if stage is None:
+        log.warning("No modules.json says how to pool, so an embedding is the mean of the tokens")
+        return "mean"
+    path = folder / stage.path / "config.json"
+    if not path.exists():
+        raise StartupError(f"{path} is missing; download the model again")
+    settings = read_json(path)
+    flags = [key.removeprefix("pooling_mode_") for key, is_on in settings.items() if is_on is True]
+    modes = settings.get("pooling_mode") or [
+        _FORMER_POOLING_NAMES.get(flag, flag) for flag in flags if flag != "include_prompt"
+    ]
+    mode = modes if isinstance(modes, str) else " and ".join(modes)
+    if mode not in get_args(Pooling):
+        supported = ", ".join(get_args(Pooling))
+        raise StartupError(f"{path} pools by {mode!r}; one of {supported} is needed")
+    return cast(Pooling, mode)
+
+
+def _has_sigmoid(config: dict[str, Any], model_settings: dict[str, Any], num_labels: int) -> bool:
+    """Each release of sentence-transformers has kept the activation somewhere else."""
+    path = (
+        model_settings.get("activation_fn")
+        or (config.get("sentence_transformers") or {}).get("activation_fn")
+        or config.get("sbert_ce_default_activation_function")
+    )
+    if path is None:
+        return num_labels == 1
+    name = str(path).rpartition(".")[2]
+    if name not in ("Sigmoid", "Identity"):
+        raise StartupError(f"The model's activation is {path}; Sigmoid or Identity is needed")
+    return name == "Sigmoid"
