@@ -8,7 +8,7 @@ from stanchion_shared.cards import Card
 from stanchion_shared.hashing import ROUTING_TOKENS
 from stanchion_shared.messages import Attempt, Load
 
-_SEQUENCE_TOKENS = 32  # the pending work that a sequence stands for while it decodes
+_SEQUENCE_TOKENS = 128  # the pending work that a sequence stands for while it decodes
 # Waiting delays this request once. Recomputing delays it, those behind it, and evicts a prefix.
 _UNCACHED_WEIGHT = 4
 # Without it an idle fleet sends everything to the few workers that hold a common system prompt,
