@@ -2,21 +2,24 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from stanchion.offline.outputs import RequestOutput, completion_output, failed_output
 from stanchion.offline.progress import Progress
 from stanchion_gateway.batches.pacing import BUSY_STATUSES, pauses, run_windowed
 from stanchion_gateway.generation import Fleet, in_background
+from stanchion_gateway.text.answer import Delta
 from stanchion_gateway.text.json_input import parse_json, validate
 from stanchion_gateway.text.planning import Job, Planner
 from stanchion_gateway.text.requests import ChatRequest, CompletionRequest
-from stanchion_gateway.text.run import Run, start
+from stanchion_gateway.text.run import Usage, start
 from stanchion_shared.errors import Problem, RequestError, bad_request
 
 Body = dict[str, Any]
+Result = TypeVar("Result")
 
 
 def prefix_order(bodies: list[Body]) -> list[int]:
@@ -60,9 +63,6 @@ class BulkCall:
         try:
             output = await self._answer(position, prompt)
         except RequestError as error:
-            # Only an engine that cannot be restarted causes this. The rest need not wait as long.
-            if error.problem.code == "queue_timeout":
-                self._outage = error.problem
             output = failed_output(position, prompt, error.problem)
         self._outputs[position] = output
         self._progress.count(
@@ -71,29 +71,40 @@ class BulkCall:
 
     async def _answer(self, position: int, prompt: str | None) -> RequestOutput:
         planning = asyncio.get_running_loop().run_in_executor(None, self._plan, position)
-        async with AsyncExitStack() as stack:
-            stack.callback(planning.cancel)
-            async with self._turn:
-                job = await planning
-                run = await self._admit(job, f"prompt-{position}", stack)
-            answers = await run.read_all()
+
+        async def run_job() -> tuple[list[Delta], Usage]:
+            async with AsyncExitStack() as stack:
+                async with self._turn:
+                    admit = partial(start, self._fleet, await planning, f"prompt-{position}")
+                    run = await self._persist(lambda: stack.enter_async_context(admit()))
+                return await run.read_all(), run.usage()
+
+        try:
+            answers, usage = await self._persist(run_job)  # a refusal can also come late
+        finally:
+            planning.cancel()
+        job = planning.result()
         prompt_ids = job.specs[0].prompt_ids
         return RequestOutput(
             str(position),
             job.codec.decode(prompt_ids) if isinstance(job.request, ChatRequest) else prompt,
             prompt_ids,
             [completion_output(answer, job.codec) for answer in answers],
-            run.usage().num_cached_tokens,
+            usage.num_cached_tokens,
         )
 
-    async def _admit(self, job: Job, request_id: str, stack: AsyncExitStack) -> Run:
+    async def _persist(self, work: Callable[[], Awaitable[Result]]) -> Result:
+        """Tries again for as long as the fleet is busy."""
         pause = pauses()
         while self._outage is None:
             try:
-                return await stack.enter_async_context(start(self._fleet, job, request_id))
+                return await work()
             except RequestError as error:
                 if error.problem.status not in BUSY_STATUSES:
                     raise
+                # Only an engine that cannot be restarted causes this, so the rest need not wait.
+                if error.problem.code == "queue_timeout":
+                    self._outage = error.problem
             await asyncio.sleep(next(pause))
         raise RequestError(self._outage)
 

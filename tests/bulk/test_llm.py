@@ -127,3 +127,10 @@ def test_closing_ends_the_engine():
 def test_importing_the_package_loads_no_service():
     code = "import sys, stanchion; sys.exit('stanchion_gateway' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_prompt_may_wait_for_longer_than_the_queue_timeout(monkeypatch):
+    monkeypatch.setenv("FAKE_STEP_S", "1")
+    with LLM(MODEL, max_num_seqs=1, queue_timeout=1, speculation=False) as llm:
+        outputs = llm.generate([[50], [51]], SamplingParams(max_tokens=2))
+    assert [len(output.outputs[0].token_ids) for output in outputs] == [2, 2]

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 
 from stanchion_shared.cards import Card, ModelAssets
 from stanchion_shared.errors import Problem, RequestError, bad_request
@@ -153,9 +154,18 @@ class Engine:
                 masks = constraint.poll(deadline - time.monotonic() if is_awaited else 0.0)
                 sequence.sits_out = masks is None and constraint.is_slow
                 sequence.draft_ids = masks.draft_ids if masks else []
-                if masks and sequence in self._arriving:
+                if masks and sequence in self._arriving and not self._would_overtake(sequence):
                     del self._arriving[sequence]
                     self._batcher.add(sequence)
+
+    def _would_overtake(self, sequence: Sequence) -> bool:
+        """First masks are ready in any order, but bulk work is sorted to suit the cache."""
+        grammar = sequence.attempt.spec.grammar
+        earlier = takewhile(lambda other: other is not sequence, self._arriving)
+        return sequence.attempt.is_background and any(
+            other.attempt.is_background and other.attempt.spec.grammar == grammar
+            for other in earlier
+        )
 
     def _ask(self, step: Step) -> list[_Asked]:
         deadline = time.monotonic() + MASK_GRACE_S
