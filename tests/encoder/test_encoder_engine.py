@@ -61,6 +61,14 @@ def test_requests_share_steps_and_the_oldest_is_never_passed_over():
     assert rig.steps == [[4, 3, 3], [16], [5]]
 
 
+def test_background_work_gives_way():
+    rig = Rig()
+    rig.admit("background", [1] * 8, is_background=True)
+    rig.admit("interactive", [1] * 4)
+    rig.finish()
+    assert rig.steps == [[4], [8]]
+
+
 def test_a_suspect_runs_alone_and_a_dropped_sequence_not_at_all():
     rig = Rig()
     rig.admit("a", [1])

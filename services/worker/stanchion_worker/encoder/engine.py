@@ -81,7 +81,7 @@ class EncoderEngine:
 
     def _choose(self) -> list[Attempt]:
         """The oldest always runs, so shorter ones that fill the step's gaps cannot starve it."""
-        oldest, *others = self._waiting.values()
+        oldest, *others = sorted(self._waiting.values(), key=lambda a: a.is_background)
         if suspect := next((a for a in self._waiting.values() if a.is_suspect), None):
             return [suspect]
         batch, room = [oldest], self._card.max_step_tokens - oldest.num_tokens
