@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +34,13 @@ def make_texts(count, fewest_words, most_words):
     rng = random.Random(0)
     lengths = [rng.randint(fewest_words, most_words) for _ in range(count)]
     return [" ".join(rng.choices(WORDS, k=length)) for length in lengths]
+
+
+@contextmanager
+def serving(model):
+    with tempfile.TemporaryDirectory() as folder, Stack(Path(folder), model=model) as stack:
+        stack.serve("--device", "cpu")
+        yield stack
 
 
 def embed(stack, texts):
@@ -81,6 +89,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--record", action="store_true", help="write the tests' reference instead")
     parser.add_argument("--passages", type=int, default=64, help="and four times the sentences")
+    parser.add_argument("--only", choices=["embed", "score"])
     arguments = parser.parse_args()
     torch.set_num_threads(available_cores())
     embedder = SentenceTransformer(EMBEDDER, device="cpu")
@@ -93,14 +102,13 @@ def main():
 
     sentences = make_texts(4 * arguments.passages, 5, 25)
     passages = make_texts(arguments.passages, 40, 100)
-    with tempfile.TemporaryDirectory() as folder:
-        with Stack(Path(tempfile.mkdtemp(dir=folder)), model=EMBEDDER) as stack:
-            stack.serve("--device", "cpu")
+    if arguments.only != "score":
+        with serving(EMBEDDER) as stack:
             compare("Embedding sentences", sentences, BATCH_SIZE, embedder.encode, stack, embed)
             compare("Embedding sentences", sentences, 1, embedder.encode, stack, embed)
             compare("Embedding passages", passages, BATCH_SIZE, embedder.encode, stack, embed)
-        with Stack(Path(tempfile.mkdtemp(dir=folder)), model=RERANKER) as stack:
-            stack.serve("--device", "cpu")
+    if arguments.only != "embed":
+        with serving(RERANKER) as stack:
             compare("Scoring passages", passages, BATCH_SIZE, predict, stack, score)
     return None
 
