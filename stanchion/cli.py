@@ -30,6 +30,7 @@ _COMMANDS = {
     "worker": ("run a model", "stanchion_worker.settings:WorkerSettings"),
     "grammar": ("run the schema compiler", "stanchion_grammar.settings:GrammarSettings"),
     "batch": ("answer a file of requests", "stanchion.offline.settings:BatchSettings"),
+    "doctor": ("check this machine, NATS and Redis", "stanchion.doctor:DoctorSettings"),
     "bench": ("measure OpenAI-compatible servers", "stanchion.bench.settings:BenchSettings"),
 }
 

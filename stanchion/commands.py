@@ -35,6 +35,7 @@ from stanchion_shared.store import Store
 
 if TYPE_CHECKING:
     from stanchion.bench.settings import BenchSettings
+    from stanchion.doctor import DoctorSettings
     from stanchion.offline.settings import BatchSettings
     from stanchion.settings import ServeSettings
     from stanchion_gateway.dispatch.service import GatewayService
@@ -101,6 +102,13 @@ async def batch(settings: BatchSettings) -> None:
     from stanchion.offline.batch_command import run_batch
 
     if not await run_batch(settings):
+        raise SystemExit(1)
+
+
+async def doctor(settings: DoctorSettings) -> None:
+    from stanchion.doctor import run_doctor
+
+    if not await run_doctor(settings):
         raise SystemExit(1)
 
 

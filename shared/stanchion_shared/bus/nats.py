@@ -56,7 +56,7 @@ class NatsBus(Bus):
         self._outbox: deque[tuple[str, bytes, Headers]] = deque(maxlen=_MAX_OUTBOX_MESSAGES)
         self._has_work = asyncio.Event()
         self._is_closing = False
-        self._last_error = ""
+        self.last_error = ""
         self._task = asyncio.create_task(self._run())
 
     @property
@@ -141,7 +141,7 @@ class NatsBus(Bus):
             await self._has_work.wait()
 
     async def _on_connected(self) -> None:
-        self._last_error = ""
+        self.last_error = ""
         log.info("Connected to NATS")
 
     async def _on_closed(self) -> None:
@@ -149,8 +149,8 @@ class NatsBus(Bus):
 
     async def _on_error(self, error: Exception) -> None:
         description = str(error) or type(error).__name__
-        if description != self._last_error:
-            self._last_error = description
+        if description != self.last_error:
+            self.last_error = description
             log.warning("NATS: %s; trying again until it works", description)
 
 

@@ -127,7 +127,7 @@ def checked_backend(kind: type[Kind], geometry: Geometry, device: torch.device) 
             )
         logger.warning(
             "the %s backend's %s failed its self-check (%s); the portable one stands in on the "
-            "device, which is slower",
+            "device, which is slower (docs/hardware.md lists the limits and the releases)",
             *(kind.name, name, fault),
         )
     return kind(geometry, device, faults.keys())

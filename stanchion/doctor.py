@@ -1,0 +1,123 @@
+"""`stanchion doctor`: what is installed, what it would run on, and what stands in the way."""
+
+import asyncio
+import contextlib
+import logging
+import platform
+import signal
+import socket
+from collections.abc import AsyncIterator
+from importlib import metadata
+
+import msgspec
+from pydantic import Field
+
+from stanchion import __version__
+from stanchion_shared import machine
+from stanchion_shared.bus.nats import NatsBus
+from stanchion_shared.children import describe_exit, signal_child, start_child
+from stanchion_shared.connections import open_bus, open_store
+from stanchion_shared.findings import Finding
+from stanchion_shared.settings import ServiceSettings
+from stanchion_shared.store import StoreError
+from stanchion_worker.runner import Device
+
+_PACKAGES = ("torch", "triton", "torch-npu", "transformers", "xgrammar", "nats-py", "redis")
+_NATS_TIMEOUT_S = 3
+
+
+class DoctorSettings(ServiceSettings):
+    device: Device = Field("auto", description="the device to check")
+    step_timeout: float = Field(300, gt=0, description="seconds that the device's check may take")
+
+
+async def run_doctor(settings: DoctorSettings) -> bool:
+    """Prints each finding as it is made. Returns whether all is well."""
+    # The bus and the store would log what the findings say anyway.
+    logging.getLogger("stanchion_shared").setLevel(logging.ERROR)
+    is_well = True
+    async for finding in _examine(settings):
+        verdict = "FAIL" if finding.is_problem else "ok"
+        print(f"{verdict:<5}{finding.subject:<11}", *finding.text.split(), flush=True)
+        is_well &= not finding.is_problem
+    return is_well
+
+
+async def _examine(settings: DoctorSettings) -> AsyncIterator[Finding]:
+    yield Finding("stanchion", f"{__version__} on Python {platform.python_version()}")
+    yield Finding("packages", ", ".join(_versions()))
+    yield Finding(
+        "cpu",
+        f"{platform.machine()}, {machine.available_cores()} cores, "
+        f"{machine.available_memory_bytes() / 2**30:.1f} GiB of memory available",
+    )
+    async for finding in _examine_device(settings):
+        yield finding
+    yield await _examine_nats(settings)
+    yield await _examine_redis(settings)
+
+
+def _versions() -> list[str]:
+    versions = []
+    for name in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions.append(f"{name} {metadata.version(name)}")
+    return versions
+
+
+async def _examine_device(settings: DoctorSettings) -> AsyncIterator[Finding]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        child = await start_child(
+            *("stanchion_worker.diagnosis", str(theirs.fileno()), settings.device),
+            # Without it, a torch-npu that lacks its toolkit breaks `import torch`.
+            env={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+            pass_fds=[theirs.fileno()],
+        )
+    reader, writer = await asyncio.open_connection(sock=ours, limit=1 << 22)
+    try:
+        while line := await asyncio.wait_for(reader.readline(), settings.step_timeout):
+            yield msgspec.json.decode(line, type=Finding)
+        code = await asyncio.wait_for(child.wait(), settings.step_timeout)
+        ending = describe_exit(code) if code else None
+    except TimeoutError:
+        ending = f"took more than --step-timeout ({settings.step_timeout:g} s)"
+    finally:
+        signal_child(child, signal.SIGKILL)
+        writer.close()
+    if ending:
+        text = f"the check {ending}; see that torch imports, and that it suits the device's driver"
+        yield Finding("backend", text, is_problem=True)
+
+
+async def _examine_nats(settings: DoctorSettings) -> Finding:
+    bus = open_bus(settings)
+    try:
+        if not isinstance(bus, NatsBus):
+            return Finding("NATS", "not configured; `stanchion serve` needs none")
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_NATS_TIMEOUT_S):
+                while not bus.is_connected:  # noqa: ASYNC110
+                    await asyncio.sleep(0.02)
+                return Finding("NATS", "connected")
+        return _unreachable("NATS", bus.last_error or f"no answer in {_NATS_TIMEOUT_S} s")
+    finally:
+        await bus.close()
+
+
+async def _examine_redis(settings: DoctorSettings) -> Finding:
+    if settings.redis_url is None:
+        return Finding("Redis", "not configured; `stanchion serve` needs none")
+    store = open_store(settings)
+    try:
+        await store.match([[bytes(16)]])  # a script, which an ACL may forbid where it allows PING
+    except StoreError as error:
+        return _unreachable("Redis", str(error))
+    finally:
+        await store.close()
+    return Finding("Redis", "connected, and runs scripts")
+
+
+def _unreachable(name: str, cause: str) -> Finding:
+    remedy = f"start the server, or correct --{name.lower()}-url and its credentials"
+    return Finding(name, f"cannot be used ({cause}); {remedy}", is_problem=True)
