@@ -8,6 +8,8 @@ INSTALLED := $(VENV)/.installed
 CLIENTS ?= build/clients
 DEPLOY_TOOLS ?= build/deploy-tools
 REFERENCE ?= build/sentence-transformers
+GPU_PYTHON ?= 3.12
+TORCH_NPU ?= 2.13.0
 KERNELS := $(shell find services/worker/csrc -type f)
 
 # Debian puts nats-server there.
@@ -15,6 +17,7 @@ export PATH := $(PATH):/usr/sbin
 
 .PHONY: run bench test test-clients test-deploy test-hosts lint format servers sanitize chaos bulk pin
 .PHONY: bench-embeddings
+.PHONY: test-gpu gpu-wheels check-npu-schemas
 
 run: $(INSTALLED) ## Serve MODEL; further flags go in ARGS
 	@$(BIN)/stanchion serve "$(MODEL)" $(ARGS)
@@ -59,6 +62,18 @@ bulk: $(INSTALLED) servers ## A 50,000-line batch through kills, then 1,000 prom
 
 bench-embeddings: $(INSTALLED) $(REFERENCE)/.installed ## Encoders against sentence-transformers
 	PYTHONPATH=$(REFERENCE) $(BIN)/python -m tests.soak.embeddings $(ARGS)
+
+test-gpu: ## On a GPU, with PYTHON's own torch and no network: correctness, sanitizer and speed
+	scripts/test-gpu.sh $(PYTHON) $(ARGS)
+
+gpu-wheels: ## Fetch what `make test-gpu` needs beyond torch, transformers and pytest
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest build/gpu-wheels \
+		--python-version $(GPU_PYTHON) --platform manylinux_2_28_x86_64 \
+		--platform manylinux2014_x86_64 --constraint constraints.txt msgspec
+
+check-npu-schemas: $(INSTALLED) ## Compare our calls with a torch-npu wheel, which is not installed
+	$(BIN)/pip download --quiet --no-deps --dest build/torch-npu/$(TORCH_NPU) torch-npu==$(TORCH_NPU)
+	$(BIN)/python -m tests.devices.npu_schemas build/torch-npu/$(TORCH_NPU)/*.whl
 
 servers:
 	@scripts/install-servers.sh

@@ -1,8 +1,12 @@
-"""Routing hashes: names for prompt prefixes that are the same in every process."""
+"""Names for prompt prefixes and for grammars that are the same in every process."""
 
 import hashlib
 import struct
 from collections.abc import Sequence
+
+import msgspec
+
+from stanchion_shared.sequences import GrammarSpec
 
 ROUTING_TOKENS = 16  # per hash, whatever a device's block size
 
@@ -23,6 +27,11 @@ def routing_hashes(model: str, cache_salt: str, token_ids: Sequence[int]) -> lis
         parent = extend_hash(parent, token_ids[end - ROUTING_TOKENS : end])
         hashes.append(parent)
     return hashes or [extend_hash(parent, token_ids)]
+
+
+def grammar_key(spec: GrammarSpec, assets_id: str, xgrammar_version: str) -> str:
+    """Names a compiled grammar. xgrammar itself would load one made for another vocabulary."""
+    return hashlib.sha256(msgspec.msgpack.encode((spec, assets_id, xgrammar_version))).hexdigest()
 
 
 def _digest(data: bytes) -> bytes:

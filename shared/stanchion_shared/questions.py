@@ -1,19 +1,12 @@
 """The questions that more than one service asks."""
 
-import hashlib
 import random
 
-import msgspec
-
 from stanchion_shared.cards import Card, ModelAssets
+from stanchion_shared.hashing import grammar_key
 from stanchion_shared.messages import Assets, CompiledGrammar, CompileGrammar, FetchAssets
 from stanchion_shared.sequences import GrammarSpec
 from stanchion_shared.service import Service
-
-
-def grammar_key(spec: GrammarSpec, assets_id: str, xgrammar_version: str) -> str:
-    """Names a compiled grammar. xgrammar itself would load one made for another vocabulary."""
-    return hashlib.sha256(msgspec.msgpack.encode((spec, assets_id, xgrammar_version))).hexdigest()
 
 
 async def fetch_assets(asker: Service, assets_id: str) -> ModelAssets:

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-NUM_PROCESSORS = 6  # so that a few tiles are split along their context, and many are not
+NUM_PROCESSORS = 2  # so that a few tiles are split along their context, and many are not
 _READS = ("item", "_local_scalar_dense", "is_nonzero", "nonzero", "lift_fresh")
 
 

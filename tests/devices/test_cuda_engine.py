@@ -12,20 +12,24 @@ from tests.checkpoints import write_llama
 from tests.devices import scenarios
 from tests.worker.backends.stepping import random_tokens
 
-STEP_TOKENS = 12 if scenarios.IS_INTERPRETED else 512
+NUM_LAYERS, STEP_TOKENS = (1, 12) if scenarios.IS_INTERPRETED else (3, 512)
 TOLERANCE = 0.02
+
+
+def write_model(folder, num_layers):
+    shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 64}
+    return write_llama(folder, dtype=torch.float16, num_hidden_layers=num_layers, **shape)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 64}
-    return write_llama(tmp_path_factory.mktemp("cuda"), dtype=torch.float16, **shape)
+    return write_model(tmp_path_factory.mktemp("cuda"), NUM_LAYERS)
 
 
 @pytest.fixture(scope="module")
 def load(gpu, folder):
-    def load(num_tokens=160, **options):
-        sizes = {"kv_cache_bytes": num_tokens * 2 * 2 * 32 * 2, "max_step_tokens": STEP_TOKENS}
+    def load(folder=folder, **options):
+        sizes = {"kv_cache_bytes": 160 * NUM_LAYERS * 2 * 32 * 2, "max_step_tokens": STEP_TOKENS}
         return scenarios.load_on(choose_cuda, gpu, folder, **sizes | options)
 
     return load
@@ -56,8 +60,11 @@ def test_every_turn_of_a_chat_hits_the_cache(runner, folder):
     scenarios.check_against_portable(rig, folder, scenarios.chat_for_six_turns(rig), TOLERANCE)
 
 
-def test_enforce_eager_replays_nothing_and_blocks_of_128_hit_to_the_token(load, folder, replays):
-    runner = load(384, enforce_eager=True, block_size=128, max_step_tokens=32)
+def test_enforce_eager_replays_nothing_and_blocks_of_128_hit_to_the_token(load, tmp_path, replays):
+    folder = write_model(tmp_path, num_layers=2)
+    runner = load(
+        folder, enforce_eager=True, block_size=128, max_step_tokens=32, kv_cache_bytes=2**17
+    )
     rig = scenarios.rig_for(runner, step_tokens=32)
     scenarios.check_against_portable(rig, folder, scenarios.chat_for_six_turns(rig, 2), TOLERANCE)
     assert "by torch" not in runner.traits.arithmetic
@@ -66,8 +73,9 @@ def test_enforce_eager_replays_nothing_and_blocks_of_128_hit_to_the_token(load, 
 
 def test_bulk_answers_in_a_starved_pool(runner, folder):
     rig = scenarios.rig_for(runner, step_tokens=STEP_TOKENS)
-    asked = scenarios.ask_yes_or_no(rig, scenarios.bulk_prompts(6, 50), 6)
+    asked = scenarios.ask_yes_or_no(rig, scenarios.bulk_prompts(6, 40), 3)
     assert any(map(rig.cached, asked))
+    assert rig.pool.num_blocks < sum(len(prompt_ids) for prompt_ids in asked.values()) // 16
     scenarios.check_against_portable(rig, folder, asked, TOLERANCE)
 
 

@@ -22,6 +22,7 @@ from stanchion_shared import __version__
 from stanchion_shared.bus import Bus, Envelope
 from stanchion_shared.byte_cache import ByteCache
 from stanchion_shared.errors import Problem, RequestError, bad_request, unavailable
+from stanchion_shared.hashing import grammar_key
 from stanchion_shared.messages import (
     AnswerChecked,
     CheckAnswer,
@@ -31,7 +32,7 @@ from stanchion_shared.messages import (
     Message,
     Refused,
 )
-from stanchion_shared.questions import fetch_assets, grammar_key
+from stanchion_shared.questions import fetch_assets
 from stanchion_shared.sequences import GrammarSpec
 from stanchion_shared.service import Service
 from stanchion_shared.store import Store, StoreError

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from stanchion_shared.byte_cache import ByteCache
 from stanchion_shared.cards import Card, ModelAssets
 from stanchion_shared.errors import Problem, RequestError, bad_request
-from stanchion_shared.questions import grammar_key
+from stanchion_shared.hashing import grammar_key
 from stanchion_shared.sequences import GrammarSpec
 from stanchion_worker.masks import Masks
 from stanchion_worker.sequence import Sequence

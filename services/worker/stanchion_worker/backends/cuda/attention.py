@@ -102,13 +102,13 @@ class TritonAttention:
             "GROUP": self._group,
             "HEAD_SIZE": spec.head_size,
             "PADDED_SIZE": self._padded_size,
-            "LANES": num_lanes,
         }
         kernels.attend[num_tiles, spec.num_kv_heads, num_splits](
             *(queries, keys, values, tiles, self._inputs.tables, output, sums, scales, num_splits),
             SCALE=math.log2(math.e) * spec.scale,
             WINDOW=spec.window or 0,
             BLOCK_SIZE=self._block_size,
+            LANES=num_lanes,
             KEYS=min(_KEY_TILE_BYTES // (self._padded_size * keys.element_size()), 64),
             num_stages=2,
             **shape,

@@ -191,7 +191,6 @@ def join_splits(
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
-    LANES: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ):
     """Finishes what `attend` split. A program takes one lane, and sums its splits as one tree."""
@@ -199,7 +198,7 @@ def join_splits(
     if lane // GROUP < tl.load(tiles + 4 * tile + 1):
         splits, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_SIZE)
         is_split = splits < num_splits
-        parts = ((tile * KV_HEADS + kv_head) * num_splits + splits) * LANES + lane
+        parts = ((tile * KV_HEADS + kv_head) * num_splits + splits) * tl.num_programs(2) + lane
         highest = tl.load(partial_scales + 2 * parts, mask=is_split, other=float("-inf"))
         totals = tl.load(partial_scales + 2 * parts + 1, mask=is_split, other=0.0)
         sums = tl.load(
