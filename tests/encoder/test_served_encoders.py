@@ -11,6 +11,7 @@ import pytest
 from tests.encoder.samples import EMBEDDER, LONG, PAIRS, QUERY, RECORDED, RERANKER, TEXTS
 from tests.harness.fleet import FAKE, open_fleet
 from tests.harness.servers import MODEL, wait_until
+from tests.harness.stack import Process
 
 REFERENCE = json.loads(RECORDED.read_text())
 EMBEDDINGS = np.array([np.frombuffer(base64.b64decode(e), "<f4") for e in REFERENCE["embeddings"]])
@@ -51,6 +52,17 @@ def test_embeddings_match_sentence_transformers(fleet, options):
     reply = fleet.client.embeddings.create(model=EMBEDDER, input=TEXTS, extra_body=CUT, **options)
     assert [item.index for item in reply.data] == list(range(len(TEXTS)))
     np.testing.assert_allclose([item.embedding for item in reply.data], EMBEDDINGS, atol=2e-6)
+
+
+def test_a_batch_line_can_ask_for_an_embedding(fleet, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    body = {"model": EMBEDDER, "input": TEXTS[0]}
+    source.write_text(json.dumps({"custom_id": "a", "url": "/v1/embeddings", "body": body}))
+    server = "--url", fleet.url, "--api-key", "none"
+    command = Process(tmp_path / "log", "batch", source, "-o", output, *server)
+    assert command.popen.wait(90) == 0, command.log
+    [item] = json.loads(output.read_text())["response"]["body"]["data"]
+    np.testing.assert_allclose(item["embedding"], EMBEDDINGS[0], atol=2e-6)
 
 
 @pytest.mark.parametrize("path", ["/score", "/v1/score"])

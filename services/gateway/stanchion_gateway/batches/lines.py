@@ -12,7 +12,7 @@ import msgspec
 from stanchion_gateway.text.json_input import parse_json
 from stanchion_shared.errors import RequestError, bad_request
 
-ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings")
 ID_PREFIX = "batch_req_"
 
 _MAX_DEPTH = 202  # the route holds the body to its own, lower limit
