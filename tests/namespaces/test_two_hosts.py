@@ -14,7 +14,8 @@ from tests.checkpoints import write_llama
 from tests.harness import streams
 from tests.harness.servers import wait_until
 from tests.harness.stack import Process, Stack
-from tests.ranks.answers import RANK_PROCESS, STREAMS, as_one_rank_gives, prompt_logprobs
+from tests.ranks.answers import RANK_PROCESS, STREAMS, logprobs_from, prompt_logprobs
+from tests.worker.backends.stepping import load
 
 FIRST, SECOND = "10.99.0.1", "10.99.0.2"
 PROBE_PORT = 9000
@@ -72,7 +73,7 @@ def probe(stack, name):
 
 
 def test_two_hosts_answer_as_one_rank_does(stack, folder):
-    assert prompt_logprobs(stack) == as_one_rank_gives(folder)
+    assert prompt_logprobs(stack) == pytest.approx(logprobs_from(load("cpu", folder)), abs=1e-3)
     wait_until(lambda: probe(stack, "ready") == 200, "the second host to be ready")
 
 

@@ -1,8 +1,12 @@
-"""What the tests of served groups ask."""
+"""What the tests of served groups serve, and ask."""
 
-import pytest
+import json
 
-from tests.worker.backends.stepping import load, logits_of
+from tests.architectures import write_model
+from tests.quantised import write_msmodelslim
+
+from tests.gateway.tokenizer_definitions import sentencepiece_assets
+from tests.worker.backends.stepping import logits_of
 
 STREAMS = [
     {"seed": 1, "temperature": 0.9, "max_tokens": 200, "ignore_eos": True},
@@ -10,6 +14,18 @@ STREAMS = [
 ]
 PROMPT = list(range(100, 140))
 RANK_PROCESS = "rank_process"
+END_TOKEN_IDS = [0, 2]
+# Random weights would never close a string. A byte's token is three after its value.
+CLOSING_BIAS = {3 + byte: 30.0 for byte in b'"]'}
+
+
+def write_w8a8_deepseek(parent):
+    """Its logits are wider than its SentencePiece vocabulary, and it has two end tokens."""
+    source, assets = write_model(parent / "source", "deepseek_v3"), sentencepiece_assets()
+    (source / "tokenizer.json").write_text(assets.tokenizer_json)
+    (source / "chat_template.jinja").write_text(assets.chat_templates["default"])
+    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": END_TOKEN_IDS}))
+    return write_msmodelslim(source, parent / "w8a8")
 
 
 def prompt_logprobs(stack):
@@ -18,6 +34,6 @@ def prompt_logprobs(stack):
     return choice["logprobs"]["token_logprobs"][1:]
 
 
-def as_one_rank_gives(folder):
-    logprobs = logits_of(load("cpu", folder), PROMPT).log_softmax(1)
-    return pytest.approx(logprobs[range(len(PROMPT) - 1), PROMPT[1:]].tolist(), abs=1e-3)
+def logprobs_from(runner):
+    logprobs = logits_of(runner, PROMPT).log_softmax(1)
+    return logprobs[range(len(PROMPT) - 1), PROMPT[1:]].tolist()

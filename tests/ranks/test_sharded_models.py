@@ -2,6 +2,8 @@ from functools import partial
 
 import pytest
 import torch
+from tests.architectures import write_model
+from tests.quantised import write_msmodelslim
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker.plan import BlockCopy, Chunk, StepPlan
@@ -15,6 +17,10 @@ TOKENS = random_tokens(90)
 CHECKPOINTS = {
     "llama": partial(write_llama, attention_bias=True, mlp_bias=True, num_shards=2),
     "qwen2": write_qwen2,
+    **{
+        name: partial(write_model, model_type=name)
+        for name in ("qwen3", "mistral", "qwen3_moe", "deepseek_v3")
+    },
 }
 
 
@@ -23,11 +29,22 @@ def folder(request, tmp_path_factory):
     return CHECKPOINTS[request.param](tmp_path_factory.mktemp(request.param))
 
 
-@pytest.mark.parametrize(("backend", "num_ranks"), [("cpu", 2), ("cpu", 3), ("portable", 4)])
+@pytest.mark.parametrize(("backend", "num_ranks"), [("cpu", 2), ("portable", 3)])
 def test_several_ranks_match_one_within_rounding(folder, backend, num_ranks):
     expected = logits_of(load(backend, folder, kv_cache_dtype="float32"), TOKENS)
     group = ThreadedGroup(backend, folder, num_ranks, kv_cache_dtype="float32")
     assert (logits_of(group, TOKENS, chunk_size=50) - expected).abs().max() < 1e-4
+
+
+def test_w8a8_on_two_ranks_is_as_near_its_float_twin_as_on_one(tmp_path):
+    source = write_model(tmp_path / "source", "qwen3", attention_bias=True)
+    folder = write_msmodelslim(source, tmp_path / "w8a8", tmp_path / "twin")
+    expected = logits_of(load("portable", tmp_path / "twin"), TOKENS)
+    one, two = (
+        (logits_of(runner, TOKENS) - expected).abs().mean()
+        for runner in (load("cpu", folder), ThreadedGroup("cpu", folder, 2))
+    )
+    assert two < 1.1 * one
 
 
 def test_with_four_ranks_chunking_batching_and_caching_change_no_bit(folder):

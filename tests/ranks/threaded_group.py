@@ -12,7 +12,7 @@ from tests.worker.backends.stepping import load
 class ThreadedGroup:
     """Looks like a `ModelRunner`."""
 
-    def __init__(self, backend, folder, num_ranks, **options):
+    def __init__(self, backend, folder, num_ranks, load=load, **options):
         store = torch.distributed.HashStore()
         options = {"kv_cache_bytes": 2**23} | options
 
