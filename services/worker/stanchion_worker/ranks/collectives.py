@@ -67,12 +67,18 @@ class _HostCollectives:
         options._devices = [gloo.create_device(hostname=own_host)]
         options._timeout, options._threads = _PATIENCE, 1
         self._group = gloo(store, rank, num_ranks, options)
-        self._num_ranks = num_ranks
+        self._rank, self._num_ranks = rank, num_ranks
+        self._others = [other for other in range(num_ranks) if other != rank]
 
     def gather(self, x: Tensor) -> Tensor:
+        """Straight to each rank. Gloo's own gather goes round a ring, on a thread of its own."""
         parts = x.new_empty(self._num_ranks, *x.shape)
+        own = parts[self._rank].copy_(x)
         if x.numel():
-            self._group.allgather([list(parts)], [x.contiguous()]).wait()
+            transfers = [self._group.recv([parts[other]], other, 0) for other in self._others]
+            transfers += [self._group.send([own], other, 0) for other in self._others]
+            for transfer in transfers:
+                transfer.wait()
         return parts
 
     def sum(self, x: Tensor) -> Tensor:
