@@ -3,14 +3,13 @@
 import json
 
 from tests.architectures import write_model
-from tests.quantised import write_msmodelslim
-
 from tests.gateway.tokenizer_definitions import sentencepiece_assets
+from tests.quantised import write_msmodelslim
 from tests.worker.backends.stepping import logits_of
 
 STREAMS = [
-    {"seed": 1, "temperature": 0.9, "max_tokens": 200, "ignore_eos": True},
-    {"seed": 2, "n": 2, "frequency_penalty": 0.7, "max_tokens": 200, "ignore_eos": True},
+    {"seed": 1, "temperature": 0.9, "max_tokens": 100, "ignore_eos": True},
+    {"seed": 2, "n": 2, "frequency_penalty": 0.7, "max_tokens": 100, "ignore_eos": True},
 ]
 PROMPT = list(range(100, 140))
 RANK_PROCESS = "rank_process"

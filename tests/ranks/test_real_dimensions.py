@@ -12,10 +12,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from stanchion_worker.models.loading import read_blueprint
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from stanchion_worker.models import checkpoint
+from stanchion_worker.models.loading import read_blueprint
 from stanchion_worker.runner import RunnerOptions
 from stanchion_worker.shard import Shard
 

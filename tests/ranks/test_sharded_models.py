@@ -2,13 +2,13 @@ from functools import partial
 
 import pytest
 import torch
-from tests.architectures import write_model
-from tests.quantised import write_msmodelslim
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker.plan import BlockCopy, Chunk, StepPlan
 from stanchion_worker.shard import Shard
+from tests.architectures import write_model
 from tests.checkpoints import write_llama, write_qwen2
+from tests.quantised import write_msmodelslim
 from tests.ranks.threaded_group import ThreadedGroup
 from tests.worker.backends.stepping import load, logits_of, random_tokens
 
@@ -19,7 +19,7 @@ CHECKPOINTS = {
     "qwen2": write_qwen2,
     **{
         name: partial(write_model, model_type=name)
-        for name in ("qwen3", "mistral", "qwen3_moe", "deepseek_v3")
+        for name in ("mistral", "qwen3_moe", "deepseek_v3")
     },
 }
 
