@@ -3,11 +3,15 @@
 import pytest
 import torch
 
+from stanchion_shared import machine
 from stanchion_shared.errors import StartupError
 from stanchion_shared.sequences import Sampling
+from stanchion_worker import boot
 from stanchion_worker.backends import memory_budget
 from stanchion_worker.backends.builtin import choose_npu
 from stanchion_worker.runner import DeviceError, RunnerOptions
+from stanchion_worker.settings import WorkerSettings
+from stanchion_worker.shard import Shard
 from tests.checkpoints import write_llama
 from tests.devices import scenarios, torch_npu_stand_in
 from tests.worker.backends.stepping import random_tokens
@@ -84,6 +88,16 @@ def test_the_pool_is_what_the_utilization_leaves_beside_weights_and_workspace(fo
     assert (pool_gib(1), pool_gib(0.5)) == (62, 22)
     with pytest.raises(StartupError, match="raise --gpu-memory-utilization"):
         pool_gib(0.2)
+
+
+def test_ranks_divide_a_hosts_memory_but_each_has_a_whole_accelerator(folder, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (64 * GIB, 80 * GIB))
+    monkeypatch.setattr(machine, "available_memory_bytes", lambda: 64 * GIB)
+    monkeypatch.setattr(boot, "_find_backend", lambda _: lambda options: options)
+    settings = WorkerSettings(model="m", tensor_parallel_size=8, gpu_memory_utilization=1)
+    options = boot.load_shard(settings, folder, Shard(0, 8))
+    assert memory_budget.count_blocks(GIB, 0, torch.device("cuda"), options) == 64
+    assert memory_budget.count_blocks(GIB, 0, torch.device("cpu"), options) == 2
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,8 @@ class RunnerOptions:
     quantization: Quantization | None = None
     kv_cache_dtype: CacheType = "auto"
     kv_cache_bytes: int | None = None  # None: the backend sizes the pool from free memory
-    num_local_workers: int = 1  # how many share this machine's memory
+    num_local_workers: int = 1  # how many share this machine's memory and its accelerators
+    num_local_ranks: int = 1  # of each; they share the memory, but no accelerator
     gpu_memory_utilization: float = 0.9
     block_size: int | None = None  # None: the backend's own
     max_model_len: int | None = None  # None: the model's own

@@ -31,7 +31,8 @@ def count_blocks(
     if options.kv_cache_bytes is not None:
         pool_bytes = options.kv_cache_bytes
     elif device.type == "cpu":
-        pool_bytes = int(free * _CPU_POOL_SHARE / options.num_local_workers)
+        num_pools = options.num_local_workers * options.num_local_ranks
+        pool_bytes = int(free * _CPU_POOL_SHARE / num_pools)
     else:
         pool_bytes = free // options.num_local_workers
     if pool_bytes > free:
