@@ -1,5 +1,7 @@
 """Each architecture computes what transformers does, and on cpu always the same bits."""
 
+import json
+
 import pytest
 import torch
 
@@ -64,6 +66,29 @@ def test_every_logprob_matches_transformers_cold_and_cached(folders, name, caplo
         assert (cold - expected).abs().max() < 2e-4
         assert (cached - expected[421:]).abs().max() < 2e-4
     assert "self-check" not in caplog.text
+
+
+def with_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return folder
+
+
+def test_yarn_without_an_original_length_stretches_the_stated_one(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 10_000.0}
+    folder = write_model(tmp_path, "qwen3", max_position_embeddings=64)
+    runner = load("portable", with_config(folder, rope_parameters=rope))
+    assert runner.traits.context_length == 256
+    actual = logits_of(runner, TOKENS[:100]).log_softmax(1)
+    assert (actual - reference_logprobs(folder, TOKENS[:100])).abs().max() < 2e-4
+
+
+def test_rope_scaling_added_beside_rope_parameters_keeps_their_theta(tmp_path):
+    theta = {"rope_theta": 1e6}
+    folder = write_model(tmp_path, "qwen3", rope_parameters=YARN | theta)
+    expected = read_config(folder).attention_spec()
+    with_config(folder, rope_parameters={"rope_type": "default"} | theta, rope_scaling=YARN)
+    assert read_config(folder).attention_spec() == expected
 
 
 def test_latents_in_int16_are_closer_than_those_in_float16(tmp_path):

@@ -45,6 +45,17 @@ def test_a_window_in_only_some_layers_is_refused_unless_the_context_fits_in_it(t
     assert load("portable", folder, max_model_len=32).traits.context_length == 32
 
 
+def test_a_mistral_that_alternates_its_window_is_not_given_it_in_every_layer(tmp_path):
+    path = write_llama(tmp_path) / "config.json"
+    ministral = {
+        "architectures": ["MistralForCausalLM"],
+        "sliding_window": 32,
+        "layer_types": ["full_attention", "sliding_attention"],
+    }
+    path.write_text(json.dumps(json.loads(path.read_text()) | ministral))
+    assert_refused(tmp_path, "give --max-model-len 32")
+
+
 @pytest.mark.parametrize(
     "name", ["config.json", "model.safetensors.index.json", "model-00002-of-00002.safetensors"]
 )

@@ -123,11 +123,10 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     def windows(self) -> set[int | None]:
         """Those of all layers, where None stands for full attention."""
         architecture, window = self.architectures[0], self.sliding_window or None
-        if architecture == "MistralForCausalLM":
-            return {window}
-        if not (architecture.startswith("Qwen") and self.use_sliding_window):
+        is_mistral = architecture == "MistralForCausalLM"
+        if not (is_mistral or (architecture.startswith("Qwen") and self.use_sliding_window)):
             return {None}
-        if architecture == "Qwen3MoeForCausalLM":
+        if architecture == "Qwen3MoeForCausalLM" or (is_mistral and not self.layer_types):
             return {window}
         if self.layer_types:
             return {window if kind == "sliding_attention" else None for kind in self.layer_types}
@@ -136,7 +135,15 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def rope(self) -> RopeParameters:
-        return self.rope_scaling or self.rope_parameters or RopeParameters()
+        """A `rope_scaling` that was added to a newer file leaves that file's theta as it is."""
+        saved = self.rope_parameters or RopeParameters()
+        rope = self.rope_scaling or saved
+        return msgspec.structs.replace(
+            rope,
+            rope_theta=rope.rope_theta or saved.rope_theta,
+            original_max_position_embeddings=rope.original_max_position_embeddings
+            or self.max_position_embeddings,
+        )
 
     @property
     def num_positions(self) -> int:

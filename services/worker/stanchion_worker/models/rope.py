@@ -19,7 +19,7 @@ class RopeParameters(msgspec.Struct, frozen=True):
     factor: float = 1.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
-    original_max_position_embeddings: int = 8192
+    original_max_position_embeddings: int = 0  # unstated; `ModelConfig.rope` fills it in
     # YaRN's
     beta_fast: float | None = None
     beta_slow: float | None = None
