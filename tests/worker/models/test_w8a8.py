@@ -1,6 +1,7 @@
 """Int8 checkpoints give the model that their weights stand for, or are refused by name."""
 
 import json
+import shutil
 from functools import partial
 
 import pytest
@@ -112,6 +113,49 @@ def test_a_bias_that_smoothing_put_on_a_norm_is_applied(tmp_path, backend):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
+def rewrite(folder, change):
+    (path,) = folder.glob("*.safetensors")
+    tensors = {name: x.clone() for name, x in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path)
+
+
+def test_of_a_norms_two_copies_int8_layers_get_the_smoothed_one(tmp_path):
+    folder = write_msmodelslim(write_llama(tmp_path / "float"), tmp_path / "int8")
+    norms = "model.layers.0.input_layernorm", "model.layers.1.post_attention_layernorm"
+    rewrite(folder, lambda x: x.update({f"{n}.bias": torch.linspace(-1, 1, 96) for n in norms}))
+    expected = logits_of(load("portable", folder), TOKENS[:20])
+
+    def keep_both(tensors):
+        for norm in norms:
+            for part in ("weight", "bias"):
+                tensors[f"{norm}.module.{part}"] = tensors.pop(f"{norm}.{part}")
+            tensors[f"{norm}.weight"] = torch.full((96,), 3.0)
+        tensors["model.norm.module.weight"] = torch.full((96,), 3.0)  # the output layer is float
+
+    rewrite(folder, keep_both)
+    assert torch.equal(logits_of(load("portable", folder), TOKENS[:20]), expected)
+
+    in_floats = {"model.layers.1.mlp.up_proj.weight": torch.ones(200, 96).bfloat16()}
+    rewrite(folder, lambda tensors: tensors.update(in_floats))
+    with pytest.raises(StartupError, match="post_attention_layernorm has a smoothed copy"):
+        load("portable", folder)
+
+
+def test_a_description_that_is_named_after_its_scheme_is_found(tmp_path):
+    folder = write_msmodelslim(write_llama(tmp_path / "float"), tmp_path / "int8")
+    expected = logits_of(load("portable", folder), TOKENS[:20])
+    (folder / "quant_model_description.json").rename(folder / "quant_model_description_w8a8.json")
+    assert torch.equal(logits_of(load("portable", folder), TOKENS[:20]), expected)
+
+
+def test_a_scheme_under_its_older_key_is_found(root, tmp_path):
+    folder = shutil.copytree(root / "compressed-qwen2", tmp_path / "older")
+    expected, path = logits_of(load("portable", folder), TOKENS[:20]), folder / "config.json"
+    path.write_text(path.read_text().replace('"quantization_config"', '"compression_config"'))
+    assert torch.equal(logits_of(load("portable", folder), TOKENS[:20]), expected)
+
+
 INT8 = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
 
 
@@ -149,9 +193,6 @@ def test_other_msmodelslim_schemes_are_refused_by_name(tmp_path, labels):
 
 def test_an_offset_on_the_weights_is_not_ignored(tmp_path):
     folder = write_msmodelslim(write_llama(tmp_path / "float"), tmp_path / "int8")
-    (path,) = folder.glob("*.safetensors")
-    tensors = {name: x.clone() for name, x in load_file(path).items()}
-    tensors["model.layers.1.mlp.up_proj.weight_offset"][3] = 2
-    save_file(tensors, path)
+    rewrite(folder, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight_offset"][3].fill_(2))
     with pytest.raises(StartupError, match=r"up_proj\.weight_offset is not zero"):
         load("portable", folder)

@@ -11,11 +11,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from stanchion_shared.errors import StartupError
-from stanchion_worker.models.operations import Projection
+from stanchion_worker.models.operations import Norm, Projection
 from stanchion_worker.models.quantisation import read_layout
 from stanchion_worker.runner import WeightType
 
 _FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+# The products that read each norm's output, by their names from the norm's parent.
+_READERS = {
+    "input_layernorm": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "post_attention_layernorm": ("mlp.gate_proj", "mlp.up_proj"),
+}
 
 
 class _Index(msgspec.Struct):
@@ -67,6 +72,15 @@ class Checkpoint:
     def vector(self, name: str, size: int, part: range | None = None) -> torch.Tensor:
         return self._read(name, (size,))[_slice(part)].to(torch.float32, copy=True)
 
+    def norm(self, module: str, size: int) -> Norm:
+        # msmodelslim adds a bias where it shifts outliers out of the next product's inputs.
+        if f"{module}.module.weight" in self and self._feeds_int8(module):
+            module = f"{module}.module"
+        return Norm(
+            self.vector(f"{module}.weight", size),
+            self.vector(f"{module}.bias", size) if f"{module}.bias" in self else None,
+        )
+
     def projection(
         self,
         module: str,
@@ -106,6 +120,20 @@ class Checkpoint:
 
     def _is_int8(self, name: str) -> bool:
         return self.layout is not None and name in self and self._entries[name].type == "I8"
+
+    def _feeds_int8(self, norm: str) -> bool:
+        """msmodelslim can keep a norm twice: smoothed for int8 products, as it was for others."""
+        parent, _, name = norm.rpartition(".")
+        modules = [f"{parent}.{reader}" for reader in _READERS.get(name, ())]
+        readers = [f"{module}.weight" for module in modules or ["lm_head"]]
+        is_known = all(reader in self for reader in readers) if modules else norm == "model.norm"
+        kinds = set(map(self._is_int8, readers))
+        if not is_known or len(kinds) > 1:
+            raise StartupError(
+                f"{norm} has a smoothed copy, which is supported only in front of dense "
+                "projections that are all int8 or all floats; quantise the model again that way"
+            )
+        return kinds.pop()
 
     def _weight_scales(self, module: str, size: int) -> torch.Tensor:
         for name in (f"{module}.weight_offset", f"{module}.weight_zero_point"):

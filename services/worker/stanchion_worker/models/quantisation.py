@@ -9,7 +9,7 @@ from stanchion_shared.errors import StartupError
 
 Layout = Literal["compressed-tensors", "msmodelslim"]
 
-_DESCRIPTION = "quant_model_description.json"
+_DESCRIPTIONS = "quant_model_description*.json"  # often named after the scheme
 _LABELS = ("FLOAT", "W8A8", "W8A8_DYNAMIC")
 _CACHE_SCHEMES = ("kv_cache_type", "kv_quant_type", "fa_quant_type")
 
@@ -37,16 +37,19 @@ class _CompressedTensors(msgspec.Struct):
 
 class _Config(msgspec.Struct):
     quantization_config: dict[str, Any] | None = None
+    compression_config: dict[str, Any] | None = None  # its name in early compressed-tensors
 
 
 def read_layout(folder: Path) -> Layout | None:
     # msmodelslim may leave the source model's `quantization_config` behind, so its file decides.
-    path = folder / _DESCRIPTION if (folder / _DESCRIPTION).exists() else folder / "config.json"
+    description = min(folder.glob(_DESCRIPTIONS), default=None)
+    path = description or folder / "config.json"
     try:
-        if path.name == _DESCRIPTION:
+        if description:
             _check_description(msgspec.json.decode(path.read_bytes(), type=dict[str, Any]))
             return "msmodelslim"
-        settings = msgspec.json.decode(path.read_bytes(), type=_Config).quantization_config
+        config = msgspec.json.decode(path.read_bytes(), type=_Config)
+        settings = config.quantization_config or config.compression_config
         if not settings:
             return None
         if (method := settings.get("quant_method", "an unnamed method")) != "compressed-tensors":

@@ -41,12 +41,7 @@ class Scope(Generic[Rows]):
         )
 
     def norm(self, name: str, size: int) -> Norm:
-        # msmodelslim adds a bias where it shifts outliers out of the next product's inputs.
-        weight, bias = f"{self.prefix}.{name}.weight", f"{self.prefix}.{name}.bias"
-        return Norm(
-            self.weights.vector(weight, size),
-            self.weights.vector(bias, size) if bias in self.weights else None,
-        )
+        return self.weights.norm(f"{self.prefix}.{name}", size)
 
     def rms_norm(self, name: str, size: int, epsilon: float) -> Callable[[Rows], Rows]:
         norm = self.norm(name, size)
