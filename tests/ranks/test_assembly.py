@@ -43,6 +43,11 @@ def test_only_ranks_that_agree_are_admitted_and_strangers_do_no_harm():
         link.close()
 
 
+def test_a_name_that_only_this_host_can_reach_is_warned_of(caplog):
+    await_ranks("localhost", free_port(), range(0), TERMS)
+    assert "which no other host can reach" in caplog.text
+
+
 def test_a_port_in_use_is_named():
     with (
         socket.create_server((LOOPBACK, 0)) as other,

@@ -1,11 +1,13 @@
 """The worker's settings. Where vLLM has a flag for the same thing, the name is vLLM's."""
 
-from typing import Self
+import os
+from typing import Any, Self
 
 from pydantic import ByteSize, Field, model_validator
 
 from stanchion_shared.errors import StartupError
 from stanchion_shared.settings import ServiceSettings
+from stanchion_worker.ranks.torchrun import host_defaults
 from stanchion_worker.runner import CacheType, Device, Quantization, WeightType
 
 
@@ -69,6 +71,11 @@ class WorkerSettings(ServiceSettings):
     def local_ranks(self) -> range:
         per_host = self.tensor_parallel_size // self.nnodes
         return range(self.node_rank * per_host, (self.node_rank + 1) * per_host)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_torchrun(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return host_defaults(given, os.environ) | given
 
     @model_validator(mode="after")
     def _check_hosts(self) -> Self:

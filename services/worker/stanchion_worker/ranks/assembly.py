@@ -1,6 +1,7 @@
 """The first rank waits for those on other hosts, and admits only those that agree with it."""
 
 import contextlib
+import ipaddress
 import logging
 import socket
 
@@ -17,6 +18,14 @@ def await_ranks(host: str, port: int, ranks: range, terms: dict[str, str]) -> di
     """The port is open only until the last rank has come."""
     links: dict[int, Link] = {}
     with _listen(host, port) as listener:
+        # Debian's /etc/hosts gives a host's own name such an address.
+        address = listener.getsockname()[0]
+        if address != host and ipaddress.ip_address(address).is_loopback:
+            log.warning(
+                "--master-addr %s is %s on this host, which no other host can reach; "
+                "give the address of its network interface",
+                *(host, address),
+            )
         listener.settimeout(_REMINDER_S)
         while missing := [rank for rank in ranks if rank not in links]:
             log.info("Waiting at %s:%d for ranks %s", host, port, ", ".join(map(str, missing)))

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from stanchion_shared.children import is_frozen, start_blocking_child
+from stanchion_shared.errors import StartupError
 from stanchion_worker.backends.range_checks import check_plan
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.ranks import collectives
@@ -39,6 +40,11 @@ class GroupRunner:
         report_failure: Callable[[str], None],
     ) -> None:
         """`report_failure` is told, on another thread, why a rank could not load."""
+        if settings.node_rank:
+            raise StartupError(
+                f"--node-rank is {settings.node_rank}, and only host 0 takes requests; "
+                "run `stanchion worker` with the same flags on the other hosts"
+            )
         self._report_failure: Callable[[str], None] | None = report_failure
         self._max_step_tokens = settings.max_num_batched_tokens
         self._arithmetics: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
