@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from torch.nn import functional
 
 from stanchion_worker import _kernels
 from stanchion_worker.backends.cpu.startup import INSTRUCTION_SET_VARIABLE
@@ -66,6 +67,23 @@ def test_every_logprob_matches_transformers_cold_and_cached(folders, name, caplo
         assert (cold - expected).abs().max() < 2e-4
         assert (cached - expected[421:]).abs().max() < 2e-4
     assert "self-check" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["mistral", "deepseek"])
+def test_portable_attention_holds_few_scores_and_one_copy_of_the_keys(folders, name, monkeypatch):
+    runner, attend = load("portable", folders[name]), functional.scaled_dot_product_attention
+    expected, sizes = logits_of(runner, TOKENS[:100]), []
+
+    def measured(queries, keys, values, **options):
+        sizes.append((queries[..., 0].numel() * keys.shape[2], keys.shape[1]))
+        return attend(queries, keys, values, **options)
+
+    monkeypatch.setattr("stanchion_worker.backends.portable.attention._MAX_SCORES", 9000)
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", measured)
+    torch.testing.assert_close(logits_of(runner, TOKENS[:100]), expected, atol=1e-4, rtol=0)
+    num_scores, num_key_heads = map(max, zip(*sizes, strict=True))
+    assert num_scores <= 9000
+    assert num_key_heads == read_config(folders[name]).attention_spec().num_kv_heads
 
 
 def with_config(folder, **changes):

@@ -10,6 +10,9 @@ from stanchion_worker.backends.base import Geometry
 from stanchion_worker.models.rope import rope_table
 from stanchion_worker.plan import StepPlan
 
+# Torch may hold all of a call's scores, and the pool is sized from a step with short contexts.
+_MAX_SCORES = 2**26
+
 
 @dataclass(frozen=True)
 class _Context:
@@ -67,17 +70,8 @@ class PagedAttention:
         self._store(cache, torch.cat([self._rotated(keys), values], dim=1))
         outputs = []
         for context in self._contexts:
-            # [1, heads, tokens, head_size]
-            keys, values = cache[context.slots].to(qkv.dtype).transpose(0, 1)[None].chunk(2, dim=1)
-            attended = functional.scaled_dot_product_attention(
-                queries[context.rows].transpose(0, 1)[None],
-                keys,
-                values,
-                attn_mask=context.visible,
-                scale=spec.scale,
-                enable_gqa=True,
-            )
-            outputs.append(attended[0].transpose(0, 1).flatten(1))
+            keys, values = cache[context.slots].to(qkv.dtype).chunk(2, dim=1)
+            outputs.append(self._attend(queries, keys, values, context).flatten(1))
         return torch.cat(outputs)
 
     def attend_to_latents(self, layer: int, queries: Tensor, latents: Tensor) -> Tensor:
@@ -88,16 +82,32 @@ class PagedAttention:
         self._store(cache, torch.cat([latents[..., :size], self._rotated(latents[..., size:])], 2))
         outputs = []
         for context in self._contexts:
-            keys = cache[context.slots, 0].to(queries.dtype).expand(1, spec.num_heads, -1, -1)
+            keys = cache[context.slots].to(queries.dtype)
             # Values as wide as the keys let torch use a kernel that never holds all the scores.
+            outputs.append(self._attend(queries, keys, keys, context)[..., :size])
+        return torch.cat(outputs)
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, context: _Context) -> Tensor:
+        """All are [tokens, heads, head_size].
+
+        A group's queries pass as rows of one head, or torch may copy the keys for each of them.
+        """
+        num_heads, (num_keys, num_kv_heads, _) = queries.shape[1], keys.shape
+        group, num_rows = num_heads // num_kv_heads, max(_MAX_SCORES // (num_heads * num_keys), 1)
+        outputs = []
+        for rows, visible in zip(
+            torch.split(queries[context.rows], num_rows),
+            torch.split(context.visible, num_rows),
+            strict=True,
+        ):
             attended = functional.scaled_dot_product_attention(
-                queries[context.rows].transpose(0, 1)[None],
-                keys,
-                keys,
-                attn_mask=context.visible,
-                scale=spec.scale,
+                rows.transpose(0, 1).reshape(1, num_kv_heads, group * len(rows), -1),
+                keys.transpose(0, 1)[None],
+                values.transpose(0, 1)[None],
+                attn_mask=visible.repeat(group, 1),
+                scale=self._spec.scale,
             )
-            outputs.append(attended[0, ..., :size].transpose(0, 1))
+            outputs.append(attended.reshape(num_heads, len(rows), -1).transpose(0, 1))
         return torch.cat(outputs)
 
     def _store(self, cache: Tensor, entries: Tensor) -> None:
