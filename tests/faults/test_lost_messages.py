@@ -96,7 +96,7 @@ def test_a_schema_is_still_enforced(fleet, kind, number):
 )
 def test_an_error_still_arrives(fleet, kind, fields):
     fleet.nats.lose_one(kind)
-    with pytest.raises(openai.APIError, match=r"could not compute|not valid"):
+    with pytest.raises(openai.APIError, match=r"could not compute|not a valid regex"):
         Stream(fleet, **fields).result()
     assert fleet.nats.has_lost
 
