@@ -47,7 +47,7 @@ class Matcher:
         self._matcher = xgrammar.GrammarMatcher(grammar.compiled)
         self._loader = grammar.loader
         self._kind = kind
-        self._place = JsonPlace() if kind in ("json_schema", "json_object") else None
+        self._place = JsonPlace() if kind in _JSON_KINDS else None
 
     def advance(
         self, token_ids: list[int], num_left: int, guess_ids: list[int], max_draft: int
@@ -82,22 +82,44 @@ class Matcher:
         return Masks(rows, draft_ids, completes, cpu_s)
 
     def _accept(self, token_id: int) -> bool:
+        # A tag mixes JSON with free text. Our JSON has no line breaks, and free text may.
+        if self._kind == "structural_tag" and self._matcher.accept_string("\n"):
+            self._matcher.rollback(1)
+            self._place = JsonPlace()
         is_accepted: bool = self._matcher.accept_token(token_id)
         if is_accepted and self._place is not None:
             self._place = self._place.after(self._loader.token_bytes[token_id])
         return is_accepted
 
     def _fill(self) -> TokenMask:
+        mask = self._grammars_mask()
+        if self._place is None:
+            return mask
+        tokens = self._loader.quoted_tokens
+        dead_ends = filter(self._forces_a_repeat, tokens.spelling_out(self._place))
+        allowed = self._without(mask, [*tokens.repeating(self._place), *dead_ends])
+        return allowed if allowed.any() else mask  # the finished answer's check will refuse it
+
+    def _forces_a_repeat(self, token_id: int) -> bool:
+        """As when keys have a fixed length, and the token fills it."""
+        if self._place is None or not self._matcher.accept_token(token_id):
+            return False
+        place = self._place.after(self._loader.token_bytes[token_id])
+        allowed = self._without(self._grammars_mask(), self._loader.quoted_tokens.repeating(place))
+        self._matcher.rollback(1)
+        return not allowed.any()
+
+    def _grammars_mask(self) -> TokenMask:
         mask = np.empty((1, -(-self._loader.vocab_size // 32)), np.int32)
         self._matcher.fill_next_token_bitmask(mask)
-        if self._place is not None and (
-            banned := self._loader.quoted_tokens.repeating(self._place)
-        ):
-            is_allowed = unpack(mask[0], self._loader.vocab_size)
-            is_allowed[banned] = False
-            if is_allowed.any():  # otherwise the check of the finished answer will refuse it
-                return pack(is_allowed)
         return mask.reshape(-1)
+
+    def _without(self, mask: TokenMask, banned_ids: list[int]) -> TokenMask:
+        if not banned_ids:
+            return mask
+        is_allowed = unpack(mask, self._loader.vocab_size)
+        is_allowed[banned_ids] = False
+        return pack(is_allowed)
 
     def _completing_tokens(self, mask: TokenMask) -> TokenMask | None:
         """Those that turn an unfinished answer into a finished one, if there are any."""

@@ -47,6 +47,7 @@ class QuotedTokens:
         self._token_bytes = token_bytes
         self._by_start: dict[bytes, list[int]] = defaultdict(list)
         self._by_quoted: dict[bytes, list[int]] = defaultdict(list)
+        self._ids = {text: token_id for token_id, text in enumerate(token_bytes) if text}
         for token_id, text in enumerate(token_bytes):
             if _QUOTE in text:
                 start, *quoted, _ = text.split(b'"')
@@ -58,6 +59,12 @@ class QuotedTokens:
         """The tokens that would close a key which its object already has."""
         suspects = set(self._suspects(place))
         return [id_ for id_ in suspects if place.after(self._token_bytes[id_]).has_repeat]
+
+    def spelling_out(self, place: JsonPlace) -> list[int]:
+        """The tokens that would leave a repeat lacking only its closing quote."""
+        seen = place.containers[-1] if place.in_string and place.expects_key else None
+        rests = (key[len(place.key) :] for key in seen or () if key.startswith(place.key))
+        return [self._ids[rest] for rest in rests if rest in self._ids]
 
     def _suspects(self, place: JsonPlace) -> Iterator[int]:
         for seen in filter(None, place.containers):
