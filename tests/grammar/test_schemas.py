@@ -246,6 +246,10 @@ def test_text_that_would_not_parse_as_meant_cannot_be_written(schema, text):
         ({"required": ["a"], "additionalProperties": False}, "'required' at $ asks for the key"),
         ({"anyOf": [{"type": "str"}]}, "'type' at $.anyOf[0] must be one of"),
         (string(minLength=-1), "'minLength' at $ must be a non-negative integer, got -1"),
+        (
+            {"patternProperties": {r"^\p{L}+$": INTEGER}, "unevaluatedProperties": False},
+            "'patternProperties' at $ has a pattern that cannot be checked together with",
+        ),
         (False, "No value satisfies the schema"),
         ([], "must be an object or a boolean"),
         ('{"type": ', "not valid JSON"),

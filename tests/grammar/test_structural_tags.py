@@ -89,3 +89,10 @@ def test_regexes_and_grammars_inside_a_tag_are_screened_too():
 )
 def test_a_format_that_cannot_be_enforced_is_refused(format_, message):
     assert message in refusal("structural_tag", tag(format_))
+
+
+def test_one_malformed_property_does_not_cost_a_tool_the_others():
+    schema = {"properties": {"a": {"type": "integer"}, "b": None}, "required": ["a"]}
+    grammar = Grammar("structural_tag", tools(schema, strict=False))
+    assert grammar.accepts('<call>f0{"a": 1}</call>')
+    assert not grammar.starts('<call>f0{"a": "')

@@ -116,6 +116,9 @@ class Document:
             return
         self._paths[id(schema)] = path
         for keyword, value in list(schema.items()):
+            if self._drops_malformed and keyword == "properties" and isinstance(value, dict):
+                # One malformed property must not cost the others their schemas.
+                value.update({k: True for k, v in value.items() if not isinstance(v, dict | bool)})
             if keyword in _FORMS and not _FORMS[keyword][0](value):
                 if not self._drops_malformed:
                     got = shorten(json.dumps(value))

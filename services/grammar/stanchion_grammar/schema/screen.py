@@ -1,5 +1,6 @@
 """Refuses what would be refused wherever it stood, before anything is translated."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,9 +26,22 @@ def screen(document: Document) -> None:
             stack += (
                 s for k, s in _children(document, schema) if k not in ("$defs", "definitions")
             )
+    if any("unevaluatedProperties" in schema for schema in used.values()):
+        for schema in used.values():
+            _screen_for_unevaluated(document, schema)
     cleared: set[int] = set()
     for schema in used.values():
         _screen_cycles(document, schema, [], cleared)
+
+
+def _screen_for_unevaluated(document: Document, schema: dict[str, Any]) -> None:
+    """The validator works out which keys were evaluated with Python's own, poorer, regexes."""
+    for pattern in schema.get("patternProperties", ()):
+        try:
+            re.compile(pattern)
+        except re.error:
+            reason = "has a pattern that cannot be checked together with 'unevaluatedProperties'"
+            raise document.blame(schema, "patternProperties", reason) from None
 
 
 def _screen_keywords(document: Document, schema: dict[str, Any]) -> None:
