@@ -97,3 +97,42 @@ def test_a_model_that_wants_to_repeat_a_key_cannot(server):
     )
     keys = re.findall(r'"(a*)": 1', reply.json()["choices"][0]["text"])
     assert len(set(keys)) == len(keys) > 3
+
+
+@pytest.mark.parametrize("as_tool", [False, True])
+def test_keys_of_a_fixed_length_are_not_repeated_either(server, as_tool):
+    schema = {
+        "type": "object",
+        "propertyNames": {"pattern": "^[a-z]{2}$"},
+        "additionalProperties": {"const": 1},
+        "minProperties": 3,
+        "maxProperties": 3,
+    }
+    body = {"messages": JOKE, "max_tokens": 100, "seed": 1, "logit_bias": {"81": 100}}
+    if as_tool:
+        function = {"name": "f", "parameters": schema, "strict": True}
+        body |= {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+        body |= {"parallel_tool_calls": False}
+    else:
+        body |= {"structured_outputs": {"json": schema}}
+    reply = server.http.post("/v1/chat/completions", json=body)
+    assert reply.status_code == 200, reply.text
+    message = reply.json()["choices"][0]["message"]
+    text = message["tool_calls"][0]["function"]["arguments"] if as_tool else message["content"]
+    assert len(json.loads(text)) == 3
+
+
+@pytest.mark.parametrize(
+    ("fields", "status"),
+    [
+        ({"web_search_options": {}}, 400),
+        ({"include_reasoning": False}, 400),
+        ({"structured_outputs": {"json_schema": {"type": "null"}, "regex": None}}, 400),
+        ({"structured_outputs": {"disable_any_whitespace": True}}, 200),
+        ({"ignored": [[]] * 500_001}, 400),
+        ({"min_tokens": 1, "stop_token_ids": list(range(49152))}, 400),
+    ],
+)
+def test_a_field_is_honoured_or_refused(server, fields, status):
+    body = {"messages": JOKE, "max_tokens": 1, **fields}
+    assert server.http.post("/v1/chat/completions", json=body).status_code == status

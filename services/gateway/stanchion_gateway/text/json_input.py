@@ -16,12 +16,16 @@ Model = TypeVar("Model", bound=BaseModel)
 _SURROGATE_ESCAPE = re.compile(
     r"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE
 )
+_MAX_CONTAINERS = 500_000  # decoding holds the GIL, and these are what makes it slow
 _MAPS = ("logit_bias", "metadata")  # their keys are data, and no part of a field's name
 
 
 def parse_json(source: bytes | str, *, max_depth: int, param: str | None = None) -> Any:
     """Parses a body, or the JSON text in the field `param`. A lone surrogate becomes U+FFFD."""
     subject = param or "The request body"
+    if len(source) > _MAX_CONTAINERS and _count_brackets(source) > _MAX_CONTAINERS:
+        message = f"{subject} has more than {_MAX_CONTAINERS} opening brackets; split it."
+        raise bad_request(message, param=param, code="limit_exceeded")
     too_deep = bad_request(
         f"{subject} is nested more than {max_depth} levels deep; flatten it.",
         param=param,
@@ -62,6 +66,12 @@ def missing_field(param: str) -> RequestError:
 def unsupported_field(param: str, advice: str) -> RequestError:
     message = f"{param} is not supported; {advice}."
     return bad_request(message, param=param, code="unsupported_parameter")
+
+
+def _count_brackets(source: bytes | str) -> int:
+    if isinstance(source, str):
+        return source.count("[") + source.count("{")
+    return source.count(b"[") + source.count(b"{")
 
 
 def _repair(source: bytes | str) -> str:

@@ -34,6 +34,8 @@ from stanchion_shared.sequences import SequenceSpec
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for plain completions only
 _ALWAYS_COUNTED_CHARACTERS = 2**20
 
+_OPEN_ENDED = ("regex", "ebnf", "structural_tag")
+
 
 @dataclass(frozen=True)
 class Job:
@@ -87,7 +89,8 @@ class Planner:
             if isinstance(prompt, str):
                 prompt = self.encode_text(prompt, add_special_tokens=request.add_special_tokens)
             self.codec.check_token_ids(prompt, "prompt")
-            encoded.append(prompt)
+            # At once, so that one overlong prompt spares the tokenizing of the rest.
+            encoded.append(self._fit_prompt(prompt, request, self._max_tokens(request)))
         return self._job(request, encoded, Layout(), request.logprobs)
 
     def encode_text(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -150,6 +153,9 @@ class Planner:
             )
             raise bad_request(message, param=constraint.param)
         layout = replace(layout, content=constraint.grammar if constraint else None)
+        if layout.thinking == "optional" and constraint and constraint.grammar.kind in _OPEN_ENDED:
+            # It might read `<think>` as its own text, which the parser would then take away.
+            layout = replace(layout, thinking="none")
         self.codec.check_token_ids(request.stop_token_ids, "stop_token_ids")
         eos_token_ids = () if request.ignore_eos else self.codec.eos_token_ids
         sampling = read_sampling(request, card.generation_defaults, self.codec, num_top_logprobs)

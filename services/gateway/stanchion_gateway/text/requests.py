@@ -39,7 +39,8 @@ class Unsupported(NamedTuple):
     """A field that would change the answer and is not implemented."""
 
     advice: str
-    harmless: tuple[object, ...] = ()  # besides false and empty values
+    harmless: tuple[object, ...] = ()  # besides false and empty values...
+    counts_when_empty: bool = False  # ...unless even those ask for something
 
 
 class Shape(BaseModel):
@@ -54,7 +55,8 @@ class Shape(BaseModel):
         if not isinstance(given, dict):
             return given
         for name, field in cls.unsupported.items():
-            if given.get(name) and given[name] not in field.harmless:
+            is_used = given.get(name) is not None if field.counts_when_empty else given.get(name)
+            if is_used and given[name] not in field.harmless:
                 raise unsupported_field(name, field.advice)
         return {name: value for name, value in given.items() if value is not None}
 
@@ -72,6 +74,10 @@ class ResponseFormat(Shape):
     schema_: Schema | None = Field(default=None, alias="schema")  # as llama.cpp's clients send it
 
 
+# vLLM's, and true of every answer here.
+_HARMLESS_OPTIONS = {"disable_any_whitespace", "disable_fallback"}
+
+
 class StructuredOutputs(Shape):
     json_: Schema | str | None = Field(default=None, alias="json")
     json_object: bool = False
@@ -86,7 +92,10 @@ class StructuredOutputs(Shape):
     def _refuse_misspelling(cls, given: object) -> object:
         """Ignoring an unknown field here would answer a constrained request without constraint."""
         known = {field.alias or name for name, field in cls.model_fields.items()}
-        if isinstance(given, dict) and any(given.values()) and known.isdisjoint(given):
+        if not isinstance(given, dict):
+            return given
+        used = {name for name, value in given.items() if value}
+        if used - _HARMLESS_OPTIONS and all(given.get(name) is None for name in known):
             raise ValueError(
                 "must have json, json_object, regex, choice, grammar or structural_tag"
             )
@@ -110,9 +119,13 @@ class GenerationRequest(ModelRequest):
         "bad_words": Unsupported("use logit_bias"),
         "best_of": Unsupported("ask for n choices with logprobs and pick one", (1,)),
         "guided_whitespace_pattern": Unsupported("whitespace in JSON is always bounded"),
+        "include_reasoning": Unsupported(
+            "ignore reasoning_content", (True,), counts_when_empty=True
+        ),
         "logits_processors": Unsupported("use logit_bias or structured_outputs"),
         "lora_request": Unsupported("merge the LoRA adapter into the model and serve that"),
         "prompt_embeds": Unsupported("send text or token ids"),
+        "thinking_token_budget": Unsupported("use max_tokens", counts_when_empty=True),
         "use_beam_search": Unsupported("sample n choices instead"),
     }
 
@@ -198,6 +211,8 @@ class ToolCall(Shape):
 
 
 class Message(Shape):
+    unsupported: ClassVar[dict[str, Unsupported]] = {"function_call": Unsupported("use tool_calls")}
+
     role: Role
     content: Content | None = None
     name: str | None = None
@@ -264,7 +279,9 @@ class ChatRequest(GenerationRequest, Conversation):
         "mm_processor_kwargs": Unsupported("image, audio and video input are not served"),
         "modalities": Unsupported("only text is generated", (["text"],)),
         "verbosity": Unsupported("ask for it in the prompt", ("medium",)),
-        "web_search_options": Unsupported("offer a search function in tools"),
+        "web_search_options": Unsupported(
+            "offer a search function in tools", counts_when_empty=True
+        ),
     }
 
     max_tokens: PositiveCount | None = None

@@ -115,6 +115,7 @@ def _fit(
 
 def _write_out_history(messages: list[Plain], tool_format: ToolFormat) -> list[Plain]:
     written: list[Plain] = []
+    joined: dict[int, list[str]] = {}  # many templates insist that turns alternate
     follows_result = False
     for message in messages:
         is_result = message["role"] == "tool"
@@ -122,7 +123,7 @@ def _write_out_history(messages: list[Plain], tool_format: ToolFormat) -> list[P
         if is_result:
             content = f"<tool_response>\n{content}\n</tool_response>"
         if follows_result and message["role"] in ("tool", "user"):
-            written[-1]["content"] += f"\n{content}"  # many templates insist that turns alternate
+            joined.setdefault(len(written) - 1, [written[-1]["content"]]).append(content)
         elif is_result:
             written.append({"role": "user", "content": content})
         elif "tool_calls" in message:
@@ -133,6 +134,8 @@ def _write_out_history(messages: list[Plain], tool_format: ToolFormat) -> list[P
         else:
             written.append(message)
         follows_result = is_result
+    for index, contents in joined.items():
+        written[index]["content"] = "\n".join(contents)
     return written
 
 
