@@ -17,9 +17,12 @@ def call(path: str, body: object = None) -> Any:
     headers = {"content-type": "application/json", "authorization": f"Bearer {key}"}
     connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
     response = connection.getresponse()
+    text = response.read().decode()
+    if response.status == 400 and '"unsupported_task"' in text:
+        return None
     if response.status != 200:
-        sys.exit(f"{path} answered {response.status}: {response.read().decode()}")
-    return json.load(response)
+        sys.exit(f"{path} answered {response.status}: {text}")
+    return json.loads(text)
 
 
 deadline = time.monotonic() + 120
@@ -31,6 +34,9 @@ while absent := set(models) - {model["id"] for model in call("/v1/models")["data
 for model in models:
     request = {"model": model, "prompt": "All well?", "max_tokens": 200}
     reply = call("/v1/completions", request | {"structured_outputs": {"json": {"enum": answers}}})
+    if reply is None:
+        print(f"{model}: is ready, and does not generate text")
+        continue
     text = reply["choices"][0]["text"]
     print(f"{model}: {text}")
     if json.loads(text) not in answers:
