@@ -205,7 +205,10 @@ async def _run_gateway(bus: Bus, behind: Sequence[Service], settings: GatewaySet
 
 def _first_request(card: Card) -> tuple[str, dict[str, object]]:
     if card.encoder is None:
-        return "/v1/chat/completions", {"messages": [{"role": "user", "content": "Tell me a joke"}]}
+        # Left to its defaults, a small model may ramble until its context is full.
+        limits = {"temperature": 0.3, "max_tokens": 100}
+        messages = [{"role": "user", "content": "Tell me a joke"}]
+        return "/v1/chat/completions", {"messages": messages, **limits}
     if card.encoder.task == "embed":
         return "/v1/embeddings", {"input": "Hello"}
     if card.encoder.width > 1:
