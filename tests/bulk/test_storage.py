@@ -1,5 +1,6 @@
 """One contract for both kinds of storage, and what is built directly on it."""
 
+import json
 import random
 
 import pytest
@@ -8,9 +9,16 @@ from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.batches.job import BatchJob
 from stanchion_gateway.batches.records import Batch, File, now
 from stanchion_gateway.batches.result_log import ResultLog
-from stanchion_gateway.batches.results import Result
+from stanchion_gateway.batches.results import Reply, Result
+from stanchion_gateway.batches.runner import BatchRunner
 from stanchion_gateway.settings import GatewaySettings
-from stanchion_gateway.storage.base import ABSENT, ConflictError, read_blob, write_blob
+from stanchion_gateway.storage.base import (
+    ABSENT,
+    ConflictError,
+    MissingDataError,
+    read_blob,
+    write_blob,
+)
 from stanchion_gateway.storage.folder import FolderStorage
 from stanchion_gateway.storage.jetstream import JetStreamStorage
 from stanchion_shared.bus.nats import NatsBus
@@ -77,6 +85,48 @@ async def test_of_two_runners_only_one_can_commit_a_line(storage):
     with pytest.raises(ConflictError):
         await logs[1].commit()
     assert await join((await ResultLog.open(storage, "batch")).read(failed=False)) == b"first\n"
+
+
+async def test_a_runner_that_wakes_late_cannot_hide_published_results(storage):
+    archive = Archive(storage)
+    file = await store_file(archive, b"results", ttl_s=3600)
+    again = File(id=file.id, tenant="", expires_at=file.expires_at)
+    with pytest.raises(MissingDataError):
+        await archive.write_content(again, read_blob(storage, "work.cleared", 7))
+    assert await join(archive.read_content(await archive.visible_file("", file.id))) == b"results"
+
+
+async def test_lines_without_a_model_wait_for_the_one_that_accepted_them(tmp_path, caplog):
+    archive, served, answered = Archive(FolderStorage(tmp_path)), ["second"], []
+
+    async def post(_, line):
+        body = json.loads(line.body)
+        if (model := body.get("model") or served[0]) not in served:
+            return Reply(404, "", b"{}")
+        answered.append((model, body["prompt"]))
+        return Reply(200, "", b"{}")
+
+    file = await store_file(archive, request_lines(1).encode(), ttl_s=3600)
+    batch = Batch(
+        id=Batch.new_id(),
+        tenant="",
+        endpoint=URL,
+        input_file_id=file.id,
+        completion_window="1h",
+        expires_at=now() + 3600,
+        output_ttl_s=3600,
+        models=["first"],
+    )
+    await archive.add_batch(batch)
+    runner = BatchRunner(archive, post, GatewaySettings())
+    try:
+        await eventually(lambda: answered or "waiting for a worker with first" in caplog.text)
+        served.append("first")
+        await eventually(lambda: answered)
+    finally:
+        await runner.stop()
+        await archive.storage.close()
+    assert answered == [("first", "Größe 0")]
 
 
 async def test_a_batch_out_of_time_accounts_for_every_line_and_then_expires(storage):

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
 
 from stanchion_gateway.batches.records import Batch, File, Records, now, split_key, tenant_token
-from stanchion_gateway.storage.base import Storage, read_blob, write_blob
+from stanchion_gateway.storage.base import ABSENT, Storage, read_blob, write_blob
 from stanchion_shared.errors import Problem, RequestError
 
 
@@ -18,7 +18,9 @@ class Archive:
 
     async def write_content(self, file: File, pieces: AsyncIterable[bytes]) -> None:
         """The file stays hidden until its record is added again, now with a size."""
-        await self.files.add(file)  # first, so that whatever a crash leaves behind expires
+        # First, so that whatever a crash leaves behind expires. Only if it is new, or a gateway
+        # that has lost its batch could hide the results that its successor published.
+        await self.files.replace(file, ABSENT)
         file.num_bytes = await write_blob(self.storage, f"content.{file.id}", pieces)
 
     def read_content(self, file: File) -> AsyncIterator[bytes]:

@@ -5,7 +5,7 @@ import codecs
 import hashlib
 import json
 from collections.abc import AsyncIterable, AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -32,6 +32,10 @@ class RequestLine:
     def id(self) -> str:
         """The same wherever in a file the request stands, and in any encoding."""
         return _result_id(self.custom_id, self.url, self.body)
+
+    def addressed_to(self, model: str) -> "RequestLine":
+        fields = msgspec.json.decode(self.body, type=dict[str, msgspec.Raw])
+        return replace(self, body=msgspec.json.encode({**fields, "model": model}), model=model)
 
 
 @dataclass(frozen=True, slots=True)

@@ -80,11 +80,20 @@ class BatchRunner:
             self._jobs[key].add_done_callback(lambda _: self._jobs.pop(key))
 
     async def _run(self, batch: Batch) -> None:
+        awaited_models: set[object] = set()
+
         async def post(line: RequestLine) -> Reply:
+            # The server may since have been given another model, or a second one.
+            if line.model in (None, "") and len(batch.models) == 1:
+                line = line.addressed_to(batch.models[0])
             reply = await self._post(batch.tenant, line)
+            if reply.status != 404 or line.model not in batch.models:
+                return reply
             # After a restart, a model is unknown until its first worker is back.
-            is_early = reply.status == 404 and line.model in batch.models
-            return replace(reply, status=503) if is_early else reply
+            if line.model not in awaited_models:
+                awaited_models.add(line.model)
+                log.warning("%s is waiting for a worker with %s", batch.id, line.model)
+            return replace(reply, status=503)
 
         log.info("Running %s", batch.id)
         try:
