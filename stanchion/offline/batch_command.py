@@ -15,9 +15,9 @@ from stanchion.offline.remote_server import remote_server
 from stanchion.offline.settings import BatchSettings
 from stanchion_gateway.api.app import create_app
 from stanchion_gateway.api.inner_calls import post_within
-from stanchion_gateway.batches.lines import Line, read_lines
-from stanchion_gateway.batches.pacing import run_windowed
-from stanchion_gateway.batches.results import Post, Result, settle
+from stanchion_gateway.batches.lines import Line, RequestLine, read_lines
+from stanchion_gateway.batches.pacing import BUSY_STATUSES, run_windowed
+from stanchion_gateway.batches.results import Post, Reply, Result, settle
 from stanchion_shared.errors import StartupError
 from stanchion_shared.metrics_page import render_local
 
@@ -42,7 +42,8 @@ async def _run(settings: BatchSettings) -> bool:
     if not ids:
         raise StartupError(f"{source} holds no requests")
 
-    with open_journal(output, ids) as (journal, done_ids):
+    model = settings.served_name if settings.model else None
+    with open_journal(output, ids, model) as (journal, done_ids):
         if done_ids == ids:
             log.info("%s already has all %d answers", output, len(ids))
             return True
@@ -51,10 +52,13 @@ async def _run(settings: BatchSettings) -> bool:
             result = await settle(line, post)
             journal.write(result.text)
             journal.flush()
+            if result.has_failed and not progress.num_failed:
+                log.warning("The first failure is on line %d: %s", line.number, _cause(result))
             progress.count(*_count_tokens(result), has_failed=result.has_failed)
 
         lines = (line async for line in read_lines(_chunks(source)) if line.id not in done_ids)
-        async with _server(settings) as post:
+        async with _server(settings) as server:
+            post = _watched(server, is_local=bool(settings.model))
             with Progress(len(ids), num_done=len(done_ids)) as progress:
                 await run_windowed(lines, work, settings.batch_window)
     num_failed = progress.num_failed
@@ -85,6 +89,37 @@ async def _server(settings: BatchSettings) -> AsyncIterator[Post]:
         async with local_fleet(settings) as gateway:
             app = create_app(gateway, settings, partial(render_local, [gateway]))
             yield partial(post_within, app, "")
+
+
+def _watched(post: Post, *, is_local: bool) -> Post:
+    """Says why lines are being sent again, and stops if nothing can come of it."""
+    reported: set[tuple[int, str]] = set()
+
+    async def watched(line: RequestLine) -> Reply:
+        reply = await post(line)
+        if reply.status not in BUSY_STATUSES:
+            return reply
+        match msgspec.json.decode(reply.body):
+            case {"error": {"code": "queue_timeout", "message": message}} if is_local:
+                # Only an engine that cannot be restarted causes this.
+                raise StartupError(f"{message}. Run the command again to carry on")
+            case {"error": {"code": "queue_full"}}:
+                pass  # as it should be, with bulk work
+            case {"error": {"message": message} as error}:
+                if (cause := (reply.status, str(error.get("code")))) not in reported:
+                    reported.add(cause)
+                    log.warning("Line %d will be sent again: %.300s", line.number, message)
+        return reply
+
+    return watched
+
+
+def _cause(result: Result) -> str:
+    fields = msgspec.json.decode(result.text)
+    match fields["error"] or fields["response"]["body"]:
+        case {"error": {"message": str(message)}} | {"message": str(message)}:
+            return message
+    return f"status {fields['response']['status_code']}"
 
 
 def _count_tokens(result: Result) -> tuple[int, int]:

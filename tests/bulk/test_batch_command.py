@@ -1,7 +1,12 @@
+import json
+from contextlib import nullcontext
+
 import pytest
 
+from stanchion.offline import batch_command
 from stanchion.offline.batch_command import run_batch
 from stanchion.offline.settings import BatchSettings
+from stanchion_gateway.batches.results import Reply
 from stanchion_shared.errors import StartupError
 from tests.bulk.batch_files import custom_ids, parse, request_lines
 from tests.harness.fleet import FAKE, kill
@@ -63,7 +68,37 @@ async def test_mistakes_leave_the_output_alone(run, tmp_path):
         await run("", input_file=tmp_path / "absent")
     assert output.read_text() == before
 
-    output.write_text("my notes")
-    with pytest.raises(StartupError, match="not a batch result"):
-        await run(request_lines(1))
-    assert output.read_text() == "my notes"
+    for notes in ("my notes", '{"id": "survey-1", "response": null}\n'):
+        output.write_text(notes)
+        with pytest.raises(StartupError, match="not a batch result"):
+            await run(request_lines(1))
+        assert output.read_text() == notes
+
+
+async def test_one_models_answers_are_not_taken_for_anothers(run):
+    assert await run(request_lines(1))
+    assert await run(request_lines(1), url=None, model=MODEL)
+    with pytest.raises(StartupError, match=f"answers from {MODEL}, not another"):
+        await run(request_lines(1), url=None, model="another")
+
+
+async def test_the_first_failure_is_shown(run, caplog):
+    assert not await run(request_lines(3, model="gpt-4o"))
+    assert caplog.text.count("The model 'gpt-4o' does not exist") == 1
+
+
+async def test_a_server_without_a_worker_is_waited_for_but_a_local_engine_is_not(
+    run, monkeypatch, caplog
+):
+    error = {"error": {"code": "queue_timeout", "message": "No worker took the request"}}
+    refusal = Reply(503, "", json.dumps(error).encode())
+    replies = iter([refusal, refusal, refusal, Reply(200, "", b"{}")])
+
+    async def post(_):
+        return next(replies)
+
+    monkeypatch.setattr(batch_command, "_server", lambda _: nullcontext(post))
+    with pytest.raises(StartupError, match="Run the command again"):
+        await run(request_lines(1), url=None, model=MODEL)
+    assert await run(request_lines(1))
+    assert caplog.text.count("Line 1 will be sent again: No worker took") == 1
