@@ -21,6 +21,9 @@ from stanchion_shared.errors import Problem, RequestError, bad_request
 Body = dict[str, Any]
 Result = TypeVar("Result")
 
+_QUEUE_FULL = frozenset({429})
+_MAX_GRAMMAR_TRIES = 3  # the service is ours, so by then the grammar is what brings it down
+
 
 def prefix_order(bodies: list[Body]) -> list[int]:
     """Sorted, prompts with a common prefix are neighbours, so the cache need hold only one."""
@@ -28,7 +31,8 @@ def prefix_order(bodies: list[Body]) -> list[int]:
     def key(position: int) -> str:
         body = bodies[position]
         try:
-            return json.dumps(body.get("messages", body.get("prompt")), sort_keys=True)
+            prompt = body.get("messages", body.get("prompt"))
+            return json.dumps(prompt, sort_keys=True, default=_as_plain)
         except (TypeError, ValueError, RecursionError):
             return ""  # planning will say what is wrong with it
 
@@ -76,11 +80,14 @@ class BulkCall:
             async with AsyncExitStack() as stack:
                 async with self._turn:
                     admit = partial(start, self._fleet, await planning, f"prompt-{position}")
-                    run = await self._persist(lambda: stack.enter_async_context(admit()))
+                    run = await self._persist(
+                        lambda: stack.enter_async_context(admit()), _QUEUE_FULL
+                    )
                 return await run.read_all(), run.usage()
 
         try:
-            answers, usage = await self._persist(run_job)  # a refusal can also come late
+            # A refusal can also come late.
+            answers, usage = await self._persist(run_job, BUSY_STATUSES)
         finally:
             planning.cancel()
         job = planning.result()
@@ -93,14 +100,17 @@ class BulkCall:
             usage.num_cached_tokens,
         )
 
-    async def _persist(self, work: Callable[[], Awaitable[Result]]) -> Result:
-        """Tries again for as long as the fleet is busy."""
-        pause = pauses()
+    async def _persist(
+        self, work: Callable[[], Awaitable[Result]], statuses: frozenset[int]
+    ) -> Result:
+        """Tries again for as long as the fleet refuses with one of `statuses`."""
+        pause, num_grammar_tries = pauses(), 0
         while self._outage is None:
             try:
                 return await work()
             except RequestError as error:
-                if error.problem.status not in BUSY_STATUSES:
+                num_grammar_tries += error.problem.code == "grammar_unavailable"
+                if error.problem.status not in statuses or num_grammar_tries == _MAX_GRAMMAR_TRIES:
                     raise
                 # Only an engine that cannot be restarted causes this, so the rest need not wait.
                 if error.problem.code == "queue_timeout":

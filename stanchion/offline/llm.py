@@ -62,6 +62,8 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """One output for each prompt, in their order. One that failed has its `error` set."""
+        if hasattr(prompts, "tolist"):  # a tensor's items are tensors, and not whole numbers
+            prompts = prompts.tolist()
         listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         if listed and all(isinstance(each, Integral) for each in listed):
             listed = [listed]
@@ -84,6 +86,11 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation or several, through the model's chat template."""
+        if isinstance(messages, str | Mapping):
+            raise TypeError(
+                'chat takes a list of messages, such as [{"role": "user", "content": "Hello"}], '
+                f"got a {type(messages).__name__}."
+            )
         listed: list[Any] = list(messages)
         if listed and isinstance(listed[0], Mapping):
             listed = [listed]
@@ -108,6 +115,11 @@ class LLM:
             if fields["max_tokens"] is None:
                 fields["max_tokens"] = self._planner.model.card.context_length
             return [fields] * len(prompts)
+        if isinstance(params, str | Mapping):
+            raise TypeError(
+                "sampling_params must be a SamplingParams, or one for each prompt, got a "
+                f"{type(params).__name__}."
+            )
         if len(params) != len(prompts):
             raise ValueError(
                 f"There are {len(prompts)} prompts but {len(params)} SamplingParams; give one "
@@ -133,6 +145,8 @@ class LLM:
 def _prompt_fields(prompt: Any) -> Body:
     if not isinstance(prompt, Mapping):
         return {"prompt": prompt}
+    if prompt.get("multi_modal_data"):  # an answer that ignored it would look like a real one
+        raise ValueError("multi_modal_data is not supported; a prompt is text or token ids.")
     return {
         "prompt": prompt.get("prompt_token_ids", prompt.get("prompt")),
         "cache_salt": prompt.get("cache_salt"),

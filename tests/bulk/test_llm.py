@@ -5,12 +5,16 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import psutil
 import pydantic
 import pytest
+import torch
 
 from stanchion import LLM, SamplingParams
-from stanchion_shared.errors import StartupError
+from stanchion.offline.bulk_call import prefix_order
+from stanchion_gateway.dispatch import service as gateway
+from stanchion_shared.errors import StartupError, unavailable
 from tests.harness.plugins.fake_backend import BYTES_PER_TOKEN, CRASH, DEVICE_ERROR_ONCE
 from tests.harness.servers import MODEL
 from tests.harness.stack import PLUGINS
@@ -47,13 +51,23 @@ def test_interleaved_prefixes_are_computed_once_in_a_small_pool(llm, capsys):
     outputs = llm.generate(prompts, YES_OR_NO)
     assert [output.prompt_token_ids for output in outputs] == prompts
     assert sum(400 - output.num_cached_tokens for output in outputs) == 3 * 360 + 60 * 40
-    assert all(text and "yes|no".count(text) for text in texts(outputs))  # the fake may say "y"
+    assert set(texts(outputs)) == {"yes", "no"}
     assert "hit rate 86%" in capsys.readouterr().err
+
+
+def test_prompts_in_arrays_are_ordered_too():
+    bodies = [{"prompt": np.array([100 + n % 2, n])} for n in range(4)]
+    assert prefix_order(bodies) == [0, 2, 1, 3]
+
+
+def test_a_tensor_of_token_ids_is_one_prompt(llm):
+    outputs = llm.generate(torch.tensor([100, 200]), SamplingParams(max_tokens=1))
+    assert [output.prompt_token_ids for output in outputs] == [[100, 200]]
 
 
 def test_answers_equal_those_without_a_cache(llm):
     prompts = [f"Task {n % 3}. {'Say whether it is large. ' * 40}{n * 7919}" for n in range(12)]
-    params = SamplingParams(seed=3, max_tokens=8)
+    params = [YES_OR_NO, SamplingParams(seed=3, max_tokens=8)] * 6
     with LLM(MODEL, enable_prefix_caching=False) as cold:
         expected = cold.generate(prompts, params)
     assert not any(output.num_cached_tokens for output in expected)
@@ -66,6 +80,16 @@ def test_a_bad_prompt_fails_alone(llm):
     assert [bool(output.error) for output in outputs] == [False, *[True] * len(bad), False]
     assert outputs[2].error.code == "context_length_exceeded"
     assert outputs[2].outputs[0].finish_reason == "error"
+
+
+@pytest.mark.timeout(60)
+def test_a_grammar_that_always_kills_its_compiler_fails_alone(llm, monkeypatch):
+    async def die(*_, **__):
+        raise unavailable("The child process died on every try", code="grammar_unavailable")
+
+    monkeypatch.setattr(gateway, "compile_grammar", die)
+    culprit, other = llm.generate(["a", "b"], [YES_OR_NO, SamplingParams(max_tokens=1)])
+    assert (culprit.error.code, other.error) == ("grammar_unavailable", None)
 
 
 def test_crashes_cost_only_the_prompt_that_causes_them(llm):
@@ -108,6 +132,12 @@ def test_mistakes_are_explained(llm):
         SamplingParams(top_p=1.7)
     with pytest.raises(ValueError, match="2 prompts but 1"):
         llm.generate(["a", "b"], [SamplingParams()])
+    with pytest.raises(TypeError, match="must be a SamplingParams"):
+        llm.generate("a", {"n": 2})
+    with pytest.raises(TypeError, match="a list of messages"):
+        llm.chat("Hello")
+    with pytest.raises(ValueError, match="multi_modal_data is not supported"):
+        llm.generate({"prompt": "What is this?", "multi_modal_data": {"image": b"PNG"}})
     with pytest.raises(TypeError, match="no setting swap_space"):
         LLM(MODEL, swap_space=4)
     with pytest.raises(StartupError, match="no backend 'absent'"):
