@@ -74,12 +74,14 @@ class RecentPlacements:
     """Those of one round, which were made after the store was asked."""
 
     def __init__(self) -> None:
-        self._boot_ids: dict[bytes, set[str]] = {}
+        self._boot_ids: dict[bytes, frozenset[str]] = {}
         self.unrecorded: list[tuple[str, Sequence[bytes]]] = []
 
     def add(self, boot_id: str, hashes: Sequence[bytes], num_known: int) -> None:
+        alone = frozenset([boot_id])  # shared, since most blocks are on one worker
         for routing_hash in hashes:
-            self._boot_ids.setdefault(routing_hash, set()).add(boot_id)
+            others = self._boot_ids.get(routing_hash)
+            self._boot_ids[routing_hash] = others | alone if others else alone
         if num_known < len(hashes):
             self.unrecorded.append((boot_id, hashes[num_known:]))
 

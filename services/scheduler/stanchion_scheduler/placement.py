@@ -1,7 +1,7 @@
 """Chooses a worker for an attempt, weighing its cached prefix against its load."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from stanchion_shared.cards import Card
@@ -112,30 +112,33 @@ class Placer:
             worker.count(assignment)
 
     def can_place(self, attempt: Attempt) -> bool:
-        return any(self._candidates(attempt))
+        return any(self._candidates(attempt, self.workers.values()))
 
     def place(self, attempt: Attempt, matches: Mapping[str, int]) -> Placement | None:
         """`matches` gives, by boot id, how many of the attempt's routing hashes a worker has."""
         num_tokens = attempt.num_tokens
         churn_cost = _CHURN_WEIGHT * num_tokens / self._churn_scale
-
-        def num_uncached(worker: WorkerView) -> int:
-            return max(num_tokens - ROUTING_TOKENS * matches.get(worker.card.boot_id, 0), 1)
+        uncached = {
+            boot_id: max(num_tokens - ROUTING_TOKENS * count, 1)
+            for boot_id, count in matches.items()
+        }
 
         def rank(worker: WorkerView) -> tuple[bool, float, int]:
             cost = (
                 worker.num_pending_tokens
                 + _SEQUENCE_TOKENS * worker.num_sequences
-                + _UNCACHED_WEIGHT * num_uncached(worker)
+                + _UNCACHED_WEIGHT * uncached.get(worker.card.boot_id, num_tokens)
                 + churn_cost * worker.churn
             )
             return worker.id != attempt.preferred_worker, cost, worker.last_serial
 
-        worker = min(self._candidates(attempt), key=rank, default=None)
+        # Ranking every worker costs less than asking every one whether it can take the attempt.
+        worker = next(self._candidates(attempt, sorted(self.workers.values(), key=rank)), None)
         if worker is None:
             return None
         worker.last_serial = serial = self._next_serial()
-        assignment = _Assignment(serial, self._clock(), num_uncached(worker), attempt.is_suspect)
+        num_uncached = uncached.get(worker.card.boot_id, num_tokens)
+        assignment = _Assignment(serial, self._clock(), num_uncached, attempt.is_suspect)
         worker.unconfirmed.append(assignment)
         worker.count(assignment)
         self._add_churn(worker, assignment.num_tokens / worker.card.pool_tokens)
@@ -150,8 +153,9 @@ class Placer:
                 each.churn /= self._churn_scale
             self._churn_scale = 1.0
 
-    def _candidates(self, attempt: Attempt) -> Iterator[WorkerView]:
-        workers = self.workers.values()
+    @staticmethod
+    def _candidates(attempt: Attempt, workers: Collection[WorkerView]) -> Iterator[WorkerView]:
+        """Those that may take the attempt now, in the order given."""
         # One suspect at a time, so that it takes down only one worker and is blamed alone.
         if attempt.is_suspect and any(worker.num_suspects for worker in workers):
             return iter(())
