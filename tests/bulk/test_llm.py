@@ -83,11 +83,11 @@ def test_a_bad_prompt_fails_alone(llm):
 
 
 @pytest.mark.timeout(60)
-def test_a_grammar_that_always_kills_its_compiler_fails_alone(llm, monkeypatch):
-    async def die(*_, **__):
-        raise unavailable("The child process died on every try", code="grammar_unavailable")
+def test_a_grammar_that_never_gets_a_verdict_fails_alone(llm, monkeypatch):
+    async def give_up(*_, **__):
+        raise unavailable("The grammar service is too busy", code="grammar_unavailable")
 
-    monkeypatch.setattr(gateway, "compile_grammar", die)
+    monkeypatch.setattr(gateway, "compile_grammar", give_up)
     culprit, other = llm.generate(["a", "b"], [YES_OR_NO, SamplingParams(max_tokens=1)])
     assert (culprit.error.code, other.error) == ("grammar_unavailable", None)
 

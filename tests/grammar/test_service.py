@@ -153,7 +153,7 @@ async def test_slow_compiles_hold_up_nothing_and_end_at_the_deadline(service, wo
     await until(lambda: not forks("compiler"))
 
 
-async def test_a_compiler_that_is_always_killed_gives_a_503_that_is_not_remembered(worker):
+async def test_a_compiler_that_is_always_killed_gives_a_500_that_is_not_remembered(worker):
     async def ask_and_kill():
         asking = asyncio.create_task(refusal(worker.compile(endless_grammar("killed"))))
         killed = set()
@@ -168,8 +168,8 @@ async def test_a_compiler_that_is_always_killed_gives_a_503_that_is_not_remember
         await until(kill_compilers)
         return asking.result().status, len(killed)
 
-    assert await ask_and_kill() == (503, 3)
-    assert await ask_and_kill() == (503, 3)
+    assert await ask_and_kill() == (500, 3)
+    assert await ask_and_kill() == (500, 3)
 
 
 async def test_killed_fork_servers_are_replaced(worker):

@@ -250,7 +250,8 @@ async def _reply_or_refusal(run: Awaitable[Reply], cpu_limit_s: float) -> Messag
     except ChildLostError:
         message = "The grammar service's child process died on every try at this request."
         log.warning(message)
-        return Refused(unavailable(message, code="grammar_unavailable").problem)
+        # Not a 503, which bulk work would take for overload and retry without end.
+        return Refused(Problem(500, "grammar_crashed", message))
     except Exception:
         log.exception("The grammar service could not run a job")
     else:
