@@ -34,6 +34,7 @@ class BenchSettings(BaseSettings):
     )
     rounds: int = Field(3, ge=1, description="measured rounds of each workload on each server")
     warmup_rounds: int = Field(1, ge=0, description="rounds to run first and leave out")
+    pause: float = Field(2, ge=0, description="seconds of rest before turning to another server")
     seed: int = Field(
         default_factory=lambda: secrets.randbelow(10**6),
         description="decides the prompts (default: a new one, so that no cache has seen them)",

@@ -1,5 +1,6 @@
 """Runs one workload on every server, a round at a time, so that drift hits all of them alike."""
 
+import asyncio
 import random
 
 from stanchion.bench.client import Client
@@ -24,6 +25,9 @@ async def take_turns(
             with bar.turn(f"{name}, {label}, {server}"):
                 if server in failures:
                     continue
+                if len(clients) > 1:
+                    # A server may spin after its last answer, on cores that the next one shares.
+                    await asyncio.sleep(settings.pause)
                 rng = random.Random(f"{settings.seed}/{name}/{label}")
                 try:
                     rounds[server].append(await workload.play(client, rng))

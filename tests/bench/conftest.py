@@ -40,7 +40,8 @@ def bench(tmp_path):
 
     async def run(*arguments, succeeds=True):
         path = tmp_path / "report.json"
-        usual = ["--rounds", 1, "--warmup-rounds", 0, "--seed", 1, "--json-file", path]
+        usual = ["--rounds", 1, "--warmup-rounds", 0, "--pause", 0, "--seed", 1]
+        usual += ["--json-file", path]
         _, given = cli.parse(["bench", *map(str, [*usual, *arguments])])
         assert await run_bench(flags.read_settings(BenchSettings, given)) == succeeds
         return json.loads(path.read_text())

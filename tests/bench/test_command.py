@@ -1,9 +1,11 @@
 import asyncio
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from stanchion.bench import turns
 from stanchion.bench.settings import BenchSettings, Target, parse_targets
 from stanchion_shared.errors import StartupError
 from tests.bench.fake_server import event, text_event, usage
@@ -23,6 +25,15 @@ async def test_servers_take_turns_with_the_same_fresh_prompts(bench, one, two, j
     assert prompts(one) == prompts(two)
     assert len(set(prompts(one))) == 3
     assert report["workloads"][0]["results"]["b"]["num_requests"] == 2
+
+
+async def test_each_turn_follows_a_pause(bench, one, two, journal, monkeypatch):
+    async def note(seconds):
+        journal.append(seconds)
+
+    monkeypatch.setattr(turns, "asyncio", SimpleNamespace(sleep=note))
+    await bench(one.url, two.url, *SINGLE, "--pause=7")
+    assert journal == [7, "model-one", 7, "model-two"]
 
 
 async def test_seed_decides_the_prompts(bench, one):
