@@ -12,6 +12,7 @@ from stanchion_gateway.api.errors import INTERNAL_ERROR
 from stanchion_gateway.api.exchange import current_exchange
 from stanchion_gateway.api.writer import Writer, encode
 from stanchion_gateway.generation import Fleet
+from stanchion_gateway.text.answer import Delta
 from stanchion_gateway.text.run import Run, start
 from stanchion_shared.errors import RequestError
 from stanchion_shared.logs import current_request_id
@@ -86,10 +87,10 @@ async def _stream(run: Run, writer: Writer, headers: dict[str, str], send: Send)
     await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
     try:
         while not run.is_finished:
-            if events := writer.events(deltas, run.usage) if deltas else _KEEP_ALIVE:
+            if events := await _spell(deltas, run, writer) if deltas else _KEEP_ALIVE:
                 await send({"type": "http.response.body", "body": events, "more_body": True})
             deltas = await run.read()
-        events = writer.events(deltas, run.usage) + writer.last_events(run.usage())
+        events = await _spell(deltas, run, writer) + writer.last_events(run.usage())
     except RequestError as error:
         current_exchange().problem = error.problem
         events = writer.error_events(writer.explain(error.problem))
@@ -98,6 +99,12 @@ async def _stream(run: Run, writer: Writer, headers: dict[str, str], send: Send)
         current_exchange().problem = INTERNAL_ERROR
         events = writer.error_events(INTERNAL_ERROR)
     await send({"type": "http.response.body", "body": events})
+
+
+async def _spell(deltas: list[Delta], run: Run, writer: Writer) -> bytes:
+    if any(delta.prompt_logprobs for delta in deltas):  # a whole prompt's, at once
+        return await asyncio.to_thread(writer.events, deltas, run.usage)
+    return writer.events(deltas, run.usage)
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:
