@@ -97,7 +97,9 @@ class Matcher:
             return mask
         tokens = self._loader.quoted_tokens
         dead_ends = filter(self._forces_a_repeat, tokens.spelling_out(self._place))
-        allowed = self._without(mask, [*tokens.repeating(self._place), *dead_ends])
+        if not (banned_ids := [*tokens.repeating(self._place), *dead_ends]):
+            return mask
+        allowed = self._without(mask, banned_ids)
         return allowed if allowed.any() else mask  # the finished answer's check will refuse it
 
     def _forces_a_repeat(self, token_id: int) -> bool:
