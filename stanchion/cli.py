@@ -7,6 +7,7 @@ dependencies of the service that it runs.
 import argparse
 import pkgutil
 import sys
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import uvloop
@@ -100,6 +101,9 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
 
 def _settings_class(command: str) -> type[BaseSettings]:
     try:
+        # Only their child processes import it, which would be late and obscure.
+        if command in ("serve", "worker", "grammar") and find_spec("xgrammar") is None:
+            raise ModuleNotFoundError(name="xgrammar")
         settings_class: type[BaseSettings] = pkgutil.resolve_name(_COMMANDS[command][1])
     except ModuleNotFoundError as error:
         raise StartupError(

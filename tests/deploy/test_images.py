@@ -37,8 +37,8 @@ def build(target, folder):
 def test_the_image_has_no_torch_and_serves_in_a_fleet(tmp_path, target):
     programs = build(target, tmp_path)
     installed = run(programs / "pip", "list", "--format", "freeze", env=CLEAN)
-    assert not re.search(r"^(torch|transformers|xgrammar|numpy)==", installed, re.MULTILINE)
-    with pytest.raises(ProgramError, match="`stanchion worker` needs numpy"):
+    assert not re.search(r"^(torch|transformers|xgrammar)==", installed, re.MULTILINE)
+    with pytest.raises(ProgramError, match="`stanchion worker` needs xgrammar"):
         run(programs / "stanchion", "worker", "model", env=CLEAN, cwd=tmp_path)
 
     with Collector() as collector, open_fleet(tmp_path) as fleet:
