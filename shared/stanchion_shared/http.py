@@ -34,6 +34,20 @@ def url_of(listener: socket.socket) -> str:
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self._exit_wanted = asyncio.Event()
+
+    def ask_to_exit(self) -> None:
+        self.should_exit = True
+        self._exit_wanted.set()
+
+    async def main_loop(self) -> None:
+        """Renews the Date header. uvicorn's own polls at 10 Hz, much of an idle service's CPU."""
+        while not await self.on_tick(0):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._exit_wanted.wait(), 1)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the process decides what a signal means
@@ -59,11 +73,11 @@ class HttpServer:
 
     async def drain(self) -> None:
         """Stops listening, and waits for the responses in progress."""
-        self._server.should_exit = True
+        self._server.ask_to_exit()
         await asyncio.shield(self._task)
 
     async def stop(self) -> None:
-        self._server.should_exit = True
+        self._server.ask_to_exit()
         await asyncio.wait([self._task], timeout=1)
         self._server.force_exit = True
         for connection in list(self._server.server_state.connections):
