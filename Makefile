@@ -16,7 +16,7 @@ KERNELS := $(shell find services/worker/csrc -type f)
 export PATH := $(PATH):/usr/sbin
 
 .PHONY: run bench test test-clients test-deploy test-hosts lint format servers sanitize chaos bulk pin
-.PHONY: bench-embeddings
+.PHONY: test-slow bench-embeddings
 .PHONY: test-gpu gpu-wheels check-npu-schemas
 
 run: $(INSTALLED) ## Serve MODEL; further flags go in ARGS
@@ -26,7 +26,10 @@ bench: $(INSTALLED) ## Measure the server that `make run` started; other URLs an
 	@$(BIN)/stanchion bench $(ARGS)
 
 test: lint servers ## Everything that CI runs
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: $(INSTALLED) ## Fuzzing, the schema test suite and the other tests that take minutes
+	$(BIN)/pytest --numprocesses 2 -m slow --dist loadfile $(ARGS)
 
 test-clients: $(INSTALLED) $(CLIENTS)/.installed ## Real client libraries against a real server
 	$(BIN)/python -m tests.clients.run $(CLIENTS)/bin/python $(ARGS)

@@ -28,6 +28,7 @@ def errors_against_portable(runner, folder):
         ("gpt2", {}),
     ],
 )
+@pytest.mark.slow
 def test_tritons_attention_serves_a_window_and_a_foreign_model(
     gpu, tmp_path, model_type, overrides
 ):

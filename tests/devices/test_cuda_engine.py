@@ -60,6 +60,7 @@ def test_every_turn_of_a_chat_hits_the_cache(runner, folder):
     scenarios.check_against_portable(rig, folder, scenarios.chat_for_six_turns(rig), TOLERANCE)
 
 
+@pytest.mark.slow
 def test_enforce_eager_replays_nothing_and_blocks_of_128_hit_to_the_token(load, tmp_path, replays):
     folder = write_model(tmp_path, num_layers=2)
     runner = load(

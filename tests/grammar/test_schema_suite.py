@@ -44,6 +44,7 @@ def groups():
     return found
 
 
+@pytest.mark.slow
 def test_no_accepted_schema_admits_an_invalid_instance(groups):
     admitted = [
         (name, test["description"])
@@ -54,6 +55,7 @@ def test_no_accepted_schema_admits_an_invalid_instance(groups):
     assert admitted == []
 
 
+@pytest.mark.slow
 def test_the_last_guard_agrees_with_the_suite(groups):
     disagreements = [
         (name, test["description"])
@@ -67,6 +69,7 @@ def test_the_last_guard_agrees_with_the_suite(groups):
     assert disagreements == []
 
 
+@pytest.mark.slow
 def test_what_the_masks_allow_is_valid(groups):
     rng = random.Random(0)
     for name, _, grammar in groups:
@@ -76,6 +79,7 @@ def test_what_the_masks_allow_is_valid(groups):
                 assert violation is None or "is repeated" in violation, (name, text)
 
 
+@pytest.mark.slow
 def test_the_docs_give_the_share_that_is_accepted(groups):
     num_accepted = sum(grammar is not None for _, _, grammar in groups)
     docs = (ROOT / "docs/structured-output.md").read_text(encoding="utf-8")

@@ -117,6 +117,7 @@ class Scales:
     ("name", "sizes"),
     [("Llama-3.1-8B", [1, 2]), ("Llama-70B", [2, 4, 8, 16]), ("DeepSeek-V3.1", [16])],
 )
+@pytest.mark.slow
 def test_every_tensor_is_read_and_a_rank_holds_its_share(tmp_path, monkeypatch, name, sizes):
     tensors = describe(name, tmp_path)
     for num_ranks in sizes:

@@ -9,6 +9,7 @@ from tests.gateway.api.serving import CHAT, COMPLETIONS, RESPONSES, parse_events
 
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES, "/tokenize", "/detokenize"])
+@pytest.mark.slow
 def test_no_server_error(gateway, path, mode):
     description = schemathesis.openapi.from_dict(gateway.http.get("/openapi.json").json())
 

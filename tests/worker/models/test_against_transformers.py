@@ -63,6 +63,7 @@ def test_smollm2_matches_in_chosen_and_top_five_logprobs(smollm2, backend):
     assert error[range(len(tokens) - 1), tokens[1:]].max() < 0.02
 
 
+@pytest.mark.slow
 def test_quantising_keeps_smollm2s_perplexity():
     folder = smollm2_folder()
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
