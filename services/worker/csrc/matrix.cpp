@@ -8,7 +8,7 @@
 namespace stanchion {
 namespace {
 
-constexpr int kOutputsPerTask = 64;  // whole panels, so that no two threads write one cache line
+constexpr int kOutputsPerTask = 192;  // whole panels, so that no two threads write one cache line
 
 bool is_8_bit(Format format) { return format == Format::kInt8 || format == Format::kW8A8; }
 bool is_integer(Format format) { return format == Format::kInt16 || is_8_bit(format); }

@@ -13,8 +13,9 @@ class Rows {
  public:
   Rows(int capacity, int width) : capacity_(capacity), width_(width) {
     if (capacity < 1 || width < 1) throw std::invalid_argument("a buffer cannot be empty");
-    // The odd cache line keeps rows whose width is a power of two out of each other's cache sets.
-    stride_ = round_up(width, kRowUnit) + 16;
+    // Room for the rest of a last panel. An odd number of cache lines also keeps rows whose width
+    // is a power of two out of each other's cache sets.
+    stride_ = round_up(width, kRowUnit) + kMaxPanelWidth;
     memory_ = allocate(capacity * stride_ * sizeof(float));
   }
 

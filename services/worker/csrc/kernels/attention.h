@@ -115,10 +115,12 @@ struct PagedAttention {
       unsigned page = token / kPageTokens, offset = token % kPageTokens * head_size + column;
       auto* values =
           reinterpret_cast<const Element*>(span.pages[page]) + kPageTokens * head_size + offset;
-      auto* next_keys = reinterpret_cast<const Element*>(span.next_pages[page]) + offset;
+      // Each pass over the page asks for its own part of the next one, which keeps memory busy.
+      auto* next_keys = reinterpret_cast<const Element*>(span.next_pages[page]) +
+                        column * kPageTokens + token % kPageTokens * kVectors * kLanes;
       unsigned page_end = lesser<unsigned>(end, (page + 1) * kPageTokens);
       const float* weight = &weights[0][token];
-      NOT_UNROLLED for (; token < page_end; ++token, ++weight) {
+      PARTLY_UNROLLED for (; token < page_end; ++token, ++weight) {
         Floats columns[kVectors];
         UNROLLED for (int v = 0; v < kVectors; ++v) {
           columns[v] = load(values + v * kLanes);
@@ -127,11 +129,11 @@ struct PagedAttention {
           }
         }
         values += head_size;
-        next_keys += head_size;
+        next_keys += kVectors * kLanes;
         UNROLLED for (int row = 0; row < kRows; ++row) {
           Floats factor = splat(weight[row * kSpanTokens]);
           UNROLLED for (int v = 0; v < kVectors; ++v) {
-            sums[row][v] = multiply_add(factor, columns[v], sums[row][v]);
+            add_product(sums[row][v], factor, columns[v]);
           }
         }
       }

@@ -12,6 +12,7 @@ inline constexpr int kNumFormats = 6;
 
 // Rows of activations and of weights are stored padded to a multiple of this many values.
 inline constexpr int kRowUnit = 64;
+inline constexpr int kMaxPanelWidth = 48;
 
 // The integer formats give activations one scale per group of this many inputs.
 inline constexpr int kInt16Group = 128;

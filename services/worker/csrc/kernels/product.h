@@ -15,6 +15,7 @@ namespace stanchion::STANCHION_ISA {
 
 constexpr int kPanelWidth = kPanelVectors * kLanes;
 constexpr int kLineWords = kCacheLine / 4;
+static_assert(kPanelWidth <= kMaxPanelWidth);
 
 using RowSums = float[kPanelWidth];
 
@@ -99,7 +100,7 @@ struct FloatProduct {
     const float* x = reinterpret_cast<const float*>(product.tile);
     for (int left = product.num_inputs; left > 0; left -= kLineWords) {
       prefetcher.begin_line();
-      NOT_UNROLLED for (const float* end = x + kLineWords; x < end; panel += kStepBytes) {
+      PARTLY_UNROLLED for (int step = 0; step < kLineWords / kDepth; ++step, panel += kStepBytes) {
         prefetcher.step();
         UNROLLED for (int input = 0; input < kDepth; ++input, ++x) {
           Floats columns[kPanelVectors];
@@ -109,7 +110,7 @@ struct FloatProduct {
           UNROLLED for (int row = 0; row < kRows; ++row) {
             Floats activation = splat(x[row * kLineWords]);
             UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-              sums[row][v] = multiply_add(activation, columns[v], sums[row][v]);
+              add_product(sums[row][v], activation, columns[v]);
             }
           }
         }
@@ -196,7 +197,7 @@ struct IntegerProduct {
       int group_end = greater(left - kGroup, 0);
       do {
         prefetcher.begin_line();
-        NOT_UNROLLED for (int word = 0; word < kLineWords; ++word, x += 4, panel += kStepBytes) {
+        PARTLY_UNROLLED for (int word = 0; word < kLineWords; ++word, x += 4, panel += kStepBytes) {
           prefetcher.step();
           Words columns[kPanelVectors];
           UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
@@ -258,7 +259,8 @@ inline void write_outputs(const TileProduct product, const RowSums* sums) {
     return product.bias ? value + load(product.bias + column) : value;
   };
   int width = output_width(product);
-  for (int column = 0; column < width; column += kLanes) {
+  for (int next = 0; next < width; next += kLanes) {
+    int column = lesser(next, width - kLanes);  // half a panel may end in mid-vector
     for (int row = 0; row < product.num_rows; ++row) {
       size_t offset = row * product.out_stride + column;
       Floats value = output(row, column);

@@ -13,6 +13,7 @@
 // Arrays of vectors live in registers only if every loop over them is unrolled.
 #define UNROLLED _Pragma("GCC unroll 16")
 #define NOT_UNROLLED _Pragma("GCC unroll 1")
+#define PARTLY_UNROLLED _Pragma("GCC unroll kUnrolledSteps")
 
 namespace stanchion::STANCHION_ISA {
 
@@ -33,6 +34,13 @@ inline T greater(T a, T b) {
 
 inline Floats splat(float x) { return x - Floats{}; }
 inline Words splat(uint32_t x) { return x + Words{}; }
+
+// `multiply_add` for the sums of an inner loop. An instruction set may overload it.
+template <class Vector>
+inline void add_product(Vector& sums, Vector a, Vector b) {
+  sums = multiply_add(a, b, sums);
+}
+
 inline Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
 template <class T>

@@ -12,6 +12,8 @@ constexpr int kPanelVectors = 2;
 constexpr int kTileRows = 6;
 constexpr int kInt8TileRows = 4;
 constexpr int kInt8Offset = 0;
+// A step is so short that its loop's own instructions would take a tenth of the time.
+constexpr int kUnrolledSteps = 8;
 constexpr int kAttentionRows = 6;
 constexpr int kAttentionVectors = 2;
 
@@ -19,6 +21,12 @@ using Floats = float __attribute__((vector_size(32)));
 using Words = uint32_t __attribute__((vector_size(32)));
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+// This and `dot_int16` are volatile assembly, which keeps each sum in its register and the steps in
+// their order. Left to itself GCC 12 interleaves the steps of an unrolled loop, and spills.
+inline void add_product(Floats& sums, Floats a, Floats b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+}
 
 inline float sum_of(Floats x) {
   __m128 four = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
@@ -44,14 +52,16 @@ inline void store(uint16_t* halves, Floats x) {
 }
 
 inline Words dot_int16(Words sums, Words weights, Words x) {
-  return sums + Words(_mm256_madd_epi16(__m256i(weights), __m256i(x)));
+  Words pairs = Words(_mm256_madd_epi16(__m256i(weights), __m256i(x)));
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(pairs));
+  return sums;
 }
 // The instruction wants one unsigned operand, so the sign moves to the other. Both are within
 // ±127, which keeps its 16-bit sums from saturating.
 inline Words dot_int8(Words sums, Words weights, Words x) {
   __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)),
                                        _mm256_sign_epi8(__m256i(x), __m256i(weights)));
-  return sums + Words(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  return dot_int16(sums, Words(pairs), Words(_mm256_set1_epi16(1)));
 }
 
 }  // namespace stanchion::avx2

@@ -15,10 +15,11 @@
 namespace stanchion::avx512 {
 
 constexpr int kLanes = 16;
-constexpr int kPanelVectors = 2;
-constexpr int kTileRows = 12;
-constexpr int kInt8TileRows = 12;
+constexpr int kPanelVectors = 3;
+constexpr int kTileRows = 8;
+constexpr int kInt8TileRows = 8;
 constexpr int kInt8Offset = 128;
+constexpr int kUnrolledSteps = 8;
 constexpr int kAttentionRows = 6;
 constexpr int kAttentionVectors = 4;
 
@@ -41,14 +42,17 @@ inline void store(uint16_t* halves, Floats x) {
                       _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-// Written in assembly because GCC 12 copies the sums to another register and back around each
-// of the intrinsics.
+// Volatile assembly, because GCC 12 copies the sums to another register and back around each of the
+// intrinsics, and interleaves the steps of an unrolled loop until it spills.
+inline void add_product(Floats& sums, Floats a, Floats b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+}
 inline Words dot_int16(Words sums, Words weights, Words x) {
-  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
   return sums;
 }
 inline Words dot_int8(Words sums, Words weights, Words x) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
   return sums;
 }
 

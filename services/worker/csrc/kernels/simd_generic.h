@@ -10,6 +10,7 @@ constexpr int kPanelVectors = 4;
 constexpr int kTileRows = 3;
 constexpr int kInt8TileRows = 3;
 constexpr int kInt8Offset = 0;
+constexpr int kUnrolledSteps = 1;
 constexpr int kAttentionRows = 3;
 constexpr int kAttentionVectors = 4;
 
