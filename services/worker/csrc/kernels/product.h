@@ -10,6 +10,7 @@
 #pragma once
 
 #include "kernels/integers.h"
+#include "kernels/prefetcher.h"
 
 namespace stanchion::STANCHION_ISA {
 
@@ -18,47 +19,6 @@ constexpr int kLineWords = kCacheLine / 4;
 static_assert(kPanelWidth <= kMaxPanelWidth);
 
 using RowSums = float[kPanelWidth];
-
-// Keeps memory busy while the product computes. A lone tile requests the weights a little ahead of
-// itself, running on into the next panel; several tiles divide the whole next panel between them.
-// A step reads `kStepBytes` of weights, and a line of activations takes `kLineSteps` steps.
-template <int kStepBytes, int kLineSteps>
-class Prefetcher {
- public:
-  Prefetcher(const TileProduct& product, int num_lines)
-      : next_panel_(reinterpret_cast<uintptr_t>(product.next_panel)),
-        advance_((kRequestBytes + product.num_tiles - 1) / product.num_tiles) {
-    if (product.num_tiles > 1) {
-      size_t panel_bytes = num_lines * kLineBytes;
-      address_ = next_panel_ + panel_bytes * product.tile_index / product.num_tiles;
-    } else {
-      int lead = lesser<int>(num_lines, kLeadBytes / kLineBytes);
-      address_ = reinterpret_cast<uintptr_t>(product.panel) + lead * kLineBytes;
-      lines_in_panel_ = num_lines - lead;
-    }
-  }
-
-  void begin_line() {
-    if (lines_in_panel_-- == 0) address_ = next_panel_;
-  }
-
-  void step() {
-    UNROLLED for (int done = 0; done < kStepBytes; done += kRequestBytes) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address_), 0, 2);
-      address_ += advance_;
-    }
-  }
-
- private:
-  static constexpr size_t kLeadBytes = 16 << 10;
-  static constexpr size_t kLineBytes = kStepBytes * kLineSteps;
-  static constexpr int kRequestBytes = kStepBytes < kCacheLine ? kStepBytes : kCacheLine;
-
-  uintptr_t next_panel_;  // not pointers, since they may run past the weights
-  uintptr_t address_;
-  uintptr_t advance_;
-  int lines_in_panel_ = -1;
-};
 
 template <Format kFormat>
 struct FloatProduct {
@@ -101,7 +61,7 @@ struct FloatProduct {
     for (int left = product.num_inputs; left > 0; left -= kLineWords) {
       prefetcher.begin_line();
       PARTLY_UNROLLED for (int step = 0; step < kLineWords / kDepth; ++step, panel += kStepBytes) {
-        prefetcher.step();
+        prefetcher.step(step);
         UNROLLED for (int input = 0; input < kDepth; ++input, ++x) {
           Floats columns[kPanelVectors];
           UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
@@ -198,7 +158,7 @@ struct IntegerProduct {
       do {
         prefetcher.begin_line();
         PARTLY_UNROLLED for (int word = 0; word < kLineWords; ++word, x += 4, panel += kStepBytes) {
-          prefetcher.step();
+          prefetcher.step(word);
           Words columns[kPanelVectors];
           UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
             columns[v] = read<Words>(panel + v * sizeof(Words));

@@ -14,6 +14,7 @@ constexpr int kInt8TileRows = 4;
 constexpr int kInt8Offset = 0;
 // A step is so short that its loop's own instructions would take a tenth of the time.
 constexpr int kUnrolledSteps = 8;
+constexpr int kReadStreams = 1;
 constexpr int kAttentionRows = 6;
 constexpr int kAttentionVectors = 2;
 

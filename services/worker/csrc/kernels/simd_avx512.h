@@ -20,6 +20,7 @@ constexpr int kTileRows = 8;
 constexpr int kInt8TileRows = 8;
 constexpr int kInt8Offset = 128;
 constexpr int kUnrolledSteps = 8;
+constexpr int kReadStreams = 8;
 constexpr int kAttentionRows = 6;
 constexpr int kAttentionVectors = 4;
 
