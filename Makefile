@@ -46,7 +46,7 @@ test-hosts: $(INSTALLED) ## A group of ranks across two network namespaces; need
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
 
 format: $(INSTALLED)
@@ -101,5 +101,7 @@ $(REFERENCE)/.installed: tests/soak/sentence-transformers.txt | $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt $(KERNELS)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed; name it with PYTHON=...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable ".[dev]"
+	@# pip would do this on one core. Like pip, it passes over files that are meant for another Python.
+	@$(BIN)/python -m compileall -qq -j 0 -x /site-packages/.*/tests/ $(VENV)/lib || true
 	@touch $@

@@ -54,7 +54,8 @@ def test_every_turn_of_a_chat_hits_the_cache(any_server):
 
 
 @pytest.mark.parametrize(
-    ("backend", "block_size"), [("cpu", 128), ("portable", 128), ("portable", 16)]
+    ("backend", "block_size"),
+    [("cpu", 128), ("portable", 128), pytest.param("portable", 16, marks=pytest.mark.slow)],
 )
 def test_a_chat_hits_the_cache_with_vllms_flags_as_typed(tmp_path, backend, block_size):
     folder = checkpoint.locate(MODEL, None)

@@ -97,7 +97,7 @@ def test_a_request_that_kills_workers_is_convicted_and_its_batch_mates_finish(st
 
 def test_a_request_whose_masks_grow_slow_fails_alone(stack):
     engines = stack.engine_pids()
-    grammar = {"grammar": "root ::= e\ne ::= e e | [a-z ]"}
+    grammar = {"grammar": "root ::= e\ne ::= e e | e e e | e e e e | [a-z ]"}
     slow = Stream(stack, "x", max_tokens=2000, structured_outputs=grammar, logit_bias={"81": 100})
     slow.wait_for_chunks()
     assert streams.undisturbed(stack, PLAIN) == stack.expected

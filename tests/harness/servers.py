@@ -14,10 +14,12 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def wait_until(condition, what, timeout_s=90):
     """Returns the condition's first true value."""
-    deadline = time.monotonic() + timeout_s
+    started_at = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - started_at
+        assert waited_s < timeout_s, f"gave up waiting for {what}"
+        # Asking takes the cores from whatever is awaited, so a long wait asks less often.
+        time.sleep(min(0.02 + waited_s / 20, 0.2))
     return value
 
 
