@@ -18,7 +18,6 @@ def fleet(tmp_path_factory):
         yield fleet
 
 
-@pytest.mark.slow
 def test_a_frozen_workers_streams_go_on_elsewhere_and_its_late_tokens_are_ignored(fleet):
     running = streams.start_all(fleet, streams.MIXED)
     frozen = fleet.busiest_worker()
