@@ -185,7 +185,7 @@ struct PagedAttention {
   }
 
   static void attend(const SpanAttention& span) {
-    int num_tiles = (span.num_rows + kAttentionRows - 1) / kAttentionRows;
+    int num_tiles = ceil_div(span.num_rows, kAttentionRows);
     for (int tile = 0, first_row = 0; tile < num_tiles; ++tile) {
       int end_row = (tile + 1) * span.num_rows / num_tiles;
       with_constant<kAttentionRows>(end_row - first_row, [&](auto rows) {

@@ -18,11 +18,10 @@ class Prefetcher {
   Prefetcher(const TileProduct& product, int num_lines)
       : product_(product), num_lines_(num_lines), stretch_lines_(num_lines) {
     if (product.num_tiles == 1) {
-      int num_stretches = (num_lines + kMaxStretchLines - 1) / kMaxStretchLines;
-      stretch_lines_ = (num_lines + num_stretches - 1) / num_stretches;
+      stretch_lines_ = ceil_div(num_lines, ceil_div(num_lines, kMaxStretchLines));
     }
     next_line_ = stretch_lines_;
-    advance_ = (kStreamBytes + product.num_tiles - 1) / product.num_tiles;
+    advance_ = ceil_div(kStreamBytes, product.num_tiles);
   }
 
   void begin_line() {

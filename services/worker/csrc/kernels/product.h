@@ -97,13 +97,13 @@ struct IntegerProduct {
   static constexpr int kStepBytes = kPanelVectors * sizeof(Words);
 
   static size_t packed_row_bytes(int num_inputs) {
-    size_t scale_bytes = (num_inputs + kGroup - 1) / kGroup * sizeof(GroupScale);
-    return num_inputs * sizeof(Integer) + (scale_bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
+    int scale_bytes = ceil_div(num_inputs, kGroup) * sizeof(GroupScale);
+    return num_inputs * sizeof(Integer) + round_up(scale_bytes, kCacheLine);
   }
 
   template <bool kSpread = kIsInt8>
   static void pack_tile(const float* x, size_t stride, int num_rows, int width, std::byte* tile) {
-    int num_inputs = (width + kRowUnit - 1) / kRowUnit * kRowUnit;
+    int num_inputs = round_up(width, kRowUnit);
     auto* integers = reinterpret_cast<Integer*>(tile);
     auto* scales = reinterpret_cast<GroupScale*>(integers + num_rows * num_inputs);
     for (int first = 0; first < num_inputs; first += kGroup, scales += num_rows) {

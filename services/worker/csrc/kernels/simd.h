@@ -31,6 +31,8 @@ template <class T>
 inline T greater(T a, T b) {
   return a > b ? a : b;
 }
+constexpr int ceil_div(int value, int unit) { return (value + unit - 1) / unit; }
+constexpr int round_up(int value, int unit) { return ceil_div(value, unit) * unit; }
 
 inline Floats splat(float x) { return x - Floats{}; }
 inline Words splat(uint32_t x) { return x + Words{}; }
