@@ -1,13 +1,12 @@
 """The gateway's flags."""
 
 import json
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, SecretStr, field_validator
 from pydantic_settings import NoDecode
 
-from stanchion_shared.settings import ServiceSettings
+from stanchion_gateway.batches.settings import ArchiveSettings
 
 ToolCallParser = Literal[
     "auto", "generic", "hermes", "llama3_json", "mistral", "deepseek_v3", "deepseek_v31"
@@ -15,7 +14,7 @@ ToolCallParser = Literal[
 ReasoningParser = Literal["auto", "none", "deepseek_r1", "deepseek_v3", "qwen3"]
 
 
-class GatewaySettings(ServiceSettings):
+class GatewaySettings(ArchiveSettings):
     port: int = Field(8000, ge=0, le=65535, description="port to listen on")
     queue_timeout: float = Field(120, ge=0, description="seconds a request may wait for a worker")
     gather_metrics: bool = Field(
@@ -47,16 +46,6 @@ class GatewaySettings(ServiceSettings):
     max_stop_length: int = Field(1024, ge=1, description="most characters in a stop string")
     max_logprobs: int = Field(20, ge=0, description="most alternatives reported for each token")
     max_tools: int = Field(512, ge=0, description="most tools in a request")
-
-    data_dir: Path | None = Field(
-        None,
-        description="where files and batches are kept without NATS "
-        "(default: ~/.local/share/stanchion/port-PORT)",
-    )
-    max_file_bytes: int = Field(200 * 2**20, ge=1, description="largest uploaded file")
-    file_ttl: int = Field(30 * 86400, ge=1, description="seconds that files and results are kept")
-    max_batch_lines: int = Field(50_000, ge=1, description="most requests in an uploaded batch")
-    batch_window: int = Field(256, ge=1, description="requests of one batch in progress at a time")
 
     tool_call_parser: ToolCallParser = Field(
         "auto", description="how the model writes tool calls; auto reads it off the chat template"
