@@ -8,6 +8,7 @@ FinishReason = Literal["stop", "length"]
 GrammarKind = Literal["json_schema", "json_object", "regex", "choice", "ebnf", "structural_tag"]
 
 POOLING = "pooling"  # the feature of workers that honour `SequenceSpec.pooling`
+ANSWER_START = "answer_start"  # and of those that honour `SequenceSpec.answer_start`
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -56,6 +57,7 @@ class SequenceSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()  # all of them, the model's own included
     grammar: GrammarSpec | None = None
+    answer_start: str = ""  # the part of the grammar's text that the prompt already ends with
     num_prompt_logprobs: int | None = None  # as `Sampling.num_top_logprobs`, for the prompt
     cache_salt: str = ""  # sequences share cached prefixes only if their salts are equal
     pooling: PoolingSpec | None = None
@@ -63,7 +65,8 @@ class SequenceSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def features(self) -> frozenset[str]:
         """What a worker must list to be given this sequence."""
-        return frozenset() if self.pooling is None else frozenset({POOLING})
+        needed = {POOLING: self.pooling is not None, ANSWER_START: bool(self.answer_start)}
+        return frozenset(feature for feature, is_needed in needed.items() if is_needed)
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True):

@@ -16,6 +16,8 @@ from tests.worker.rig import Rig
 YES_OR_NO = GrammarSpec("regex", "yes|no")
 DIGITS = GrammarSpec("regex", "[0-9]{30}")
 FORCED = GrammarSpec("regex", "the quick brown fox jumps over the lazy dog [0-9]")
+PRICE = GrammarSpec("regex", r'\{"price": [0-9]{1,9}\}')
+UNEVEN = GrammarSpec("regex", "no|yes, if the weather holds|1|12500")
 PROMPT = [100, 200]
 
 
@@ -27,7 +29,8 @@ def assets():
 @pytest.fixture(scope="module")
 def make_rig(assets):
     compiler = xgrammar.GrammarCompiler(tokenizer_info(assets))
-    blobs = {s: pack_grammar(compiler.compile_regex(s.source)) for s in (YES_OR_NO, DIGITS, FORCED)}
+    specs = (YES_OR_NO, DIGITS, FORCED, PRICE, UNEVEN)
+    blobs = {spec: pack_grammar(compiler.compile_regex(spec.source)) for spec in specs}
     blobs[GrammarSpec("regex", "corrupt")] = b"not a grammar"
     return lambda **options: Rig(assets=assets, grammar_blobs=blobs, **options)
 
@@ -45,6 +48,32 @@ def test_the_last_allowed_token_completes_the_grammar(make_rig, text, max_tokens
     rig.finish()
     assert {text(rig.tokens(id_)) for id_ in ids} == {"yes", "no"}
     assert {rig.finish_reason(id_) for id_ in ids} == {"stop"}
+
+
+@pytest.mark.parametrize("grammar", [PRICE, UNEVEN], ids=["number", "uneven choice"])
+def test_a_smaller_max_tokens_gives_a_prefix_of_the_longer_answer(make_rig, text, grammar):
+    rig = make_rig()
+    for sampling in map(Sampling, range(12)):
+        whole = rig.tokens(rig.run(PROMPT, 99, grammar=grammar, sampling=sampling))
+        for max_tokens in range(1, len(whole)):
+            cut = rig.run(PROMPT, max_tokens, grammar=grammar, sampling=sampling)
+            assert text(whole).startswith(text(rig.tokens(cut)))
+            assert rig.finish_reason(cut) == "length" or text(rig.tokens(cut)) == text(whole)
+
+
+def test_an_answer_goes_on_from_its_given_start_also_when_resumed(make_rig, text):
+    rig = make_rig()
+    fields = {"grammar": DIGITS, "answer_start": "1" * 20}
+    rest = rig.tokens(rig.run(PROMPT, 99, **fields))
+    assert len(text(rest)) == 10
+    assert rig.tokens(rig.run(PROMPT, 99, output_ids=rest[:4], **fields)) == rest[4:]
+
+
+def test_a_start_that_the_grammar_does_not_allow_is_refused(make_rig):
+    rig = make_rig()
+    problem = rig.failures[rig.run(PROMPT, 99, grammar=DIGITS, answer_start="12x")]
+    assert (problem.status, problem.param) == (400, "messages")
+    assert "no 'x' after '12'" in problem.message
 
 
 def test_an_answer_that_cannot_be_completed_ends_with_length(make_rig):

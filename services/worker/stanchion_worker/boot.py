@@ -12,6 +12,7 @@ from pathlib import Path
 from stanchion_shared.cards import Card, ModelAssets
 from stanchion_shared.errors import StartupError
 from stanchion_shared.machine import available_cores
+from stanchion_shared.sequences import ANSWER_START
 from stanchion_worker import checkpoint
 from stanchion_worker.runner import Runner, RunnerOptions, RunnerTraits
 from stanchion_worker.settings import WorkerSettings
@@ -43,6 +44,7 @@ def load_model(
         max_num_sequences=min(settings.max_num_seqs, settings.max_num_batched_tokens),
         max_step_tokens=settings.max_num_batched_tokens,
         generation_defaults=checkpoint.read_generation_defaults(folder),
+        features=frozenset({ANSWER_START}),
         xgrammar_version=metadata.version("xgrammar"),
         assets_id=assets_id,
         weights_id=weights_id,

@@ -1,32 +1,35 @@
 """xgrammar's matcher, and the masks that it gives. Runs on mask threads only."""
 
 import time
+from bisect import bisect_left
 
 import numpy as np
 import xgrammar
 
 from stanchion_shared.cards import ModelAssets
+from stanchion_shared.errors import bad_request
 from stanchion_shared.sequences import GrammarKind
 from stanchion_shared.xgrammar_vocabulary import tokenizer_info, unpack_grammar
 from stanchion_worker.masks import Masks, pack, unpack
 from stanchion_worker.plan import TokenMask
 from stanchion_worker.unique_keys import JsonPlace, QuotedTokens
 
-_FEW_TOKENS = 256
-_CLOSING_BYTES = frozenset(b'"]}>')  # JSON, or a tag around it, can end with no others...
-_JSON_KINDS = ("json_schema", "json_object", "structural_tag")  # ...where many tokens are allowed
+_JSON_KINDS = ("json_schema", "json_object", "structural_tag")
 
 
 class GrammarLoader:
     def __init__(self, assets: ModelAssets) -> None:
         self._info = tokenizer_info(assets)
         self.vocab_size = assets.vocab_size
-        self.is_closing = np.zeros(assets.vocab_size, np.bool_)
         self.token_bytes: list[bytes] = self._info.decoded_vocab
         self.quoted_tokens = QuotedTokens(self.token_bytes)
-        for token_id, text in enumerate(self.token_bytes):
-            stripped = text.rstrip()
-            self.is_closing[token_id] = bool(stripped) and stripped[-1] in _CLOSING_BYTES
+        self._sorted_tokens = sorted(self.token_bytes)
+
+    def first_token_from(self, start: bytes) -> bytes | None:
+        """The first token in sorted order that begins with `start`: itself, if it is one."""
+        index = bisect_left(self._sorted_tokens, start)
+        following = self._sorted_tokens[index : index + 1]
+        return following[0] if following and following[0].startswith(start) else None
 
     def load(self, blob: bytes) -> "Grammar":
         return Grammar(self, unpack_grammar(blob, self._info))
@@ -48,6 +51,24 @@ class Matcher:
         self._loader = grammar.loader
         self._kind = kind
         self._place = JsonPlace() if kind in _JSON_KINDS else None
+
+    def continue_from(self, text: str) -> None:
+        """Accepts the start of the answer, which the client wrote."""
+        for index, character in enumerate(text):
+            self._forget_free_text()
+            if not self._matcher.accept_string(character):
+                raise bad_request(
+                    "The final message cannot be continued under this constraint, which allows "
+                    f"no {character!r} after {text[max(index - 40, 0) : index]!r}. Change the "
+                    "message; in JSON, write the keys in the schema's order.",
+                    param="messages",
+                    code="invalid_continuation",
+                )
+            if self._place is not None:
+                self._place = self._place.after(character.encode())
+                if self._place.has_repeat:
+                    message = "The final message repeats a key of a JSON object; write it once."
+                    raise bad_request(message, param="messages", code="invalid_continuation")
 
     def advance(
         self, token_ids: list[int], num_left: int, guess_ids: list[int], max_draft: int
@@ -82,14 +103,17 @@ class Matcher:
         return Masks(rows, draft_ids, completes, cpu_s)
 
     def _accept(self, token_id: int) -> bool:
-        # A tag mixes JSON with free text. Our JSON has no line breaks, and free text may.
-        if self._kind == "structural_tag" and self._matcher.accept_string("\n"):
-            self._matcher.rollback(1)
-            self._place = JsonPlace()
+        self._forget_free_text()
         is_accepted: bool = self._matcher.accept_token(token_id)
         if is_accepted and self._place is not None:
             self._place = self._place.after(self._loader.token_bytes[token_id])
         return is_accepted
+
+    def _forget_free_text(self) -> None:
+        """A tag mixes JSON with free text. Our JSON has no line breaks, and free text may."""
+        if self._kind == "structural_tag" and self._matcher.accept_string("\n"):
+            self._matcher.rollback(1)
+            self._place = JsonPlace()
 
     def _fill(self) -> TokenMask:
         mask = self._grammars_mask()
@@ -124,15 +148,29 @@ class Matcher:
         return pack(is_allowed)
 
     def _completing_tokens(self, mask: TokenMask) -> TokenMask | None:
-        """Those that turn an unfinished answer into a finished one, if there are any."""
-        if self._matcher.is_completed():
+        """Those that finish the answer, if every way to finish it is one token.
+
+        Otherwise leaving out the rest would pass off a cut answer, as 12 for 12500, as a whole one.
+        """
+        is_ending: dict[bytes, bool] = {}
+        if not self._ends_within_a_token(b"", is_ending):
             return None
-        is_candidate = unpack(mask, self._loader.vocab_size)
-        if self._kind in _JSON_KINDS and is_candidate.sum() > _FEW_TOKENS:
-            is_candidate &= self._loader.is_closing
-        completes = np.zeros_like(is_candidate)
-        for token_id in np.flatnonzero(is_candidate).tolist():
-            if self._matcher.accept_token(token_id):
-                completes[token_id] = self._matcher.is_completed()
-                self._matcher.rollback(1)
+        completes = unpack(mask, self._loader.vocab_size)
+        for token_id in np.flatnonzero(completes).tolist():
+            completes[token_id] = is_ending[self._loader.token_bytes[token_id]]
         return pack(completes) if completes.any() else None
+
+    def _ends_within_a_token(self, text: bytes, is_ending: dict[bytes, bool]) -> bool:
+        """Walks all that may follow `text`, and gives up at the first that no token spells."""
+        is_ending[text] = self._matcher.is_completed()
+        token = self._loader.first_token_from(text)
+        if token is None or (text and is_ending[text] and token != text):
+            return False
+        for token_id in np.flatnonzero(unpack(self._grammars_mask(), self._loader.vocab_size)):
+            longer = text + self._loader.token_bytes[token_id]
+            if longer not in is_ending and self._matcher.accept_token(int(token_id)):
+                fits = self._ends_within_a_token(longer, is_ending)
+                self._matcher.rollback(1)
+                if not fits:
+                    return False
+        return True
