@@ -1,6 +1,7 @@
 """The gateway's flags."""
 
 import json
+import os
 from typing import Annotated, Literal
 
 from pydantic import Field, SecretStr, field_validator
@@ -14,6 +15,11 @@ ToolCallParser = Literal[
 ReasoningParser = Literal["auto", "none", "deepseek_r1", "deepseek_v3", "qwen3"]
 
 
+def _vllm_api_key() -> list[SecretStr]:
+    """Whoever swaps the command must not find their server open. vLLM reads it as one key."""
+    return [SecretStr(key)] if (key := os.environ.get("VLLM_API_KEY")) else []
+
+
 class GatewaySettings(ArchiveSettings):
     port: int = Field(8000, ge=0, le=65535, description="port to listen on")
     queue_timeout: float = Field(120, ge=0, description="seconds a request may wait for a worker")
@@ -22,10 +28,17 @@ class GatewaySettings(ArchiveSettings):
     )
 
     api_key: Annotated[list[SecretStr], NoDecode] = Field(
-        [], description="keys that clients must present, comma-separated; none leaves the API open"
+        default_factory=_vllm_api_key,
+        description="keys that clients must present, comma-separated; without any, the one in "
+        "VLLM_API_KEY, or else the API is open",
     )
     share_prefix_cache: bool = Field(
         False, description="let different API keys reuse each other's cached prefixes"
+    )
+    allowed_hosts: Annotated[list[str], NoDecode] = Field(
+        [],
+        description="names besides localhost by which the API may be called, such as a proxy's; "
+        "* allows all, as does by default a server that has keys or listens beyond loopback",
     )
     allowed_origins: Annotated[list[str], NoDecode] = Field(
         [], description="origins whose web pages may call the API (CORS); * allows all"
@@ -40,6 +53,9 @@ class GatewaySettings(ArchiveSettings):
 
     max_body_bytes: int = Field(64 * 2**20, ge=1, description="largest request body")
     max_json_depth: int = Field(128, ge=8, le=200, description="deepest nesting in a request body")
+    max_json_values: int = Field(
+        4_000_000, ge=1, description="most values, such as token ids, in a request body"
+    )
     max_n: int = Field(128, ge=1, description="most choices for one prompt")
     max_prompts: int = Field(4096, ge=1, description="most prompts in a request, times its n")
     max_stop_strings: int = Field(256, ge=0, description="most stop strings in a request")
@@ -58,7 +74,12 @@ class GatewaySettings(ArchiveSettings):
     )
 
     @field_validator(
-        "api_key", "allowed_origins", "allowed_methods", "allowed_headers", mode="before"
+        "api_key",
+        "allowed_hosts",
+        "allowed_origins",
+        "allowed_methods",
+        "allowed_headers",
+        mode="before",
     )
     @classmethod
     def _split(cls, given: object) -> object:

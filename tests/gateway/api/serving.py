@@ -65,7 +65,7 @@ def parse_events(text):
 def raw_post(port, path, fields):
     """A client that sends its request, reads nothing, and leaves at the end of the block."""
     body = json.dumps(fields)
-    head = f"POST {path} HTTP/1.1\r\nhost: test\r\ncontent-length: {len(body)}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n\r\n"
     with socket.create_connection(("127.0.0.1", port)) as connection:
         connection.sendall((head + body).encode())
         yield

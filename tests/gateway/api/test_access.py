@@ -95,3 +95,56 @@ def test_keys_are_read_from_the_environment(monkeypatch, value):
 def test_blank_key_does_not_leave_the_server_open(value):
     with pytest.raises(ValidationError, match="is empty"):
         GatewaySettings(api_key=value)
+
+
+def test_vllms_variable_guards_the_server_as_one_key(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "a,b")
+    with serve() as gateway:
+        statuses = [gateway.post(CHAT, headers=bearer(key)).status_code for key in ("a", "a,b")]
+    assert statuses == [401, 200]
+    assert [key.get_secret_value() for key in GatewaySettings(api_key="c").api_key] == ["c"]
+
+
+@pytest.mark.parametrize("origin", ["https://other.example", "null", "http://127.0.0.1:1"])
+def test_a_page_of_another_origin_runs_nothing(gateway, guarded, origin):
+    for server in (gateway, guarded):
+        server.fleet.reset()
+        headers = {"origin": origin, "content-type": "text/plain", **bearer("first-key")}
+        error = server.refusal(CHAT, 403, headers=headers)
+        assert (error["code"], server.fleet.specs) == ("origin_not_allowed", [])
+        assert "--allowed-origins" in error["message"]
+
+
+def test_the_servers_own_page_and_allowed_ones_are_served(gateway, guarded):
+    proxied = {"origin": "https://proxy.example", "sec-fetch-site": "same-origin"}
+    assert gateway.post(CHAT, headers={"origin": gateway.url}).status_code == 200
+    assert gateway.post(CHAT, headers=proxied).status_code == 200
+    assert guarded.post(CHAT, headers={"origin": ORIGIN, **bearer("first-key")}).status_code == 200
+
+
+def status_under(server, host):
+    headers = {"host": host, "origin": f"http://{host}", **bearer("first-key")}
+    return server.http.get("/v1/models", headers=headers).status_code
+
+
+def test_a_keyless_loopback_server_answers_only_to_local_names(gateway):
+    local = ["localhost:80", "LOCALHOST.", "app.localhost", "127.0.0.2", "[::1]:80", "0.0.0.0:80"]
+    foreign = ["other.example", "localhost.example:80", "127.0.0.1.example", "["]
+    assert {status_under(gateway, host) for host in local} == {200}
+    assert {status_under(gateway, host) for host in foreign} == {403}
+
+
+@pytest.mark.parametrize(
+    ("settings", "statuses"),
+    [
+        ({"allowed_hosts": "https://Proxy.example/"}, [200, 403]),
+        ({"allowed_hosts": "proxy.example", "host": "0.0.0.0"}, [200, 403]),
+        ({"allowed_hosts": "*"}, [200, 200]),
+        ({"api_key": "first-key"}, [200, 200]),
+        ({"host": "0.0.0.0"}, [200, 200]),
+    ],
+)
+def test_other_names_are_served_if_listed_or_if_the_server_is_not_private(settings, statuses):
+    with serve(**settings) as server:
+        names = ["proxy.example:8443", "other.example"]
+        assert [status_under(server, name) for name in names] == statuses

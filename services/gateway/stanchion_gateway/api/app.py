@@ -8,6 +8,7 @@ from stanchion_gateway.api.batch_routes import batch_routes
 from stanchion_gateway.api.errors import handle_errors
 from stanchion_gateway.api.file_routes import file_routes
 from stanchion_gateway.api.openapi import describe_bodies
+from stanchion_gateway.api.origins import RefuseForeignPages
 from stanchion_gateway.api.page import page_routes
 from stanchion_gateway.api.pooling_routes import pooling_routes
 from stanchion_gateway.api.priority import ReadPriority
@@ -39,7 +40,7 @@ def create_app(
     app.add_middleware(ReadPriority)
     if settings.api_key:
         app.add_middleware(RequireApiKey, keys=settings.api_key)
-    if settings.allowed_origins:  # added last and so asked first: a preflight carries no key
+    if settings.allowed_origins:  # added later and so asked sooner: a preflight carries no key
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.allowed_origins,
@@ -48,4 +49,5 @@ def create_app(
             allow_credentials=settings.allow_credentials,
             expose_headers=["retry-after", "x-request-id", "x-stanchion-warning"],
         )
+    app.add_middleware(RefuseForeignPages, settings=settings)
     return app
