@@ -68,19 +68,11 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
         if [name] != arguments[:1]:
             continue
         if name in ("serve", "worker"):
-            subparser.add_argument("MODEL", nargs="?", help="the same as --model")
+            subparser.add_argument("model", nargs="?", **_same_as("model", "MODEL"))
         if name == "batch":
-            subparser.add_argument(
-                "input_file", nargs="?", default=argparse.SUPPRESS, help="the same as --input-file"
-            )
+            subparser.add_argument("input_file", nargs="?", **_same_as("input_file", "FILE"))
             for short, field in (("-i", "input_file"), ("-o", "output_file")):
-                subparser.add_argument(
-                    short,
-                    dest=field,
-                    default=argparse.SUPPRESS,
-                    metavar="FILE",
-                    help=f"the same as --{field.replace('_', '-')}",
-                )
+                subparser.add_argument(short, dest=field, **_same_as(field, "FILE"))
         if name == "bench":
             subparser.add_argument(
                 "url",
@@ -92,11 +84,16 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
             )
         flags.add_flags(subparser, _settings_class(name))
     given = vars(parser.parse_args(arguments))
-    if (model := given.pop("MODEL", None)) is not None and given.setdefault(
-        "model", model
-    ) != model:
-        raise StartupError(f"Two models were given, {model} and {given['model']}; name one")
     return given.pop("command"), given
+
+
+def _same_as(field: str, metavar: str) -> dict[str, Any]:
+    return {
+        "action": flags.StoreOnce,
+        "default": argparse.SUPPRESS,
+        "metavar": metavar,
+        "help": f"the same as --{field.replace('_', '-')}",
+    }
 
 
 def _settings_class(command: str) -> type[BaseSettings]:

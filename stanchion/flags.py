@@ -16,6 +16,21 @@ from stanchion_shared.errors import StartupError
 Settings = TypeVar("Settings", bound=BaseSettings)
 
 _PREFIX = "STANCHION_"
+# A repeated flag usually overrides a script's default. With these it asks for both values.
+_SUBJECTS = ("model", "served_model_name", "input_file", "output_file", "url")
+
+
+class StoreOnce(argparse.Action):
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        value: object,
+        option_string: str | None = None,
+    ) -> None:
+        if (first := vars(namespace).setdefault(self.dest, value)) != value:
+            subject = self.dest.replace("_", " ")
+            raise StartupError(f"Two {subject}s were given, {first} and {value}; name one")
 
 
 def add_flags(parser: argparse.ArgumentParser, settings_class: type[BaseSettings]) -> None:
@@ -31,6 +46,7 @@ def add_flags(parser: argparse.ArgumentParser, settings_class: type[BaseSettings
             options.update(type=type(values[0]), metavar=f"{{{','.join(map(str, values))}}}")
         else:
             options["metavar"] = name.rpartition("_")[2].upper()
+            options["action"] = StoreOnce if name in _SUBJECTS else "store"
         parser.add_argument(_flag(name), **options)
 
 

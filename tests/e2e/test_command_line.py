@@ -9,6 +9,7 @@ import pytest
 
 from stanchion import cli, flags
 from stanchion.settings import ServeSettings
+from stanchion_shared.errors import StartupError
 from tests.harness.servers import MODEL, Nats, Redis, free_port, wait_until
 from tests.harness.stack import Stack
 
@@ -60,6 +61,26 @@ def test_a_taken_port_gives_one_clear_line():
 
 def test_a_bad_variable_is_named():
     assert "STANCHION_PORT: " in only_error(run("serve", MODEL, STANCHION_PORT="tcp://10.0.0.1:80"))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "serve --model a --model b",
+        "worker a --model b",
+        "serve m --served-model-name a --served-model-name b",
+        "batch a -i b -o out",
+        "batch in -o a --output-file b",
+    ],
+)
+def test_a_second_model_or_file_does_not_replace_the_first(words):
+    with pytest.raises(StartupError, match=r"Two .*s were given, a and b"):
+        cli.parse(words.split())
+
+
+def test_a_later_flag_overrides_an_earlier_one_and_a_model_may_be_repeated():
+    _, given = cli.parse(["serve", "m", "--port", "1", "--model", "m", "--port", "2"])
+    assert given == {"model": "m", "port": "2"}
 
 
 def test_flags_reach_child_processes_as_variables(monkeypatch):
