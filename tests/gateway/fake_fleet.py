@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections import deque
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -20,6 +21,13 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EOS = 2
 QUIET = object()  # in a script: a few seconds pass with no news
 HANG = object()  # in a script: no news ever again
+
+
+@dataclass
+class Worker:
+    """In a script: this one answers from here on."""
+
+    fingerprint: str
 
 
 @cache
@@ -72,6 +80,7 @@ class FakeGeneration:
         self._running = set(range(len(specs)))
         self._num_tokens = 0
         self.stopped = []
+        self._fingerprint = "fingerprint"
         self._is_hanging = is_hanging
         self.is_closed = threading.Event()
 
@@ -82,7 +91,9 @@ class FakeGeneration:
     async def read(self):
         await asyncio.sleep(0)
         step = self._script.popleft() if self._script else None
-        if step is QUIET:
+        if isinstance(step, Worker):
+            self._fingerprint = step.fingerprint
+        if step is QUIET or isinstance(step, Worker):
             return []
         if step is HANG:
             self._is_hanging.set()
@@ -95,6 +106,7 @@ class FakeGeneration:
     def _update(self, index, token_id):
         spec = self._specs[index]
         update = Update(index, [] if token_id is None or not spec.max_tokens else [token_id])
+        update.fingerprints = frozenset([self._fingerprint])
         if self._num_tokens == 1:
             update.num_cached_tokens = len(spec.prompt_ids) - 1 if spec.choice else 3
             if (num_top := spec.num_prompt_logprobs) is not None:
@@ -142,7 +154,7 @@ class FakeFleet:
         self.say("Hello there.")
 
     def say(self, *steps, end=EOS):
-        """Steps are texts, token ids, exceptions to raise, QUIET and HANG."""
+        """Steps are texts, token ids, exceptions to raise, workers, QUIET and HANG."""
         parts = [tokens_of(step) if isinstance(step, str) else [step] for step in (*steps, end)]
         self.script = [step for part in parts for step in part]
 

@@ -30,6 +30,7 @@ class Update:
     num_cached_tokens: int = 0
     finish_reason: FinishReason | None = None
     vector: bytes = b""  # an encoder's result, in the sequence's only update
+    fingerprints: frozenset[str] = frozenset()  # of the workers that computed it
 
 
 class Generation(Protocol):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.gateway.api.serving import CHAT, COMPLETIONS, HELLO
-from tests.gateway.fake_fleet import EOS, MODEL, served_model, tokens_of
+from tests.gateway.fake_fleet import EOS, MODEL, Worker, served_model, tokens_of
 
 
 def content_of(chunks):
@@ -206,3 +206,12 @@ def test_tokenize_gives_the_tokens_that_a_chat_is_sent_with(gateway, fleet):
     assert (reply["count"], reply["max_model_len"]) == (2, 8192)
     assert reply["token_strs"] == ["Hi", "<|im_end|>"]
     assert gateway.reply("/detokenize", tokens=reply["tokens"]) == {"prompt": "Hi<|im_end|>"}
+
+
+def test_system_fingerprint_names_the_workers_that_answered(gateway, fleet):
+    fleet.say(Worker("b"), "Hello")
+    assert gateway.reply(CHAT)["system_fingerprint"] == "b"
+
+    fleet.say(Worker("b"), "Hello", Worker("a"), " there")
+    assert gateway.reply(COMPLETIONS)["system_fingerprint"] == "a+b"
+    assert [chunk["system_fingerprint"] for chunk in gateway.chunks(CHAT)] == ["b", "a+b", "a+b"]

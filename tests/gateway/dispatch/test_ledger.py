@@ -1,5 +1,7 @@
 """The gateway's bookkeeping, on a clock that the test moves."""
 
+import asyncio
+
 import pytest
 from prometheus_client import CollectorRegistry
 
@@ -21,7 +23,7 @@ from stanchion_shared.messages import (
     Submit,
 )
 from stanchion_shared.roster import LEASE_S, TICK_S, Roster
-from stanchion_shared.sequences import Sampling, SequenceSpec
+from stanchion_shared.sequences import Sampling, SequenceSpec, TokenLogprobs
 from tests.harness import builders
 
 
@@ -185,3 +187,60 @@ def test_a_large_request_goes_out_a_part_at_a_time(world):
         world.output(0, [7], world.attempts[index], "length")
         world.ledger.sweep()
     assert (len(world.attempts), request.flights) == (1 + 25, {})
+
+
+def score_long_prompts(world, count, max_tokens):
+    """Returns their request, and a function that delivers one prompt's logprobs."""
+    request = Request("scoring", builders.card(), "", 0)
+    world.ledger.open(
+        request, [SequenceSpec([1] * 4200, max_tokens, num_prompt_logprobs=0)] * count
+    )
+    attempts = world.attempts[-count:]
+    world.ledger.on_placed(Placed("w", "boot", [attempt.id for attempt in attempts]))
+
+    def deliver(index):
+        output = Output(
+            *attempts[index].id,
+            position=0,
+            token_ids=[7][:max_tokens],
+            finish_reason=None if max_tokens else "length",
+            prompt_logprobs=[TokenLogprobs(-1.0, [])] * 4199,
+        )
+        world.ledger.on_outputs(Outputs("w", "weights", "fingerprint", [output]))
+
+    return request, deliver
+
+
+def cancelled(world):
+    return [id_ for _, sent in world.sent if isinstance(sent, Cancel) for id_ in sent.attempts]
+
+
+def test_prompts_that_are_being_scored_are_not_thrown_away_for_a_slow_reader():
+    world = World()
+    request, deliver = score_long_prompts(world, 4, max_tokens=0)
+    for index in range(4):
+        deliver(index)
+    assert cancelled(world) == []
+    assert [update.index for update in request.mailbox.take()] == [0, 1, 2, 3]
+
+
+async def test_only_a_reader_that_is_not_waiting_has_its_sequences_paused():
+    world = World()
+    request, deliver = score_long_prompts(world, 3, max_tokens=9)
+    reader = asyncio.create_task(request.mailbox.wait())
+    await asyncio.sleep(0)
+    deliver(0)
+    await reader
+    assert cancelled(world) == []
+    deliver(1)
+    assert cancelled(world) == [attempt.id for attempt in world.attempts[-3:-1]]
+
+
+def test_updates_name_the_workers_that_computed_them():
+    world = World()
+    world.output(0, [7])
+    world.crash()
+    output = Output(*world.attempts[-1].id, 1, [8])
+    world.ledger.on_outputs(Outputs("other", "weights", "other arithmetic", [output]))
+    [update] = world.request.mailbox.take()
+    assert update.fingerprints == {"fingerprint", "other arithmetic"}

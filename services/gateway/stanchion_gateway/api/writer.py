@@ -58,7 +58,8 @@ class ChoicesWriter(Writer):
         self._includes_usage = options.include_usage
         self._repeats_usage = options.include_usage and options.continuous_usage_stats
         self._started: set[int] = set()
-        self._chunk_start = b"data: " + encode(self._head(self.chunk_object))[:-1] + b',"choices":['
+        self._fingerprints: frozenset[str] = frozenset()
+        self._chunk_start = self._start_of_chunks()
 
     @abstractmethod
     def choice(self, answer: Delta) -> Json:
@@ -68,11 +69,13 @@ class ChoicesWriter(Writer):
     def chunk_choice(self, delta: Delta, *, is_first: bool) -> Json: ...
 
     def reply(self, answers: list[Delta], usage: Usage) -> Json:
+        self._note_workers(answers)
         choices = [self._complete(self.choice(answer), answer, True) for answer in answers]
         return self._head(self.reply_object) | {"choices": choices, "usage": _usage(usage)}
 
     def events(self, deltas: list[Delta], usage: Callable[[], Usage]) -> bytes:
         chunk_end = self._end_with(usage()) if self._repeats_usage else b"]}\n\n"
+        self._note_workers(deltas)
         parts = []
         for delta in deltas:
             if self._is_worth_sending(delta):
@@ -113,6 +116,15 @@ class ChoicesWriter(Writer):
                 choice["prompt_token_ids"] = self.job.specs[delta.index].prompt_ids
         return choice
 
+    def _note_workers(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            if not delta.fingerprints <= self._fingerprints:
+                self._fingerprints |= delta.fingerprints
+                self._chunk_start = self._start_of_chunks()
+
+    def _start_of_chunks(self) -> bytes:
+        return b"data: " + encode(self._head(self.chunk_object))[:-1] + b',"choices":['
+
     def _head(self, kind: str) -> Json:
         card = self.job.model.card
         return {
@@ -120,7 +132,7 @@ class ChoicesWriter(Writer):
             "object": kind,
             "created": self.created,
             "model": card.model,
-            "system_fingerprint": card.fingerprint,
+            "system_fingerprint": "+".join(sorted(self._fingerprints)) or card.fingerprint,
         }
 
     @staticmethod

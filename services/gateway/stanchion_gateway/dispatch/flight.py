@@ -79,6 +79,12 @@ class Flight:
         return self.num_crashes >= _CRASHES_TO_SUSPECT
 
     @property
+    def is_scoring(self) -> bool:
+        """Whether a worker is at its prompt's logprobs, which no cache would keep over a pause."""
+        has_begun = isinstance(self.place, WithWorker) and self.num_cached_tokens is None
+        return has_begun and self.spec.num_prompt_logprobs is not None
+
+    @property
     def size(self) -> int:
         """Roughly how many values each holder has to decode and keep for it."""
         spec = self.spec

@@ -132,11 +132,12 @@ class Ledger:
                 gapped.append(flight)
             elif output.position == len(flight.output_ids):
                 self._deliver(flight, output, message, now)
-                if flight.request.mailbox.is_full:
+                if flight.request.mailbox.is_neglected:
                     overflowing.add(flight.request)
         self._retry(gapped, "message_lost")
         for request in overflowing:
-            self._withdraw(list(request.flights.values()), Paused())
+            flights = request.flights.values()
+            self._withdraw([flight for flight in flights if not flight.is_scoring], Paused())
 
     def on_failed(self, message: Failed) -> None:
         for request in {flight.request for flight in self._current(message.attempts)}:
@@ -239,6 +240,7 @@ class Ledger:
                 flight.num_cached_tokens,
                 finish_reason,
                 output.vector,
+                frozenset((source.fingerprint,)),
             )
         )
         if moves:

@@ -24,11 +24,17 @@ class Mailbox:
     def is_full(self) -> bool:
         return self._num_tokens >= _MAX_UNREAD_TOKENS
 
+    @property
+    def is_neglected(self) -> bool:
+        """One long prompt's logprobs fill it at once, however fast the client reads."""
+        return self.is_full and self._reader is None
+
     def put(self, update: Update) -> None:
         self._num_tokens += len(update.token_ids) + len(update.prompt_logprobs or ())
         if unread := self._updates.get(update.index):
             unread.token_ids += update.token_ids
             unread.logprobs += update.logprobs
+            unread.fingerprints |= update.fingerprints
             unread.finish_reason = update.finish_reason
         else:
             self._updates[update.index] = update
@@ -49,7 +55,10 @@ class Mailbox:
     async def wait(self) -> None:
         if self.is_empty:
             self._reader = asyncio.get_running_loop().create_future()
-            await self._reader
+            try:
+                await self._reader
+            finally:
+                self._reader = None
 
     def raise_if_failed(self) -> None:
         if self._problem is not None:

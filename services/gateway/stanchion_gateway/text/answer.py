@@ -27,6 +27,7 @@ class Delta:
     prompt_logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # the request's stop string or token, if one ended it
+    fingerprints: frozenset[str] = frozenset()
 
     def add_call(self, piece: CallPiece) -> None:
         if self.calls and self.calls[-1].index == piece.index:
@@ -48,6 +49,7 @@ class _Transcript:
     def add(self, delta: Delta) -> None:
         whole = self._whole
         whole.finish_reason, whole.stop_reason = delta.finish_reason, delta.stop_reason
+        whole.fingerprints |= delta.fingerprints
         self._reasoning.write(delta.reasoning)
         self._content.write(delta.content)
         for piece in delta.calls:
@@ -99,7 +101,9 @@ class Answer:
         """The delta may finish the answer before the sequence has finished, at a stop string."""
         self.num_cached_tokens = max(self.num_cached_tokens, update.num_cached_tokens)
         token_ids = update.token_ids
-        delta = Delta(self._index, prompt_logprobs=update.prompt_logprobs)
+        delta = Delta(
+            self._index, prompt_logprobs=update.prompt_logprobs, fingerprints=update.fingerprints
+        )
         has_stop_token = (
             update.finish_reason == "stop"
             and bool(token_ids)
