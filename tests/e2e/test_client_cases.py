@@ -166,6 +166,33 @@ def test_last_allowed_token_completes_a_choice(server):
     assert {choice.message.content for choice in reply.choices} <= {"yes", "no"}
 
 
+def test_smaller_max_tokens_gives_a_prefix_of_the_answer_and_length(server):
+    messages = [{"role": "user", "content": "The price is 12500 dollars. Give the price as JSON."}]
+    schema = {"properties": {"price": {"type": "integer"}}, "required": ["price"], "type": "object"}
+    fields = {"messages": messages, "temperature": 0}
+    whole = text_of(constrained(server, schema, **fields))
+    assert json.loads(whole) == {"price": 12500}
+
+    for max_tokens in (7, 10):
+        reply = constrained(server, schema, max_tokens=max_tokens, **fields)
+        assert whole.startswith(text_of(reply))
+        assert reply.choices[0].finish_reason == "length"
+
+
+def test_continued_message_is_completed_under_its_schema_or_refused(server):
+    properties = {"on": {"type": "boolean"}, "dim": {"enum": [1, 2]}}
+    schema = {"properties": properties, "required": ["on", "dim"], "additionalProperties": False}
+
+    def rest_after(start):
+        messages = [*STORY, {"role": "assistant", "content": start}]
+        return text_of(constrained(server, schema, messages=messages, continue_final_message=True))
+
+    for start in ('{"on": true, "dim":', '{\n  "on": true,\n  "d'):
+        jsonschema.validate(json.loads(start + rest_after(start)), schema)
+    with pytest.raises(openai.BadRequestError, match="cannot be continued"):
+        rest_after('{"on": 7')
+
+
 def test_named_tool_call_streams_its_identity_first_and_valid_arguments(server):
     chunks = list(chat(server, tools=TOOLS, tool_choice=NAMED, max_tokens=96, stream=True))
 

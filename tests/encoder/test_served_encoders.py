@@ -96,6 +96,16 @@ def test_rerank_cuts_a_long_document_and_says_so(fleet):
     assert usage["total_tokens"] == 7 + 10 + 3
 
 
+@pytest.mark.parametrize(("num_spaces", "is_read"), [(33_000, True), (1_100_000, False)])
+def test_rerank_reads_past_whitespace_or_says_that_it_cut(fleet, num_spaces, is_read):
+    documents = [TEXTS[1], " " * num_spaces + TEXTS[1]]
+    body = {"model": RERANKER, "query": QUERY, "documents": documents}
+    response = fleet.http.post("/v2/rerank", json=body)
+    first, second = (result["relevance_score"] for result in response.json()["results"])
+    assert (first == second) == is_read
+    assert ("x-stanchion-warning" not in response.headers) == is_read
+
+
 def test_an_embedding_model_scores_by_cosine(fleet):
     data = post(fleet, "/score", EMBEDDER, text_1=TEXTS[0], text_2=TEXTS[1:3])["data"]
     expected = EMBEDDINGS[1:3] @ EMBEDDINGS[0]

@@ -8,6 +8,7 @@ from pydantic import Field, SecretStr, field_validator
 from pydantic_settings import NoDecode
 
 from stanchion_gateway.batches.settings import ArchiveSettings
+from stanchion_gateway.text.json_input import DEFAULT_MAX_VALUES
 
 ToolCallParser = Literal[
     "auto", "generic", "hermes", "llama3_json", "mistral", "deepseek_v3", "deepseek_v31"
@@ -54,7 +55,7 @@ class GatewaySettings(ArchiveSettings):
     max_body_bytes: int = Field(64 * 2**20, ge=1, description="largest request body")
     max_json_depth: int = Field(128, ge=8, le=200, description="deepest nesting in a request body")
     max_json_values: int = Field(
-        4_000_000, ge=1, description="most values, such as token ids, in a request body"
+        DEFAULT_MAX_VALUES, ge=1, description="most values, such as token ids, in a request body"
     )
     max_n: int = Field(128, ge=1, description="most choices for one prompt")
     max_prompts: int = Field(4096, ge=1, description="most prompts in a request, times its n")

@@ -6,8 +6,9 @@ import pytest
 
 from stanchion_shared.errors import bad_request
 from stanchion_shared.sequences import GrammarSpec
-from tests.gateway.api.serving import CHAT, COMPLETIONS
-from tests.gateway.fake_fleet import tokens_of
+from tests.gateway.api.serving import CHAT, COMPLETIONS, HELLO
+from tests.gateway.fake_fleet import served_model, tokens_of
+from tests.gateway.tool_templates import OPTIONAL_THINKING
 
 SCHEMA = {"type": "object", "properties": {"z": {"const": None}, "a": {"type": "string"}}}
 SOURCE = json.dumps(SCHEMA, separators=(",", ":"))
@@ -38,6 +39,13 @@ TAG = {"type": "structural_tag", "format": {"type": "any_text"}}
         ({"guided_choice": ["a"]}, "choice", '["a"]'),
         ({"structured_outputs": {"grammar": 'root ::= "a"'}}, "ebnf", 'root ::= "a"'),
         ({"guided_grammar": 'root ::= "a"'}, "ebnf", 'root ::= "a"'),
+        ({"json_schema": SCHEMA}, "json_schema", SOURCE),
+        ({"json_schema": json.dumps(SCHEMA), "grammar": ""}, "json_schema", SOURCE),
+        ({"json_schema": FORMAT["json_schema"]}, "json_schema", SOURCE),
+        ({"guided_json": FORMAT["json_schema"]}, "json_schema", SOURCE),
+        ({"regex": "a|b"}, "regex", "a|b"),
+        ({"grammar": 'root ::= "a"'}, "ebnf", 'root ::= "a"'),
+        ({"ebnf": 'root ::= "a"'}, "ebnf", 'root ::= "a"'),
         ({"response_format": TAG}, "structural_tag", json.dumps(TAG, separators=(",", ":"))),
     ],
 )
@@ -82,3 +90,48 @@ def test_choice_that_cannot_fit_max_tokens_is_warned_of(gateway):
     response = gateway.post(CHAT, guided_choice=choices, max_tokens=1)
     assert "guided_choice[1] takes 3 tokens" in response.headers["x-stanchion-warning"]
     assert "x-stanchion-warning" not in gateway.post(CHAT, guided_choice=choices).headers
+
+
+def continued(start):
+    messages = [*HELLO, {"role": "assistant", "content": start}]
+    return {"messages": messages, "continue_final_message": True}
+
+
+@pytest.mark.parametrize(
+    ("start", "read"),
+    [
+        ('{"z": null, "a":', '{"z": null, "a":'),
+        ('{\n  "z" : null,\n  "a": "b,  c:', '{"z": null, "a": "b,  c:'),
+        ('{"z":null,"a":"\\"  \\', '{"z": null, "a": "\\"  \\'),
+        ('{"n": 1 2', '{"n": 1 2'),
+    ],
+)
+def test_continued_json_is_given_to_the_grammar_and_checked_whole(gateway, fleet, start, read):
+    fleet.say('"}')
+    reply = gateway.reply(CHAT, response_format=FORMAT, **continued(start))
+
+    assert reply["choices"][0]["message"]["content"] == '"}'
+    assert fleet.specs[0].answer_start == read
+    assert [text for _, text in fleet.checked] == [start + '"}']
+
+
+def test_continued_text_is_given_to_other_grammars_as_it_is(gateway, fleet):
+    gateway.reply(CHAT, guided_regex=".*", **continued("a,b  :c"))
+    assert fleet.specs[0].answer_start == "a,b  :c"
+
+
+@pytest.mark.parametrize(
+    ("start", "rest", "reasoning", "content"),
+    [
+        ("<think>Hm", "m.</think>\n\n{}", "m.", "{}"),
+        ("<think>Hm.</think>\n\n{", "}", None, "}"),
+    ],
+)
+def test_continued_thinking_is_no_part_of_the_json(gateway, fleet, start, rest, reasoning, content):
+    fleet.served = served_model(OPTIONAL_THINKING)
+    fleet.say(rest)
+    reply = gateway.reply(CHAT, response_format=FORMAT, **continued(start))
+
+    message = reply["choices"][0]["message"]
+    assert (message.get("reasoning_content"), message["content"]) == (reasoning, content)
+    assert [text for _, text in fleet.checked] == ["{}"]

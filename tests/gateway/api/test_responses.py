@@ -80,3 +80,12 @@ def test_failure_in_mid_stream_is_raised_by_the_openai_client(gateway, fleet):
     fleet.say("Hello", unavailable("No worker.", code="no_worker"))
     with pytest.raises(openai.APIError, match="No worker"):
         list(gateway.openai.responses.create(model=MODEL, input="Hi", stream=True))
+
+
+def test_chats_limit_and_format_are_honoured_and_echoed(gateway, fleet):
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "object"}}}
+    reply = gateway.reply(RESPONSES, max_tokens=2, response_format=form)
+
+    assert (fleet.specs[0].max_tokens, fleet.specs[0].grammar.kind) == (2, "json_schema")
+    assert reply["max_output_tokens"] == 2
+    assert reply["text"]["format"]["schema"] == {"type": "object"}

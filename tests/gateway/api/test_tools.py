@@ -8,7 +8,7 @@ from stanchion_gateway.tools.formats import HERMES
 from stanchion_shared.errors import bad_request
 from tests.gateway.api.serving import CHAT, HELLO, serve
 from tests.gateway.fake_fleet import MODEL, served_model, tokens_of
-from tests.gateway.tool_templates import OPEN_THINKING, OPTIONAL_THINKING
+from tests.gateway.tool_templates import OPEN_THINKING, OPTIONAL_THINKING, TEMPLATES
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [
@@ -158,3 +158,38 @@ def test_thinking_tags_are_plain_text_unless_template_or_flag_says_otherwise(gat
     with serve(reasoning_parser="qwen3") as flagged:
         flagged.fleet.say("<think>a</think>b")
         assert flagged.reply(CHAT)["choices"][0]["message"]["content"] == "b"
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"response_format": {"type": "json_object"}}, "final answer as a JSON object"),
+        ({"guided_json": {"required": ["greeting"]}}, '{"required": ["greeting"]}'),
+    ],
+)
+def test_model_with_tools_is_told_what_its_final_answer_must_be(
+    gateway, fleet, family, fields, words
+):
+    fleet.served = served_model(TEMPLATES[family])
+    gateway.reply(CHAT, tools=TOOLS, **fields)
+
+    token_ids = fleet.specs[0].prompt_ids
+    prompt = gateway.reply("/detokenize", tokens=token_ids)["prompt"]
+    assert words in prompt
+    assert "just answer" not in prompt
+    assert gateway.reply("/tokenize", messages=HELLO, tools=TOOLS, **fields)["tokens"] == token_ids
+
+
+@pytest.mark.parametrize("cut", [5, 20, 45])
+def test_continued_call_is_sent_whole(gateway, fleet, cut):
+    call = HERMES.spell(CALLS[:1])
+    fleet.say(call[cut:])
+    messages = [*HELLO, {"role": "assistant", "content": call[:cut]}]
+
+    reply = gateway.reply(CHAT, messages=messages, tools=TOOLS, continue_final_message=True)
+
+    message = reply["choices"][0]["message"]
+    assert [tuple(c["function"].values()) for c in message["tool_calls"]] == CALLS[:1]
+    assert not message["content"]
+    assert fleet.specs[0].answer_start == call[:cut]

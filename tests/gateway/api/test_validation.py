@@ -1,6 +1,7 @@
 """Bad input is refused by name before anything runs, and untidy input is understood."""
 
 import json
+import tracemalloc
 
 import pytest
 
@@ -73,12 +74,63 @@ def tool(name="f", **function):
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
         (RESPONSES, {"tools": [{"name": "f"}, {"name": "f"}]}, "tools[1].name"),
         (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+        (
+            RESPONSES,
+            {"response_format": {"type": "text"}, "text": {"format": {"type": "json_object"}}},
+            "text.format",
+        ),
         ("/detokenize", {"tokens": [49152]}, "tokens"),
     ],
 )
 def test_bad_value_is_refused_by_name_before_any_stream(gateway, fleet, path, fields, param):
     assert gateway.refusal(path, stream=True, **fields)["param"] == param
     assert fleet.specs == []
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "ours"),
+    [
+        (CHAT, {"system": "Be brief."}, 'role "system"'),
+        (CHAT, {"logprob_token_ids": [5]}, "logprobs"),
+        (CHAT, {"extra_body": {"top_k": 1}}, "top of the body"),
+        (CHAT, {"options": {"num_predict": 1}}, "top of the body"),
+        (CHAT, {"format": "json"}, "response_format"),
+        (CHAT, {"text": {"format": {"type": "json_object"}}}, "response_format"),
+        (CHAT, {"max_new_tokens": 1, "max_tokens": 2}, "only max_tokens"),
+        (CHAT, {"stop_sequences": ["a"], "stop": ["b"]}, "only stop"),
+        (COMPLETIONS, {"max_length": 9}, "max_tokens"),
+        (COMPLETIONS, {"tools": [tool()]}, "/v1/chat/completions"),
+        (RESPONSES, {"system": "Be brief."}, "instructions"),
+        (RESPONSES, {"extra_body": {"top_k": 1}}, "top of the body"),
+        (RESPONSES, {"max_tokens": 1, "max_output_tokens": 2}, "only max_output_tokens"),
+    ],
+)
+def test_field_that_would_have_no_effect_is_refused_with_ours(gateway, path, fields, ours):
+    error = gateway.refusal(path, **fields)
+    assert error["param"] == next(iter(fields))
+    assert ours in error["message"]
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES])
+@pytest.mark.parametrize("name", ["max_new_tokens", "n_predict", "max_output_tokens", "max_tokens"])
+def test_token_limit_is_honoured_under_any_name(gateway, fleet, path, name):
+    gateway.reply(path, min_new_tokens=1, **{name: 2})
+    assert (fleet.specs[0].min_tokens, fleet.specs[0].max_tokens) == (1, 2)
+
+
+def test_stop_sequences_stop(gateway):
+    reply = gateway.reply(COMPLETIONS, stop_sequences=[" there"])
+    assert reply["choices"][0]["text"] == "Hello"
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+@pytest.mark.parametrize(("max_tokens", "room"), [(50, 50), (1, 1), (9000, 2048)])
+def test_truncating_to_what_fits_leaves_room_for_the_answer(gateway, fleet, path, max_tokens, room):
+    text = "word " * 9000
+    fields = {"messages": [{"role": "user", "content": text}]} if path == CHAT else {"prompt": text}
+    gateway.reply(path, truncate_prompt_tokens=-1, max_tokens=max_tokens, **fields)
+    [spec] = fleet.specs
+    assert (len(spec.prompt_ids), spec.max_tokens) == (8192 - room, room)
 
 
 def test_error_gives_the_rule_and_the_value(gateway):
@@ -99,6 +151,7 @@ def test_unknown_model_is_a_404(gateway):
         {"unheard_of": {"a": 1}, "user": "me", "store": True, "metadata": {"a": "b"}},
         {"best_of": 1, "use_beam_search": False, "bad_words": [], "modalities": ["text"]},
         {"response_format": {"type": "text"}, "top_logprobs": 0, "structured_outputs": {}},
+        {"n_predict": -1, "stop_sequences": [], "grammar": "", "extra_body": {}, "system": ""},
         {"model": None, "temperature": "1", "n": 1.0},
     ],
 )
@@ -192,3 +245,29 @@ def test_body_size_is_limited_whether_declared_or_not():
     with serve(max_body_bytes=1000) as gateway:
         assert gateway.http.post(COMPLETIONS, content=body).status_code == 413
         assert gateway.http.post(COMPLETIONS, content=iter([body])).status_code == 413
+
+
+@pytest.mark.parametrize(
+    ("path", "frame", "item", "cause"),
+    [
+        (COMPLETIONS, b'{"prompt": [%b1]}', b"300,", "--max-json-values"),
+        (COMPLETIONS, b'{"prompt": [%b"a"]}', b'"ab",', "strings"),
+        (COMPLETIONS, b'{"prompt": [%b[1]]}', b"[1000],", "objects and arrays"),
+        (CHAT, b'{"messages": [{"role": "user", "content": [%b""]}]}', b'{"text": "a"},', "split"),
+    ],
+    ids=["token ids", "texts", "lists", "content parts"],
+)
+def test_crowded_body_is_refused_before_its_values_are_built(gateway, path, frame, item, cause):
+    body = frame % (item * (17_000_000 // len(item)))
+    tracemalloc.start()
+    try:
+        error = gateway.http.post(path, content=body).json()["error"]
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (error["code"], cause in error["message"]) == ("limit_exceeded", True)
+    assert peak_bytes < 5 * len(body)
+
+
+def test_what_strings_hold_is_not_counted_as_values(gateway):
+    assert gateway.reply(CHAT, unheard_of=["\\", '"[{,' * 600_000])["choices"]

@@ -39,7 +39,9 @@ def history(*arguments):
 def render(family, messages):
     template = ChatTemplate(TEMPLATES[family], {})
     support = probe_template(template)
-    messages, tools = add_tools(messages, TOOLS, FORMATS[family], support, max_depth=8)
+    messages, tools = add_tools(
+        messages, TOOLS, FORMATS[family], support, json_format=None, max_depth=8
+    )
     return template.render({"messages": messages, "tools": tools})
 
 

@@ -22,7 +22,8 @@ async def read_request(
     body = await read_body(http, settings.max_body_bytes)
 
     def parse() -> Parsed:
-        return interpret(parse_json(body, max_depth=settings.max_json_depth))
+        depth, values = settings.max_json_depth, settings.max_json_values
+        return interpret(parse_json(body, max_depth=depth, max_values=values))
 
     return parse() if len(body) <= _INLINE_BODY_BYTES else await asyncio.to_thread(parse)
 

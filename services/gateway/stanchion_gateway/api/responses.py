@@ -6,12 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+import msgspec
+
 from stanchion_gateway.api.errors import error_object
 from stanchion_gateway.api.logprobs import chat_logprobs
 from stanchion_gateway.api.writer import Json, Writer, encode
 from stanchion_gateway.text.answer import Delta
 from stanchion_gateway.text.planning import Job
-from stanchion_gateway.text.responses_request import ResponsesRequest, rename_fields
+from stanchion_gateway.text.responses_request import ResponsesRequest, TextFormat, rename_fields
 from stanchion_gateway.text.run import Usage
 from stanchion_gateway.tools.parser import CallPiece
 from stanchion_shared.errors import Problem
@@ -193,6 +195,11 @@ class ResponsesWriter(Writer):
 
     def _text_format(self) -> Json:
         form = self._request.text.format
+        if form.type == "text" and (constraint := self.job.constraint) and constraint.is_json:
+            # It was asked for in one of chat's fields.
+            source = constraint.grammar.source
+            schema = msgspec.json.decode(source) if source else None
+            form = TextFormat.model_validate({"type": constraint.grammar.kind, "schema": schema})
         return form.model_dump(by_alias=True) if form.type == "json_schema" else {"type": form.type}
 
 

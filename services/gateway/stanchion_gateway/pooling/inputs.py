@@ -7,8 +7,9 @@ from stanchion_shared.cards import Card
 from stanchion_shared.errors import RequestError, bad_request
 from stanchion_shared.sequences import PoolingSpec, SequenceSpec
 
-# Tokenizing takes 100 MB for each megabyte, so no more than this is read for a token of context.
+# Tokenizing takes 100 MB for each megabyte. An ordinary text has no more for a token of context.
 _MAX_CHARACTERS_PER_TOKEN = 64
+_MAX_CHARACTERS_READ = 2**20  # of a text that is mostly blank
 _TEXTS_AT_A_TIME = 64
 
 
@@ -28,20 +29,32 @@ class Inputs:
         self._truncates = bool(truncate_to)
         self.limit = truncate_to if truncate_to and truncate_to > 0 else card.context_length
         self.specs: list[SequenceSpec] = []
-        self.num_truncated = 0
+        self.truncated: set[tuple[str, int]] = set()  # by field and index
 
     def tokenize(self, texts: Sequence[str], param: str) -> Iterator[list[int]]:
         """Without special tokens."""
         most = _MAX_CHARACTERS_PER_TOKEN * self._card.context_length
-        lowercases = self._card.encoder and self._card.encoder.lowercases
         for start in range(0, len(texts), _TEXTS_AT_A_TIME):
             batch = texts[start : start + _TEXTS_AT_A_TIME]
+            ordinary = iter(self._encode([text for text in batch if len(text) <= most]))
             for index, text in enumerate(batch, start):
-                if len(text) > most and not self._truncates:
-                    raise self._too_long(f"{param}[{index}]", f"{len(text)} characters", param)
-            yield from self._codec.tokenizer.encode_bare(
-                [text[:most].lower() if lowercases else text[:most] for text in batch]
-            )
+                yield (
+                    next(ordinary) if len(text) <= most else self._first_tokens(text, param, index)
+                )
+
+    def _first_tokens(self, text: str, param: str, index: int) -> list[int]:
+        """At least a context of them, however much whitespace comes first."""
+        if not self._truncates:
+            raise self._too_long(f"{param}[{index}]", f"{len(text)} characters", param)
+        read = text[:_MAX_CHARACTERS_READ]
+        length = self._codec.tokenizer.length_beyond(read, self._card.context_length)
+        if length is None and len(read) < len(text):
+            self.truncated.add((param, index))
+        return self._encode([read[:length]])[0]
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        lowercases = self._card.encoder and self._card.encoder.lowercases
+        return self._codec.tokenizer.encode_bare([t.lower() if lowercases else t for t in texts])
 
     def add(self, token_ids: list[int], param: str, index: int, *, is_framed: bool = True) -> None:
         before, after = self._codec.tokenizer.frame if is_framed else ([], [])
@@ -71,7 +84,7 @@ class Inputs:
                 f"got {self.limit}.",
                 param="truncate_prompt_tokens",
             )
-        self.num_truncated += 1
+        self.truncated.add((param, index))
         return room
 
     def _too_long(self, subject: str, size: str, param: str) -> RequestError:

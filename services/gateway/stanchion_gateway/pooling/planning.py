@@ -85,9 +85,9 @@ class PoolingPlanner:
         params, most = ("query", "documents"), request.max_tokens_per_doc
         score = self._add_pairs(request, inputs, [request.query], request.documents, params, most)
         warning = None
-        if inputs.num_truncated and not request.truncate_prompt_tokens:
+        if inputs.truncated and not request.truncate_prompt_tokens:
             warning = (
-                f"{inputs.num_truncated} of the inputs had to be cut to {inputs.limit} tokens."
+                f"{len(inputs.truncated)} of the inputs had to be cut to {inputs.limit} tokens."
             )
         return PoolingJob(
             self.model,

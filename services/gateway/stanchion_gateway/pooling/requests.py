@@ -34,7 +34,7 @@ class EncoderRequest(ModelRequest):
 
 
 class EmbeddingRequest(EncoderRequest):
-    unsupported: ClassVar[dict[str, Unsupported]] = {
+    unsupported: ClassVar[dict[str, Unsupported]] = ModelRequest.unsupported | {
         "messages": Unsupported("send the text as input"),
         "embed_dtype": Unsupported("vectors are float32", ("float32",)),
         "endianness": Unsupported("vectors are little-endian", ("little", "native")),
@@ -56,7 +56,7 @@ class ScoreRequest(EncoderRequest):
 
 
 class RerankRequest(EncoderRequest):
-    unsupported: ClassVar[dict[str, Unsupported]] = {
+    unsupported: ClassVar[dict[str, Unsupported]] = ModelRequest.unsupported | {
         "rank_fields": Unsupported("send each document as one text", (["text"],)),
         "max_chunks_per_doc": Unsupported("split long documents before sending them", (1,)),
     }

@@ -8,7 +8,7 @@ from stanchion_gateway.generation import Update
 from stanchion_gateway.text.detokenizer import Detokenizer
 from stanchion_gateway.text.planning import Job
 from stanchion_gateway.text.stop_strings import StopStrings
-from stanchion_gateway.tools.parser import AnswerParser, CallPiece
+from stanchion_gateway.tools.parser import AnswerParser, CallPiece, Pieces
 from stanchion_shared.sequences import TokenLogprobs
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -83,6 +83,10 @@ class Answer:
             codec.spellings if shows_controls else codec.vocabulary.token_bytes
         )
         self._parser = AnswerParser(layout) if layout.calls or layout.thinking != "none" else None
+        # The parser must know where the given text stops, but only a call is sent from its start.
+        given = self._parser.feed(layout.answer_start) if self._parser else Pieces()
+        self._given_calls = given.calls
+        self._num_withheld = len(layout.answer_start) - len(given.content) if self._parser else 0
         self._stops = (
             StopStrings(job.stop_strings, keep_match=request.include_stop_str_in_output)
             if job.stop_strings
@@ -132,7 +136,9 @@ class Answer:
         calls: list[CallPiece] = []
         if self._parser:
             pieces = self._parser.feed(text, is_last=is_last)
-            text, calls = pieces.content, pieces.calls
+            text, calls = pieces.content[self._num_withheld :], self._given_calls + pieces.calls
+            self._num_withheld -= len(pieces.content) - len(text)
+            self._given_calls = []
             delta.reasoning += pieces.reasoning
             if pieces.reasoning:
                 self.num_reasoning_tokens = self.num_tokens

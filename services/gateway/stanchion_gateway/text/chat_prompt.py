@@ -1,16 +1,21 @@
 """Turns a conversation into the text of a prompt."""
 
+import re
 import secrets
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from stanchion_gateway.text.chat_template import ChatTemplate, TemplateRefusal
 from stanchion_gateway.text.codec import Codec
+from stanchion_gateway.text.control_text import ControlText, map_strings
 from stanchion_gateway.text.json_input import missing_field
 from stanchion_gateway.text.requests import Content, ContentPart, Conversation, Message
 from stanchion_shared.errors import bad_request
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "refusal")
 _OWN_VARIABLES = ("messages", "tools", "documents", "add_generation_prompt")
+_PUNCTUATION = re.compile(r"[^\w\s]")
 
 
 def choose_template(codec: Codec, *, has_tools: bool) -> ChatTemplate:
@@ -43,12 +48,13 @@ def render_prompt(
     messages: list[dict[str, Any]],
     tools: list[dict[str, Any]] | None,
 ) -> str:
-    """The result is shielded: encode it with `Tokenizer.encode_shielded`."""
+    """Encode the result with `Tokenizer.encode_aliased`."""
     is_continued = conversation.continue_final_message
     if is_continued and conversation.add_generation_prompt:
         message = "continue_final_message and add_generation_prompt are both true; keep one."
         raise bad_request(message, param="continue_final_message")
-    variables = codec.tokenizer.shield(
+    controls = codec.tokenizer.controls
+    variables = controls.shield(
         {
             **_options(conversation),
             "messages": messages,
@@ -58,12 +64,39 @@ def render_prompt(
             and not is_continued,
         }
     )
+    render = partial(_render_open, template) if is_continued else template.render
     try:
-        return _render_open(template, variables) if is_continued else template.render(variables)
+        return controls.unshield(_alias_assembled(controls, render, variables))
     except TemplateRefusal as refusal:
-        reason = codec.tokenizer.unshield(str(refusal))
+        reason = controls.unshield(controls.unalias(str(refusal)))
         message = f"The model's chat template refused these messages: {reason}"
         raise bad_request(message, param="messages") from None
+
+
+def _alias_assembled(
+    controls: ControlText, render: Callable[[dict[str, Any]], str], variables: dict[str, Any]
+) -> str:
+    """Renders, and finds out whose pieces make the control tokens that have no alias.
+
+    Some templates put their own together, as in `'<|' + role + '|>'`. Those are the ones that are
+    still there once no text of the client's could be part of one.
+    """
+    text = render(variables)
+    if not (assembled := controls.find(text)):
+        return text
+    cores = {_PUNCTUATION.sub("", token).casefold() for token in assembled}
+
+    def defuse(given: str) -> str:
+        return "~" if given.strip().casefold() in cores else _PUNCTUATION.sub("~", given)
+
+    defused = {name: map_strings(defuse, value) for name, value in variables.items()}
+    for message, original in zip(defused["messages"], variables["messages"], strict=True):
+        message["role"] = original["role"]
+    own = controls.find(render(defused))
+    spellings = set(own)
+    if [token for token in assembled if token in spellings] != own:
+        raise TemplateRefusal("it would make a control token out of pieces of their text")
+    return controls.alias(text, only=spellings)
 
 
 def _options(conversation: Conversation) -> dict[str, Any]:
@@ -82,8 +115,9 @@ def _options(conversation: Conversation) -> dict[str, Any]:
 def _render_open(template: ChatTemplate, variables: dict[str, Any]) -> str:
     """Renders up to the end of the last message's content, leaving its turn open."""
     mark = secrets.token_hex(12)
-    variables["messages"][-1]["content"] += f"{mark} "
-    before, found, after = template.render(variables).rpartition(mark)
+    *earlier, final = variables["messages"]
+    marked = [*earlier, final | {"content": f"{final['content']}{mark} "}]
+    before, found, after = template.render(variables | {"messages": marked}).rpartition(mark)
     if not found:
         raise TemplateRefusal("it leaves out the final message, so that cannot be continued")
     return before if after.startswith(" ") else before.rstrip()  # as the template would trim it

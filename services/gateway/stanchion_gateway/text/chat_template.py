@@ -1,7 +1,7 @@
 """Renders a model's chat template as transformers does, without importing transformers."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -17,19 +17,32 @@ class TemplateRefusal(Exception):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], mark: Callable[[str], str] = str
+    ) -> None:
+        """`mark` is applied to all the text that is the template's own."""
         self.source = source
-        self._special_tokens = special_tokens
+        self._mark = mark
+        self._special_tokens = {name: mark(text) for name, text in special_tokens.items()}
         self._compiled: jinja2.Template | None = None
 
     def render(self, variables: Mapping[str, Any]) -> str:
         # Compiled here so that a broken template fails chats, and not plain completions too.
         try:
-            self._compiled = self._compiled or _ENVIRONMENT.from_string(self.source)
+            self._compiled = self._compiled or self._compile()
             defaults = {"tools": None, "documents": None, "add_generation_prompt": False}
             return self._compiled.render({**defaults, **variables, **self._special_tokens})
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateRefusal(str(error)) from None
+
+    def _compile(self) -> jinja2.Template:
+        tree = _ENVIRONMENT.parse(self.source)
+        for text in tree.find_all(nodes.TemplateData):
+            text.data = self._mark(text.data)
+        for constant in tree.find_all(nodes.Const):
+            if isinstance(constant.value, str):
+                constant.value = self._mark(constant.value)
+        return _ENVIRONMENT.from_string(tree)
 
 
 class _GenerationBlock(Extension):

@@ -19,7 +19,7 @@ class Codec:
         self.vocabulary = read_vocabulary(assets)
         self.eos_token_ids = assets.eos_token_ids
         self.templates = {
-            name: ChatTemplate(source, assets.special_tokens)
+            name: ChatTemplate(source, assets.special_tokens, self.tokenizer.controls.alias)
             for name, source in assets.chat_templates.items()
         }
         controls = self.vocabulary.control_tokens

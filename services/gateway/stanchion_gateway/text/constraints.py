@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from stanchion_gateway.text.json_input import missing_field, parse_json, unsupported_field
-from stanchion_gateway.text.requests import GenerationRequest, ResponseFormat
+from stanchion_gateway.text.requests import ConstraintFields, ResponseFormat
 from stanchion_shared.errors import bad_request
 from stanchion_shared.sequences import GrammarKind, GrammarSpec
 
@@ -22,7 +22,7 @@ class Constraint:
         return self.grammar.kind in ("json_schema", "json_object")
 
 
-def read_constraint(request: GenerationRequest, *, max_depth: int) -> Constraint | None:
+def read_constraint(request: ConstraintFields, *, max_depth: int) -> Constraint | None:
     if request.structured_outputs.whitespace_pattern is not None:
         param = "structured_outputs.whitespace_pattern"
         raise unsupported_field(param, "whitespace in JSON is always bounded")
@@ -41,7 +41,7 @@ def read_constraint(request: GenerationRequest, *, max_depth: int) -> Constraint
     return given[0] if given else None
 
 
-def _fields(request: GenerationRequest) -> Iterator[tuple[str, GrammarKind, Any]]:
+def _fields(request: ConstraintFields) -> Iterator[tuple[str, GrammarKind, Any]]:
     if (form := request.response_format) and form.type != "text":
         yield "response_format", *_read_format(form)
     outputs = request.structured_outputs
@@ -56,6 +56,10 @@ def _fields(request: GenerationRequest) -> Iterator[tuple[str, GrammarKind, Any]
     yield "guided_choice", "choice", request.guided_choice
     yield "guided_grammar", "ebnf", request.guided_grammar
     yield "structural_tag", "structural_tag", request.structural_tag
+    yield "json_schema", "json_schema", request.json_schema
+    yield "regex", "regex", request.regex or None
+    yield "grammar", "ebnf", request.grammar or None
+    yield "ebnf", "ebnf", request.ebnf or None
 
 
 def _read_format(form: ResponseFormat) -> tuple[GrammarKind, Any]:
@@ -80,4 +84,15 @@ def _source(kind: GrammarKind, value: Any, param: str, max_depth: int) -> str:
         value = parse_json(value, max_depth=max_depth, param=param)
         if not isinstance(value, dict | bool):
             raise bad_request(f"{param} must hold a JSON object.", param=param)
+    if kind == "json_schema" and _is_named_schema(value):
+        value = value["schema"]
     return msgspec.json.encode(value).decode()
+
+
+def _is_named_schema(value: Any) -> bool:
+    """OpenAI's wrapper. Read as a schema it has no known keyword, and would allow anything."""
+    return (
+        isinstance(value, dict)
+        and isinstance(value.get("schema"), dict | bool)
+        and value.keys() <= {"schema", "name", "description", "strict"}
+    )

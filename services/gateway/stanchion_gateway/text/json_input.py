@@ -12,31 +12,37 @@ from stanchion_shared.errors import RequestError, bad_request
 
 Model = TypeVar("Model", bound=BaseModel)
 
-# Escaped backslashes and whole pairs are matched too, so that the scan steps over them.
-_SURROGATE_ESCAPE = re.compile(
-    r"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE
+_SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
+_LONE_SURROGATE_ESCAPE = re.compile(
+    rb"\\ud(?:[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab].{2}\\ud)[c-f][0-9a-f]{2})",
+    re.IGNORECASE,
 )
-_MAX_CONTAINERS = 500_000  # decoding holds the GIL, and these are what makes it slow
+# What a body costs goes by these and not by its bytes: an object may take a kilobyte and 20 us.
+_MAX_CONTAINERS = 100_000
+_MAX_STRINGS = 500_000
+DEFAULT_MAX_VALUES = 4_000_000
 _MAPS = ("logit_bias", "metadata")  # their keys are data, and no part of a field's name
 
 
-def parse_json(source: bytes | str, *, max_depth: int, param: str | None = None) -> Any:
+def parse_json(
+    source: bytes | str,
+    *,
+    max_depth: int,
+    max_values: int = DEFAULT_MAX_VALUES,
+    param: str | None = None,
+) -> Any:
     """Parses a body, or the JSON text in the field `param`. A lone surrogate becomes U+FFFD."""
     subject = param or "The request body"
-    if len(source) > _MAX_CONTAINERS and _count_brackets(source) > _MAX_CONTAINERS:
-        message = f"{subject} has more than {_MAX_CONTAINERS} opening brackets; split it."
-        raise bad_request(message, param=param, code="limit_exceeded")
     too_deep = bad_request(
         f"{subject} is nested more than {max_depth} levels deep; flatten it.",
         param=param,
         code="limit_exceeded",
     )
     try:
-        try:
-            value = msgspec.json.decode(source)
-        except (msgspec.DecodeError, UnicodeError):
-            source = _repair(source)
-            value = msgspec.json.decode(source)
+        source = _as_utf8(source)
+        if excess := _excess(source, max_values):
+            raise bad_request(f"{subject} has {excess}.", param=param, code="limit_exceeded")
+        value = msgspec.json.decode(source := _without_lone_escapes(source))
     except RecursionError:
         raise too_deep from None
     except UnicodeDecodeError as error:
@@ -68,17 +74,39 @@ def unsupported_field(param: str, advice: str) -> RequestError:
     return bad_request(message, param=param, code="unsupported_parameter")
 
 
-def _count_brackets(source: bytes | str) -> int:
-    if isinstance(source, str):
-        return source.count("[") + source.count("{")
-    return source.count(b"[") + source.count(b"{")
-
-
-def _repair(source: bytes | str) -> str:
+def _as_utf8(source: bytes | str) -> bytes:
     if isinstance(source, bytes):
         source = source.decode(json.detect_encoding(source), "surrogatepass")
-    text = source.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return _SURROGATE_ESCAPE.sub(lambda match: "\ufffd" if match[1] else match[0], text)
+    try:
+        return source.encode()
+    except UnicodeEncodeError:  # it holds surrogates
+        return source.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
+
+
+def _excess(source: bytes, max_values: int) -> str | None:
+    """What a text has too many of. They are counted in its bytes, before any is built."""
+    if len(source) <= min(_MAX_CONTAINERS, max_values):
+        return None
+    unescaped = source.replace(b"\\\\", b"..").replace(b'\\"', b"..")
+    if unescaped.count(b'"') > 2 * _MAX_STRINGS:
+        return f"more than {_MAX_STRINGS} strings; split it"
+    syntax = b"".join(unescaped.split(b'"')[::2])
+    if syntax.count(b",") >= max_values:
+        return (
+            f"more than {max_values} values; split it, or start the server with a larger "
+            "--max-json-values"
+        )
+    if syntax.count(b"[") + syntax.count(b"{") > _MAX_CONTAINERS:
+        return f"more than {_MAX_CONTAINERS} objects and arrays; split it"
+    return None
+
+
+def _without_lone_escapes(source: bytes) -> bytes:
+    if not _SURROGATE_ESCAPE.search(source):
+        return source
+    # Escaped backslashes are set aside as a byte that UTF-8 never has, lest one begin an escape.
+    mended = _LONE_SURROGATE_ESCAPE.sub(rb"\\ufffd", source.replace(b"\\\\", b"\xff\xff"))
+    return mended.replace(b"\xff", b"\\")
 
 
 def _describe_fault(error: msgspec.DecodeError, source: bytes | str) -> str:

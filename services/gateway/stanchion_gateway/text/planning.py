@@ -6,7 +6,7 @@ This renders and tokenizes, so call it off the event loop.
 import hashlib
 import secrets
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 import msgspec
 
@@ -16,6 +16,8 @@ from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.text.chat_prompt import choose_template, plain_messages, render_prompt
 from stanchion_gateway.text.codec import Codec
 from stanchion_gateway.text.constraints import Constraint, read_constraint
+from stanchion_gateway.text.continuation import as_grammar_reads, split_thinking
+from stanchion_gateway.text.prompt_limits import PromptLimits
 from stanchion_gateway.text.requests import (
     ChatRequest,
     CompletionRequest,
@@ -25,14 +27,13 @@ from stanchion_gateway.text.requests import (
 from stanchion_gateway.text.sampling import read_sampling
 from stanchion_gateway.tools.formats import choose_format
 from stanchion_gateway.tools.grammar import layout_grammar
-from stanchion_gateway.tools.layout import THINKING_END, THINKING_START, Layout, Thinking
+from stanchion_gateway.tools.layout import THINKING_END, THINKING_START, Layout
 from stanchion_gateway.tools.offer import read_calls
 from stanchion_gateway.tools.prompting import ToolSupport, add_tools, probe_template
-from stanchion_shared.errors import RequestError, bad_request
+from stanchion_shared.errors import bad_request
 from stanchion_shared.sequences import SequenceSpec
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for plain completions only
-_ALWAYS_COUNTED_CHARACTERS = 2**20
 
 _OPEN_ENDED = ("regex", "ebnf", "structural_tag")
 
@@ -74,7 +75,9 @@ class Planner:
         num_top = (request.top_logprobs or 0) if request.logprobs else None
         _check_limit("top_logprobs", num_top or 0, self.settings.max_logprobs)
         self._check_limits(request, num_prompts=1)
-        prompt_ids, layout = self.encode_chat(request)
+        limits = self._limits("messages", request.truncate_prompt_tokens)
+        prompt_ids, layout = self.encode_chat(request, limits)
+        prompt_ids = limits.fit(prompt_ids, self._max_tokens(request))
         return self._job(request, [prompt_ids], layout, num_top)
 
     def completion(self, request: CompletionRequest) -> Job:
@@ -82,57 +85,70 @@ class Planner:
         _check_limit("logprobs", request.logprobs or 0, self.settings.max_logprobs)
         prompts = split_prompts(request)
         self._check_limits(request, num_prompts=len(prompts))
-        encoded = []
+        limits, encoded = self._limits("prompt", request.truncate_prompt_tokens), []
         for prompt in prompts:
             if not prompt:
                 raise bad_request("prompt is empty; give at least one token.", param="prompt")
             if isinstance(prompt, str):
-                prompt = self.encode_text(prompt, add_special_tokens=request.add_special_tokens)
+                prompt = self.codec.tokenizer.encode(
+                    limits.readable(prompt), add_special_tokens=request.add_special_tokens
+                )
             self.codec.check_token_ids(prompt, "prompt")
             # At once, so that one overlong prompt spares the tokenizing of the rest.
-            encoded.append(self._fit_prompt(prompt, request, self._max_tokens(request)))
+            encoded.append(limits.fit(prompt, self._max_tokens(request)))
         return self._job(request, encoded, Layout(), request.logprobs)
 
     def encode_text(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        self._refuse_hopeless(text, "prompt")
+        text = self._limits("prompt").readable(text)
         return self.codec.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def encode_chat(self, conversation: Conversation) -> tuple[list[int], Layout]:
+    def encode_chat(
+        self, conversation: Conversation, limits: PromptLimits | None = None
+    ) -> tuple[list[int], Layout]:
         """A chat's prompt, and what may follow it besides content."""
-        parser = self.settings.tool_call_parser
+        limits = limits or self._limits("messages")
+        parser, max_depth = self.settings.tool_call_parser, self.settings.max_json_depth
         template = choose_template(self.codec, has_tools=bool(conversation.tools))
         tool_format = choose_format(parser, template.source)
         calls = read_calls(conversation, tool_format, self.settings)
         if calls is None:
             template = choose_template(self.codec, has_tools=False)
+        constraint = read_constraint(conversation, max_depth=max_depth) if calls else None
+        messages = plain_messages(conversation)
+        offered = [
+            {"type": tool.type, "function": tool.function.model_dump(exclude_unset=True)}
+            for tool in (conversation.tools if calls else [])
+        ]
+        limits.refuse_hopeless(_num_characters(messages, offered))
         messages, tools = add_tools(
-            plain_messages(conversation),
-            [
-                {"type": tool.type, "function": tool.function.model_dump(exclude_unset=True)}
-                for tool in (conversation.tools if calls else [])
-            ],
+            messages,
+            offered,
             tool_format,
             ToolSupport() if parser == "generic" else probe_template(template),
-            max_depth=self.settings.max_json_depth,
+            json_format=constraint.grammar if constraint and constraint.is_json else None,
+            max_depth=max_depth,
         )
         text = render_prompt(self.codec, template, conversation, messages, tools)
-        self._refuse_hopeless(text, "messages")
-        prompt_ids = self.codec.tokenizer.encode_shielded(
-            text, add_special_tokens=conversation.add_special_tokens
+        prompt_ids = self.codec.tokenizer.encode_aliased(
+            limits.readable(text), add_special_tokens=conversation.add_special_tokens
         )
         self.codec.check_token_ids(prompt_ids, "messages")
-        return prompt_ids, Layout(self._thinking(conversation, template.source, text), calls=calls)
+        final = messages[-1]["content"] if conversation.continue_final_message else None
+        return prompt_ids, replace(self._opening(template.source, text, final), calls=calls)
 
-    def _thinking(self, conversation: Conversation, source: str, prompt: str) -> Thinking:
+    def _opening(self, source: str, prompt: str, continued: str | None) -> Layout:
+        """Where in its answer the model stands at the end of the prompt."""
         parser = self.settings.reasoning_parser
-        if parser == "none" or (parser == "auto" and THINKING_END not in source):
-            return "none"
-        prompt = prompt.rstrip()
-        if prompt.endswith(THINKING_START):
-            return "open"
-        if prompt.endswith(THINKING_END) or conversation.continue_final_message:
-            return "none"
-        return "optional"
+        can_think = parser != "none" and (parser != "auto" or THINKING_END in source)
+        if can_think and prompt.rstrip().endswith(THINKING_START):
+            return Layout("open")
+        if continued is None:
+            has_thought = prompt.rstrip().endswith(THINKING_END)
+            return Layout("optional" if can_think and not has_thought else "none")
+        if not prompt[-1:].isspace():
+            continued = continued.rstrip()  # as the template has
+        is_thinking, start = split_thinking(continued) if can_think else (False, continued)
+        return Layout("open" if is_thinking else "none", answer_start=start)
 
     def _job(
         self,
@@ -159,12 +175,15 @@ class Planner:
         self.codec.check_token_ids(request.stop_token_ids, "stop_token_ids")
         eos_token_ids = () if request.ignore_eos else self.codec.eos_token_ids
         sampling = read_sampling(request, card.generation_defaults, self.codec, num_top_logprobs)
+        grammar = layout_grammar(layout, constraint.param if constraint else "")
+        is_json = constraint is not None and constraint.is_json
         is_echoed = isinstance(request, CompletionRequest) and request.echo
         common = SequenceSpec(
             prompt_ids=[],
             max_tokens=self._max_tokens(request),
             stop_token_ids=tuple(dict.fromkeys([*eos_token_ids, *request.stop_token_ids])),
-            grammar=layout_grammar(layout, constraint.param if constraint else ""),
+            grammar=grammar,
+            answer_start=as_grammar_reads(layout, is_json=is_json) if grammar else "",
             num_prompt_logprobs=num_top_logprobs if is_echoed else None,
             cache_salt=self._cache_salt(request),
         )
@@ -174,7 +193,6 @@ class Planner:
 
         specs = []
         for prompt_ids in prompts:
-            prompt_ids = self._fit_prompt(prompt_ids, request, common.max_tokens)
             max_tokens = min(common.max_tokens, card.max_sequence_tokens - len(prompt_ids))
             # Without a seed each prompt draws its own, or equal prompts would get equal answers.
             seed = secrets.randbits(63) if request.seed is None else request.seed
@@ -215,46 +233,8 @@ class Planner:
         fallback = card.context_length if is_chat else _DEFAULT_COMPLETION_TOKENS
         return max(int(card.generation_defaults.get("max_tokens", fallback)), request.min_tokens)
 
-    def _fit_prompt(
-        self, prompt_ids: list[int], request: GenerationRequest, max_tokens: int
-    ) -> list[int]:
-        card = self.model.card
-        param = "messages" if isinstance(request, ChatRequest) else "prompt"
-        room = min(max_tokens, 1)
-        if keep := request.truncate_prompt_tokens:
-            prompt_ids = prompt_ids[-(keep if keep > 0 else card.max_sequence_tokens - room) :]
-        if not prompt_ids:
-            raise bad_request(f"{param} gave no tokens; send some text.", param=param)
-        if len(prompt_ids) + room > card.context_length:
-            raise self._too_long(str(len(prompt_ids)), param)
-        if len(prompt_ids) + room > card.pool_tokens:
-            raise bad_request(
-                f"The prompt has {len(prompt_ids)} tokens, but the KV cache holds only "
-                f"{card.pool_tokens} for prompt and answer together. Shorten the prompt, or start "
-                "the worker with a larger --kv-cache-memory.",
-                param=param,
-                code="kv_cache_too_small",
-            )
-        return prompt_ids
-
-    def _refuse_hopeless(self, text: str, param: str) -> None:
-        """Tokenizing takes a second and 100 MB for each megabyte, so do not start in vain."""
-        fewest_tokens = len(text) // self.codec.max_token_bytes
-        if (
-            len(text) > _ALWAYS_COUNTED_CHARACTERS
-            and fewest_tokens > self.model.card.context_length
-        ):
-            raise self._too_long(f"at least {fewest_tokens}", param)
-
-    def _too_long(self, num_tokens: str, param: str) -> RequestError:
-        # Clients recognise this error by phrases: LiteLLM by the first, LangChain by the second.
-        return bad_request(
-            f"This model's maximum context length is {self.model.card.context_length} tokens. "
-            f"The prompt is too long: it has {num_tokens} tokens, which leaves no room for an "
-            "answer. Shorten it.",
-            param=param,
-            code="context_length_exceeded",
-        )
+    def _limits(self, param: str, truncate_to: int | None = None) -> PromptLimits:
+        return PromptLimits(self.model.card, self.codec, param, truncate_to)
 
     def _check_limits(self, request: GenerationRequest, *, num_prompts: int) -> None:
         settings, stops = self.settings, _stop_strings(request)
@@ -276,12 +256,12 @@ class Planner:
         for index, choice in enumerate(msgspec.json.decode(constraint.grammar.source)):
             if len(choice.encode()) <= max_tokens:
                 continue
-            self._refuse_hopeless(choice, constraint.param)
+            choice = self._limits(constraint.param).readable(choice)
             needed = len(self.codec.tokenizer.encode(choice, add_special_tokens=False))
             if needed > max_tokens:
                 return [
                     f"{constraint.param}[{index}] takes {needed} tokens but max_tokens allows "
-                    f"{max_tokens}, so it can never be the answer; raise max_tokens."
+                    f"{max_tokens}, so the answer may be cut short; raise max_tokens."
                 ]
         return []
 
@@ -290,6 +270,13 @@ def split_prompts(request: CompletionRequest) -> list[str | list[int]]:
     prompt = request.prompt
     is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
     return cast(list[str | list[int]], [prompt] if is_one else prompt)
+
+
+def _num_characters(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> int:
+    """Of the parts of a chat that every template writes out."""
+    calls = [message["tool_calls"] for message in messages if "tool_calls" in message]
+    num_in_content = sum(len(message["content"]) for message in messages)
+    return num_in_content + len(msgspec.json.encode([calls, tools]))
 
 
 def _stop_strings(request: GenerationRequest) -> list[str]:

@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from stanchion_gateway.text.json_input import unsupported_field
+from stanchion_shared.errors import bad_request
 
 
 def _refuse_boolean(value: object) -> object:
@@ -34,6 +35,9 @@ Texts = Annotated[list[str], FAIL_FAST]
 Schema = dict[str, Any] | bool
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 
+_UNLIMITED: tuple[object, ...] = (-1, [])  # how other servers' clients ask for no limit
+TOKEN_LIMITS = ("max_new_tokens", "max_gen_len", "n_predict", "num_predict")
+
 
 class Unsupported(NamedTuple):
     """A field that would change the answer and is not implemented."""
@@ -48,6 +52,7 @@ class Shape(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
     unsupported: ClassVar[dict[str, Unsupported]] = {}
+    synonyms: ClassVar[dict[str, str]] = {}  # other servers' names for our fields
 
     @model_validator(mode="before")
     @classmethod
@@ -58,7 +63,13 @@ class Shape(BaseModel):
             is_used = given.get(name) is not None if field.counts_when_empty else given.get(name)
             if is_used and given[name] not in field.harmless:
                 raise unsupported_field(name, field.advice)
-        return {name: value for name, value in given.items() if value is not None}
+        present = {name: value for name, value in given.items() if value is not None}
+        for name, ours in cls.synonyms.items():
+            value = present.pop(name, [])
+            if value not in _UNLIMITED and present.setdefault(ours, value) != value:
+                message = f"{name} and {ours} mean the same but differ; send only {ours}."
+                raise bad_request(message, param=name)
+        return present
 
 
 class NamedSchema(Shape):
@@ -108,13 +119,54 @@ class StreamOptions(Shape):
 
 
 class ModelRequest(Shape):
+    unsupported: ClassVar[dict[str, Unsupported]] = {
+        "extra_body": Unsupported(
+            "put its fields at the top of the body, as the openai client does"
+        )
+    }
+
     model: str | None = Field(None, description="May be left out if one model is served.")
 
 
-class GenerationRequest(ModelRequest):
+class ConstraintFields(Shape):
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    # vLLM's older fields.
+    guided_json: Schema | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Texts | None = None
+    guided_grammar: str | None = None
+    structural_tag: dict[str, Any] | str | None = None
+    # llama.cpp's and SGLang's.
+    json_schema: Schema | str | None = None
+    regex: str = ""
+    grammar: str = ""
+    ebnf: str = ""
+
+
+class GenerationRequest(ConstraintFields, ModelRequest):
     """What chat and plain completions have in common."""
 
-    unsupported: ClassVar[dict[str, Unsupported]] = {
+    synonyms: ClassVar[dict[str, str]] = {
+        **dict.fromkeys((*TOKEN_LIMITS, "max_output_tokens"), "max_tokens"),
+        "min_new_tokens": "min_tokens",
+        "stop_sequences": "stop",
+    }
+    unsupported: ClassVar[dict[str, Unsupported]] = ModelRequest.unsupported | {
+        **dict.fromkeys(
+            ("generation_config", "options", "parameters", "sampling_params"),
+            Unsupported("put its fields at the top of the body, under the names in /docs"),
+        ),
+        **dict.fromkeys(
+            ("format", "guided_decoding", "guided_json_object", "response_schema", "schema"),
+            Unsupported("use response_format or structured_outputs"),
+        ),
+        **dict.fromkeys(
+            ("instructions", "system", "system_prompt"),
+            Unsupported('send a message with the role "system" to /v1/chat/completions'),
+        ),
+        **dict.fromkeys(("choice", "choices"), Unsupported("use structured_outputs.choice")),
+        **dict.fromkeys(("stop_regex", "stop_words"), Unsupported("use stop")),
         "allowed_token_ids": Unsupported("use structured_outputs.choice or logit_bias"),
         "bad_words": Unsupported("use logit_bias"),
         "best_of": Unsupported("ask for n choices with logprobs and pick one", (1,)),
@@ -123,8 +175,13 @@ class GenerationRequest(ModelRequest):
             "ignore reasoning_content", (True,), counts_when_empty=True
         ),
         "logits_processors": Unsupported("use logit_bias or structured_outputs"),
+        "logprob_token_ids": Unsupported(
+            "ask for the likeliest tokens with logprobs, or score a text with echo"
+        ),
         "lora_request": Unsupported("merge the LoRA adapter into the model and serve that"),
+        "max_length": Unsupported("use max_tokens, which does not count the prompt"),
         "prompt_embeds": Unsupported("send text or token ids"),
+        "text": Unsupported("use response_format, or send this request to /v1/responses"),
         "thinking_token_budget": Unsupported("use max_tokens", counts_when_empty=True),
         "use_beam_search": Unsupported("sample n choices instead"),
     }
@@ -148,14 +205,6 @@ class GenerationRequest(ModelRequest):
     skip_special_tokens: bool = True
     truncate_prompt_tokens: PositiveCount | Literal[-1] | None = None
 
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: Schema | str | None = None
-    guided_regex: str | None = None
-    guided_choice: Texts | None = None
-    guided_grammar: str | None = None
-    structural_tag: dict[str, Any] | str | None = None
-
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     prompt_logprobs: Count | None = Field(None, description="Refused; use echo with logprobs.")
@@ -173,6 +222,7 @@ class GenerationRequest(ModelRequest):
 class CompletionRequest(GenerationRequest):
     unsupported: ClassVar[dict[str, Unsupported]] = GenerationRequest.unsupported | {
         "suffix": Unsupported("write the model's fill-in-the-middle tokens into the prompt"),
+        "tools": Unsupported("use /v1/chat/completions"),
     }
 
     prompt: str | Texts | TokenIds | Annotated[list[TokenIds], FAIL_FAST]
@@ -195,7 +245,9 @@ class ContentPart(Shape):
     refusal: str | None = None
 
 
-Content = str | Annotated[list[ContentPart | str], FAIL_FAST]
+# Text is tried first and alone, since trying it as a part takes a hundred times as long.
+Part = Annotated[str | ContentPart, Field(union_mode="left_to_right")]
+Content = str | Annotated[list[Part], FAIL_FAST]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 
@@ -254,7 +306,7 @@ class ToolSubset(Shape):
     allowed_tools: AllowedTools
 
 
-class Conversation(Shape):
+class Conversation(ConstraintFields):
     """The fields that decide a chat's prompt."""
 
     messages: Annotated[list[Message], Field(min_length=1), FAIL_FAST]

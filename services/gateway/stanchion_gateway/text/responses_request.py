@@ -10,6 +10,7 @@ from stanchion_gateway.text.chat_prompt import content_text
 from stanchion_gateway.text.json_input import missing_field, validate
 from stanchion_gateway.text.requests import (
     FAIL_FAST,
+    TOKEN_LIMITS,
     ChatRequest,
     Content,
     Count,
@@ -25,7 +26,7 @@ from stanchion_gateway.text.requests import (
     TopP,
     Unsupported,
 )
-from stanchion_shared.errors import Problem
+from stanchion_shared.errors import Problem, bad_request
 
 _STATELESS = "responses are not stored, so send the whole conversation in input"
 _CHAT_NAMES = {"messages": "input", "response_format": "text.format"}
@@ -80,10 +81,15 @@ class ResponsesRequest(ModelRequest):
     """A chat's other fields, such as `seed` and `top_k`, work here too."""
 
     model_config = ConfigDict(extra="allow")
-    unsupported: ClassVar[dict[str, Unsupported]] = {
+    synonyms: ClassVar[dict[str, str]] = dict.fromkeys(
+        (*TOKEN_LIMITS, "max_completion_tokens", "max_tokens"), "max_output_tokens"
+    )
+    unsupported: ClassVar[dict[str, Unsupported]] = ModelRequest.unsupported | {
+        **dict.fromkeys(("system", "system_prompt"), Unsupported("use instructions")),
         "background": Unsupported("wait for the response, or stream it"),
         "context_management": Unsupported("shorten the input instead"),
         "conversation": Unsupported(_STATELESS),
+        "messages": Unsupported("use input"),
         "n": Unsupported("use /v1/chat/completions", (1,)),
         "previous_response_id": Unsupported(_STATELESS),
         "prompt": Unsupported("prompts are not stored, so send the text in input"),
@@ -112,7 +118,7 @@ def as_chat(request: ResponsesRequest) -> ChatRequest:
         **request.model_dump(include=shared),
         "messages": _messages(request),
         "max_completion_tokens": request.max_output_tokens,
-        "logprobs": wants_logprobs or bool(request.top_logprobs),
+        "logprobs": wants_logprobs or bool(request.top_logprobs) or None,
         "response_format": _response_format(request.text.format),
         "verbosity": request.text.verbosity,
         "reasoning_effort": request.reasoning.effort,
@@ -120,7 +126,14 @@ def as_chat(request: ResponsesRequest) -> ChatRequest:
         "tool_choice": _tool_choice(request.tool_choice),
     }
     given = {name: value for name, value in fields.items() if value is not None}
-    return validate(ChatRequest, (request.model_extra or {}) | given)
+    extra = request.model_extra or {}
+    for name, ours in (
+        ("response_format", "text.format"),
+        ("reasoning_effort", "reasoning.effort"),
+    ):
+        if name in extra and name in given:
+            raise bad_request(f"{ours} and {name} mean the same; send only {ours}.", param=ours)
+    return validate(ChatRequest, extra | given)
 
 
 def rename_fields(problem: Problem) -> Problem:
@@ -167,10 +180,10 @@ def _messages(request: ResponsesRequest) -> list[dict[str, Any]]:
 
 
 def _response_format(form: TextFormat) -> dict[str, Any] | None:
-    if form.type != "json_schema":
+    if form.type != "json_schema" and form.schema_ is None:
         return None if form.type == "text" else {"type": form.type}
     schema = _required(form.schema_, "text.format.schema")
-    return {"type": form.type, "json_schema": {"schema": schema}}
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
 
 
 def _tool_choice(choice: str | ChosenFunction | ChosenSubset) -> object:

@@ -87,9 +87,10 @@ class Run:
                 raise RequestError(Problem(500, "schema_violation", message, param))
 
     def _promises(self, answer: Delta) -> Iterator[tuple[GrammarSpec, str, str]]:
-        constraint, calls = self._job.constraint, self._job.layout.calls
+        constraint, layout = self._job.constraint, self._job.layout
+        calls = layout.calls
         if constraint and constraint.is_json and not answer.calls:
-            yield constraint.grammar, answer.content, constraint.param
+            yield constraint.grammar, layout.answer_start + answer.content, constraint.param
         strict_tools = {tool.name: tool for tool in calls.tools if tool.is_strict} if calls else {}
         for call in answer.calls:
             if tool := strict_tools.get(call.name or ""):

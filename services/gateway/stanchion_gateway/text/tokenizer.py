@@ -1,47 +1,38 @@
 """Turns text into token ids, keeping what a client wrote apart from what a template wrote."""
 
 import re
-import secrets
-from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
 
 import msgspec
 import tokenizers
+
+from stanchion_gateway.text.control_text import ControlText
 
 # DeepSeek does not mark its turn tokens as special, so the spelling counts as well as the mark.
 _CONTROL_SPELLING = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 # These cannot forge a turn, and templates look for them in earlier answers.
 _THINKING_TAGS = ("<think>", "</think>")
-_NEVER = "(?!)"
+_PIECE_CHARACTERS = 2**15
+_SEAM_TOKENS = 256  # more than cutting a text in two can add
 
 
 class Tokenizer:
-    """Control-token text in a chat's values is kept as text in three moves.
-
-    `shield` swaps it for a placeholder before the template runs. `encode_shielded` then respells
-    the control tokens that remain, which are the template's own, with secret aliases, and puts the
-    client's text back. Last, a twin of the tokenizer that knows only the aliases encodes it all in
-    one piece, so that no seam changes how the neighbouring text is split.
-    """
-
     def __init__(self, tokenizer_json: str) -> None:
         self._json = tokenizer_json
         self._tokenizer = _load(tokenizer_json)
         probe = self._tokenizer.encode("a")
         self._start_id: int | None = probe.ids[0] if probe.special_tokens_mask[:1] == [1] else None
-        self._controls = [
-            token.content
+        controls = [
+            token
             for token in self._tokenizer.get_added_tokens_decoder().values()
             if (token.special or _CONTROL_SPELLING.fullmatch(token.content))
             and token.content not in _THINKING_TAGS
         ]
-        self._numbers = {text: number for number, text in enumerate(self._controls)}
-        self._control_pattern = _any_of(self._controls)
-        # Letters and digits pass unchanged through a template's filters.
-        self._placeholder_prefix = f"x{secrets.token_hex(12)}"
-        self._placeholder_pattern = re.compile(rf"{self._placeholder_prefix}(\d+)x")
-        self._alias_prefix = secrets.token_hex(12)
+        self.controls = ControlText([token.content for token in controls])
+        # Then other text, such as one in capitals or full-width forms, can become one too.
+        self._normalizes_controls = self._tokenizer.normalizer is not None and any(
+            token.normalized for token in controls
+        )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Control-token text becomes control tokens."""
@@ -63,24 +54,24 @@ class Tokenizer:
         """The special tokens before, between and after two texts."""
         return _special_runs(self._tokenizer.encode("a", "a"), num_texts=2)
 
-    def shield(self, value: Any) -> Any:
-        """A copy of a JSON value that is safe to hand to a template."""
-        if isinstance(value, str):
-            return self._control_pattern.sub(self._placeholder, value)
-        if isinstance(value, list):
-            return [self.shield(item) for item in value]
-        if isinstance(value, dict):
-            return {self.shield(key): self.shield(item) for key, item in value.items()}
-        return value
+    def length_beyond(self, text: str, num_tokens: int, *, from_end: bool = False) -> int | None:
+        """How many of a text's first characters surely make more tokens than that, if any do."""
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            end = start + _PIECE_CHARACTERS
+            piece = text[-end : -start or None] if from_end else text[start:end]
+            num_tokens -= max(len(_encode(self._tokenizer, piece, False)) - _SEAM_TOKENS, 0)
+            if num_tokens < 0:
+                return end
+        return None
 
-    def unshield(self, text: str) -> str:
-        return self._placeholder_pattern.sub(lambda match: self._controls[int(match[1])], text)
+    def encode_aliased(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Aliases become control tokens, and control-token text stays text.
 
-    def encode_shielded(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """Encodes what a template made of shielded values."""
-        if self._placeholder_prefix not in text:
-            return self.encode(text, add_special_tokens=add_special_tokens)
-        text = self.unshield(self._control_pattern.sub(lambda match: self._alias(match[0]), text))
+        A twin of the tokenizer that knows only the aliases encodes it all in one piece, so that no
+        seam changes how the neighbouring text is split.
+        """
+        if not self._normalizes_controls and not self.controls.find(text):
+            return self.encode(self.controls.unalias(text), add_special_tokens=add_special_tokens)
         twin, true_ids = self._twin
         encoding = twin.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
         # What the post-processor adds has its true id already.
@@ -95,20 +86,14 @@ class Tokenizer:
         is_doubled = was_added and token_ids[:2] == [self._start_id] * 2
         return token_ids[1:] if is_doubled else token_ids
 
-    def _placeholder(self, match: re.Match[str]) -> str:
-        return f"{self._placeholder_prefix}{self._numbers[match[0]]}x"
-
-    def _alias(self, control: str) -> str:
-        return f"<{self._alias_prefix}:{self._numbers[control]}>"
-
     @cached_property
     def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
         """The tokenizer of aliases, and the true id of each token that it numbers anew."""
         definition = msgspec.json.decode(self._json)
         added = definition["added_tokens"]
         for token in added:
-            if token["content"] in self._numbers:
-                token["content"] = self._alias(token["content"])
+            if token["content"] in self.controls:
+                token["content"] = self.controls.alias(token["content"])
         twin = _load(msgspec.json.encode(definition).decode())
         by_content = {token.content: i for i, token in twin.get_added_tokens_decoder().items()}
         return twin, {by_content[token["content"]]: token["id"] for token in added}
@@ -137,8 +122,3 @@ def _special_runs(encoding: tokenizers.Encoding, num_texts: int) -> list[list[in
         else:
             num_begun = text_number + 1
     return runs
-
-
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(texts, key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or _NEVER)

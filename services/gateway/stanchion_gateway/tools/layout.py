@@ -37,6 +37,7 @@ class Layout:
     thinking: Thinking = "none"
     content: GrammarSpec | None = None
     calls: Calls | None = None
+    answer_start: str = ""  # what a continued message already has of the content or the calls
 
     @property
     def has_free_text(self) -> bool:

@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import msgspec
+
 from stanchion_gateway.text.chat_template import ChatTemplate, TemplateRefusal
 from stanchion_gateway.text.json_input import parse_json
 from stanchion_gateway.tools.formats import ToolFormat
 from stanchion_shared.errors import RequestError
+from stanchion_shared.sequences import GrammarSpec
 
 Plain = dict[str, Any]
 
@@ -22,9 +25,9 @@ You can call these functions, each described in JSON:
 
 To call a function, write exactly this:
 
-{example}
-
-If no function is needed, just answer."""
+{example}"""
+_FREE_ANSWER = "If no function is needed, just answer."
+_JSON_ANSWER = "If no function is needed, or once you have the results, give your final answer as "
 
 
 @dataclass(frozen=True)
@@ -72,9 +75,14 @@ def add_tools(
     tool_format: ToolFormat,
     support: ToolSupport,
     *,
+    json_format: GrammarSpec | None,
     max_depth: int,
 ) -> tuple[list[Plain], list[Plain] | None]:
-    """Returns the template's variables `messages` and `tools`."""
+    """Returns the template's variables `messages` and `tools`.
+
+    A model that is not told of a `json_format` would answer in prose, find that masked, and have
+    only a call left to write.
+    """
     if support.renders_calls:
         messages = [
             fitted
@@ -83,16 +91,31 @@ def add_tools(
         ]
     else:
         messages = _write_out_history(messages, tool_format)
-    if not tools or support.lists_tools:
+    if not tools or (support.lists_tools and json_format is None):
         return messages, tools or None
+    answer = _describe_answer(json_format)
+    if support.lists_tools:
+        return _instruct(messages, answer), tools
     instructions = _INSTRUCTIONS.format(
         tools="\n".join(_to_text(tool["function"]) for tool in tools),
         example=tool_format.spell([("function_name", '{"parameter": "value"}')]),
     )
+    return _instruct(messages, f"{instructions}\n\n{answer}"), None
+
+
+def _describe_answer(json_format: GrammarSpec | None) -> str:
+    if json_format is None:
+        return _FREE_ANSWER
+    if json_format.kind == "json_object":
+        return f"{_JSON_ANSWER}a JSON object, and nothing else."
+    schema = msgspec.json.format(json_format.source, indent=0)
+    return f"{_JSON_ANSWER}JSON that fits this schema, and nothing else:\n\n{schema}"
+
+
+def _instruct(messages: list[Plain], instructions: str) -> list[Plain]:
     if messages[0]["role"] != "system":
-        return [{"role": "system", "content": instructions}, *messages], None
-    first = messages[0] | {"content": f"{messages[0]['content']}\n\n{instructions}"}
-    return [first, *messages[1:]], None
+        return [{"role": "system", "content": instructions}, *messages]
+    return [messages[0] | {"content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]
 
 
 def _fit(

@@ -1,0 +1,36 @@
+"""What a continued final message means for the rest of its answer."""
+
+import re
+
+from stanchion_gateway.tools.layout import THINKING_END, THINKING_START, Layout
+
+_JSON_SPACING = re.compile(
+    r"""
+    (?P<kept> "(?:[^"\\]|\\.)*+ (?:"|\\?\Z)       # a string, perhaps unfinished
+      | [\w.+-]+ [ \t\r\n]+ (?=[\w.+-]|\Z) )      # space that ends a number, which must not go on
+    | (?P<separator> [,:] ) (?!\Z) [ \t\r\n]*
+    | (?P<bare> [\w.+-]+ )
+    | [ \t\r\n]+
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
+
+def split_thinking(message: str) -> tuple[bool, str]:
+    """Whether a message stops inside its thinking, and how much of the answer it holds."""
+    if THINKING_END in message:
+        return False, message.rpartition(THINKING_END)[2].lstrip("\n")
+    is_thinking = message.lstrip().startswith(THINKING_START)
+    return is_thinking, "" if is_thinking else message
+
+
+def as_grammar_reads(layout: Layout, *, is_json: bool) -> str:
+    """The answer's start, with JSON spaced as our grammars space it, however the client did."""
+    start = layout.answer_start
+    if not is_json or start.startswith(tuple(layout.openings)):
+        return start
+    return _JSON_SPACING.sub(_respace, start)
+
+
+def _respace(match: re.Match[str]) -> str:
+    return f"{match['separator']} " if match["separator"] else match["kept"] or match["bare"] or ""

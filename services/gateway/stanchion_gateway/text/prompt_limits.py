@@ -1,0 +1,72 @@
+"""Holds a prompt to what a model has room for, without tokenizing more than that takes."""
+
+from dataclasses import dataclass
+
+from stanchion_gateway.text.codec import Codec
+from stanchion_shared.cards import Card
+from stanchion_shared.errors import RequestError, bad_request
+
+# Tokenizing takes a second and 100 MB for each megabyte.
+_ALWAYS_COUNTED_CHARACTERS = 2**20
+_OPEN_ANSWERS_SHARE = 4  # of a cut prompt's context, one part in this many is left to the answer
+
+
+@dataclass(frozen=True)
+class PromptLimits:
+    card: Card
+    codec: Codec
+    param: str  # the field that holds the prompt
+    truncate_to: int | None = None  # a number of tokens, or -1 for what fits
+
+    def refuse_hopeless(self, num_characters: int) -> None:
+        """For a text that could not fit the context in any tokenization."""
+        fewest_tokens = num_characters // self.codec.max_token_bytes
+        if num_characters > _ALWAYS_COUNTED_CHARACTERS and fewest_tokens > self.card.context_length:
+            raise self._too_long(f"at least {fewest_tokens}")
+
+    def readable(self, text: str) -> str:
+        """The part of a text that is worth tokenizing: all of it, or the end that may be kept."""
+        self.refuse_hopeless(len(text))
+        if len(text) <= _ALWAYS_COUNTED_CHARACTERS:
+            return text
+        context_length = self.card.context_length
+        length = self.codec.tokenizer.length_beyond(text, context_length, from_end=True)
+        if length is not None and not self.truncate_to:
+            raise self._too_long(f"more than {context_length}")
+        return text if length is None else text[-length:]
+
+    def fit(self, prompt_ids: list[int], max_tokens: int) -> list[int]:
+        card, room = self.card, min(max_tokens, 1)
+        if self.truncate_to:
+            prompt_ids = prompt_ids[-self._num_kept(len(prompt_ids), max_tokens) :]
+        if not prompt_ids:
+            raise bad_request(f"{self.param} gave no tokens; send some text.", param=self.param)
+        if len(prompt_ids) + room > card.context_length:
+            raise self._too_long(str(len(prompt_ids)))
+        if len(prompt_ids) + room > card.pool_tokens:
+            raise bad_request(
+                f"The prompt has {len(prompt_ids)} tokens, but the KV cache holds only "
+                f"{card.pool_tokens} for prompt and answer together. Shorten the prompt, or start "
+                "the worker with a larger --kv-cache-memory.",
+                param=self.param,
+                code="kv_cache_too_small",
+            )
+        return prompt_ids
+
+    def _num_kept(self, num_tokens: int, max_tokens: int) -> int:
+        limit = self.card.max_sequence_tokens
+        if self.truncate_to and self.truncate_to > 0:
+            return self.truncate_to
+        if max_tokens < limit:
+            return limit - max_tokens
+        return num_tokens if num_tokens < limit else limit - max(limit // _OPEN_ANSWERS_SHARE, 1)
+
+    def _too_long(self, num_tokens: str) -> RequestError:
+        # Clients recognise this error by phrases: LiteLLM by the first, LangChain by the second.
+        return bad_request(
+            f"This model's maximum context length is {self.card.context_length} tokens. "
+            f"The prompt is too long: it has {num_tokens} tokens, which leaves no room for an "
+            "answer. Shorten it.",
+            param=self.param,
+            code="context_length_exceeded",
+        )
