@@ -33,6 +33,10 @@ class Load(msgspec.Struct, frozen=True, omit_defaults=True):
     num_used_blocks: int = 0  # held by sequences; blocks that are only cached count as free
     num_preemptions: int = 0  # since boot
     num_suspects: int = 0
+    # The part of a worker's load that gives way.
+    num_background_running: int = 0
+    num_background_waiting: int = 0
+    num_background_pending_tokens: int = 0
 
 
 class Traffic(msgspec.Struct):

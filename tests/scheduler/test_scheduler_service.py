@@ -166,11 +166,46 @@ async def test_background_work_leaves_room_and_goes_last(fleet):
     await fleet.worker_of(first)
     assert worker.received == [*bulk[:3], first]
 
-    second = fleet.submit([101])
-    await eventually(lambda: fleet.scheduler.heartbeat().queues["model"].num_waiting == 6)
+    others = [fleet.submit([n]) for n in range(101, 105)]
+    await fleet.worker_of(others[2])
+    assert worker.received[4:] == others[:3]  # as many as if there were no background work
     worker.finish_all()
-    await eventually(lambda: len(worker.received) == 7)
-    assert worker.received[4:] == [second, *bulk[3:5]]
+    await eventually(lambda: len(worker.received) == 10)
+    assert worker.received[7:] == [others[3], *bulk[3:5]]
+
+
+async def test_a_background_backlog_keeps_no_interactive_request_out(fleet):
+    worker = await fleet.add_worker()
+    bulk = [
+        fleet.submit([n] * length, is_background=True, is_admitted=True)
+        for n, length in enumerate([1, 1, 1, 5000])
+    ]
+    await fleet.worker_of(bulk[-1])
+    assert await fleet.worker_of(fleet.submit([9])) == worker.id
+
+
+async def test_background_work_does_not_drive_a_request_from_its_prefix(fleet):
+    workers = [await fleet.add_worker() for _ in range(2)]
+    holder = await fleet.worker_of(fleet.submit(PREFIX))
+    fields = {"is_background": True, "is_admitted": True, "preferred_worker": holder}
+    for attempt in [fleet.submit([n], **fields) for n in range(50)]:
+        assert await fleet.worker_of(attempt) == holder
+    assert await fleet.worker_of(fleet.submit([*PREFIX, 1])) == holder
+    [other] = [worker.id for worker in workers if worker.id != holder]
+    assert await fleet.worker_of(fleet.submit([99])) == other
+
+
+async def test_models_and_tenants_that_have_gone_are_forgotten(fleet):
+    worker = await fleet.add_worker(finishes_at_once=True)
+    for tenant in "abc":
+        await fleet.worker_of(fleet.submit([1], tenant=tenant))
+    fleet.scheduler.tick()
+    assert not fleet.scheduler._queues["model"].interactive._tenants
+    await worker.stop()
+    await eventually(lambda: not fleet.scheduler.roster.get(worker.id))
+    fleet.scheduler.tick()
+    assert not fleet.scheduler.heartbeat().queues
+    assert not fleet.scheduler._placers
 
 
 async def test_background_work_does_not_fill_the_interactive_queue(fleet):

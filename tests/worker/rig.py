@@ -14,6 +14,7 @@ class Rig:
     def __init__(self, num_blocks=256, block_size=16, step_tokens=512, assets=None, **options):
         assets = assets or builders.assets()
         blobs = options.pop("grammar_blobs", {})
+        num_seats = options.pop("num_seats", 256)
         declared = options.pop("traits", {})
         self.runner = options.pop("runner", None) or FakeRunner(
             traits=RunnerTraits(
@@ -29,7 +30,10 @@ class Rig:
         )
         traits = self.runner.traits
         card = builders.card(
-            num_blocks=traits.num_blocks, block_size=traits.block_size, max_step_tokens=step_tokens
+            num_blocks=traits.num_blocks,
+            block_size=traits.block_size,
+            max_step_tokens=step_tokens,
+            max_num_sequences=num_seats,
         )
         library = GrammarLibrary(
             card, assets, lambda key, spec: library.provide(key, blobs[spec], None), lambda: None
@@ -39,6 +43,11 @@ class Rig:
         self.outputs, self.failures = defaultdict(list), {}
         self.hashes = set()
         self.num_steps = 0
+
+    def set_speed(self, tokens_per_s):
+        """What the engine measures from now on, however fast this machine is."""
+        observe = self.engine._budget.observe
+        self.engine._budget.observe = lambda cost, _: observe(cost, cost / tokens_per_s)
 
     def add(self, prompt_ids, max_tokens=4, **fields):
         attempt = builders.attempt(prompt_ids, max_tokens, **fields)

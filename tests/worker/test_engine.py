@@ -164,11 +164,3 @@ def test_a_device_error_ends_the_engine():
     rig.runner.forward = fail
     with pytest.raises(DeviceError):
         rig.run(prompt(5))
-
-
-def test_a_waiting_background_sequence_is_passed_by_an_interactive_one():
-    rig = Rig(num_blocks=4)  # room for one of them at a time
-    background = [rig.add([20 + n] * 40, is_background=True) for n in range(2)]
-    interactive = rig.add([30] * 40)
-    rig.finish()
-    assert list(rig.outputs) == [interactive, *background]

@@ -66,6 +66,22 @@ def watch_shapes(rig, step_tokens):
     return violations
 
 
+def watch_preemptions(rig):
+    """Collects the interactive sequences that lose their blocks while background ones keep any."""
+    schedule, running = rig.batcher.schedule, rig.batcher.running
+    violations = []
+
+    def checked_schedule():
+        before = list(running)
+        step = schedule()
+        if any(s.attempt.is_background and s in running for s in before):
+            violations.extend(s for s in before if not (s.attempt.is_background or s in running))
+        return step
+
+    rig.batcher.schedule = checked_schedule
+    return violations
+
+
 def limit_memory(rig, num_tokens, rng):
     """A larger step fails either before it has done anything or after it has done everything."""
     forward = rig.runner.forward
@@ -91,7 +107,8 @@ def test_no_block_is_leaked_overwritten_or_read_early(seed):
     block_size = rng.choice([1, 4, 16, 32])
     num_blocks = rng.choice([64, 96, 400]) // block_size
     step_tokens = rng.choice([3, 17, 512])
-    rig = Rig(num_blocks, block_size, step_tokens, caches=seed % 10 != 0)
+    num_seats = rng.choice([2, 256, 256])
+    rig = Rig(num_blocks, block_size, step_tokens, caches=seed % 10 != 0, num_seats=num_seats)
     check_random_traffic(rig, rng)
 
 
@@ -139,7 +156,8 @@ def test_streams_and_a_long_prompt_take_turns_when_they_cannot_share_a_step(trai
 
 
 def check_random_traffic(rig, rng):
-    violations = watch_writes(rig)
+    violations, preempted = watch_writes(rig), watch_preemptions(rig)
+    background_share = rng.choice([0, 0.3, 0.7])
     history, submitted, cancelled = [[]], {}, set()
 
     for _ in range(250):
@@ -154,6 +172,7 @@ def check_random_traffic(rig, rng):
                 frequency_penalty=rng.choice([0, 0.5]),
             )
             fields = {"sampling": sampling, "cache_salt": rng.choice(["", "", "salt"])}
+            fields["is_background"] = rng.random() < background_share
             if rng.random() < 0.1:
                 fields["num_prompt_logprobs"] = 0
             max_tokens = rng.randint(0, 22)
@@ -172,6 +191,7 @@ def check_random_traffic(rig, rng):
     rig.check_pool()
 
     assert not violations
+    assert not preempted
     assert rig.pool.num_free == rig.pool.num_blocks
     for attempt_id, (prompt_ids, max_tokens, fields) in submitted.items():
         count = len(rig.tokens(attempt_id)) if attempt_id in cancelled else max_tokens

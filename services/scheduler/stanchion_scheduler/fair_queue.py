@@ -79,6 +79,15 @@ class FairQueue:
             self._now_serving = max(self._now_serving, tenant.num_served_tokens)
             tenant.num_served_tokens += _charge(entry.attempt)
 
+    def forget_idle_tenants(self) -> None:
+        """Except those that were served ahead of the others, whose next turn has yet to come."""
+        is_busy = len(self) > 0
+        self._tenants = {
+            name: tenant
+            for name, tenant in self._tenants.items()
+            if tenant.entries or (is_busy and tenant.num_served_tokens > self._now_serving)
+        }
+
 
 class Lanes:
     """Background work has a queue of its own, so it uses up nobody's turn or bound."""

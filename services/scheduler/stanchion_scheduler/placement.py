@@ -16,7 +16,7 @@ _UNCACHED_WEIGHT = 4
 _CHURN_WEIGHT = 1.0
 _MAX_BACKLOG_STEPS = 8  # more waits in the scheduler, where it is fair and can still go anywhere
 _MIN_BACKLOG_SEQUENCES = 4  # one long prompt must not keep out the short ones that can pass it
-# What background work leaves free on a worker is what lets an interactive request start at once.
+# What background work leaves free on a worker, interactive requests can take without preempting it.
 _BACKGROUND_SHARE = 0.75  # of the sequences and of the KV cache
 _BACKGROUND_BACKLOG_STEPS = 2
 _UNCONFIRMED_S = 2.0  # after which an assignment that the worker never mentioned was lost
@@ -28,6 +28,18 @@ class _Assignment:
     made_at: float
     num_tokens: int
     is_suspect: bool
+    is_background: bool
+
+
+@dataclass(slots=True)
+class _Work:
+    num_sequences: int = 0
+    num_waiting: int = 0
+    num_pending_tokens: int = 0
+
+    @property
+    def cost(self) -> int:
+        return self.num_pending_tokens + _SEQUENCE_TOKENS * self.num_sequences
 
 
 @dataclass(eq=False, slots=True)
@@ -36,9 +48,8 @@ class WorkerView:
 
     id: str
     card: Card
-    num_sequences: int = 0
-    num_waiting: int = 0
-    num_pending_tokens: int = 0
+    total: _Work = field(default_factory=_Work)
+    interactive: _Work = field(default_factory=_Work)
     num_used_blocks: int = 0
     num_suspects: int = 0
     last_serial: int = 0
@@ -47,24 +58,27 @@ class WorkerView:
 
     @property
     def num_free_slots(self) -> int:
-        has_backlog = self.num_pending_tokens >= _MAX_BACKLOG_STEPS * self.card.max_step_tokens
-        if has_backlog and self.num_waiting >= _MIN_BACKLOG_SEQUENCES:
+        """For interactive work, which background work keeps out of none."""
+        card, work = self.card, self.interactive
+        has_backlog = work.num_pending_tokens >= _MAX_BACKLOG_STEPS * card.max_step_tokens
+        if has_backlog and work.num_waiting >= _MIN_BACKLOG_SEQUENCES:
             return 0
-        return max(self.card.max_num_sequences - self.num_sequences, 0)
+        return max(card.max_num_sequences - work.num_sequences, 0)
 
     @property
     def takes_background(self) -> bool:
-        card = self.card
-        return self.num_sequences == 0 or (
-            self.num_sequences + 1 <= _BACKGROUND_SHARE * card.max_num_sequences
+        card, work = self.card, self.total
+        return work.num_sequences == 0 or (
+            work.num_sequences + 1 <= _BACKGROUND_SHARE * card.max_num_sequences
             and self.num_used_blocks < _BACKGROUND_SHARE * card.num_blocks
-            and self.num_pending_tokens < _BACKGROUND_BACKLOG_STEPS * card.max_step_tokens
+            and work.num_pending_tokens < _BACKGROUND_BACKLOG_STEPS * card.max_step_tokens
         )
 
     def count(self, assignment: _Assignment) -> None:
-        self.num_sequences += 1
-        self.num_waiting += 1
-        self.num_pending_tokens += assignment.num_tokens
+        for work in [self.total] if assignment.is_background else [self.total, self.interactive]:
+            work.num_sequences += 1
+            work.num_waiting += 1
+            work.num_pending_tokens += assignment.num_tokens
         self.num_suspects += assignment.is_suspect
 
 
@@ -103,9 +117,13 @@ class Placer:
             or worker.unconfirmed[0].made_at < deadline
         ):
             worker.unconfirmed.popleft()
-        worker.num_sequences = load.num_running + load.num_waiting
-        worker.num_waiting = load.num_waiting
-        worker.num_pending_tokens = load.num_pending_tokens
+        num_sequences = load.num_running + load.num_waiting
+        worker.total = _Work(num_sequences, load.num_waiting, load.num_pending_tokens)
+        worker.interactive = _Work(
+            num_sequences - load.num_background_running - load.num_background_waiting,
+            load.num_waiting - load.num_background_waiting,
+            load.num_pending_tokens - load.num_background_pending_tokens,
+        )
         worker.num_used_blocks = load.num_used_blocks
         worker.num_suspects = load.num_suspects
         for assignment in worker.unconfirmed:
@@ -124,9 +142,11 @@ class Placer:
         }
 
         def rank(worker: WorkerView) -> tuple[bool, float, int]:
+            load = worker.total.cost
+            if not attempt.is_background:  # background work delays it by a step at most
+                load = min(load, worker.interactive.cost + worker.card.max_step_tokens)
             cost = (
-                worker.num_pending_tokens
-                + _SEQUENCE_TOKENS * worker.num_sequences
+                load
                 + _UNCACHED_WEIGHT * uncached.get(worker.card.boot_id, num_tokens)
                 + churn_cost * worker.churn
             )
@@ -138,7 +158,9 @@ class Placer:
             return None
         worker.last_serial = serial = self._next_serial()
         num_uncached = uncached.get(worker.card.boot_id, num_tokens)
-        assignment = _Assignment(serial, self._clock(), num_uncached, attempt.is_suspect)
+        assignment = _Assignment(
+            serial, self._clock(), num_uncached, attempt.is_suspect, attempt.is_background
+        )
         worker.unconfirmed.append(assignment)
         worker.count(assignment)
         self._add_churn(worker, assignment.num_tokens / worker.card.pool_tokens)

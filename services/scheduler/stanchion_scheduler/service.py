@@ -98,8 +98,17 @@ class SchedulerService(Service):
 
     def tick(self) -> None:
         self._drop(self._held.unclaimed())
+        self._forget_the_idle()
         for gateway, positions in self._held.positions().items():
             self.send(gateway, Holdings(self.id, self.role, positions))
+
+    def _forget_the_idle(self) -> None:
+        for lanes in self._queues.values():
+            lanes.interactive.forget_idle_tenants()
+            lanes.background.forget_idle_tenants()
+        for model in self._queues.keys() | self._placers.keys():
+            if not (self._queues[model] or self._placers[model].workers):
+                del self._queues[model], self._placers[model]
 
     def _on_load(self, report: LoadReport) -> None:
         beat = self.roster.get(report.worker)

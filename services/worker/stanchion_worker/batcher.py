@@ -1,11 +1,13 @@
-"""Decides which tokens each step computes. It knows nothing of models, clocks or the bus."""
+"""Decides which tokens each step computes. It knows nothing of models, clocks or the bus.
 
-from bisect import bisect_left, bisect_right
-from collections import deque
+Interactive sequences are planned as if there were no others. Background ones get what is left.
+"""
+
 from dataclasses import dataclass, field
 from itertools import islice
 
-from stanchion_worker.block_pool import BlockPool, BlockTable, Hit
+from stanchion_worker.block_pool import BlockPool
+from stanchion_worker.occupancy import Lane, Occupancy
 from stanchion_worker.plan import Chunk, StepPlan
 from stanchion_worker.runner import RunnerTraits
 from stanchion_worker.sequence import Sequence
@@ -35,52 +37,22 @@ class Step:
 
 class Batcher:
     def __init__(
-        self, pool: BlockPool, budget: StepBudget, max_num_running: int, traits: RunnerTraits
+        self, pool: BlockPool, occupancy: Occupancy, budget: StepBudget, traits: RunnerTraits
     ) -> None:
         self._pool = pool
+        self._occupancy = occupancy
         self._budget = budget
         self._traits = traits
-        self._is_prompts_turn = False
-        self._max_num_running = min(max_num_running, budget.max_tokens)
-        self.waiting: deque[Sequence] = deque()
-        self.running: dict[Sequence, BlockTable] = {}  # oldest first
-        self.num_preemptions = 0
-
-    def add(self, sequence: Sequence) -> None:
-        # A resumed one goes first: a client is in the middle of reading it.
-        self._enqueue(sequence, goes_first=sequence.position > 0)
-
-    def remove(self, sequence: Sequence) -> None:
-        if sequence in self.running:
-            self._pool.release(self.running.pop(sequence))
-        else:
-            self.waiting.remove(sequence)
-
-    def requeue(self, sequence: Sequence) -> None:
-        """Takes a running sequence's blocks away. What stays cached need not be computed again."""
-        self.remove(sequence)
-        sequence.num_computed_tokens = 0
-        sequence.draft_ids = []
-        self._enqueue(sequence, goes_first=True)
-
-    def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:
-        sequence.num_computed_tokens = num_computed_tokens
-        self._pool.publish(self.running[sequence], sequence.token_ids, num_computed_tokens)
+        self._is_prompts_turn = self._is_suspects_turn = False
+        self.running = occupancy.running
 
     def schedule(self) -> Step | None:
-        for sequence in (*self.running, *self.waiting):
-            if sequence.is_suspect and not sequence.sits_out:
-                return self._schedule_alone(sequence)
-
-        decoding = self._make_room_to_decode()[: self._budget.token_limit]
-        room = self._budget.token_limit - len(decoding)
-        if self._traits.takes_mixed_steps and room >= self._traits.min_step_tokens:
-            return self._fill(decoding, decodes=True, prefills=True)
-        for _ in range(2):
-            self._is_prompts_turn = prefills = not self._is_prompts_turn
-            if step := self._fill(decoding, decodes=not prefills, prefills=prefills):
-                return step
-        return None
+        interactive, background = self._occupancy.interactive, self._occupancy.background
+        if suspect := interactive.suspect():
+            return self._schedule_alone(suspect, Step(self._budget.open([])))
+        if suspect := background.suspect():
+            return self._take_turns_with(suspect)
+        return self._schedule(interactive, then=background) or self._schedule(background)
 
     def retry_smaller(self, step: Step) -> bool:
         """Takes back a step that failed, and halves those to come. False if none can be smaller."""
@@ -92,17 +64,30 @@ class Batcher:
         destinations = {copy.destination for copy in step.plan.copies}
         for sequence, table in reversed(list(self.running.items())):
             if not destinations.isdisjoint(table.ids):
-                self.requeue(sequence)
+                self._occupancy.requeue(sequence)
         return True
 
-    def _enqueue(self, sequence: Sequence, *, goes_first: bool) -> None:
-        """First or last among its own kind. Background sequences wait behind all the others."""
-        search = bisect_left if goes_first else bisect_right
-        kind = sequence.attempt.is_background
-        index = search(self.waiting, kind, key=lambda other: other.attempt.is_background)
-        self.waiting.insert(index, sequence)
+    def _schedule(self, lane: Lane, then: Lane | None = None) -> Step | None:
+        decoding = [s for s in _decoding(lane) if self._occupancy.make_room(s)]
+        del decoding[self._budget.token_limit :]
+        room = self._budget.token_limit - len(decoding)
+        if self._traits.takes_mixed_steps and room >= self._traits.min_step_tokens:
+            return self._fill(lane, then, decoding, decodes=True, prefills=True)
+        for _ in range(2):
+            self._is_prompts_turn = prefills = not self._is_prompts_turn
+            if step := self._fill(lane, then, decoding, decodes=not prefills, prefills=prefills):
+                return step
+        return None
 
-    def _fill(self, decoding: list[Sequence], *, decodes: bool, prefills: bool) -> Step | None:
+    def _fill(
+        self,
+        lane: Lane,
+        then: Lane | None,
+        decoding: list[Sequence],
+        *,
+        decodes: bool,
+        prefills: bool,
+    ) -> Step | None:
         if decoding and not decodes:
             step = Step(self._budget.open_between_decodes(), decodes, prefills)
         else:
@@ -110,93 +95,92 @@ class Batcher:
             step = Step(self._budget.open(starts), decodes, prefills)
             for sequence in decoding:
                 self._decode(step, sequence)
-
-        prefilling = [s for s in self.running if s.num_pending_tokens > 1 and not s.sits_out]
-        if prefilling:
-            self._admit(step, only_short=True)
-        for sequence in prefilling:
-            self._prefill(step, sequence)
-        self._admit(step, only_short=False)
+        self._add_prompts(step, lane)
+        if then and (then.running or then.waiting) and (step.shares or decoding):
+            self._top_up(step, then)
         return step if step.shares else None
 
-    def _schedule_alone(self, sequence: Sequence) -> Step:
+    def _top_up(self, step: Step, lane: Lane) -> None:
+        """The oldest get what is left of the step. The others keep their blocks and pause."""
+        self._budget.keep_short(step.allowance)
+        for sequence in _decoding(lane) if step.decodes else ():
+            if step.allowance.is_spent:
+                return
+            if self._occupancy.make_room(sequence):
+                step.allowance.spend(sequence.num_computed_tokens, 1)
+                self._decode(step, sequence)
+        self._add_prompts(step, lane)
+
+    def _add_prompts(self, step: Step, lane: Lane) -> None:
+        prefilling = [s for s in lane.running if s.num_pending_tokens > 1 and not s.sits_out]
+        if prefilling:
+            self._admit(step, lane, only_short=True)
+        for sequence in prefilling:
+            self._prefill(step, sequence)
+        self._admit(step, lane, only_short=False)
+
+    def _take_turns_with(self, suspect: Sequence) -> Step | None:
+        """A background suspect has every other step, and no other background work runs."""
+        interactive = self._occupancy.interactive
+        self._is_suspects_turn = not self._is_suspects_turn
+        if not self._is_suspects_turn and (step := self._schedule(interactive)):
+            return step
         step = Step(self._budget.open([]))
+        if interactive.running:
+            self._budget.keep_short(step.allowance)
+        return self._schedule_alone(suspect, step) or self._schedule(interactive)
+
+    def _schedule_alone(self, sequence: Sequence, step: Step) -> Step | None:
+        """None only for a background sequence, whose room interactive ones have or wait for."""
+        occupancy = self._occupancy
         while sequence not in self.running:
-            is_full = len(self.running) >= self._max_num_running
-            if is_full or not self._start(step, sequence, self._match(sequence)):
-                self._preempt_youngest()
+            if occupancy.start(sequence, occupancy.match(sequence), step.plan.copies):
+                break
+            if not occupancy.preempt(sequence):
+                return None
         while not self._pool.grow(self.running[sequence], len(sequence.token_ids)):
-            self._preempt_youngest(but=sequence)
+            if not occupancy.preempt(sequence, spares_needy=True):
+                return None
         self._prefill(step, sequence)
         return step
 
-    def _make_room_to_decode(self) -> list[Sequence]:
-        decoding = []
-        for sequence, table in list(self.running.items()):
-            if sequence.num_pending_tokens != 1 or sequence.sits_out:
-                continue
-            while sequence in self.running and not self._pool.grow(table, len(sequence.token_ids)):
-                self._preempt_youngest()
-            if sequence in self.running:
-                decoding.append(sequence)
-        return decoding
-
-    def _preempt_youngest(self, but: Sequence | None = None) -> None:
-        self.requeue(next(each for each in reversed(self.running) if each is not but))
-        self.num_preemptions += 1
-
-    def _admit(self, step: Step, *, only_short: bool) -> None:
+    def _admit(self, step: Step, lane: Lane, *, only_short: bool) -> None:
         """Short prompts may pass a long one in progress, but leave it half of the step."""
+        if not lane.waiting:
+            return
         half = max(step.allowance.affordable(0) // 2, self._traits.min_step_tokens)
         reserve = half if only_short and step.prefills else 0
-        for sequence in list(islice(self.waiting, _MAX_LOOKAHEAD)):
+        for sequence in list(islice(lane.waiting, _MAX_LOOKAHEAD)):
             room = step.allowance.affordable(0) - reserve
-            if room <= 0 or len(self.running) >= self._max_num_running:
+            if room <= 0 or not self._occupancy.may_start(lane):
                 return
             if sequence.sits_out:
                 continue
-            hit = self._match(sequence)
+            hit = self._occupancy.match(sequence)
             if only_short and len(sequence.token_ids) - hit.num_tokens > room:
                 continue
-            if self._is_being_computed(sequence, hit.num_tokens):
+            if self._is_being_computed(sequence, lane, hit.num_tokens):
                 continue
             if not self._chunk_length(step, sequence, hit.num_tokens):
                 continue
-            if not self._start(step, sequence, hit):
+            if not self._occupancy.start(sequence, hit, step.plan.copies):
                 return
             self._prefill(step, sequence)
 
-    def _match(self, sequence: Sequence) -> Hit:
-        salt, alignment = sequence.attempt.spec.cache_salt, self._traits.resume_alignment
-        return self._pool.match(salt, sequence.token_ids, sequence.first_logit_index, alignment)
-
-    def _is_being_computed(self, sequence: Sequence, index: int) -> bool:
+    def _is_being_computed(self, sequence: Sequence, lane: Lane, index: int) -> bool:
         """Whether waiting for another prompt in progress would lengthen this one's hit."""
         if not self._pool.caches or index >= sequence.first_logit_index:
             return False
+        # An interactive prompt never waits for a background one, which may be paused.
+        others = self.running if sequence.attempt.is_background else lane.running
         return any(
             other.num_computed_tokens <= index < other.num_prompt_tokens
             and other.token_ids[index] == sequence.token_ids[index]
             and not other.sits_out
             and table.salt == sequence.attempt.spec.cache_salt
             and other.token_ids[:index] == sequence.token_ids[:index]
-            for other, table in self.running.items()
+            for other, table in others.items()
         )
-
-    def _start(self, step: Step, sequence: Sequence, hit: Hit) -> bool:
-        # One spare block for each running sequence, or the newcomer would be preempted at once.
-        salt, num_tokens = sequence.attempt.spec.cache_salt, len(sequence.token_ids)
-        acquired = self._pool.acquire(salt, hit, num_tokens, num_spare=len(self.running))
-        if acquired is None:
-            return False
-        self.waiting.remove(sequence)
-        self.running[sequence], copy = acquired
-        if copy is not None:
-            step.plan.copies.append(copy)
-        sequence.num_computed_tokens = hit.num_tokens
-        if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens = min(hit.num_tokens, sequence.num_prompt_tokens - 1)
-        return True
 
     def _decode(self, step: Step, sequence: Sequence) -> None:
         """A draft is never worth a preemption."""
@@ -238,3 +222,7 @@ class Batcher:
         plan.chunks.append(Chunk(start, len(token_ids), self.running[sequence].ids))
         plan.logit_rows.extend(range(offset + max(start, sequence.first_logit_index), offset + end))
         step.shares.append(Share(sequence, end, range(first_row, len(plan.logit_rows))))
+
+
+def _decoding(lane: Lane) -> list[Sequence]:
+    return [s for s in lane.running if s.num_pending_tokens == 1 and not s.sits_out]

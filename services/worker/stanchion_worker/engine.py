@@ -18,6 +18,7 @@ from stanchion_worker.drafts import Drafter
 from stanchion_worker.draws import DrawRules, usable
 from stanchion_worker.engine_messages import Report
 from stanchion_worker.masks import Masks
+from stanchion_worker.occupancy import Occupancy
 from stanchion_worker.plan import Draw, DrawFailure, Sample
 from stanchion_worker.runner import DeviceError, Runner, StepTooLargeError
 from stanchion_worker.sequence import Sequence
@@ -58,7 +59,9 @@ class Engine:
         self._speculates = speculates and runner.traits.takes_drafts
         self._pool = BlockPool(card.num_blocks, card.block_size, card.model, caches=caches)
         self._budget = StepBudget(card.max_step_tokens, runner.traits.context_per_token)
-        self._batcher = Batcher(self._pool, self._budget, card.max_num_sequences, runner.traits)
+        num_seats = min(card.max_num_sequences, card.max_step_tokens)
+        self._occupancy = Occupancy(self._pool, num_seats, runner.traits.resume_alignment)
+        self._batcher = Batcher(self._pool, self._occupancy, self._budget, runner.traits)
         num_tokens = read_vocabulary(assets).num_tokens
         self._rules = DrawRules(
             num_tokens, assets.vocab_size, assets.eos_token_ids, card.max_sequence_tokens
@@ -79,7 +82,7 @@ class Engine:
             return
         sequence = self._sequences[attempt.id] = Sequence(attempt)
         if attempt.spec.grammar is None:
-            self._batcher.add(sequence)
+            self._occupancy.add(sequence)
         else:
             self._constraints[sequence] = Constraint(self._grammars, sequence, attempt.spec.grammar)
             self._arriving[sequence] = None
@@ -90,7 +93,7 @@ class Engine:
         if sequence in self._arriving:
             del self._arriving[sequence]
         else:
-            self._batcher.remove(sequence)
+            self._occupancy.remove(sequence)
         self._constraints.pop(sequence, None)
         self._drafters.pop(sequence, None)
 
@@ -100,6 +103,7 @@ class Engine:
         step = self._batcher.schedule()
         if step is None:
             return False
+        self._occupancy.count_step()
         if (first := step.shares[0].sequence).is_suspect:
             self._on_suspect(first.attempt.id)
         try:
@@ -126,7 +130,7 @@ class Engine:
         return True
 
     def take_report(self, num_commands: int) -> Report:
-        running = self._batcher.running
+        running = self._occupancy.running
         pending = {s: s.num_pending_tokens for s in running if s.num_pending_tokens > 1}
         # These cannot be computed yet, and must not make an idle worker look full.
         pending |= {s: 0 for s in self._arriving if not self._constraints[s].has_grammar}
@@ -140,8 +144,9 @@ class Engine:
             num_held=len(self._sequences),
             num_running=len(running),
             num_used_blocks=self._pool.num_blocks - self._pool.num_free,
-            num_preemptions=self._batcher.num_preemptions,
+            num_preemptions=self._occupancy.num_preemptions,
             num_commands=num_commands,
+            num_background_running=len(self._occupancy.background.running),
         )
         self._outputs, self._failures = [], []
         return report
@@ -156,7 +161,7 @@ class Engine:
                 sequence.draft_ids = masks.draft_ids if masks else []
                 if masks and sequence in self._arriving and not self._would_overtake(sequence):
                     del self._arriving[sequence]
-                    self._batcher.add(sequence)
+                    self._occupancy.add(sequence)
 
     def _would_overtake(self, sequence: Sequence) -> bool:
         """First masks are ready in any order, but bulk work is sorted to suit the cache."""
@@ -198,13 +203,13 @@ class Engine:
             ]
         if asked.draws is None:
             # After a late mask the last token is computed again, since its logits are gone.
-            self._batcher.advance(sequence, min(asked.share.end, len(sequence.token_ids) - 1))
+            self._occupancy.advance(sequence, min(asked.share.end, len(sequence.token_ids) - 1))
             return
 
         num_drafted = asked.share.end - len(sequence.token_ids)
         output = self._rules.accept(sequence, usable(results, 1), asked.masks)
         self._outputs.append(output)
-        self._batcher.advance(sequence, len(sequence.token_ids) - bool(output.token_ids))
+        self._occupancy.advance(sequence, len(sequence.token_ids) - bool(output.token_ids))
         sequence.is_suspect = False
         if output.finish_reason:
             self.drop(sequence.attempt.id)
@@ -223,7 +228,7 @@ class Engine:
     def _max_draft(self) -> int:
         if not self._speculates:
             return 0
-        return max(_FREE_ROWS // max(len(self._batcher.running), 1) - 1, 0)
+        return max(_FREE_ROWS // max(len(self._occupancy.running), 1) - 1, 0)
 
     def _isolate(self, step: Step, error: Exception) -> None:
         """Nothing that the step wrote was published, so its sequences can simply run again."""
@@ -236,8 +241,8 @@ class Engine:
             return
         log.warning("A step raised %s; its sequences will each run alone", type(error).__name__)
         for share in reversed(step.shares):
-            if share.sequence in self._batcher.running:
-                self._batcher.requeue(share.sequence)
+            if share.sequence in self._occupancy.running:
+                self._occupancy.requeue(share.sequence)
                 share.sequence.is_suspect = True
 
     @contextmanager

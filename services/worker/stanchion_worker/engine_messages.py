@@ -71,6 +71,7 @@ class Report(_Message):
     num_used_blocks: int
     num_preemptions: int
     num_commands: int  # handled since boot
+    num_background_running: int = 0
 
 
 Event = Booted | BootFailed | GrammarWanted | RunningAlone | Report

@@ -30,7 +30,7 @@ from stanchion_shared.messages import (
     SendSnapshot,
 )
 from stanchion_shared.questions import compile_grammar
-from stanchion_shared.roster import TICK_S
+from stanchion_shared.roster import LEASE_S, TICK_S
 from stanchion_shared.service import Service
 from stanchion_shared.store.base import INDEX_TTL_S
 from stanchion_shared.tracing import Headers
@@ -83,7 +83,7 @@ class WorkerService(Service):
         self._link: EngineLink | None = None
         self._boot: _Boot | None = None
         self._held: Holder[_Running] = Holder(self.clock)
-        self._assigned: dict[str, int] = {}
+        self._assigned: dict[str, tuple[int, float]] = {}  # by scheduler: last serial, and when
         self._has_ever_booted = False
         self._is_draining = False
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -134,6 +134,9 @@ class WorkerService(Service):
         if self._link:
             self._link.end_if_stuck(self._settings.step_timeout)
         self._drop(self._held.unclaimed())
+        # A scheduler waits for its serial for less than a lease, and has a new id at each start.
+        deadline = self.clock() - LEASE_S
+        self._assigned = {id_: last for id_, last in self._assigned.items() if last[1] >= deadline}
         for gateway, positions in self._held.positions().items():
             self.send(gateway, Holdings(self.id, self.role, positions))
         if boot := self._boot:
@@ -176,8 +179,8 @@ class WorkerService(Service):
                     case GrammarWanted():
                         self.spawn(self._fetch_grammar(event))
                     case RunningAlone():
-                        if entry := self._held.get(event.attempt):
-                            entry.is_running_alone = True
+                        for entry in self._held:
+                            entry.is_running_alone = entry.attempt.id == event.attempt
                     case Booted():
                         self._boot = _Boot(link, event, CacheFeed(self.id, event.card.boot_id))
                         self._has_ever_booted = True
@@ -191,11 +194,20 @@ class WorkerService(Service):
             if self.state not in ("draining", "stopped"):
                 # Requests wait without limit for a worker that is loading, but not one that failed.
                 self.enter("loading" if had_booted else "failed")
-            alone = [entry for entry in self._held if entry.is_running_alone]
-            self._hand_back(alone or [e for e in self._held if not e.is_suspect], "crashed")
+            self._hand_back(self._blamed(), "crashed")
             self._hand_back(list(self._held), "declined")
             fate = await link.close()
         return fate
+
+    def _blamed(self) -> list[_Running]:
+        """Those whose step may have ended the engine. A device can report its error a step late."""
+        others = [entry for entry in self._held if not entry.is_suspect]
+        alone = next((entry for entry in self._held if entry.is_running_alone), None)
+        if alone is None:
+            return others
+        if alone.attempt.is_background:  # interactive steps come between its own
+            return [alone, *(entry for entry in others if not entry.attempt.is_background)]
+        return [alone]
 
     async def _fetch_grammar(self, wanted: GrammarWanted) -> None:
         if (boot := self._boot) is None:
@@ -218,14 +230,14 @@ class WorkerService(Service):
 
     def _take(self, assign: Assign, headers: Headers) -> None:
         attempt, boot = assign.attempt, self._boot
-        self._assigned[assign.scheduler] = assign.serial
+        self._assigned[assign.scheduler] = assign.serial, self.clock()
         if not self._held.is_news(attempt):
             return
         if (
             boot is None
             or self.state != "ready"
             or not attempt.can_run_on(boot.booted.card)
-            or len(self._held) >= boot.booted.card.max_num_sequences
+            or not self._has_seat(attempt, boot.booted.card.max_num_sequences)
         ):
             self.send(attempt.gateway, Returned([attempt.id], "declined"))
             return
@@ -239,6 +251,13 @@ class WorkerService(Service):
         if superseded := self._held.add(entry):
             boot.link.send(Drop([superseded.attempt.id]))
         boot.link.send(Admit(attempt))
+
+    def _has_seat(self, attempt: Attempt, num_seats: int) -> bool:
+        """The engine gives an interactive sequence the seat of a background one, which waits."""
+        if len(self._held) < num_seats:
+            return True
+        num_interactive = sum(not entry.attempt.is_background for entry in self._held)
+        return not attempt.is_background and num_interactive < num_seats
 
     def _drop(self, attempt_ids: list[AttemptId]) -> list[_Running]:
         dropped = self._held.remove(attempt_ids)
@@ -289,6 +308,8 @@ class WorkerService(Service):
     def _load(self) -> Load:
         report = self._boot.report if self._boot else None
         num_running = min(report.num_running, len(self._held)) if report else 0
+        pending = [entry.num_pending_tokens for entry in self._held if entry.attempt.is_background]
+        num_seated = min(report.num_background_running, len(pending)) if report else 0
         return Load(
             num_running=num_running,
             num_waiting=len(self._held) - num_running,
@@ -296,11 +317,15 @@ class WorkerService(Service):
             num_used_blocks=report.num_used_blocks if report else 0,
             num_preemptions=report.num_preemptions if report else 0,
             num_suspects=sum(entry.is_suspect for entry in self._held),
+            num_background_running=num_seated,
+            num_background_waiting=len(pending) - num_seated,
+            num_background_pending_tokens=sum(pending),
         )
 
     def _report_load(self, boot: _Boot) -> None:
         boot_id = boot.booted.card.boot_id
-        self.send_to_all("scheduler", LoadReport(self.id, boot_id, self._load(), self._assigned))
+        serials = {scheduler: serial for scheduler, (serial, _) in self._assigned.items()}
+        self.send_to_all("scheduler", LoadReport(self.id, boot_id, self._load(), serials))
 
     def _send_snapshot(self, boot: _Boot) -> None:
         boot.snapshot_at = self.clock()

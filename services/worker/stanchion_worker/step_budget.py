@@ -16,6 +16,10 @@ class Allowance:
     context_per_token: float
     spent: float = 0.0
 
+    @property
+    def is_spent(self) -> bool:
+        return self.num_tokens <= 0 or self.spent >= self.cost
+
     def affordable(self, start: int) -> int:
         """How many tokens from position `start` fit, by solving `spend`'s cost for their number."""
         if self.spent >= self.cost:
@@ -53,8 +57,14 @@ class StepBudget:
 
     def open_between_decodes(self) -> Allowance:
         """For a step of prompts alone, during which the streams wait."""
-        cost = max(self._cost_per_s * _TARGET_STEP_S, _MIN_COST)
-        return Allowance(self.token_limit, cost, self._context_per_token)
+        allowance = self.open([])
+        self.keep_short(allowance)
+        return allowance
+
+    def keep_short(self, allowance: Allowance) -> None:
+        """Holds the rest of a step to the target, as is done from the start beside streams."""
+        if math.isinf(allowance.cost):
+            allowance.cost = max(self._cost_per_s * _TARGET_STEP_S, _MIN_COST)
 
     def observe(self, cost: float, duration_s: float) -> None:
         self.token_limit = min(self.token_limit + 1, self.max_tokens)
