@@ -27,6 +27,18 @@ MODELS = {
     # Grouped queries. It scales embeddings by the root of the width, in the weights' type.
     "gemma": {"hidden_size": 64},
     "mixtral": {"num_local_experts": 4},
+    "olmo": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},  # only beyond the context
+}
+# Its layers without rope scale their queries by the token's row in the step.
+LLAMA4 = {"no_rope_layer_interval": 2, "intermediate_size_mlp": 200, "num_local_experts": 2}
+LONGROPE = {
+    "head_dim": 24,
+    "original_max_position_embeddings": 256,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "short_factor": [1.0] * 12,
+        "long_factor": [4.0] * 12,
+    },
 }
 
 
@@ -56,15 +68,31 @@ def test_batch_chunks_and_threads_change_no_bit_of_gpt2(tmp_path):
         ("gemma2", {}, "caps its attention scores"),
         ("starcoder2", {"sliding_window": 64}, "give --max-model-len 64"),
         ("bloom", {}, "BloomForCausalLM cannot be served"),
-        ("bert", {}, "is not causal"),
-        ("lfm2", {"full_attn_idxs": [1]}, "mixes tokens outside attention"),
-        ("gemma", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "changes its rope"),
+        ("bert", {}, "differs from its own forward pass on a cold prompt"),
+        ("llama4_text", LLAMA4 | {"floor_scale": 8}, "differs from its own forward pass"),
+        ("llama4_text", LLAMA4 | {"floor_scale": 1024}, "at positions up to 2,048"),
+        ("phi3", LONGROPE, "beside a sequence at positions up to 2,048"),
     ],
 )
 def test_a_model_that_paging_would_spoil_is_refused(tmp_path, model_type, overrides, complaint):
     with pytest.raises(StartupError, match=complaint) as refusal:
         load("portable", write_model(tmp_path, model_type, **overrides))
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("scale", [1, 0.01])
+def test_a_convolution_is_found_however_small_its_weights(tmp_path, scale):
+    path = write_model(tmp_path, "lfm2", full_attn_idxs=[1]) / "model.safetensors"
+    save_file({k: x * (scale if ".conv." in k else 1) for k, x in load_file(path).items()}, path)
+    with pytest.raises(StartupError, match=r"beside another sequence, first in \S+\.conv"):
+        load("portable", tmp_path)
+
+
+def test_a_rope_that_changes_with_the_length_is_served_below_the_change(tmp_path):
+    folder = write_model(tmp_path, "phi3", **LONGROPE)
+    runner = load("cpu", folder, max_model_len=256, max_step_tokens=256, kv_cache_dtype="float32")
+    logprobs = logits_of(runner, TOKENS).log_softmax(1)
+    assert (logprobs - reference_logprobs(folder, TOKENS)).abs().max() < 2e-4
 
 
 def test_a_missing_tensor_is_not_made_up(tmp_path):

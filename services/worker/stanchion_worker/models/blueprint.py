@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from stanchion_worker.models.operations import AttentionSpec, Operations
+from stanchion_worker.plan import StepPlan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,8 @@ class Blueprint:
     is_static: bool
     unused_operations: frozenset[str]  # by their names in the self-check, which skips them
     build: Callable[[Operations[Any]], Callable[[], Any]]
+    # Is given what runs a step on the built model, and refuses the model if its logits are wrong.
+    check: Callable[[Callable[[StepPlan], torch.Tensor]], None] | None = None
 
     def weight_bytes(self, bytes_per_float: int) -> int:
         return self.num_float_weights * bytes_per_float + self.num_int8_weights

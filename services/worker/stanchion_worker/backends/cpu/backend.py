@@ -198,7 +198,8 @@ class CpuBackend:
 
     def _product(self, parts: Sequence[Projection], *, gated: bool = False) -> _kernels.Linear:
         if (scales := joined_scales(parts)) is None:
-            weights = [part.dequantised(self._geometry.weight_dtype).weight for part in parts]
+            dtype = self._geometry.weight_dtype
+            weights = [part.dequantised(dtype).weight.contiguous() for part in parts]
             matrix = _kernels.Matrix(self._processor, weights, self._format, gated)
         else:
             weights, format_ = [part.weight for part in parts], _kernels.Format.w8a8

@@ -19,7 +19,6 @@ class AttentionCall:
     keys: Tensor
     values: Tensor
     scale: float
-    is_causal: bool
     has_mask: bool
     options: Mapping[str, Any]
 
@@ -60,7 +59,6 @@ def _attention(
         keys,
         values,
         scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
-        is_causal=getattr(module, "is_causal", True) and options.get("is_causal") is not False,
         has_mask=attention_mask is not None,
         options=options,
     )

@@ -1,6 +1,9 @@
 """Loads a model through transformers, or says why it cannot be served."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ from stanchion_shared.errors import StartupError
 from stanchion_worker.models.blueprint import Blueprint
 from stanchion_worker.models.checkpoint import Checkpoint
 from stanchion_worker.models.config import context_length
+from stanchion_worker.models.foreign.comparison import check_backend, compare_with_own_pass
 from stanchion_worker.models.foreign.interface import IMPLEMENTATION
 from stanchion_worker.models.foreign.paged_model import PagedModel
 from stanchion_worker.models.foreign.survey import Survey, UnsuitableError, survey
@@ -28,8 +32,14 @@ def read_foreign_blueprint(options: RunnerOptions, checkpoint: Checkpoint) -> Bl
         if checkpoint.layout:
             raise UnsuitableError("is not built in, which a W8A8 checkpoint needs")
         model = _read_model(config, checkpoint.dtype, options)
-        found = survey(model)
-        length = _context_length(config.get_text_config(), found, options.max_model_len)
+        limit = _num_positions(config.get_text_config(), options.max_model_len)
+        with _threads(options.num_threads):
+            found = survey(model, checkpoint.dtype)
+            window = _shortest_window(config.get_text_config(), found)
+            length = context_length(limit, options.max_model_len, window)
+            # Code that takes a token's row in the step for its position goes as far as a step does.
+            reach = min(max(length, options.max_step_tokens), limit)
+            sample = compare_with_own_pass(model, found, length, reach)
     except UnsuitableError as error:
         raise StartupError(f"{name} cannot be served: it {error}") from None
     except StartupError:
@@ -52,9 +62,8 @@ def read_foreign_blueprint(options: RunnerOptions, checkpoint: Checkpoint) -> Bl
         multiplications_per_key=2 * spec.num_layers * spec.num_heads * spec.head_size,
         is_static=False,
         unused_operations=frozenset({"experts", "int8_linear"}),
-        build=lambda ops: ops.torch_model(
-            PagedModel(model, found, checkpoint.dtype, ops), found.vocab_size
-        ),
+        build=lambda ops: ops.torch_model(PagedModel(model, found, ops), found.vocab_size),
+        check=partial(check_backend, name, sample, options.max_step_tokens),
     )
 
 
@@ -90,13 +99,28 @@ def _read_model(config: Any, dtype: torch.dtype, options: RunnerOptions) -> Any:
     return model.eval()
 
 
-def _context_length(config: Any, found: Survey, max_model_len: int | None) -> int:
-    limit = getattr(config, "max_position_embeddings", None) or max_model_len
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    """The cpu backend leaves torch one thread, but its own have nothing to do yet."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _num_positions(config: Any, max_model_len: int | None) -> int:
+    limit: int | None = getattr(config, "max_position_embeddings", None) or max_model_len
     if limit is None:
         raise UnsuitableError("states no context length; give --max-model-len")
+    return limit
+
+
+def _shortest_window(config: Any, found: Survey) -> int | None:
     # Many models apply a window through the mask alone, which the interface never sees.
     windows = set(found.windows)
     if set(getattr(config, "layer_types", None) or ["unstated"]) != {"full_attention"}:
         names = "sliding_window", "attention_chunk_size"
         windows |= {window for name in names if (window := getattr(config, name, None))}
-    return context_length(limit, max_model_len, min(windows, default=None))
+    return min(windows, default=None)

@@ -16,9 +16,7 @@ from stanchion_worker.models.operations import Operations, Projection
 
 
 class PagedModel(nn.Module):
-    def __init__(
-        self, model: nn.Module, survey: Survey, dtype: torch.dtype, ops: Operations[Any]
-    ) -> None:
+    def __init__(self, model: nn.Module, survey: Survey, ops: Operations[Any]) -> None:
         super().__init__()
         self._model = model
         self._picks_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
@@ -26,9 +24,9 @@ class PagedModel(nn.Module):
         self._scale = spec.scale
         width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size
         self._layers = [ops.on_tensors(ops.attention(i), width) for i in range(spec.num_layers)]
-        for module in model.modules():
-            if type(module) in (nn.Linear, Conv1D) and module in survey.called:
-                _hand_over(module, dtype, ops)
+        for name, module in model.named_modules():
+            if is_plain_linear(module) and name in survey.called:
+                _hand_over(module, survey.dtype, ops)
 
     def forward(self, token_ids: Tensor, positions: Tensor, logit_rows: Tensor) -> Tensor:
         layers = iter(self._layers)
@@ -44,12 +42,21 @@ class PagedModel(nn.Module):
         return run(logits_to_keep=logit_rows) if self._picks_rows else run()[logit_rows]
 
 
+def is_plain_linear(module: nn.Module) -> bool:
+    return type(module) in (nn.Linear, Conv1D)
+
+
+def projection_of(module: Any) -> Projection:
+    weight = module.weight.detach()
+    bias = None if module.bias is None else module.bias.detach()
+    return Projection(weight.T if isinstance(module, Conv1D) else weight, bias)
+
+
 def _hand_over(module: Any, dtype: torch.dtype, ops: Operations[Any]) -> None:
     """The module stays in place, since models ask their layers for sizes and types."""
-    weight = module.weight.detach()
-    weight = (weight.T if isinstance(module, Conv1D) else weight).to(dtype).contiguous()
-    bias = None if module.bias is None else module.bias.detach()
-    project = ops.on_tensors(ops.linear(Projection(weight, bias)), weight.shape[1])
+    projection = projection_of(module)
+    weight = projection.weight.to(dtype)
+    project = ops.on_tensors(ops.linear(Projection(weight, projection.bias)), weight.shape[1])
     module.forward = partial(_by_rows, project)
     module.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
 

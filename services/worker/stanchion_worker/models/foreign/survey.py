@@ -1,4 +1,4 @@
-"""Finds out, by running it, what a model's attention needs and whether paging suits the model."""
+"""Finds out, by running it, what a model's attention needs."""
 
 from dataclasses import dataclass
 
@@ -8,16 +8,6 @@ from torch import Tensor, nn
 from stanchion_worker.models.foreign import interface
 from stanchion_worker.models.foreign.interface import AttentionCall
 from stanchion_worker.models.operations import AttentionSpec
-
-_UNSUPPORTED_OPTIONS = {
-    "softcap": "caps its attention scores",
-    "s_aux": "has attention sinks",
-    "sinks": "has attention sinks",
-    "position_bias": "adds a bias to its attention scores",
-    "alibi": "adds a bias to its attention scores",
-}
-_ORDER = [2, 0, 3, 1]
-_TOLERANCE = 0.02  # relative to the largest value: a few roundings to bfloat16
 
 
 class UnsuitableError(Exception):
@@ -29,41 +19,25 @@ class Survey:
     attention: AttentionSpec
     vocab_size: int
     windows: set[int]
-    called: set[nn.Module]  # whereas another module's weights may be read directly
+    called: set[str]  # whereas another module's weights may be read directly
+    dtype: torch.dtype  # of the weights
 
 
 @torch.inference_mode()
-def survey(model: nn.Module) -> Survey:
-    for module in model.modules():
-        rope_types = str(getattr(module, "rope_type", ""))
-        if "dynamic" in rope_types or "longrope" in rope_types:
-            raise UnsuitableError("changes its rope with the length, which would spoil the cache")
-    called: set[nn.Module] = set()
-    with nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.add(module)):
-        calls, logits = _run_without_context(model, sorted(_ORDER))
-    attention = _attention_spec(calls)
-
-    # With attention taken out, a token's results may depend only on its id and its position.
-    shuffled_calls, shuffled_logits = _run_without_context(model, _ORDER)
-    pairs = [(a.keys, b.keys) for a, b in zip(calls, shuffled_calls, strict=True)]
-    for straight, shuffled in [*pairs, (logits, shuffled_logits)]:
-        if (straight[_ORDER] - shuffled).abs().max() > _TOLERANCE * straight.abs().max():
-            raise UnsuitableError(
-                "mixes tokens outside attention, or ignores the positions that it is given"
-            )
-    windows = {window for call in calls if (window := call.options.get("sliding_window"))}
-    return Survey(attention, logits.shape[1], windows, called)
-
-
-def _run_without_context(model: nn.Module, order: list[int]) -> tuple[list[AttentionCall], Tensor]:
+def survey(model: nn.Module, dtype: torch.dtype) -> Survey:
     calls: list[AttentionCall] = []
+    called: set[nn.Module] = set()
 
     def attend_to_itself(call: AttentionCall) -> Tensor:
         calls.append(call)
         return call.values.repeat_interleave(call.queries.shape[1] // call.values.shape[1], dim=1)
 
-    positions = torch.tensor(order)
-    return calls, interface.run(model, attend_to_itself, positions + 10, positions)
+    positions = torch.arange(4)
+    with nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.add(module)):
+        logits = interface.run(model, attend_to_itself, positions + 10, positions)
+    windows = {window for call in calls if (window := call.options.get("sliding_window"))}
+    names = {name for name, module in model.named_modules() if module in called}
+    return Survey(_attention_spec(calls), logits.shape[1], windows, names, dtype)
 
 
 def _attention_spec(calls: list[AttentionCall]) -> AttentionSpec:
@@ -72,13 +46,11 @@ def _attention_spec(calls: list[AttentionCall]) -> AttentionSpec:
     first = calls[0]
     _, num_heads, head_size = first.queries.shape
     for call in calls:
-        if not call.is_causal:
-            raise UnsuitableError("is not causal")
+        # These two can take effect only with long texts or large scores, which no short test has.
         if call.has_mask:
             raise UnsuitableError("makes an attention mask of its own")
-        for option, complaint in _UNSUPPORTED_OPTIONS.items():
-            if call.options.get(option) is not None:
-                raise UnsuitableError(complaint)
+        if call.options.get("softcap") is not None:
+            raise UnsuitableError("caps its attention scores")
         shapes = call.queries.shape, call.keys.shape, call.values.shape
         if shapes != (first.queries.shape, first.keys.shape, first.keys.shape) or head_size % 2:
             raise UnsuitableError("has attention heads of an odd size, or of several shapes")

@@ -1,0 +1,148 @@
+"""Compares the paged path with a model's own forward pass, and refuses a model that differs.
+
+Both run in float32 over the reference's cache, so the rounding of a device, a type or a
+quantisation can neither hide a fault nor pass for one. The backend's turn comes once it is built.
+"""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from stanchion_shared.errors import StartupError
+from stanchion_worker.backends.base import Geometry
+from stanchion_worker.backends.portable.backend import PortableBackend
+from stanchion_worker.models.foreign.float32 import compute_in_float32, project, sharing_copy
+from stanchion_worker.models.foreign.own_pass import LOGITS, Expected, OwnPass, trace
+from stanchion_worker.models.foreign.paged_model import PagedModel
+from stanchion_worker.models.foreign.survey import Survey, UnsuitableError
+from stanchion_worker.models.operations import Linear, Projection
+from stanchion_worker.plan import BlockCopy, Chunk, StepPlan
+
+_BLOCK_SIZE = 16
+_NUM_TOKENS = 11  # within a block
+_NUM_FAR_TOKENS = 5
+_NUM_TRIES = 3  # rounding can turn a router's near tie, but not on three texts in a row
+_COMMON_TOKENS = 1000
+_BACKEND_TOLERANCE = 0.5  # of the logits' spread
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A text, and the logits that the model itself gives it."""
+
+    token_ids: list[int]
+    logits: Tensor
+
+
+@dataclass(frozen=True)
+class _Case:
+    """One chunk of a step."""
+
+    situation: str
+    chunk: Chunk
+    expected: dict[str, Expected]
+    shift: int = 0  # of its positions
+
+
+def compare_with_own_pass(
+    model: nn.Module, survey: Survey, context_length: int, num_positions: int
+) -> Sample:
+    """The far positions are the last of `num_positions`."""
+    own, paged = OwnPass(model), _PagedPass(model, survey)
+    choices = range(min(survey.vocab_size, _COMMON_TOKENS))
+    for seed in range(_NUM_TRIES):
+        tokens = random.Random(seed).choices(choices, k=min(_NUM_TOKENS, context_length))
+        with torch.inference_mode():
+            near = own(tokens)
+            difference = next(_differences(own, paged, tokens, near, num_positions), None)
+        if difference is None:
+            return Sample(tokens, near[LOGITS].rows)
+    raise UnsuitableError(f"differs from its own forward pass {difference}")
+
+
+def check_backend(
+    name: str, sample: Sample, max_step_tokens: int, run: Callable[[StepPlan], Tensor]
+) -> None:
+    """Finds only gross errors, such as an overflow, since int8 itself moves logits far."""
+    tokens = sample.token_ids[:max_step_tokens]
+    logits = run(StepPlan(tokens, [Chunk(0, len(tokens), [0])], [], list(range(len(tokens)))))
+    actual, expected = (x - x.mean(1, keepdim=True) for x in (logits.cpu(), sample.logits))
+    error = float(Expected(expected).errors(actual).median())
+    if not error <= _BACKEND_TOLERANCE:
+        how = f"differ from its own by {error:.0%}" if actual.isfinite().all() else "are not finite"
+        raise StartupError(
+            f"{name} cannot be served: on this backend its logits {how}; use wider types for "
+            "--dtype and --kv-cache-dtype, and no --quantization"
+        )
+
+
+class _PagedPass(PortableBackend):
+    """The model as it is served, except that it holds no weights of its own."""
+
+    def __init__(self, model: nn.Module, survey: Survey) -> None:
+        geometry = Geometry(
+            attention=survey.attention,
+            weight_dtype=torch.float32,
+            cache_type="float32",
+            block_size=_BLOCK_SIZE,
+            context_length=_BLOCK_SIZE,
+            max_step_tokens=2 * _BLOCK_SIZE,
+        )
+        super().__init__(geometry, torch.device("cpu"))
+        self._model = sharing_copy(model)
+        self._paged = PagedModel(self._model, survey, self)
+        compute_in_float32(self._model)
+        self.allocate_cache(num_blocks=2)
+
+    def linear(self, *parts: Projection) -> Linear[Tensor]:
+        (projection,) = parts
+        return lambda x, residual=None: project(projection, x)
+
+    def step(self, tokens: list[int], cases: list[_Case], *copies: BlockCopy) -> Iterator[str]:
+        """Yields the differences, with the first module that shows each."""
+        spans = [range(c.chunk.start, c.chunk.start + c.chunk.num_tokens) for c in cases]
+        ids = [tokens[index] for span in spans for index in span]
+        positions = [c.shift + i for c, span in zip(cases, spans, strict=True) for i in span]
+        self.begin(StepPlan(ids, [case.chunk for case in cases], list(copies), []))
+        run = partial(self._paged, self._token_ids, torch.tensor(positions), torch.arange(len(ids)))
+        outputs = trace(self._model, (1, len(ids)), lambda: run()[None])
+        first_row = 0
+        for case, span in zip(cases, spans, strict=True):
+            for name, expected in case.expected.items():
+                if name in outputs:
+                    rows = outputs[name][0, first_row : first_row + len(span)]
+                    error = float(expected.errors(rows, span.start).max())
+                    if not error <= expected.tolerance:
+                        yield (
+                            f"{case.situation}, first in {name}, by {error:.2g} where rounding "
+                            f"explains {expected.tolerance:.2g}; " + _remedy(case)
+                        )
+            first_row += len(span)
+
+
+def _differences(
+    own: OwnPass, paged: _PagedPass, tokens: list[int], near: dict[str, Expected], end: int
+) -> Iterator[str]:
+    """Lazily, since each pass reads all the weights."""
+    count, half = len(tokens), len(tokens) // 2
+    short = Chunk(0, min(count, 3), [1])
+    cold = _Case("on a cold prompt", Chunk(0, count, [0]), near)
+    yield from paged.step(tokens, [cold, _Case("beside another sequence", short, near)])
+    cached = _Case("from a cached prefix", Chunk(half, count - half, [1]), near)
+    yield from paged.step(tokens, [cached], BlockCopy(0, 1, half))
+    if end > count:
+        last = tokens[:_NUM_FAR_TOKENS]
+        start = end - len(last)
+        where = f"at positions up to {end:,}"
+        far = _Case(where, Chunk(0, len(last), [0]), own(last, start), start)
+        yield from paged.step(tokens, [far, _Case(f"beside a sequence {where}", short, near)])
+
+
+def _remedy(case: _Case) -> str:
+    if "positions" in case.situation:
+        return "a lower --max-model-len and --max-num-batched-tokens may keep clear of that"
+    return "use another model"
