@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,6 +30,11 @@ def available_cores(root: Path = Path("/")) -> int:
             # Rounded down: threads that outrun the quota are all stopped until the next period.
             cores = min(cores, max(1, math.floor(quota[0] / quota[1])))
     return cores
+
+
+def boot_id() -> str:
+    """The same in all containers on a machine, until it is restarted."""
+    return _read(Path("/proc/sys/kernel/random/boot_id")).strip() or socket.gethostname()
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

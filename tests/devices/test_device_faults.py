@@ -83,11 +83,26 @@ def test_the_pool_is_what_the_utilization_leaves_beside_weights_and_workspace(fo
 
     def pool_gib(utilization):
         options = RunnerOptions(folder=folder, gpu_memory_utilization=utilization)
-        return memory_budget.count_blocks(GIB, 2 * GIB, torch.device("cuda"), options)
+        return memory_budget.count_blocks(GIB, 2 * GIB, torch.device("cuda"), options, 16 * GIB)
 
     assert (pool_gib(1), pool_gib(0.5)) == (62, 22)
     with pytest.raises(StartupError, match="raise --gpu-memory-utilization"):
         pool_gib(0.2)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_restarted_engine_gets_the_pool_that_it_had(folder, device, monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path)
+    options = RunnerOptions(folder=folder, gpu_memory_utilization=1, num_local_workers=2)
+
+    def pool_gib(free_gib):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_gib * GIB, 80 * GIB))
+        monkeypatch.setattr(machine, "available_memory_bytes", lambda: free_gib * GIB)
+        return memory_budget.count_blocks(GIB, 0, torch.device(device), options, 8 * GIB)
+
+    first = pool_gib(72)  # before the other has loaded its weights
+    assert first == {"cpu": 9, "cuda": 32}[device]
+    assert pool_gib(64 - first) == first
 
 
 def test_ranks_divide_a_hosts_memory_but_each_has_a_whole_accelerator(folder, monkeypatch):
@@ -96,8 +111,8 @@ def test_ranks_divide_a_hosts_memory_but_each_has_a_whole_accelerator(folder, mo
     monkeypatch.setattr(boot, "_find_backend", lambda _: lambda options: options)
     settings = WorkerSettings(model="m", tensor_parallel_size=8, gpu_memory_utilization=1)
     options = boot.load_shard(settings, folder, Shard(0, 8))
-    assert memory_budget.count_blocks(GIB, 0, torch.device("cuda"), options) == 64
-    assert memory_budget.count_blocks(GIB, 0, torch.device("cpu"), options) == 2
+    assert memory_budget.count_blocks(GIB, 0, torch.device("cuda"), options, 16 * GIB) == 64
+    assert memory_budget.count_blocks(GIB, 0, torch.device("cpu"), options, 16 * GIB) == 2
 
 
 @pytest.mark.parametrize(

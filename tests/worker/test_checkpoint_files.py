@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import time
 
 import pytest
 
@@ -17,7 +19,8 @@ def folder(tmp_path):
 
 
 def write_weights(folder, data):
-    header = json.dumps({"w": {"dtype": "U8", "shape": [64], "data_offsets": [0, 64]}}).encode()
+    entry = {"dtype": "U8", "shape": [len(data)], "data_offsets": [0, len(data)]}
+    header = json.dumps({"w": entry}).encode()
     (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + data)
 
 
@@ -29,17 +32,59 @@ def test_defaults_and_end_tokens_come_from_the_generation_config(folder):
     assert checkpoint.read_assets(folder, 49152, None).eos_token_ids == (0, 2)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_a_template_file_reads_the_same_however_it_was_saved(folder, encoding):
     (folder / "mine.jinja").write_bytes("{{ a }}\r\né".encode(encoding))
     assets = checkpoint.read_assets(folder, 49152, str(folder / "mine.jinja"))
     assert assets.chat_templates == {"default": "{{ a }}\né"}
 
 
-def test_other_weights_have_another_id(folder):
-    before = checkpoint.identify_weights(folder)
-    write_weights(folder, b"\1" * 63 + b"\2")
-    assert checkpoint.identify_weights(folder) != before
+def test_named_templates_are_read_from_their_own_files(folder):
+    (folder / "chat_template.jinja").write_text("{{ a }}")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    templates = checkpoint.read_assets(folder, 49152, None).chat_templates
+    assert templates == {"default": "{{ a }}", "tool_use": "{{ tools }}"}
+
+
+@pytest.fixture
+def large_weights(folder, monkeypatch):
+    """Large enough, and by the clock old enough, for their digest to be kept."""
+    write_weights(folder, bytes(33 * 2**20))
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", folder / "assets")
+    later = time.time() + 60
+    monkeypatch.setattr(time, "time", lambda: later)
+    return folder / "model.safetensors"
+
+
+def test_any_byte_changes_the_id_even_if_the_time_is_put_back(folder, large_weights):
+    ids, status = [checkpoint.identify_weights(folder)], large_weights.stat()
+    for offset in (5_000, 32 * 2**20 - 1, 32 * 2**20, status.st_size - 1):
+        with large_weights.open("r+b") as file:
+            file.seek(offset)
+            file.write(b"\1")
+        os.utime(large_weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+        ids.append(checkpoint.identify_weights(folder))
+    assert len(set(ids)) == 5
+
+
+def test_unchanged_weights_are_read_once(folder, large_weights, monkeypatch):
+    first, pread, sizes = checkpoint.identify_weights(folder), os.pread, []
+
+    def counted_pread(descriptor, *arguments):
+        sizes.append(os.fstat(descriptor).st_size)
+        return pread(descriptor, *arguments)
+
+    monkeypatch.setattr(os, "pread", counted_pread)
+    assert checkpoint.identify_weights(folder) == first
+    assert large_weights.stat().st_size not in sizes
+
+
+def test_the_id_is_the_same_where_no_digest_can_be_kept(folder, large_weights):
+    first = checkpoint.identify_weights(folder)
+    shutil.rmtree(folder / "assets")
+    (folder / "assets").touch()
+    assert checkpoint.identify_weights(folder) == first
 
 
 def test_a_missing_shard_is_named(folder):

@@ -40,10 +40,14 @@ class ModelRunner:
             with classified_errors(backend.device):
                 model = blueprint.build(backend)
                 workspace = backend.workspace_bytes(model)
-                num_blocks = count_blocks(backend.block_bytes, workspace, backend.device, options)
+                num_blocks = count_blocks(
+                    backend.block_bytes, workspace, backend.device, options, weight_bytes
+                )
                 if shard.collectives:
                     num_blocks = shard.collectives.minimum(num_blocks)  # one block table serves all
                 self._run = backend.prepare(model, num_blocks)
+                if blueprint.check:
+                    blueprint.check(self._run)
         except StepTooLargeError as error:
             raise StartupError(
                 f"the {backend.device.type} device ran out of memory while the model was loading; "

@@ -55,15 +55,18 @@ class AcceleratorBackend(PortableBackend):
         )
 
     def workspace_bytes(self, model: Callable[[], Tensor]) -> int:
-        """Runs the largest step on a small cache, and sees what the device has given up for it."""
+        """Runs the largest step on a small cache, and sees what the device gets back after it.
+
+        What it gives up meanwhile would include the weights and pools of workers that start too.
+        """
         self._return_unused_memory()
-        free_before = self._runtime.mem_get_info(self.device)[0]
         num_blocks = self._run_largest_step(model)
         self._runtime.synchronize()
-        # Torch's allocator keeps what it took, so this is the peak, with graphs and libraries.
-        taken = free_before - self._runtime.mem_get_info(self.device)[0]
+        # Torch's allocator keeps what it took, so this is the peak, with graphs.
+        free_at_peak = self._runtime.mem_get_info(self.device)[0]
         self._release_cache()
         self._return_unused_memory()
+        taken = self._runtime.mem_get_info(self.device)[0] - free_at_peak
         return max(int(taken) - num_blocks * self.block_bytes, 0)
 
     def _library(self) -> str:

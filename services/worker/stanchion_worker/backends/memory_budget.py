@@ -4,6 +4,7 @@ import torch
 
 from stanchion_shared import machine
 from stanchion_shared.errors import StartupError
+from stanchion_worker.backends.pool_agreement import agree_on_pool_bytes
 from stanchion_worker.runner import RunnerOptions
 
 _CPU_POOL_SHARE = 0.25
@@ -24,17 +25,21 @@ def check_weights_fit(num_bytes: int, device: torch.device, options: RunnerOptio
 
 
 def count_blocks(
-    block_bytes: int, workspace_bytes: int, device: torch.device, options: RunnerOptions
+    block_bytes: int,
+    workspace_bytes: int,
+    device: torch.device,
+    options: RunnerOptions,
+    weight_bytes: int,
 ) -> int:
     """Call this once the weights are loaded."""
     free = max(_free_bytes(device, options) - workspace_bytes, 0)
     if options.kv_cache_bytes is not None:
         pool_bytes = options.kv_cache_bytes
-    elif device.type == "cpu":
-        num_pools = options.num_local_workers * options.num_local_ranks
-        pool_bytes = int(free * _CPU_POOL_SHARE / num_pools)
     else:
-        pool_bytes = free // options.num_local_workers
+        pool_bytes = max(_share_bytes(device, options, weight_bytes) - workspace_bytes, 0)
+        if options.num_local_workers > 1:
+            pool_bytes = agree_on_pool_bytes(pool_bytes, options)
+        pool_bytes = min(pool_bytes, free)
     if pool_bytes > free:
         raise StartupError(
             f"--kv-cache-memory is {_size(pool_bytes)} but {_size(free)} is free beside the "
@@ -48,6 +53,17 @@ def count_blocks(
             + ("--gpu-memory-utilization" if is_share_of_device else "--kv-cache-memory")
         )
     return pool_bytes // block_bytes
+
+
+def _share_bytes(device: torch.device, options: RunnerOptions, weight_bytes: int) -> int:
+    """For one worker's pool and steps, if no worker has a pool yet."""
+    num_workers = options.num_local_workers
+    share = _free_bytes(device, options) // num_workers
+    if device.type == "cpu":
+        return int(share * _CPU_POOL_SHARE / options.num_local_ranks)
+    # The others may not have loaded their weights.
+    _, total = torch.get_device_module(device).mem_get_info(device)
+    return min(share, int(total * options.gpu_memory_utilization / num_workers) - weight_bytes)
 
 
 def _free_bytes(device: torch.device, options: RunnerOptions) -> int:

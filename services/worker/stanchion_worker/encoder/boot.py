@@ -1,6 +1,5 @@
 """Loads an encoder and builds the engine around it."""
 
-import contextlib
 import hashlib
 import logging
 import time
@@ -8,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
 
 from stanchion_shared.cards import Card, ModelAssets
@@ -19,7 +17,7 @@ from stanchion_shared.sequences import POOLING
 from stanchion_worker import checkpoint
 from stanchion_worker.backends.builtin import find_device
 from stanchion_worker.encoder.bert import Bert
-from stanchion_worker.encoder.description import describe, is_classifier, read_modules
+from stanchion_worker.encoder.description import describe
 from stanchion_worker.encoder.engine import EncoderEngine
 from stanchion_worker.encoder.operations import EncoderOperations, PortableOperations
 from stanchion_worker.models.checkpoint import Checkpoint
@@ -36,8 +34,6 @@ def load_encoder(
         raise StartupError(
             "An encoder runs on one device; use --workers, not --tensor-parallel-size"
         )
-    if folder != Path(settings.model).expanduser() and not is_classifier(folder):
-        _fetch_pooling_files(settings.model, folder)
     description = describe(folder)
     context_length = settings.max_model_len or description.max_length
     if context_length > description.num_positions:
@@ -109,27 +105,6 @@ def _choose_operations(settings: WorkerSettings, dtype: torch.dtype) -> EncoderO
         raise StartupError(f"Only the cpu backend has --quantization {settings.quantization}")
     torch.set_num_threads(num_threads)
     return PortableOperations(device)
-
-
-def _fetch_pooling_files(model: str, snapshot: Path) -> None:
-    """A copy that another program cached may lack them, and would give other vectors."""
-
-    def fetch(name: str) -> None:
-        # The hub's client remembers absent files too. `describe` reports what is still missing.
-        if huggingface_hub.try_to_load_from_cache(model, name, revision=snapshot.name) is None:
-            with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
-                huggingface_hub.hf_hub_download(model, name, revision=snapshot.name)
-
-    try:
-        fetch("modules.json")
-        for module in read_modules(snapshot):
-            if module.name == "Transformer":
-                fetch("sentence_bert_config.json")
-                fetch("config_sentence_transformers.json")
-            elif module.name == "Pooling":
-                fetch(f"{module.path}/config.json")
-    except OSError as error:
-        raise StartupError(f"Cannot get the pooling settings of {model}: {error}") from None
 
 
 def _digest(*parts: str) -> str:

@@ -9,7 +9,7 @@ import msgspec
 
 from stanchion_shared.cards import EncoderTraits
 from stanchion_shared.errors import StartupError
-from stanchion_worker.checkpoint import read_json
+from stanchion_worker.checkpoint import read_json, read_text
 
 log = logging.getLogger(__name__)
 
@@ -67,12 +67,12 @@ def is_encoder(folder: Path) -> bool:
     config = read_json(folder / "config.json")
     return (
         config.get("model_type") in MODEL_TYPES
-        or is_classifier(folder)
+        or _is_classifier(folder)
         or (folder / "modules.json").exists()
     )
 
 
-def is_classifier(folder: Path) -> bool:
+def _is_classifier(folder: Path) -> bool:
     architectures = read_json(folder / "config.json").get("architectures") or []
     return any(str(name).endswith("ForSequenceClassification") for name in architectures)
 
@@ -88,7 +88,7 @@ def describe(folder: Path) -> Description:
         config = msgspec.convert(given, BertConfig)
     except msgspec.ValidationError as error:
         raise StartupError(f"{folder / 'config.json'} is not supported: {error}") from None
-    stages = {module.name: module for module in read_modules(folder)}
+    stages = {module.name: module for module in _read_modules(folder)}
     if unknown := stages.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise StartupError(
             f"modules.json lists {', '.join(sorted(unknown))}; only Transformer, Pooling and "
@@ -104,7 +104,7 @@ def describe(folder: Path) -> Description:
     lowercases = bool(text_settings.get("do_lower_case"))
 
     pooling: Pooling = "cls"
-    if is_classifier(folder):
+    if _is_classifier(folder):
         num_labels = len(given.get("id2label") or ()) or given.get("num_labels", 2)
         has_sigmoid = _has_sigmoid(given, model_settings, num_labels)
         traits = EncoderTraits("score", num_labels, lowercases, "sigmoid" if has_sigmoid else None)
@@ -125,11 +125,11 @@ def describe(folder: Path) -> Description:
     return Description(config, traits, pooling, int(min(filter(None, limits))))
 
 
-def read_modules(folder: Path) -> list[Module]:
+def _read_modules(folder: Path) -> list[Module]:
     path = folder / "modules.json"
     try:
-        return msgspec.json.decode(path.read_bytes(), type=list[Module]) if path.exists() else []
-    except (OSError, msgspec.DecodeError) as error:
+        return msgspec.json.decode(read_text(path), type=list[Module]) if path.exists() else []
+    except msgspec.DecodeError as error:
         raise StartupError(f"Cannot read {path} ({error}); download the model again") from None
 
 

@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from stanchion_shared.errors import StartupError
+from stanchion_worker.checkpoint import read_text
 from stanchion_worker.models.operations import Norm, Projection
 from stanchion_worker.models.quantisation import read_layout
 from stanchion_worker.runner import WeightType
@@ -220,8 +221,8 @@ def _shards(folder: Path) -> list[Path]:
             "use a checkpoint saved as safetensors"
         )
     try:
-        names = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map.values()
-    except (OSError, msgspec.DecodeError) as error:
+        names = msgspec.json.decode(read_text(index), type=_Index).weight_map.values()
+    except msgspec.DecodeError as error:
         raise StartupError(f"cannot read {index} ({error}); download the model again") from error
     return [folder / name for name in sorted(set(names))]
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from stanchion_shared.errors import StartupError
+from stanchion_worker.checkpoint import read_text
 from stanchion_worker.models.operations import AttentionSpec
 from stanchion_worker.models.rope import RopeParameters, rope_frequencies
 from stanchion_worker.shard import WHOLE, Shard
@@ -213,12 +214,12 @@ def read_config(folder: Path) -> ModelConfig | None:
     """None if the architecture is not one of `ARCHITECTURES`."""
     path = folder / "config.json"
     try:
-        fields = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+        fields = msgspec.json.decode(read_text(path), type=dict[str, Any])
         names = msgspec.convert(fields.get("architectures") or [], list[str])
         if not names or names[0] not in ARCHITECTURES:
             return None
         config = msgspec.convert(ARCHITECTURES[names[0]] | fields, ModelConfig)
-    except (OSError, msgspec.DecodeError) as error:
+    except msgspec.DecodeError as error:
         raise StartupError(
             f"cannot read {path} ({error}); give a model in Hugging Face's layout"
         ) from error

@@ -6,6 +6,7 @@ from typing import Any, Literal, NoReturn
 import msgspec
 
 from stanchion_shared.errors import StartupError
+from stanchion_worker.checkpoint import read_text
 
 Layout = Literal["compressed-tensors", "msmodelslim"]
 
@@ -46,16 +47,16 @@ def read_layout(folder: Path) -> Layout | None:
     path = description or folder / "config.json"
     try:
         if description:
-            _check_description(msgspec.json.decode(path.read_bytes(), type=dict[str, Any]))
+            _check_description(msgspec.json.decode(read_text(path), type=dict[str, Any]))
             return "msmodelslim"
-        config = msgspec.json.decode(path.read_bytes(), type=_Config)
+        config = msgspec.json.decode(read_text(path), type=_Config)
         settings = config.quantization_config or config.compression_config
         if not settings:
             return None
         if (method := settings.get("quant_method", "an unnamed method")) != "compressed-tensors":
             _refuse(method)
         _check_compressed_tensors(msgspec.convert(settings, _CompressedTensors))
-    except (OSError, msgspec.DecodeError) as error:
+    except msgspec.DecodeError as error:
         raise StartupError(f"cannot read {path} ({error}); download the model again") from error
     return "compressed-tensors"
 

@@ -1,0 +1,128 @@
+"""Gets a model's files from the hub, and tells a complete copy in its cache from a partial one.
+
+The hub's client keeps each commit's list of files beside the copy, so this needs no network.
+"""
+
+import glob
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+
+from stanchion_shared.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+OTHER_FORMATS = "consolidated*"  # of the same weights
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+
+_WANTED = ["*.json", "*.safetensors", "*.jinja", "*.py"]  # code runs only when trusted
+# Without one of these a model would start all the same, and answer otherwise.
+_DECISIVE = [
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "*.jinja",
+    "*.safetensors.index.json",
+    "quant_model_description*.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+]
+_PATIENCE_S = 10.0  # a network that drops packets must not hold up a start
+
+
+def cached_snapshot(model: str, revision: str | None) -> Path | None:
+    """It may be incomplete."""
+    try:
+        config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
+    except ValueError:
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def download(model: str, revision: str | None) -> Path:
+    """Fetches only the files that the cache lacks."""
+    try:
+        return _fetch(model, revision, _ask_for_names(model, revision))
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
+        raise StartupError(f"Cannot get the model {model}: {_reason(error, revision)}") from None
+
+
+def complete(model: str, snapshot: Path) -> None:
+    """Adds what a copy lacks, from its own commit: a restart must not change the weights."""
+    commit = snapshot.name
+    names = _cached_names(model, commit)
+    if names is not None and not _absent(snapshot, names):
+        return
+    try:
+        names = _ask_for_names(model, commit)
+        _fetch(model, commit, names)
+    except Exception as error:
+        reason = _reason(error, commit)
+        if names is None:
+            log.warning(
+                "The cached copy of %s came without a list of its files, and is used as it is "
+                "until the hub can be asked for one: %s",
+                *(model, reason),
+            )
+        elif lacking := _absent(snapshot, filter_repo_objects(names, allow_patterns=_DECISIVE)):
+            raise StartupError(
+                f"The cached copy of {model} lacks {', '.join(lacking)}, and cannot be "
+                f"completed: {reason}"
+            ) from None
+
+
+def _cached_names(model: str, commit: str) -> list[str] | None:
+    try:
+        files = huggingface_hub.get_cached_repo_tree(model, revision=commit)
+    except errors.CachedRepoTreeNotFoundError:
+        return None
+    return _wanted([file.path for file in files])
+
+
+def _ask_for_names(model: str, revision: str | None) -> list[str]:
+    info = huggingface_hub.model_info(model, revision=revision, timeout=_PATIENCE_S)
+    return _wanted([file.rfilename for file in info.siblings or []])
+
+
+def _wanted(names: list[str]) -> list[str]:
+    # Each stage of a sentence-transformers model has its settings in a folder.
+    nested = [NAMED_TEMPLATES, *(["*/config.json"] if "modules.json" in names else [])]
+    return [
+        *filter_repo_objects(names, allow_patterns=_WANTED, ignore_patterns=["*/*", OTHER_FORMATS]),
+        *filter_repo_objects(names, allow_patterns=nested),
+    ]
+
+
+def _fetch(model: str, revision: str | None, names: list[str]) -> Path:
+    patterns = [glob.escape(name) for name in names]
+    folder = Path(
+        huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=patterns)
+    )
+    if lacking := _absent(folder, names):  # if the hub fails, its client returns what is cached
+        raise ConnectionError(f"the hub did not send {lacking[0]}")
+    return folder
+
+
+def _absent(folder: Path, names: Iterable[str]) -> list[str]:
+    return [name for name in names if not (folder / name).exists()]
+
+
+def _reason(error: Exception, revision: str | None) -> str:
+    match error:
+        case errors.OfflineModeIsEnabled():
+            return "HF_HUB_OFFLINE is set; start once without it"
+        case errors.GatedRepoError():
+            return "it is gated; accept its licence on huggingface.co and set HF_TOKEN"
+        case errors.RevisionNotFoundError():
+            return f"it has no revision {revision}; name another with --revision"
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return (
+                "there is no such folder or model; check the name, or set HF_TOKEN if it is private"
+            )
+    cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+    return f"{cause}; check the name, HF_TOKEN and the network"
