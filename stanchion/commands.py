@@ -158,6 +158,7 @@ async def _run_alone(service: Service, settings: ServiceSettings) -> None:
 
 
 async def _run_gateway(bus: Bus, behind: Sequence[Service], settings: GatewaySettings) -> None:
+    from stanchion_gateway.api.access import tenants_of
     from stanchion_gateway.api.app import create_app
     from stanchion_gateway.api.inner_calls import post_within
     from stanchion_gateway.api.observation import ObserveRequests
@@ -175,11 +176,13 @@ async def _run_gateway(bus: Bus, behind: Sequence[Service], settings: GatewaySet
         metrics = partial(render_gathered, gateway)
     # Unlike the API's port, this one needs no key and stays open to the end of a drain.
     probes = _serve_probes(gateway, metrics, settings) if settings.probe_port else None
-    archive = Archive(open_storage(bus, settings))
+    archive = Archive(open_storage(bus, settings), settings.max_stored_bytes)
     api = create_app(gateway, settings, metrics, archive)
     app = ObserveRequests(api, gateway.tracer, gateway.registry)
     http = HttpServer(app, listener)
-    batches = BatchRunner(archive, partial(post_within, app), settings)
+    batches = BatchRunner(
+        archive, partial(post_within, app), settings, tenants_of(settings.api_key)
+    )
 
     async def drain() -> None:
         await gateway.drain()

@@ -25,6 +25,11 @@ def tenant_of(scope: Scope) -> str:
     return str(scope.get(_TENANT, ""))
 
 
+def tenants_of(keys: Sequence[SecretStr]) -> set[str]:
+    """All that `tenant_of` can return on a server with these keys."""
+    return {_tenant(_digest(key.get_secret_value().encode())) for key in keys} or {""}
+
+
 def vouch_for(scope: Scope, tenant: str) -> None:
     """For a request that the gateway makes of itself, on behalf of a key that it has checked."""
     scope[_TENANT] = tenant
@@ -42,7 +47,7 @@ class RequireApiKey:
             if not sum(hmac.compare_digest(digest, known) for known in self._digests):
                 refusal = error_response(_UNAUTHORIZED, {"www-authenticate": "Bearer"})
                 return await refusal(scope, receive, send)
-            scope[_TENANT] = digest.hex()[:32]
+            scope[_TENANT] = _tenant(digest)
         return await self._app(scope, receive, send)
 
 
@@ -50,6 +55,10 @@ def _presented_key(scope: Scope) -> bytes:
     value: bytes = dict(scope["headers"]).get(b"authorization", b"")
     scheme, _, key = value.partition(b" ")
     return key.strip() if scheme.lower() == b"bearer" else b""
+
+
+def _tenant(digest: bytes) -> str:
+    return digest.hex()[:32]
 
 
 def _digest(key: bytes) -> bytes:

@@ -106,7 +106,7 @@ def _cancel(batch: Batch) -> None:
 def _describe(batch: Batch) -> Json:
     has_files = batch.has_ended and batch.status != "failed"
     errors = None
-    if problem := batch.problem:
+    if problem := batch.problem or batch.paused_by:
         error = {"code": problem.code, "message": problem.message, "param": None, "line": None}
         errors = {"object": "list", "data": [error]}
     return {

@@ -1,6 +1,5 @@
 """/v1/files: the inputs and results of batches."""
 
-from contextlib import suppress
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
@@ -17,7 +16,6 @@ from stanchion_gateway.batches.records import File, now
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.text.json_input import validate
 from stanchion_gateway.text.requests import Shape
-from stanchion_shared.errors import RequestError
 
 _UNFINISHED_UPLOAD_S = 24 * 3600
 
@@ -36,18 +34,13 @@ def file_routes(archive: Archive, settings: GatewaySettings) -> APIRouter:
         upload = Upload(http, settings.max_file_bytes)
         tenant = tenant_of(http.scope)
         file = File(id=File.new_id(), tenant=tenant, expires_at=now() + _UNFINISHED_UPLOAD_S)
-        try:
-            await archive.write_content(file, upload.content())
+        async with archive.receiving(file, upload.content()):
             form = validate(
                 _Form, {k: v.decode(errors="replace") for k, v in upload.fields.items()}
             )
-        except Exception:
-            with suppress(RequestError):
-                await archive.delete_file(file)
-            raise
-        file.filename, file.created_at = upload.filename or "", now()
-        file.expires_at = file.created_at + min(form.ttl_s or settings.file_ttl, settings.file_ttl)
-        await archive.files.add(file)
+            ttl_s = min(form.ttl_s or settings.file_ttl, settings.file_ttl)
+            file.filename, file.created_at = upload.filename or "", now()
+            file.expires_at = file.created_at + ttl_s
         return json_response(_describe(file))
 
     @router.get("/v1/files")

@@ -36,7 +36,7 @@ async def post_within(app: ASGIApp, tenant: str, line: RequestLine) -> Reply:
         await app(scope, incoming.get, send)
         head, *parts = outgoing
     except Exception:
-        log.exception("Line %d of a batch failed", line.number)
+        log.exception("%s of a batch failed", line.name)
         return Reply(500, "", msgspec.json.encode({"error": error_object(INTERNAL_ERROR)}))
     request_id = Headers(raw=head["headers"]).get("x-request-id", "")
     return Reply(head["status"], request_id, b"".join(part["body"] for part in parts))

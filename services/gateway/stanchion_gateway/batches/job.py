@@ -5,17 +5,25 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 from stanchion_gateway.batches.archive import Archive
+from stanchion_gateway.batches.json_values import UnreadableFileError
 from stanchion_gateway.batches.lines import Line, read_lines, split_lines
 from stanchion_gateway.batches.pacing import run_windowed
 from stanchion_gateway.batches.records import Batch, File, Status, now
 from stanchion_gateway.batches.result_log import ResultLog
+from stanchion_gateway.batches.result_saver import ResultSaver
 from stanchion_gateway.batches.results import Post, settle, unanswered
 from stanchion_gateway.settings import GatewaySettings
-from stanchion_gateway.storage.base import ConflictError, MissingDataError
-from stanchion_shared.errors import Problem
+from stanchion_gateway.storage.base import ConflictError, MissingDataError, StorageFullError
+from stanchion_shared.errors import Problem, RequestError
 
 _RENEWAL_S = 1.0  # also how often results are committed, and a cancellation is noticed
 _DATA_GONE = Problem(410, "data_missing", "The batch's input or results were deleted from storage.")
+_NO_ROOM_FOR_ERRORS = Problem(
+    507,
+    "storage_full",
+    "The server's storage was too full to list the unanswered lines in the error file; they are "
+    "those whose custom_id is in neither file.",
+)
 
 
 class BatchJob:
@@ -34,12 +42,14 @@ class BatchJob:
         try:
             if not self._batch.num_lines:
                 await self._holding_claim(self._validate())
-            if self._batch.status == "in_progress":
+            if self._batch.may_compute:
                 await self._answer_lines()
             if not self._batch.has_ended:
                 await self._holding_claim(self._finish())
         except MissingDataError:
             await self._fail(_DATA_GONE)
+        except UnreadableFileError as error:
+            await self._fail(Problem(400, error.code, f"The input file {error}."))
         await self._archive.retire(self._batch)
 
     async def _validate(self) -> None:
@@ -60,46 +70,55 @@ class BatchJob:
 
     async def _answer_lines(self) -> None:
         """Until all have a result, or the batch is cancelled or runs out of time."""
-        log: ResultLog | None = None
+        saver: ResultSaver | None = None
 
         async def answer_all() -> None:
-            nonlocal log
-            opened = log = await ResultLog.open(self._archive.storage, self._batch.id)
+            nonlocal saver
+            log = await ResultLog.open(self._archive.storage, self._batch.id)
+            opened = saver = ResultSaver(log, self._archive.quota, self._batch)
 
             async def answer(line: Line) -> None:
+                await opened.wait_for_room()
                 await opened.add(await settle(line, self._post))
 
+            await saver.save()
             await run_windowed(self._unsettled(log), answer, self._settings.batch_window)
-            await log.commit()
+            while not await saver.save():  # noqa: ASYNC110
+                await asyncio.sleep(_RENEWAL_S)
+
+        def report(batch: Batch) -> None:
+            if saver is not None:
+                _copy_counts(saver.log, batch)
+                batch.paused_by = saver.obstacle
 
         async def checkpoint() -> bool:
-            if log is not None:
-                await log.commit()
-            await self._update(lambda batch: _copy_counts(log, batch) if log else None)
-            return self._batch.status == "in_progress" and now() < self._batch.expires_at
+            if saver is not None:
+                await saver.save()
+            await self._renew(report)
+            return self._batch.may_compute
 
         await _supervise(answer_all(), checkpoint)
 
     async def _finish(self) -> None:
         log = await ResultLog.open(self._archive.storage, self._batch.id)
+        is_short = len(log.settled) < self._batch.num_lines
+        is_short = is_short and await anext(self._unsettled(log), None) is not None
 
         def seal(batch: Batch) -> None:
+            batch.paused_by = None
             if batch.status == "in_progress":
-                batch.has_run_out = len(log.settled) < batch.num_lines
+                batch.has_run_out = is_short
                 batch.enter("finalizing")
 
         await self._update(seal)  # from here on it cannot be cancelled
         ending: Status = "expired" if self._batch.has_run_out else "completed"
         ending = "cancelled" if self._batch.status == "cancelling" else ending
-        if len(log.settled) < self._batch.num_lines:
-            async for line in self._unsettled(log):
-                message = f"The batch was {ending} before line {line.number} was answered."
-                await log.add(unanswered(line, f"batch_{ending}", message))
-            await log.commit()
+        if is_short and self._batch.problem is None:
+            await self._list_unanswered(log, ending)
         if log.num_completed:
-            await self._publish(self._batch.output_file_id, "output", log.read(failed=False))
+            await self._publish(self._batch.output_file_id, "output", log.blobs(failed=False))
         if log.num_failed:
-            await self._publish(self._batch.error_file_id, "error", log.read(failed=True))
+            await self._publish(self._batch.error_file_id, "error", log.blobs(failed=True))
 
         def end(batch: Batch) -> None:
             _copy_counts(log, batch)
@@ -107,20 +126,29 @@ class BatchJob:
 
         await self._update(end)
 
-    async def _publish(self, file_id: str, kind: str, content: AsyncIterator[bytes]) -> None:
-        batch = self._batch
-        found = await self._archive.files.find(batch.tenant, file_id)
-        if found and found[0].num_bytes is not None:
-            return  # by an earlier runner
+    async def _list_unanswered(self, log: ResultLog, ending: Status) -> None:
+        def give_up(batch: Batch) -> None:
+            batch.problem = _NO_ROOM_FOR_ERRORS
+
+        try:
+            async for line in self._unsettled(log):
+                message = f"The batch was {ending} before {line.name.lower()} was answered."
+                log.add(unanswered(line, f"batch_{ending}", message))
+                if log.is_due:
+                    await log.commit()
+            await log.commit()
+        except StorageFullError:  # it must end all the same, or nothing of it can be deleted
+            await self._update(give_up)
+
+    async def _publish(self, file_id: str, kind: str, blobs: list[tuple[str, int]]) -> None:
         file = File(
             id=file_id,
-            tenant=batch.tenant,
-            expires_at=now() + batch.output_ttl_s,
-            filename=f"{batch.id}_{kind}.jsonl",
+            tenant=self._batch.tenant,
+            expires_at=now() + self._batch.output_ttl_s,
+            filename=f"{self._batch.id}_{kind}.jsonl",
             purpose="batch_output",
         )
-        await self._archive.write_content(file, content)
-        await self._archive.files.add(file)
+        await self._archive.publish(file, blobs)
 
     async def _input(self) -> AsyncIterator[bytes]:
         found = await self._archive.files.find(self._batch.tenant, self._batch.input_file_id)
@@ -131,23 +159,30 @@ class BatchJob:
 
     async def _unsettled(self, log: ResultLog) -> AsyncIterator[Line]:
         async for line in read_lines(self._input(), self._batch.endpoint):
-            if line.number not in log.settled:
+            if line.key not in log.settled:
                 yield line
 
     async def _fail(self, problem: Problem) -> None:
         def fail(batch: Batch) -> None:
             if not batch.has_ended:
-                batch.problem = problem
+                batch.problem, batch.paused_by = problem, None
                 batch.enter("failed")
 
         await self._update(fail)
 
     async def _holding_claim(self, work: Coroutine[Any, Any, None]) -> None:
         async def renew() -> bool:
-            await self._update(lambda _: None)
+            await self._renew(lambda _: None)
             return True
 
         await _supervise(work, renew)
+
+    async def _renew(self, change: Callable[[Batch], None]) -> None:
+        try:
+            await self._update(change)
+        except RequestError as error:
+            if error.problem.status < 500:  # while the storage fails, no rival can claim it either
+                raise
 
     async def _update(self, change: Callable[[Batch], None]) -> None:
         def if_ours(batch: Batch) -> None:
@@ -176,3 +211,4 @@ async def _supervise(
 
 def _copy_counts(log: ResultLog, batch: Batch) -> None:
     batch.num_completed, batch.num_failed = log.num_completed, log.num_failed
+    batch.num_result_bytes = log.num_bytes

@@ -1,14 +1,17 @@
-"""Reads a batch's input, however it was saved, in pieces of any size."""
+"""Reads a batch's requests, however the file was saved, in pieces of any size.
+
+A request is called a line, as in JSON Lines, even if it takes several or shares one.
+"""
 
 import asyncio
-import codecs
 import hashlib
-import json
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import msgspec
 
+from stanchion_gateway.batches.json_values import UNCLOSED_ARRAY, Value, ValueFinder
 from stanchion_gateway.text.json_input import parse_json
 from stanchion_shared.errors import RequestError, bad_request
 
@@ -17,13 +20,29 @@ ID_PREFIX = "batch_req_"
 
 _MAX_DEPTH = 202  # the route holds the body to its own, lower limit
 _INLINE_BYTES = 2**16  # a shorter line is read faster than a thread is woken
-_PADDING = b" \t\0\x1a"  # with what old editors leave at the end of a file
+_VALUES_AT_ONCE = 256
+
+CustomId = str | int
 
 
 @dataclass(frozen=True, slots=True)
-class RequestLine:
-    number: int
-    custom_id: str
+class _Placed:
+    number: int  # of the line in the file on which it starts
+    place: int  # among the requests that start there
+
+    @property
+    def key(self) -> int:
+        """Unique in its file."""
+        return self.number + (self.place << 32)
+
+    @property
+    def name(self) -> str:
+        return _name(self.number, self.place)
+
+
+@dataclass(frozen=True, slots=True)
+class RequestLine(_Placed):
+    custom_id: CustomId
     url: str
     body: bytes
     model: object
@@ -33,15 +52,18 @@ class RequestLine:
         """The same wherever in a file the request stands, and in any encoding."""
         return _result_id(self.custom_id, self.url, self.body)
 
+    @property
+    def names_model(self) -> bool:
+        return self.model not in (None, "")
+
     def addressed_to(self, model: str) -> "RequestLine":
         fields = msgspec.json.decode(self.body, type=dict[str, msgspec.Raw])
         return replace(self, body=msgspec.json.encode({**fields, "model": model}), model=model)
 
 
 @dataclass(frozen=True, slots=True)
-class BrokenLine:
-    number: int
-    custom_id: str | None
+class BrokenLine(_Placed):
+    custom_id: CustomId | None
     code: str
     message: str
 
@@ -53,68 +75,61 @@ class BrokenLine:
 Line = RequestLine | BrokenLine
 
 
-async def split_lines(chunks: AsyncIterable[bytes]) -> AsyncIterator[tuple[int, bytes]]:
-    """The lines that are not blank, in UTF-8, numbered as an editor numbers them."""
-    number, parts, follows_return = 0, [], False
-    async for chunk in _as_utf8(chunks):
-        pieces = chunk.splitlines(keepends=True)
-        if follows_return and pieces and pieces[0] == b"\n":  # a CRLF that was cut in two
-            del pieces[0]
-        follows_return = chunk.endswith(b"\r") if chunk else follows_return
-        for piece in pieces:
-            parts.append(piece)
-            if piece.endswith((b"\n", b"\r")):
-                number += 1
-                # Files that were joined end to end have a byte-order mark at each seam.
-                text = b"".join(parts).removeprefix(codecs.BOM_UTF8).strip(_PADDING + b"\r\n")
-                parts.clear()
-                if text:
-                    yield number, text
+async def split_lines(chunks: AsyncIterable[bytes]) -> AsyncIterator[Value]:
+    """Raises `UnreadableFileError` if the file as a whole is something else."""
+    finder = ValueFinder()
+    async for chunk in chunks:
+        async for value in _off_the_loop(finder.feed(chunk)):
+            yield value
+    async for value in _off_the_loop(finder.feed(b"", is_last=True)):
+        yield value
 
 
 async def read_lines(
     chunks: AsyncIterable[bytes], endpoint: str | None = None
 ) -> AsyncIterator[Line]:
     """With an `endpoint`, every line must be for it."""
-    first_lines: dict[bytes, int] = {}  # by a digest of the custom_id, which may be long
-    async for number, text in split_lines(chunks):
-        if len(text) <= _INLINE_BYTES:
-            line = _parse(number, text, endpoint)
+    firsts: dict[bytes, int] = {}  # keys, by a digest of the custom_id, which may be long
+    async for value in split_lines(chunks):
+        if len(value.text) <= _INLINE_BYTES:
+            line = _parse(value, endpoint)
         else:
-            line = await asyncio.to_thread(_parse, number, text, endpoint)
+            line = await asyncio.to_thread(_parse, value, endpoint)
         if line.custom_id is not None:
-            digest = hashlib.blake2b(line.custom_id.encode(), digest_size=15).digest()
-            if (first := first_lines.setdefault(digest, number)) != number:
-                message = f"Line {number} repeats the custom_id of line {first}; make it unique."
-                line = BrokenLine(number, None, "duplicate_custom_id", message)
+            digest = hashlib.blake2b(repr(line.custom_id).encode(), digest_size=15).digest()
+            if (first := firsts.setdefault(digest, line.key)) != line.key:
+                place, number = divmod(first, 1 << 32)
+                other = _name(number, place).lower()
+                message = f"{line.name} repeats the custom_id of {other}; make it unique."
+                line = BrokenLine(line.number, line.place, None, "duplicate_custom_id", message)
         yield line
 
 
-async def _as_utf8(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
-    """Ends with a newline. Bad UTF-8 is passed on, so that the line that has it is blamed."""
-    rest, head = aiter(chunks), b""
-    while len(head) < 4 and (chunk := await anext(rest, None)) is not None:
-        head += chunk
-    encoding = json.detect_encoding(head)
-    decoder = codecs.getincrementaldecoder(encoding)("replace")
-
-    def convert(data: bytes) -> bytes:
-        return data if encoding.startswith("utf-8") else decoder.decode(data).encode()
-
-    yield convert(head)
-    async for chunk in rest:
-        yield convert(chunk)
-    yield decoder.decode(b"", final=True).encode() + b"\n"
+async def _off_the_loop(values: Iterator[Value]) -> AsyncIterator[Value]:
+    """Any piece may end a line that holds the whole file."""
+    while True:
+        some = await asyncio.to_thread(list, islice(values, _VALUES_AT_ONCE))
+        for value in some:
+            yield value
+        if len(some) < _VALUES_AT_ONCE:
+            return
 
 
-def _parse(number: int, text: bytes, endpoint: str | None) -> Line:
-    name, custom_id = f"Line {number}", None
+def _name(number: int, place: int) -> str:
+    return f"Request {place + 1} of line {number}" if place else f"Line {number}"
+
+
+def _parse(value: Value, endpoint: str | None) -> Line:
+    name, custom_id = _name(value.line, value.place), None
     try:
-        fields = parse_json(text, max_depth=_MAX_DEPTH, param=name)
+        if value.text == UNCLOSED_ARRAY:
+            message = f"The array is not closed after line {value.line}; the file may be cut short."
+            raise bad_request(message, code="invalid_json")
+        fields = parse_json(value.text, max_depth=_MAX_DEPTH, param=name)
         if not isinstance(fields, dict):
             raise bad_request(f"{name} must be one JSON object, with custom_id, url and body.")
-        if not isinstance(fields.get("custom_id"), str) or not fields["custom_id"]:
-            raise bad_request(f"{name} needs a custom_id that is a string and not empty.")
+        if type(fields.get("custom_id")) not in (str, int) or fields["custom_id"] == "":
+            raise bad_request(f"{name} needs a custom_id that is a string or an integer.")
         custom_id = fields["custom_id"]
         if str(fields.get("method") or "POST").upper() != "POST":
             raise bad_request(f"{name} must have the method POST.")
@@ -124,12 +139,14 @@ def _parse(number: int, text: bytes, endpoint: str | None) -> Line:
         if not isinstance(body := fields.get("body"), dict):
             raise bad_request(f"{name} needs a body that is a JSON object.")
     except RequestError as error:
-        return BrokenLine(number, custom_id, error.problem.code, error.problem.message)
+        problem = error.problem
+        return BrokenLine(value.line, value.place, custom_id, problem.code, problem.message)
     body.pop("stream", None)  # a result is one line
-    return RequestLine(
-        number, fields["custom_id"], url, msgspec.json.encode(body), body.get("model")
-    )
+    text = msgspec.json.encode(body)
+    return RequestLine(value.line, value.place, fields["custom_id"], url, text, body.get("model"))
 
 
-def _result_id(*parts: object) -> str:
-    return ID_PREFIX + hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()[:32]
+def _result_id(custom_id: CustomId | None, *parts: object) -> str:
+    # MessagePack has no integers beyond 64 bits.
+    spelt = [str(custom_id)] if isinstance(custom_id, int) else custom_id
+    return ID_PREFIX + hashlib.sha256(msgspec.msgpack.encode((spelt, *parts))).hexdigest()[:32]

@@ -52,6 +52,8 @@ class File(Record, kw_only=True):
     filename: str = ""
     purpose: str = "batch"
     num_bytes: int | None = None  # None while it is being written
+    num_received_bytes: int = 0  # of an upload, as of `received_at`
+    received_at: int = 0
 
 
 class Batch(Record, kw_only=True):
@@ -73,14 +75,21 @@ class Batch(Record, kw_only=True):
     entered_at: dict[Status, int] = {}
     has_run_out: bool = False  # of time, with lines unanswered
     problem: Problem | None = None
+    paused_by: Problem | None = None
     num_lines: int = 0
     num_completed: int = 0
     num_failed: int = 0
+    num_result_bytes: int = 0
     runner: str | None = None  # a gateway, whose claim lasts while it keeps rewriting the record
 
     @property
     def has_ended(self) -> bool:
         return self.status in ("completed", "failed", "expired", "cancelled")
+
+    @property
+    def may_compute(self) -> bool:
+        """Otherwise all that is left to do is to hand over the results."""
+        return self.status in ("validating", "in_progress") and now() < self.expires_at
 
     def enter(self, status: Status) -> None:
         self.status = status
@@ -101,8 +110,9 @@ class Records(Generic[Kind]):
         self._storage = storage
         self._kind = kind
 
-    async def add(self, record: Kind) -> None:
-        await self._storage.put(self._key(record.tenant, record.id), msgspec.json.encode(record))
+    async def add(self, record: Kind, *, is_bulk: bool = False) -> None:
+        key = self._key(record.tenant, record.id)
+        await self._storage.put(key, msgspec.json.encode(record), is_bulk=is_bulk)
 
     async def find(self, tenant: str, record_id: str) -> tuple[Kind, int] | None:
         """The record and its revision. The id may be anything that a client sent."""

@@ -12,7 +12,8 @@ from collections.abc import AsyncIterator
 import msgspec
 
 from stanchion_gateway.batches.results import Result
-from stanchion_gateway.storage.base import ABSENT, Storage, read_blob, write_blob
+from stanchion_gateway.storage.base import ABSENT, ConflictError, Storage
+from stanchion_gateway.storage.blobs import write_blob
 
 _MAX_PENDING_BYTES = 2**20
 
@@ -23,7 +24,7 @@ class _Part(msgspec.Struct, frozen=True):
 
 
 class _Commit(msgspec.Struct):
-    completed: list[int]  # line numbers
+    completed: list[int]  # the keys of lines
     failed: list[int]
     output: _Part
     errors: _Part
@@ -36,13 +37,14 @@ class ResultLog:
         self._parts: list[tuple[_Part, _Part]] = []
         self._pending: list[Result] = []
         self._num_pending_bytes = 0
+        self._draft: tuple[_Commit, dict[str, bytes]] | None = None
         self._writing = asyncio.Lock()
-        self.settled: set[int] = set()  # the numbers of the lines that have a committed result
+        self.settled: set[int] = set()  # the keys of the lines that have a committed result
         self.num_failed = 0
+        self.num_bytes = 0
 
     @classmethod
     async def open(cls, storage: Storage, batch_id: str) -> "ResultLog":
-        """After any method has raised or been cancelled, the log must be opened anew."""
         log = cls(storage, batch_id)
         while entry := await storage.get(log._next_key):
             log._apply(msgspec.json.decode(entry.value, type=_Commit))
@@ -52,33 +54,29 @@ class ResultLog:
     def num_completed(self) -> int:
         return len(self.settled) - self.num_failed
 
-    async def add(self, result: Result) -> None:
+    @property
+    def is_due(self) -> bool:
+        """Whether so much is pending that it should be committed now."""
+        return self._num_pending_bytes >= _MAX_PENDING_BYTES
+
+    def add(self, result: Result) -> None:
         self._pending.append(result)
         self._num_pending_bytes += len(result.text)
-        if self._num_pending_bytes >= _MAX_PENDING_BYTES:
-            await self.commit()
 
     async def commit(self) -> None:
+        """If the storage fails, the results are kept for the next call."""
         async with self._writing:
-            results, self._pending, self._num_pending_bytes = self._pending, [], 0
-            if not results:
-                return
-            completed = [result for result in results if not result.has_failed]
-            failed = [result for result in results if result.has_failed]
-            commit = _Commit(
-                [result.number for result in completed],
-                [result.number for result in failed],
-                await self._write_part(completed),
-                await self._write_part(failed),
-            )
-            await self._storage.put(self._next_key, msgspec.json.encode(commit), revision=ABSENT)
-            self._apply(commit)
+            if self._draft:
+                await self._write(*self._draft)
+            if self._pending:
+                self._draft = _draft(self._pending)
+                self._pending, self._num_pending_bytes = [], 0
+                await self._write(*self._draft)
 
-    async def read(self, *, failed: bool) -> AsyncIterator[bytes]:
-        for output, errors in self._parts:
-            part = errors if failed else output
-            async for chunk in read_blob(self._storage, self._part_key(part.name), part.num_bytes):
-                yield chunk
+    def blobs(self, *, failed: bool) -> list[tuple[str, int]]:
+        """The prefix and size of each that holds results."""
+        parts = (errors if failed else output for output, errors in self._parts)
+        return [(self._part_key(part.name), part.num_bytes) for part in parts]
 
     @property
     def _next_key(self) -> str:
@@ -87,15 +85,40 @@ class ResultLog:
     def _part_key(self, name: str) -> str:
         return f"{self._prefix}.part.{name}"
 
-    async def _write_part(self, results: list[Result]) -> _Part:
-        async def texts() -> AsyncIterator[bytes]:
-            for result in results:
-                yield result.text
+    async def _write(self, commit: _Commit, unwritten: dict[str, bytes]) -> None:
+        async def whole(content: bytes) -> AsyncIterator[bytes]:
+            yield content
 
-        name = secrets.token_hex(8)  # its own, so that a rival's part cannot overwrite it
-        return _Part(name, await write_blob(self._storage, self._part_key(name), texts()))
+        for name, content in list(unwritten.items()):
+            await write_blob(self._storage, self._part_key(name), whole(content))
+            del unwritten[name]
+        value = msgspec.json.encode(commit)
+        try:
+            await self._storage.put(self._next_key, value, revision=ABSENT)
+        except ConflictError:
+            # An earlier try may have been written, though it was not acknowledged.
+            if (entry := await self._storage.get(self._next_key)) is None or entry.value != value:
+                raise
+        self._draft = None
+        self._apply(commit)
 
     def _apply(self, commit: _Commit) -> None:
         self._parts.append((commit.output, commit.errors))
         self.settled.update(commit.completed, commit.failed)
         self.num_failed += len(commit.failed)
+        self.num_bytes += commit.output.num_bytes + commit.errors.num_bytes
+
+
+def _draft(results: list[Result]) -> tuple[_Commit, dict[str, bytes]]:
+    """A commit, and the contents of its parts by name."""
+    contents: dict[str, bytes] = {}
+
+    def part(chosen: list[Result]) -> _Part:
+        name = secrets.token_hex(8)  # its own, so that a rival's part cannot overwrite it
+        contents[name] = b"".join(result.text for result in chosen)
+        return _Part(name, len(contents[name]))
+
+    completed = [result for result in results if not result.has_failed]
+    failed = [result for result in results if result.has_failed]
+    keys = [result.key for result in completed], [result.key for result in failed]
+    return _Commit(*keys, part(completed), part(failed)), contents

@@ -19,7 +19,7 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    number: int  # of the input line
+    key: int  # of the input line
     text: bytes  # with its newline
     has_failed: bool
 
@@ -39,12 +39,12 @@ async def settle(line: Line, post: Post) -> Result:
         "request_id": reply.request_id,
         "body": msgspec.Raw(reply.body),
     }
-    return Result(line.number, _spell(line, response, None), reply.status != 200)
+    return Result(line.key, _spell(line, response, None), reply.status != 200)
 
 
 def unanswered(line: Line, code: str, message: str) -> Result:
     error = {"code": code, "message": message, "line": line.number}
-    return Result(line.number, _spell(line, None, error), has_failed=True)
+    return Result(line.key, _spell(line, None, error), has_failed=True)
 
 
 def _spell(line: Line, response: object, error: object) -> bytes:

@@ -1,15 +1,19 @@
-"""Finds the batches that no gateway is running, and runs them here."""
+"""Finds the batches that no gateway is running, and runs them here.
+
+A gateway computes only for the keys that it lets in. It leaves other batches to a gateway that has
+their key, but ends those that are cancelled or out of time, which needs no computing.
+"""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 
 from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.batches.job import BatchJob
 from stanchion_gateway.batches.lines import RequestLine
-from stanchion_gateway.batches.records import Batch, now
+from stanchion_gateway.batches.records import Batch
 from stanchion_gateway.batches.results import Reply
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.storage.base import ConflictError
@@ -28,11 +32,14 @@ _PAUSE_AFTER_BUG_S = 30.0
 
 
 class BatchRunner:
-    def __init__(self, archive: Archive, post: PostAs, settings: GatewaySettings) -> None:
+    def __init__(
+        self, archive: Archive, post: PostAs, settings: GatewaySettings, tenants: Collection[str]
+    ) -> None:
         self._id = subjects.new_id()
         self._archive = archive
         self._post = post
         self._settings = settings
+        self._tenants = tenants
         self._jobs: dict[tuple[str, str], asyncio.Task[None]] = {}  # by tenant and batch id
         self._silences: dict[tuple[str, str], tuple[int, int]] = {}  # revision, and sweeps at it
         self._loops = [
@@ -68,11 +75,15 @@ class BatchRunner:
         last_revision, num_sweeps = self._silences.get(key, (revision, 0))
         num_sweeps = num_sweeps + 1 if revision == last_revision else 0
         self._silences[key] = revision, num_sweeps
+        if batch.may_compute and batch.tenant not in self._tenants:
+            if num_sweeps == _LEASE_SWEEPS:
+                owner = "a key that this gateway lacks" if batch.tenant else "no key"
+                log.warning("%s waits for a gateway that lets it in: it has %s", batch.id, owner)
+            return
         if batch.runner not in (None, self._id) and num_sweeps < _LEASE_SWEEPS:
             return
-        is_ending = batch.has_ended or batch.status == "cancelling" or batch.expires_at <= now()
         num_jobs = sum(tenant == batch.tenant for tenant, _ in self._jobs)
-        if num_jobs >= _MAX_JOBS_PER_TENANT and not is_ending:
+        if num_jobs >= _MAX_JOBS_PER_TENANT and batch.may_compute:
             return
         batch.runner = self._id
         if await self._archive.batches.replace(batch, revision):
@@ -84,7 +95,7 @@ class BatchRunner:
 
         async def post(line: RequestLine) -> Reply:
             # The server may since have been given another model, or a second one.
-            if line.model in (None, "") and len(batch.models) == 1:
+            if not line.names_model and len(batch.models) == 1:
                 line = line.addressed_to(batch.models[0])
             reply = await self._post(batch.tenant, line)
             if reply.status != 404 or line.model not in batch.models:

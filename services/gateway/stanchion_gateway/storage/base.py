@@ -1,12 +1,10 @@
 """What both kinds of storage offer: small values under dotted keys, and compare-and-set."""
 
-from collections.abc import AsyncIterable, AsyncIterator
 from typing import NamedTuple, Protocol
 
-from stanchion_shared.errors import RequestError, unavailable
+from stanchion_shared.errors import Problem, RequestError, unavailable
 
 ABSENT = 0  # the revision of a key that has no value
-CHUNK_BYTES = 128 * 1024  # far below NATS's limit, and quick to pass on a connection with tokens
 
 
 class Entry(NamedTuple):
@@ -22,17 +20,34 @@ class MissingDataError(Exception):
     """A blob was deleted while it was needed."""
 
 
+class StorageFullError(RequestError):
+    def __init__(self, cause: str) -> None:
+        message = (
+            f"The server's storage is full ({cause}); delete files or cancel batches, or give "
+            "the server more space."
+        )
+        super().__init__(Problem(507, "storage_full", message))
+
+
 def storage_unavailable(cause: str) -> RequestError:
     return unavailable(f"Files and batches are unavailable: {cause}.", code="storage_unavailable")
 
 
 class Storage(Protocol):
-    """Any method may raise `storage_unavailable`. A write that did so may still have happened."""
+    """Any method may raise `storage_unavailable`. A write that did so may still have happened.
+
+    A little space is held in reserve, so that a full storage can still be put in order.
+    """
 
     async def get(self, key: str) -> Entry | None: ...
 
-    async def put(self, key: str, value: bytes, *, revision: int | None = None) -> None:
-        """With a `revision`, raises `ConflictError` unless the key is still at it."""
+    async def put(
+        self, key: str, value: bytes, *, revision: int | None = None, is_bulk: bool = False
+    ) -> None:
+        """With a `revision`, raises `ConflictError` unless the key is still at it.
+
+        A bulk write raises `StorageFullError` sooner than others: it may not use the reserve.
+        """
 
     async def keys(self, prefix: str) -> list[str]:
         """Those that begin with `prefix` and a dot, sorted."""
@@ -42,24 +57,3 @@ class Storage(Protocol):
     async def delete_under(self, prefix: str) -> None: ...
 
     async def close(self) -> None: ...
-
-
-async def write_blob(storage: Storage, prefix: str, pieces: AsyncIterable[bytes]) -> int:
-    """Returns the size. Equal content gives equal chunks, so it is safe to write twice."""
-    buffer, num_chunks = bytearray(), 0
-    async for piece in pieces:
-        buffer += piece
-        while len(buffer) >= CHUNK_BYTES:
-            await storage.put(f"{prefix}.{num_chunks}", bytes(buffer[:CHUNK_BYTES]))
-            del buffer[:CHUNK_BYTES]
-            num_chunks += 1
-    if buffer:
-        await storage.put(f"{prefix}.{num_chunks}", bytes(buffer))
-    return num_chunks * CHUNK_BYTES + len(buffer)
-
-
-async def read_blob(storage: Storage, prefix: str, num_bytes: int) -> AsyncIterator[bytes]:
-    for start in range(0, num_bytes, CHUNK_BYTES):
-        if (entry := await storage.get(f"{prefix}.{start // CHUNK_BYTES}")) is None:
-            raise MissingDataError(prefix)
-        yield entry.value

@@ -2,21 +2,37 @@
 
 NATS's key-value store is the same thing underneath, but it leaves a marker for every deleted key
 and cannot delete by prefix.
+
+At its limit JetStream refuses every write, though it still reads and deletes. Clients are not told
+the limit, so the reserve is a message, which is deleted when its space is needed.
 """
 
+import json
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import nats.errors
 from nats.js import JetStreamContext, api, errors
 
-from stanchion_gateway.storage.base import ConflictError, Entry, storage_unavailable
+from stanchion_gateway.storage.base import (
+    ConflictError,
+    Entry,
+    StorageFullError,
+    storage_unavailable,
+)
 from stanchion_shared.bus.nats import NatsBus
 
 _STREAM = "STANCHION_BATCHES"
 _ROOT = "stanchion-batches."
 _WRONG_LAST_SEQUENCE = (10071, 10164)  # JetStream's codes, on one server and in a cluster
+_LIMIT_REACHED = (10002, 10023, 10047)  # the account's, and the server's
+_STORE_FAILED = 10077
+_LIMIT_OF_STREAM = re.compile("maximum (bytes|messages) exceeded|no space left")
 _TIMEOUT_S = 10
+_RESERVE_BYTES = 768 * 1024
+_PAGE_OVERLAP = 1000  # or keys that are deleted between two pages would hide others
 
 
 class JetStreamStorage:
@@ -29,7 +45,62 @@ class JetStreamStorage:
             return Entry(message.data or b"", message.seq or 0)
         return None
 
-    async def put(self, key: str, value: bytes, *, revision: int | None = None) -> None:
+    async def put(
+        self, key: str, value: bytes, *, revision: int | None = None, is_bulk: bool = False
+    ) -> None:
+        if is_bulk:
+            await self._hold_reserve()
+        try:
+            await self._publish(key, value, revision)
+        except StorageFullError:
+            if is_bulk:
+                raise
+            await self.delete_under("reserve")
+            await self._publish(key, value, revision)
+
+    async def keys(self, prefix: str) -> list[str]:
+        subjects: set[str] = set()
+        offset = 0
+        with self._jetstream(), suppress(errors.NotFoundError):
+            while True:
+                page, total = await self._list(f"{_ROOT}{prefix}.>", offset)
+                subjects.update(page)
+                if not page or offset + len(page) >= total:
+                    break
+                offset += max(len(page) - _PAGE_OVERLAP, 1)
+        return sorted(subject.removeprefix(_ROOT) for subject in subjects)
+
+    async def delete(self, key: str) -> None:
+        with self._jetstream() as jetstream, suppress(errors.NotFoundError):
+            await jetstream.purge_stream(_STREAM, subject=_ROOT + key)
+
+    async def delete_under(self, prefix: str) -> None:
+        await self.delete(f"{prefix}.>")
+
+    async def close(self) -> None:
+        """The connection is the bus's."""
+
+    async def _hold_reserve(self) -> None:
+        if await self.get("reserve.held") is None:  # asked each time: any gateway may release it
+            size = min(_RESERVE_BYTES, self._bus.client.max_payload * 3 // 4)
+            await self._publish("reserve.space", os.urandom(size))
+            await self._publish("reserve.held", b"{}")
+
+    async def _list(self, pattern: str, offset: int) -> tuple[list[str], int]:
+        """A page of subjects, and how many there are. nats-py asks only for the first page."""
+        request = json.dumps({"subjects_filter": pattern, "offset": offset}).encode()
+        try:
+            reply = await self._bus.client.request(
+                f"{api.DEFAULT_PREFIX}.STREAM.INFO.{_STREAM}", request, timeout=_TIMEOUT_S
+            )
+        except nats.errors.NoRespondersError:
+            raise errors.ServiceUnavailableError from None
+        info = json.loads(reply.data)
+        if "error" in info:
+            errors.APIError.from_error(info["error"])  # which raises it
+        return list(info["state"].get("subjects", ())), info.get("total", 0)
+
+    async def _publish(self, key: str, value: bytes, revision: int | None = None) -> None:
         condition = {api.Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(revision)}
         headers = None if revision is None else condition
         with self._jetstream() as jetstream:
@@ -44,22 +115,6 @@ class JetStreamStorage:
                 )
                 await jetstream.publish(_ROOT + key, value, headers=headers)
 
-    async def keys(self, prefix: str) -> list[str]:
-        with self._jetstream() as jetstream, suppress(errors.NotFoundError):
-            info = await jetstream.stream_info(_STREAM, f"{_ROOT}{prefix}.>")
-            return sorted(subject.removeprefix(_ROOT) for subject in info.state.subjects or ())
-        return []
-
-    async def delete(self, key: str) -> None:
-        with self._jetstream() as jetstream, suppress(errors.NotFoundError):
-            await jetstream.purge_stream(_STREAM, subject=_ROOT + key)
-
-    async def delete_under(self, prefix: str) -> None:
-        await self.delete(f"{prefix}.>")
-
-    async def close(self) -> None:
-        """The connection is the bus's."""
-
     @contextmanager
     def _jetstream(self) -> Iterator[JetStreamContext]:
         if not self._bus.is_connected:
@@ -69,9 +124,16 @@ class JetStreamStorage:
         except errors.APIError as error:
             if error.err_code in _WRONG_LAST_SEQUENCE:
                 raise ConflictError from None
+            if error.err_code in _LIMIT_REACHED or (
+                error.err_code == _STORE_FAILED and _LIMIT_OF_STREAM.search(error.description or "")
+            ):
+                raise StorageFullError(f"JetStream reports: {error.description}") from None
             if error.description:
                 raise storage_unavailable(f"JetStream reports: {error.description}") from None
-            cause = "NATS runs without JetStream; start it with --jetstream and --store_dir"
+            cause = (
+                "NATS runs without JetStream; start it with --jetstream and --store_dir, or if "
+                "its log says that it ran out of disk, free some and restart it"
+            )
             raise storage_unavailable(cause) from None
         except (nats.errors.Error, OSError) as error:
             raise storage_unavailable(f"JetStream did not answer ({error})") from None
