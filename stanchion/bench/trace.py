@@ -1,7 +1,6 @@
 """Reads a trace in Mooncake's format, and replays it as a workload."""
 
 import asyncio
-import json
 import random
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ from stanchion.bench.client import Client
 from stanchion.bench.figures import OUTPUT_RATE, Round
 from stanchion.bench.requests import completion, random_tokens
 from stanchion.bench.workloads import Workload
+from stanchion_gateway.batches.json_values import UnreadableFileError, ValueFinder
 from stanchion_shared.errors import StartupError
 
 # A block of the original is 512 tokens. At 16, every prompt fits a small model's context.
@@ -28,19 +28,18 @@ class Entry(msgspec.Struct, frozen=True):
 def read_trace(path: Path, limit: int | None) -> list[Entry]:
     """Returns the earliest `limit` entries, in order of time."""
     try:
-        data = path.read_bytes()
+        values = list(ValueFinder().feed(path.read_bytes(), is_last=True))
     except OSError as error:
         raise StartupError(f"Cannot read the trace {path}: {error.strerror}") from None
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    except UnreadableFileError as error:
+        raise StartupError(f"The trace {path} {error}") from None
     entries = []
-    for number, line in enumerate(text.splitlines(), 1):
-        if not line.strip():
-            continue
+    for value in values:
         try:
-            entries.append(msgspec.json.decode(line, type=Entry, strict=False))
-        except msgspec.DecodeError as error:
+            entries.append(msgspec.json.decode(value.text, type=Entry, strict=False))
+        except (msgspec.DecodeError, UnicodeError) as error:
             raise StartupError(
-                f"{path}, line {number}: {error}; each line must be one JSON object with "
+                f"{path}, line {value.line}: {error}; each request must be a JSON object with "
                 "timestamp, output_length and hash_ids"
             ) from None
     if not entries:

@@ -11,10 +11,12 @@ import msgspec
 from stanchion.offline.journal import open_journal
 from stanchion.offline.local_fleet import local_fleet
 from stanchion.offline.progress import Progress
+from stanchion.offline.provenance import Provenance
 from stanchion.offline.remote_server import remote_server
 from stanchion.offline.settings import BatchSettings
 from stanchion_gateway.api.app import create_app
 from stanchion_gateway.api.inner_calls import post_within
+from stanchion_gateway.batches.json_values import UnreadableFileError
 from stanchion_gateway.batches.lines import Line, RequestLine, read_lines
 from stanchion_gateway.batches.pacing import BUSY_STATUSES, run_windowed
 from stanchion_gateway.batches.results import Post, Reply, Result, settle
@@ -30,6 +32,8 @@ async def run_batch(settings: BatchSettings) -> bool:
         raise StartupError("Give either --model, to run it here, or --url, to use a server")
     try:
         return await _run(settings)
+    except UnreadableFileError as error:
+        raise StartupError(f"{settings.input_file} {error}") from None
     except OSError as error:
         path = error.filename or settings.output_file
         raise StartupError(f"Cannot use {path}: {error.strerror or error}") from None
@@ -38,22 +42,28 @@ async def run_batch(settings: BatchSettings) -> bool:
 async def _run(settings: BatchSettings) -> bool:
     source, output = settings.input_file, settings.output_file
     _check_files(source, output)
-    ids = {line.id async for line in read_lines(_chunks(source))}
+    provenance = Provenance(source, output, settings.served_name if settings.model else None)
+    ids = await provenance.read_input(read_lines(_chunks(source)))
     if not ids:
         raise StartupError(f"{source} holds no requests")
 
-    model = settings.served_name if settings.model else None
-    with open_journal(output, ids, model) as (journal, done_ids):
+    with open_journal(output, provenance) as (journal, done_ids):
         if done_ids == ids:
-            log.info("%s already has all %d answers", output, len(ids))
+            authors = " and ".join(sorted(set(provenance.authors.values()))) or "an earlier run"
+            log.info("%s already has all %d answers, from %s", output, len(ids), authors)
             return True
 
+        async def checked_post(line: RequestLine) -> Reply:
+            if (reply := await post(line)).status == 200:
+                provenance.check(line.id, line.custom_id, reply.body)
+            return reply
+
         async def work(line: Line) -> None:
-            result = await settle(line, post)
+            result = await settle(line, checked_post)
             journal.write(result.text)
             journal.flush()
             if result.has_failed and not progress.num_failed:
-                log.warning("The first failure is on line %d: %s", line.number, _cause(result))
+                log.warning("%s is the first to fail: %s", line.name, _cause(result))
             progress.count(*_count_tokens(result), has_failed=result.has_failed)
 
         lines = (line async for line in read_lines(_chunks(source)) if line.id not in done_ids)
@@ -108,7 +118,7 @@ def _watched(post: Post, *, is_local: bool) -> Post:
             case {"error": {"message": message} as error}:
                 if (cause := (reply.status, str(error.get("code")))) not in reported:
                     reported.add(cause)
-                    log.warning("Line %d will be sent again: %.300s", line.number, message)
+                    log.warning("%s will be sent again: %.300s", line.name, message)
         return reply
 
     return watched

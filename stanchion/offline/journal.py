@@ -5,13 +5,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated, BinaryIO
 
 import msgspec
 
-from stanchion_gateway.batches.lines import ID_PREFIX
+from stanchion.offline.provenance import Provenance
+from stanchion_gateway.batches.lines import ID_PREFIX, CustomId
 from stanchion_shared.errors import StartupError
 
 _LINE_START = b'{"id":"' + ID_PREFIX.encode()
@@ -22,23 +23,17 @@ class _Response(msgspec.Struct):
     body: msgspec.Raw
 
 
-class _Body(msgspec.Struct):
-    model: str
-
-
 class _Result(msgspec.Struct):
     id: Annotated[str, msgspec.Meta(pattern=f"^{ID_PREFIX}")]
     response: _Response | None
+    custom_id: CustomId | None = None
 
 
 @contextmanager
-def open_journal(
-    path: Path, wanted_ids: set[str], model: str | None
-) -> Iterator[tuple[BinaryIO, set[str]]]:
+def open_journal(path: Path, provenance: Provenance) -> Iterator[tuple[BinaryIO, set[str]]]:
     """Gives the file to append to, and the ids of the answers that it already has.
 
     Failures and a half-written last line are taken out, so that those requests run again.
-    With a `model`, the answers must be that model's.
     """
     with ExitStack() as stack:
         if path.exists() and not path.is_file():  # a pipe or a terminal has no past
@@ -48,18 +43,9 @@ def open_journal(
         file: BinaryIO = stack.enter_context(path.open("a+b"))
         _lock(file, path)
         done_ids, num_bytes = set(), 0
-        for result_id, body, text in _answers(file, path):
-            if result_id not in wanted_ids:
-                raise StartupError(
-                    f"{path} holds answers to requests that the input lacks or has changed; "
-                    "remove it, or choose another output file"
-                )
-            if model and (author := _model_of(body)) not in (None, model):
-                raise StartupError(
-                    f"{path} holds answers from {author}, not {model}; choose another output "
-                    "file, or if they are one model, give that name as --served-model-name"
-                )
-            done_ids.add(result_id)
+        for result, body, text in _answers(file, path):
+            provenance.check(result.id, result.custom_id, body)
+            done_ids.add(result.id)
             num_bytes += len(text)
         if num_bytes != file.tell():
             file = stack.enter_context(_keep_answers(file, path))
@@ -74,13 +60,7 @@ def _lock(file: BinaryIO, path: Path) -> None:
         raise StartupError(f"Another `stanchion batch` is writing {path}") from None
 
 
-def _model_of(body: msgspec.Raw) -> str | None:
-    with suppress(msgspec.ValidationError):
-        return msgspec.json.decode(body, type=_Body).model
-    return None
-
-
-def _answers(file: BinaryIO, path: Path) -> Iterator[tuple[str, msgspec.Raw, bytes]]:
+def _answers(file: BinaryIO, path: Path) -> Iterator[tuple[_Result, msgspec.Raw, bytes]]:
     file.seek(0)
     for number, text in enumerate(file, 1):
         is_torn = not text.endswith(b"\n") and _LINE_START.startswith(text[: len(_LINE_START)])
@@ -94,7 +74,7 @@ def _answers(file: BinaryIO, path: Path) -> Iterator[tuple[str, msgspec.Raw, byt
                 "choose another output file"
             ) from None
         if result.response and result.response.status_code == 200:
-            yield result.id, result.response.body, text.rstrip() + b"\n"
+            yield result, result.response.body, text.rstrip() + b"\n"
 
 
 def _keep_answers(old: BinaryIO, path: Path) -> BinaryIO:

@@ -1,3 +1,4 @@
+import gzip
 import json
 from contextlib import nullcontext
 
@@ -8,7 +9,7 @@ from stanchion.offline.batch_command import run_batch
 from stanchion.offline.settings import BatchSettings
 from stanchion_gateway.batches.results import Reply
 from stanchion_shared.errors import StartupError
-from tests.bulk.batch_files import custom_ids, parse, request_lines
+from tests.bulk.batch_files import custom_ids, parse, request_line, request_lines
 from tests.harness.fleet import FAKE, kill
 from tests.harness.servers import MODEL, wait_until
 from tests.harness.stack import Process
@@ -58,8 +59,13 @@ async def test_mistakes_leave_the_output_alone(run, tmp_path):
     output = tmp_path / "out"
     assert await run(request_lines(1))
     before = output.read_text()
-    with pytest.raises(StartupError, match="the input lacks or has changed"):
-        await run(request_lines(1, prompt="another"))
+    with pytest.raises(StartupError, match=r"Line 2 of \S+ \(custom_id 'r0'\) has changed"):
+        await run(request_line(1) + request_line(0, prompt="another"))
+    with pytest.raises(StartupError, match="no longer has the request with custom_id 'r0'"):
+        await run(request_line(1))
+    (tmp_path / "in.gz").write_bytes(gzip.compress(request_lines(1).encode()))
+    with pytest.raises(StartupError, match=r"in\.gz is compressed with gzip"):
+        await run("", input_file=tmp_path / "in.gz")
     with pytest.raises(StartupError, match="refused the API key"):
         await run(request_lines(2), api_key="wrong")
     with pytest.raises(StartupError, match="both the input and the output"):
@@ -80,6 +86,23 @@ async def test_one_models_answers_are_not_taken_for_anothers(run):
     assert await run(request_lines(1), url=None, model=MODEL)
     with pytest.raises(StartupError, match=f"answers from {MODEL}, not another"):
         await run(request_lines(1), url=None, model="another")
+
+
+async def test_a_server_that_now_has_another_model_adds_nothing(run, tmp_path):
+    output = tmp_path / "out"
+    assert await run(request_lines(1))
+    output.write_text(before := output.read_text().replace(MODEL, "earlier"))
+    with pytest.raises(StartupError, match=f"answers from earlier, not {MODEL}"):
+        await run(request_lines(40))
+    assert output.read_text() == before
+    assert await run(request_line(0) + request_line(1, model=MODEL))  # this line asks for it
+
+
+async def test_an_indented_array_with_integer_ids_is_answered(run, tmp_path):
+    requests = [each | {"custom_id": n} for n, each in enumerate(parse(request_lines(3)))]
+    assert await run(json.dumps(requests[:2], indent=2))
+    assert await run(json.dumps(requests))
+    assert sorted(r["custom_id"] for r in parse((tmp_path / "out").read_text())) == [0, 1, 2]
 
 
 async def test_the_first_failure_is_shown(run, caplog):
