@@ -12,13 +12,8 @@ from stanchion_gateway.batches.result_log import ResultLog
 from stanchion_gateway.batches.results import Reply, Result
 from stanchion_gateway.batches.runner import BatchRunner
 from stanchion_gateway.settings import GatewaySettings
-from stanchion_gateway.storage.base import (
-    ABSENT,
-    ConflictError,
-    MissingDataError,
-    read_blob,
-    write_blob,
-)
+from stanchion_gateway.storage.base import ABSENT, ConflictError
+from stanchion_gateway.storage.blobs import read_blob, write_blob
 from stanchion_gateway.storage.folder import FolderStorage
 from stanchion_gateway.storage.jetstream import JetStreamStorage
 from stanchion_shared.bus.nats import NatsBus
@@ -52,9 +47,8 @@ async def join(chunks):
 
 async def store_file(archive, content, ttl_s):
     file = File(id=File.new_id(), tenant="", expires_at=now() + ttl_s)
-    await archive.write_content(file, pieces(content))
-    await archive.files.add(file)
-    return file
+    async with archive.receiving(file, pieces(content)):
+        return file
 
 
 async def test_a_write_at_a_stale_revision_is_refused(storage):
@@ -80,19 +74,19 @@ async def test_a_large_blob_comes_back_and_is_deleted_alone(storage):
 async def test_of_two_runners_only_one_can_commit_a_line(storage):
     logs = [await ResultLog.open(storage, "batch") for _ in range(2)]
     for log, text in zip(logs, [b"first\n", b"second\n"], strict=True):
-        await log.add(Result(1, text, has_failed=False))
+        log.add(Result(1, text, has_failed=False))
     await logs[0].commit()
     with pytest.raises(ConflictError):
         await logs[1].commit()
-    assert await join((await ResultLog.open(storage, "batch")).read(failed=False)) == b"first\n"
+    [blob] = (await ResultLog.open(storage, "batch")).blobs(failed=False)
+    assert await join(read_blob(storage, *blob)) == b"first\n"
 
 
 async def test_a_runner_that_wakes_late_cannot_hide_published_results(storage):
     archive = Archive(storage)
     file = await store_file(archive, b"results", ttl_s=3600)
     again = File(id=file.id, tenant="", expires_at=file.expires_at)
-    with pytest.raises(MissingDataError):
-        await archive.write_content(again, read_blob(storage, "work.cleared", 7))
+    await archive.publish(again, [("work.cleared", 7)])
     assert await join(archive.read_content(await archive.visible_file("", file.id))) == b"results"
 
 
@@ -118,7 +112,7 @@ async def test_lines_without_a_model_wait_for_the_one_that_accepted_them(tmp_pat
         models=["first"],
     )
     await archive.add_batch(batch)
-    runner = BatchRunner(archive, post, GatewaySettings())
+    runner = BatchRunner(archive, post, GatewaySettings(), tenants={""})
     try:
         await eventually(lambda: answered or "waiting for a worker with first" in caplog.text)
         served.append("first")
@@ -162,3 +156,14 @@ async def test_a_record_of_another_format_is_refused_and_kept(storage):
     await archive.expire()
     with pytest.raises(RequestError, match="stored in format 2"):
         await archive.files.get("", file_id)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("storage", ["jetstream"], indirect=True)
+async def test_a_listing_goes_on_beyond_the_first_page(storage):
+    keys = sorted(f"a.{number}" for number in range(100_500))
+    await storage.put(keys[0], b"")
+    for key in keys[1:-1]:
+        await storage._bus.client.publish(f"stanchion-batches.{key}", b"")
+    await storage.put(keys[-1], b"")
+    assert await storage.keys("a") == keys

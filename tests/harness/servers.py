@@ -46,6 +46,8 @@ def is_listening(port):
 
 
 class Server:
+    prefix = ()  # a command that becomes the rest
+
     def __init__(self, *arguments):
         self.port = free_port()
         self.arguments = arguments
@@ -63,7 +65,9 @@ class Server:
         program = shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin")
         assert program, f"{name} is not installed; `make servers` installs it"
         self.process = subprocess.Popen(
-            [program, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            [*self.prefix, program, *arguments],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
         )
         wait_until(lambda: is_listening(self.port), name)
 

@@ -71,6 +71,7 @@ class Stack:
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.processes = []
+        self.prefix = ()
         self.env = dict(env or {})
         if nats:
             self.env |= {"STANCHION_NATS_URL": nats.url, "STANCHION_REDIS_URL": redis.url}
@@ -91,7 +92,8 @@ class Stack:
 
     def start(self, command, *arguments, env=None):
         log_path = self.folder / f"{len(self.processes)}-{command}.log"
-        self.processes.append(Process(log_path, command, *arguments, env=self.env | (env or {})))
+        env = self.env | (env or {})
+        self.processes.append(Process(log_path, command, *arguments, env=env, prefix=self.prefix))
         return self.processes[-1]
 
     def serve(self, *arguments):

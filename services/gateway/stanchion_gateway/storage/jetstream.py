@@ -8,10 +8,13 @@ the limit, so the reserve is a message, which is deleted when its space is neede
 """
 
 import json
+import math
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import nats.errors
 from nats.js import JetStreamContext, api, errors
@@ -32,12 +35,14 @@ _STORE_FAILED = 10077
 _LIMIT_OF_STREAM = re.compile("maximum (bytes|messages) exceeded|no space left")
 _TIMEOUT_S = 10
 _RESERVE_BYTES = 768 * 1024
+_RESERVE_RETRY_S = 60  # in case the limit has been raised
 _PAGE_OVERLAP = 1000  # or keys that are deleted between two pages would hide others
 
 
 class JetStreamStorage:
     def __init__(self, bus: NatsBus) -> None:
         self._bus = bus
+        self._last_release = -math.inf, 0  # when, and the stream's size after it
 
     async def get(self, key: str) -> Entry | None:
         with self._jetstream() as jetstream, suppress(errors.NotFoundError):
@@ -56,6 +61,7 @@ class JetStreamStorage:
             if is_bulk:
                 raise
             await self.delete_under("reserve")
+            self._last_release = time.monotonic(), await self._num_bytes()
             await self._publish(key, value, revision)
 
     async def keys(self, prefix: str) -> list[str]:
@@ -63,42 +69,60 @@ class JetStreamStorage:
         offset = 0
         with self._jetstream(), suppress(errors.NotFoundError):
             while True:
-                page, total = await self._list(f"{_ROOT}{prefix}.>", offset)
-                subjects.update(page)
-                if not page or offset + len(page) >= total:
+                info = await self._ask("INFO", subjects_filter=f"{_ROOT}{prefix}.>", offset=offset)
+                subjects.update(page := info["state"].get("subjects", ()))
+                if not page or offset + len(page) >= info.get("total", 0):
                     break
                 offset += max(len(page) - _PAGE_OVERLAP, 1)
         return sorted(subject.removeprefix(_ROOT) for subject in subjects)
 
     async def delete(self, key: str) -> None:
         with self._jetstream() as jetstream, suppress(errors.NotFoundError):
-            await jetstream.purge_stream(_STREAM, subject=_ROOT + key)
+            if self._counts_purges:
+                await jetstream.purge_stream(_STREAM, subject=_ROOT + key)
+            elif entry := await self.get(key):
+                await self._ask("MSG.DELETE", seq=entry.revision, no_erase=True)
 
     async def delete_under(self, prefix: str) -> None:
-        await self.delete(f"{prefix}.>")
+        for key in [f"{prefix}.>"] if self._counts_purges else await self.keys(prefix):
+            await self.delete(key)
 
     async def close(self) -> None:
         """The connection is the bus's."""
 
-    async def _hold_reserve(self) -> None:
-        if await self.get("reserve.held") is None:  # asked each time: any gateway may release it
-            size = min(_RESERVE_BYTES, self._bus.client.max_payload * 3 // 4)
-            await self._publish("reserve.space", os.urandom(size))
-            await self._publish("reserve.held", b"{}")
+    @property
+    def _counts_purges(self) -> bool:
+        """Debian 12's NATS goes on counting purged bytes against its limit."""
+        version = self._bus.client.connected_server_version
+        return (version.major, version.minor) >= (2, 10)
 
-    async def _list(self, pattern: str, offset: int) -> tuple[list[str], int]:
-        """A page of subjects, and how many there are. nats-py asks only for the first page."""
-        request = json.dumps({"subjects_filter": pattern, "offset": offset}).encode()
+    async def _hold_reserve(self) -> None:
+        if await self.get("reserve.held"):  # asked each time: any gateway may release it
+            return
+        size = min(_RESERVE_BYTES, self._bus.client.max_payload * 3 // 4)
+        # Taking and releasing it in turns would fill the disk with what JetStream has yet to erase.
+        released_at, num_bytes = self._last_release
+        is_recent = time.monotonic() - released_at < _RESERVE_RETRY_S
+        if is_recent and await self._num_bytes() > num_bytes - size // 2:
+            raise StorageFullError("JetStream is at its limit")
+        await self._publish("reserve.space", os.urandom(size))
+        await self._publish("reserve.held", b"{}")
+
+    async def _num_bytes(self) -> int:
+        with self._jetstream() as jetstream:
+            return (await jetstream.stream_info(_STREAM)).state.bytes
+
+    async def _ask(self, operation: str, **fields: object) -> Any:
+        """For the options that nats-py does not offer."""
+        subject = f"{api.DEFAULT_PREFIX}.STREAM.{operation}.{_STREAM}"
         try:
-            reply = await self._bus.client.request(
-                f"{api.DEFAULT_PREFIX}.STREAM.INFO.{_STREAM}", request, timeout=_TIMEOUT_S
-            )
+            reply = await self._bus.client.request(subject, json.dumps(fields).encode(), _TIMEOUT_S)
         except nats.errors.NoRespondersError:
             raise errors.ServiceUnavailableError from None
-        info = json.loads(reply.data)
-        if "error" in info:
-            errors.APIError.from_error(info["error"])  # which raises it
-        return list(info["state"].get("subjects", ())), info.get("total", 0)
+        answer = json.loads(reply.data)
+        if "error" in answer:
+            errors.APIError.from_error(answer["error"])  # which raises it
+        return answer
 
     async def _publish(self, key: str, value: bytes, revision: int | None = None) -> None:
         condition = {api.Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(revision)}
