@@ -53,6 +53,10 @@ services:
       <<: *environment
       STANCHION_PORT: 8000
       STANCHION_API_KEY:
+      VLLM_API_KEY:
+      # It cannot tell that its port is published on loopback. Keys or a BIND allow any name.
+      STANCHION_ALLOWED_HOSTS:
+        ${STANCHION_ALLOWED_HOSTS:-${BIND:+*,}${STANCHION_API_KEY:+*,}${VLLM_API_KEY:+*,}gateway}
     ports: ["${BIND:-127.0.0.1}:${PORT:-8000}:8000"]
     depends_on: # so that they are still there while it finishes its streams
       scheduler: {condition: service_started}
@@ -118,10 +122,11 @@ services:
     <<: *hardened
     image: nats:2.11-alpine
     user: "10001"
-    command:
-      [nats-server, --port, "4222", --http_port, "8222", --jetstream, --store_dir, /var/tmp/nats]
-    # A new volume takes the mode of the folder that it covers, and any user may write this one.
-    volumes: [batches:/var/tmp]
+    command: [nats-server, --config, /etc/nats/stanchion.conf]
+    volumes:
+      - ./docker/nats.conf:/etc/nats/stanchion.conf:ro
+      # A new volume takes the mode of the folder that it covers, and any user may write this one.
+      - batches:/var/tmp
     healthcheck:
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8222/healthz"]
       interval: 5s

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Puts the programs that `make test-deploy` runs in FOLDER/bin, unless they are on the path.
-# They come from conda-forge, except promtool and Chromium, which come from Debian.
+# They come from conda-forge, except NATS, promtool and Chromium, which come from Debian.
 set -eu
 folder=$1
 PATH=$folder/bin:$PATH
@@ -12,6 +12,19 @@ if ! has helm docker-compose etcd kube-apiserver; then
     needs micromamba "helm, docker-compose, etcd and kube-apiserver"
     micromamba create --yes --quiet --prefix "$folder" --channel conda-forge \
         kubernetes-helm docker-compose etcd kubernetes-server
+fi
+
+# Debian 12's NATS is too old for the configuration that we ship, so Debian 13's is unpacked.
+if nats-server --version | grep -q ' v2\.9\.'; then
+    needs apt-get "NATS 2.10 or later"
+    trixie=$folder/trixie
+    mkdir -p "$folder/bin" "$trixie/lists/partial" && cd "$trixie"
+    echo "deb http://deb.debian.org/debian trixie main" >sources.list
+    set -- -qq -o Dir::Etc::SourceList="$trixie/sources.list" -o Dir::Etc::SourceParts=- \
+        -o Dir::State::Lists="$trixie/lists" -o Dir::Cache="$trixie"
+    apt-get "$@" update && apt-get "$@" download nats-server/trixie
+    dpkg --extract nats-server_*.deb .
+    cp usr/sbin/nats-server ../bin/
 fi
 
 has chromium prometheus promtool && exit 0

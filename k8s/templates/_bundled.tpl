@@ -48,7 +48,7 @@ spec:
       labels:
         {{- include "stanchion.selector" $id | nindent 8 }}
       annotations:
-        checksum/config: {{ pick $values "password" "maxMemory" | toJson | sha256sum }}
+        checksum/config: {{ pick $values "password" "maxMemory" "storage" | toJson | sha256sum }}
         {{- with $values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

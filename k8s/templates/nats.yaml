@@ -4,7 +4,10 @@
 {{- $storage := .Values.nats.storage }}
 {{- $folder := ternary "/var/tmp/nats" "" $storage.enabled }}
 {{- if $folder }}
-{{- $config = append $config (printf "jetstream {store_dir: %q}" $folder) }}
+{{- /* NATS must reach its own limit before the disk's, and up to half of its files may be deleted data. */}}
+{{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
+{{- $limit := mulf 0.5 (regexFind "^[0-9.]+" $storage.size) (get $units (regexFind "[A-Za-z]*$" $storage.size)) | int64 }}
+{{- $config = append $config (printf "jetstream {store_dir: %q, max_file_store: %d, sync_interval: always}" $folder $limit) }}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

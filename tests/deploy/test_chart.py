@@ -138,6 +138,8 @@ def test_it_installs_and_upgrades_under_the_restricted_standard(cluster, device,
 
     credentials = secrets_in(cluster, device)
     assert len({credentials[f"stanchion-{each}"]["password"] for each in ("nats", "redis")}) == 2
+    settings = credentials["stanchion-nats"]["server.conf"]
+    assert f"max_file_store: {5 * 2**30}, sync_interval: always" in settings
     services = {"gateway", "scheduler", "grammar", "worker-main"}
     assert rolled_by({"image": {"tag": "next"}}) == services
     assert secrets_in(cluster, device) == credentials

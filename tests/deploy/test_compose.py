@@ -57,7 +57,7 @@ def test_every_target_and_mounted_file_exists():
         assert (image, target in targets) == (f"stanchion-{target}", True)  # the chart's names
     sources = [mount["source"] for s in stack.values() for mount in s.get("volumes", [])]
     ours = [ROOT / source for source in sources if source.startswith(str(ROOT))]
-    assert len(ours) == 6
+    assert len(ours) == 7
     assert all(path.is_file() for path in ours)
     scrape = yaml.safe_load((ROOT / "docker/observability/prometheus.yaml").read_text())
     [discovery] = scrape["scrape_configs"][0]["dns_sd_configs"]
@@ -72,8 +72,10 @@ def local(tmp_path_factory):
         for name, service in stack.items():
             env = {k: v for k, v in service.get("environment", {}).items() if v is not None}
             command = ["stanchion"] * (name in OURS) + service["command"]
+            mounts = [each for each in service.get("volumes", []) if each["type"] == "bind"]
+            files = {each["target"]: (ROOT / each["source"]).read_text() for each in mounts}
             for _ in range(service.get("deploy", {}).get("replicas", 1)):
-                local.start(name, command, env | FAKE)
+                local.start(name, command, env | FAKE, files)
         for each in local.containers:
             _, *check = stack[each.name]["healthcheck"]["test"]
             local.wait_until(each, lambda each=each, check=check: local.execute(each, check) == 0)
@@ -91,6 +93,21 @@ def test_three_workers_join_and_answer_under_a_schema(local):
     assert (len(numbers), set(numbers) <= {1, 2}) == (30, True)
     fleet = httpx.get(f"{local.url}/fleet", trust_env=False).json()["services"]
     assert [each["state"] for each in fleet if each["role"] == "worker"] == ["ready"] * 3
+
+
+def test_jetstream_syncs_before_it_acknowledges(local):
+    report = httpx.get(f"http://127.0.0.1:{local.ports[8222]}/jsz", trust_env=False).json()
+    assert report["config"]["sync_always"]
+
+
+def test_a_foreign_host_is_refused_unless_there_is_a_key_or_an_address_to_bind(local):
+    def status(host):
+        return httpx.get(f"{local.url}/fleet", headers={"host": host}, trust_env=False).status_code
+
+    assert [status(host) for host in ("localhost", "gateway:8000", "other.test")] == [200, 200, 403]
+    for name in ("BIND", "STANCHION_API_KEY", "VLLM_API_KEY"):
+        environment = services(**{name: "0.0.0.0"})["gateway"]["environment"]
+        assert environment["STANCHION_ALLOWED_HOSTS"] == "*,gateway"
 
 
 class Prometheus(Server):
