@@ -1,5 +1,7 @@
 """One contract, for both stores."""
 
+import asyncio
+
 import pytest
 from redis import Redis
 
@@ -32,6 +34,11 @@ def event(number, added=(), removed=(), boot_id="one", is_reset=False):
 async def test_a_value_comes_back(store):
     await store.put("key", b"\0value", 60)
     assert (await store.get("key"), await store.get("other")) == (b"\0value", None)
+
+
+async def test_many_calls_at_once_are_no_outage(store):
+    await store.put("key", b"value", 60)
+    assert await asyncio.gather(*(store.get("key") for _ in range(150))) == [b"value"] * 150
 
 
 async def test_a_match_counts_leading_hashes_for_each_worker(store):

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _PREFIX = "stanchion:v1:"
 _TIMEOUT_S = 2.0
+_MAX_CONNECTIONS = 16  # further calls wait for one
 
 # Each script takes one argument, in MessagePack, with hashes in hexadecimal.
 _PRELUDE = f"""
@@ -106,8 +107,9 @@ class RedisStore(Store):
     def __init__(self, url: str, **tls_options: Any) -> None:
         try:
             # One retry, at once: a pooled connection is found dead only by using it.
-            self._client = redis.Redis.from_url(
+            pool = redis.BlockingConnectionPool.from_url(
                 url,
+                max_connections=_MAX_CONNECTIONS,
                 retry=Retry(NoBackoff(), 1),
                 **(tls_options if url.startswith("rediss:") else {}),
             )
@@ -115,6 +117,7 @@ class RedisStore(Store):
             raise StartupError(
                 "--redis-url must look like redis://HOST:6379 or rediss://HOST:6379"
             ) from None
+        self._client = redis.Redis.from_pool(pool)
         self._apply, self._record, self._match = (
             self._client.register_script(_PRELUDE + body) for body in (_APPLY, _RECORD, _MATCH)
         )
