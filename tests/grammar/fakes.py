@@ -48,8 +48,9 @@ class FakeWorker(Service):
     role = "worker"
     watches = ("grammar",)
 
-    def __init__(self, bus):
+    def __init__(self, bus, assets=None):
         super().__init__(bus)
+        self.assets = assets or smol_assets()
         self.card = Card(
             model=MODEL,
             boot_id="boot",
@@ -58,7 +59,7 @@ class FakeWorker(Service):
             num_blocks=512,
             max_num_sequences=8,
             xgrammar_version=importlib.metadata.version("xgrammar"),
-            assets_id=smol_assets().digest(),
+            assets_id=self.assets.digest(),
             weights_id="weights",
             fingerprint="fingerprint",
             backend="portable",
@@ -69,7 +70,7 @@ class FakeWorker(Service):
 
     def receive(self, envelope):
         if isinstance(envelope.message, FetchAssets):
-            self.bus.answer(envelope, Assets(smol_assets()))
+            self.bus.answer(envelope, Assets(self.assets))
 
     async def compile(self, spec, *, wants_blob=True):
         return (await compile_grammar(self, spec, self.card, wants_blob=wants_blob)).blob

@@ -1,5 +1,6 @@
-"""Compiles in this process, and asks xgrammar's matcher what a grammar allows."""
+"""Compiles in this process, and asks the worker's matcher what a grammar allows."""
 
+import contextlib
 import functools
 import json
 
@@ -11,9 +12,11 @@ from tokenizers.pre_tokenizers import ByteLevel
 from stanchion_grammar.compiler import Compiler
 from stanchion_grammar.refusal import GrammarError
 from stanchion_shared.cards import ModelAssets
+from stanchion_shared.errors import RequestError
 from stanchion_shared.sequences import GrammarSpec
 from stanchion_shared.vocabulary import read_vocabulary
-from stanchion_shared.xgrammar_vocabulary import tokenizer_info, unpack_grammar
+from stanchion_worker.masks import unpack
+from stanchion_worker.matcher import GrammarLoader
 from tests.grammar.fakes import END_OF_TURN, smol_assets
 
 # Tokens that span the parts of a JSON text, as real ones do.
@@ -21,7 +24,7 @@ _WORDS = ['{"', '": ', '", "', '"}', '"]', '"},', "]}", '\\"', "\\n", "ab", "abc
 _WORDS += ["true", "false", "null", "é", "東京", "🚲", " the", '."', "\n\n", "-0", ".5", "aaaaaaa"]
 
 
-def _small_assets():
+def small_assets():
     """Every byte and a few words, so that compiling takes no time. Id 2 ends a turn here too."""
     spell = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
     controls = ["<|pad|>", "<|start|>", "<|end|>"]
@@ -35,11 +38,11 @@ def _small_assets():
 
 
 @functools.cache
-def _vocabulary(is_real):
-    assets = smol_assets() if is_real else _small_assets()
+def vocabulary(is_real):
+    assets = smol_assets() if is_real else small_assets()
     texts = read_vocabulary(assets).token_bytes
     is_closing = np.array([text[:1] in (b'"', b"]", b"}", b",") for text in texts])
-    return Compiler(assets), tokenizer_info(assets), texts, is_closing
+    return Compiler(assets), GrammarLoader(assets), texts, is_closing
 
 
 class Grammar:
@@ -48,16 +51,34 @@ class Grammar:
     def __init__(self, kind, source="", *, is_real=False):
         text = source if isinstance(source, str) else json.dumps(source)
         self.spec = GrammarSpec(kind, text)
-        compiler, info, self._texts, self._is_closing = _vocabulary(is_real)
+        compiler, loader, self._texts, self._is_closing = vocabulary(is_real)
         self.blob = compiler.compile(self.spec)
-        self.compiled = unpack_grammar(self.blob, info)
+        self._loaded = loader.load(self.blob)
+        self.compiled = self._loaded.compiled
 
     def accepts(self, text):
-        matcher = xgrammar.GrammarMatcher(self.compiled)
-        return matcher.accept_string(text) and matcher.is_completed()
+        if isinstance(text, bytes):  # which no client can send
+            return xgrammar.GrammarMatcher(self.compiled).accept_string(text)
+        matcher = self._after(text)
+        return bool(matcher) and END_OF_TURN in self._allowed(matcher, [])
 
     def starts(self, text):
-        return xgrammar.GrammarMatcher(self.compiled).accept_string(text)
+        return bool(self._after(text))
+
+    def may_follow(self, text):
+        """The tokens that the worker allows next."""
+        return {self._texts[token_id] for token_id in self._allowed(self._after(text), [])}
+
+    def _after(self, text):
+        matcher = self._loaded.start(self.spec.kind)
+        with contextlib.suppress(RequestError):
+            matcher.continue_from(text)
+            return matcher
+        return None
+
+    def _allowed(self, matcher, new_ids):
+        [mask] = matcher.advance(new_ids, num_left=1000, guess_ids=[], max_draft=0).rows
+        return np.flatnonzero(unpack(mask, len(self._texts)))
 
     def accepts_value(self, value):
         return self.accepts(json.dumps(value, ensure_ascii=False))
@@ -70,17 +91,16 @@ class Grammar:
 
     def walk(self, rng, *, max_tokens=300, eagerness=0.3):
         """Samples an answer from the masks as a worker would. None if it runs out of tokens."""
-        matcher = xgrammar.GrammarMatcher(self.compiled)
-        text = b""
+        matcher, text, new_ids = self._after(""), b"", []
         for _ in range(max_tokens):
-            allowed = self.allowed(matcher)
+            allowed = self._allowed(matcher, new_ids)
             assert len(allowed), f"no token is allowed after {text}"
-            assert (END_OF_TURN in allowed) == matcher.is_completed()
+            assert (END_OF_TURN in allowed) == matcher._matcher.is_completed()
             if rng.random() < eagerness:
                 closing = allowed[self._is_closing[allowed] | (allowed == END_OF_TURN)]
                 allowed = closing if len(closing) else allowed
             token_id = int(allowed[rng.randrange(len(allowed))])
-            assert matcher.accept_token(token_id)
+            new_ids = [token_id]
             if token_id == END_OF_TURN:
                 return text.decode()
             assert self._texts[token_id], "a blank token was allowed"

@@ -5,13 +5,12 @@ import json
 import statistics
 import time
 
-import numpy as np
-import xgrammar
 from tokenizers import Tokenizer
 
 from stanchion_shared.sequences import GrammarSpec
-from stanchion_shared.xgrammar_vocabulary import tokenizer_info, unpack_grammar
+from stanchion_worker.matcher import GrammarLoader
 from tests.grammar.fakes import running_service, smol_assets
+from tests.grammar.test_large_schemas import LARGE
 from tests.grammar.test_schemas import INTEGER, array, record, string
 from tests.grammar.test_structural_tags import tools
 
@@ -44,6 +43,10 @@ CASES = {
         record(**{f"f{i}": string(pattern=f"^[a-z ]{{1,{20 + i}}}$") for i in range(30)}),
         {f"f{i}": "hello there" for i in range(30)},
     ),
+    "12 optional keys": case(
+        {"properties": {f"key_{name}": string() for name in "abcdefghijkl"}},
+        {f"key_{name}": "hello there" for name in "lkjihgfedcba"},
+    ),
     "64 tools of 6 parameters": (
         GrammarSpec("structural_tag", json.dumps(tools(*map(tool, range(64))))),
         'Let me look. <call>f7{"query": "weather in Paris", "limit": 3, "unit": "c"',
@@ -51,13 +54,10 @@ CASES = {
 }
 
 
-def mean_mask_us(compiled, token_ids):
-    matcher = xgrammar.GrammarMatcher(compiled)
-    mask = np.empty((1, smol_assets().vocab_size // 32), np.int32)
+def mean_mask_us(matcher, token_ids):
     started_at = time.perf_counter()
     for token_id in token_ids:
-        matcher.fill_next_token_bitmask(mask)
-        assert matcher.accept_token(token_id)
+        matcher.advance([token_id], num_left=1000, guess_ids=[], max_draft=0)
     return (time.perf_counter() - started_at) / len(token_ids) * 1e6
 
 
@@ -68,7 +68,7 @@ async def elapsed_ms(question):
 
 
 async def main():
-    info = tokenizer_info(smol_assets())
+    loader = GrammarLoader(smol_assets())
     tokenizer = Tokenizer.from_str(smol_assets().tokenizer_json)
     async with running_service() as (_, worker):
         print(f"Starting: {await elapsed_ms(worker.compile(GrammarSpec('regex', 'a'))):.0f} ms")
@@ -76,13 +76,19 @@ async def main():
             compile_ms = await elapsed_ms(worker.compile(spec))
             blob = await worker.compile(spec)
             started_at = time.perf_counter()
-            compiled = unpack_grammar(blob, info)
+            grammar = loader.load(blob)
             load_ms = (time.perf_counter() - started_at) * 1e3
-            first, later = (mean_mask_us(compiled, tokenizer.encode(text).ids) for _ in range(2))
+            first, later = (
+                mean_mask_us(grammar.start(spec.kind), tokenizer.encode(text).ids) for _ in range(2)
+            )
             print(
                 f"| {name} | {compile_ms:,.0f} ms | {len(blob) >> 10} KiB | {load_ms:.0f} ms "
                 f"| {first:,.0f} µs | {later:.0f} µs |"
             )
+        for kind, make in LARGE.items():
+            specs = (GrammarSpec(k, json.dumps(source)) for k, source in map(make, (200, 2000)))
+            small_ms, large_ms = [await elapsed_ms(worker.compile(spec)) for spec in specs]
+            print(f"Ten times the {kind}: {large_ms / small_ms:.1f} times as long")
         checks = [await elapsed_ms(worker.check(*case(STEPS, SOLUTION))) for _ in range(101)]
         print(f"Validating: {statistics.median(checks):.2f} ms")
 

@@ -105,8 +105,8 @@ def check_random_schemas(seeds, *, is_real):
             continue
         for eagerness in (0.02, 0.2, 0.3, 0.5, 0.5, 0.8):
             text = grammar.walk(rng, max_tokens=120, eagerness=eagerness)
-            # No grammar can keep freely chosen keys apart. The last guard catches those.
-            if text is not None and not has_repeated_key(text):
+            if text is not None:
+                assert not has_repeated_key(text), (seed, schema, text)
                 assert Draft202012Validator(schema).is_valid(json.loads(text)), (seed, schema, text)
                 num_answers += 1
     return num_answers

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import sys
+from pathlib import Path
 
 import msgspec
 import psutil
@@ -16,7 +17,8 @@ from stanchion_shared.questions import compile_grammar
 from stanchion_shared.sequences import GrammarSpec
 from stanchion_shared.store import MemoryStore, StoreError
 from stanchion_shared.xgrammar_vocabulary import tokenizer_info, unpack_grammar
-from tests.grammar.fakes import endless_grammar, running_service, smol_assets, until
+from tests.grammar.fakes import FakeWorker, endless_grammar, running_service, smol_assets, until
+from tests.grammar.matching import small_assets
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -153,6 +155,43 @@ async def test_slow_compiles_hold_up_nothing_and_end_at_the_deadline(service, wo
     await until(lambda: not forks("compiler"))
 
 
+def slow_forks(*parent):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return [fork for fork in forks("compiler", *parent) if fork.cpu_times().user > 0.5]
+    return []
+
+
+def priority(process):
+    group = Path(f"/proc/{process.pid}/autogroup")
+    return process.nice(), group.exists() and group.read_text().split()[-1:]
+
+
+async def test_a_slow_compile_keeps_the_services_priority(worker):
+    asking, seen = asyncio.create_task(refusal(worker.compile(endless_grammar("fair")))), []
+
+    def look():
+        with contextlib.suppress(psutil.NoSuchProcess, OSError):
+            seen.extend(map(priority, forks("compiler")))
+        return asking.done()
+
+    await until(look)
+    assert seen
+    assert all(each == priority(psutil.Process()) for each in seen)
+
+
+async def test_the_vocabularies_of_models_that_have_gone_are_dropped(service, worker):
+    for number in range(3):
+        assets = msgspec.structs.replace(small_assets(), eos_token_ids=(number,))
+        passing = FakeWorker(service.bus, assets)
+        await passing.start()
+        await until(lambda passing=passing: service.roster.get(passing.id))
+        assert await passing.compile(flag_schema("passing"))
+        await passing.stop()
+        await until(lambda passing=passing: not service.roster.get(passing.id))
+    assert service._compiler._prepared <= {worker.card.assets_id, assets.digest()}
+    assert await worker.compile(flag_schema("staying"))
+
+
 async def test_a_compiler_that_is_always_killed_gives_a_500_that_is_not_remembered(worker):
     async def ask_and_kill():
         asking = asyncio.create_task(refusal(worker.compile(endless_grammar("killed"))))
@@ -219,7 +258,7 @@ async def test_children_end_with_a_service_that_is_killed_in_mid_compile(pytestc
     )
     parent = psutil.Process(process.pid)
     try:
-        await until(lambda: any(fork.nice() >= 10 for fork in forks("compiler", parent)))
+        await until(lambda: slow_forks(parent))
         descendants = parent.children(recursive=True)
     finally:
         process.kill()

@@ -15,7 +15,12 @@ from stanchion_shared.errors import Problem
 from stanchion_shared.messages import CompiledGrammar, Refused
 from stanchion_shared.sequences import GrammarSpec
 from stanchion_shared.vocabulary import read_vocabulary
-from stanchion_shared.xgrammar_vocabulary import pack_grammar, pack_source, tokenizer_info
+from stanchion_shared.xgrammar_vocabulary import (
+    pack_grammar,
+    pack_source,
+    tokenizer_info,
+    unpack_grammar,
+)
 
 _decode_job = msgspec.msgpack.Decoder(LoadVocabulary | Compile).decode
 _compilers: dict[str, "Compiler"] = {}  # by assets id
@@ -23,6 +28,7 @@ _compilers: dict[str, "Compiler"] = {}  # by assets id
 # xgrammar serialises a copy of the whole automaton with every rule: 400 rules take 55 MB and 5 s
 # to load. This bound on rules times characters of EBNF keeps it to about 5 MB and 0.1 s.
 _MAX_SERIALISED_AREA = 1_000_000
+_MAX_SERIALISED_CHARS = 32_000
 
 # Fills the caches of numbers and character classes, which every fork then inherits.
 _WARM_UP = GrammarSpec("json_schema", r'{"items": {"anyOf": [true, {"pattern": "^\\d\\s\\w$"}]}}')
@@ -33,6 +39,8 @@ _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 def handle(encoded_job: bytes) -> Reply:
     job = _decode_job(encoded_job)
     if isinstance(job, LoadVocabulary):
+        for assets_id in _compilers.keys() - job.kept_ids:
+            del _compilers[assets_id]
         _compilers[job.assets_id] = Compiler(job.assets)
         _compilers[job.assets_id].compile(_WARM_UP)
         return Prepared()
@@ -46,22 +54,33 @@ def handle(encoded_job: bytes) -> Reply:
 class Compiler:
     def __init__(self, assets: ModelAssets) -> None:
         self._alphabet = Alphabet(read_vocabulary(assets).token_bytes)
+        self._info = tokenizer_info(assets)
         # One thread, so that a compile takes at most one core from decoding.
-        self._xgrammar = xgrammar.GrammarCompiler(
-            tokenizer_info(assets), max_threads=1, cache_enabled=False
-        )
+        self._xgrammar = xgrammar.GrammarCompiler(self._info, max_threads=1, cache_enabled=False)
 
     def compile(self, spec: GrammarSpec) -> bytes:
         """Returns the blob that a worker loads."""
         try:
-            ebnf = translate(spec, self._alphabet)
-            # Even where only the source is sent, this bounds what it can cost a worker.
-            compiled = self._xgrammar.compile_grammar(ebnf)
+            ebnf, costly_parts = translate(spec, self._alphabet)
+            if _is_small(ebnf):
+                compiled = self._xgrammar.compile_grammar(ebnf)
+                if _is_small(str(compiled.grammar)):  # with its repeats written out
+                    return pack_grammar(compiled)
+            else:
+                # This bounds what it can cost a worker. All its masks would take xgrammar a time
+                # that grows with the square of its size.
+                for part in costly_parts:
+                    self._xgrammar.compile_grammar(part)
+                unpack_grammar(pack_source(ebnf), self._info)
         except RecursionError:
             raise GrammarError("The grammar is nested too deeply.") from None
         except RuntimeError as error:  # xgrammar's, about a Lark grammar or a structural tag
             reason = shorten(_LOG_PREFIX.sub("", str(error)).strip(), 300)
             raise GrammarError(f"The grammar is not valid: {reason}") from None
-        expanded = str(compiled.grammar)
-        is_small = expanded.count("\n") * len(expanded) <= _MAX_SERIALISED_AREA
-        return pack_grammar(compiled) if is_small else pack_source(ebnf)
+        return pack_source(ebnf)
+
+
+def _is_small(ebnf: str) -> bool:
+    return (
+        len(ebnf) <= _MAX_SERIALISED_CHARS and ebnf.count("\n") * len(ebnf) <= _MAX_SERIALISED_AREA
+    )

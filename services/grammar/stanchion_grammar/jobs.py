@@ -9,6 +9,7 @@ from stanchion_shared.sequences import GrammarSpec
 class LoadVocabulary(msgspec.Struct, frozen=True, tag=True):
     assets_id: str
     assets: ModelAssets
+    kept_ids: frozenset[str]  # of the vocabularies that are still needed
 
 
 class Compile(msgspec.Struct, frozen=True, tag=True):

@@ -27,7 +27,14 @@ class Repeated:
     high: int
 
 
-Symbol = str | CharSet | Rule | Repeated
+@dataclass(frozen=True)
+class Provided:
+    """Matches the empty text, if `item` can be finished."""
+
+    item: Rule
+
+
+Symbol = str | CharSet | Rule | Repeated | Provided
 
 
 class Rules:
@@ -79,6 +86,7 @@ class Pruned:
 
     def __init__(self, roots: Sequence[Rule], alphabet: Alphabet) -> None:
         self._alphabet = alphabet
+        self._roots = roots
         self._rules = _reachable(roots)
         self._finishable = self._find_finishable()
 
@@ -101,13 +109,22 @@ class Pruned:
     def name_of(self, rule: Rule) -> str:
         return f"r{self._rules[rule]}"
 
+    def entries_to_classes(self) -> list[Rule]:
+        """The rules with a character class that are used from outside such rules."""
+        found = {rule for rule in self._finishable if any(map(_has_class, rule.alternatives))}
+        others = (rule for rule in self._rules if rule not in found)
+        used = (*self._roots, *(each for rule in others for each in _used_by(rule)))
+        return [rule for rule in dict.fromkeys(used) if rule in found]
+
     def to_ebnf(self) -> str:
         lines = []
         for rule in self._rules:
             if rule in self._finishable:
                 budget = "" if rule.max_chars is None else f"[max_chars={rule.max_chars}]"
                 possible = (s for s in rule.alternatives if all(map(self._is_possible, s)))
-                body = " | ".join(" ".join(map(self._spell, s)) or '""' for s in possible)
+                body = " | ".join(
+                    " ".join(self._spell(x) for x in s if x != "") or '""' for s in possible
+                )
                 lines.append(f"{self.name_of(rule)}{budget} ::= {body}\n")
         return "".join(lines)
 
@@ -147,6 +164,8 @@ class Pruned:
                 return symbol in self._finishable
             case Repeated(item, low):
                 return low == 0 or self._is_possible(item)
+            case Provided(item):
+                return item in self._finishable
 
     def _spell(self, symbol: Symbol) -> str:
         match symbol:
@@ -158,25 +177,37 @@ class Pruned:
                 return self.name_of(symbol)
             case Repeated(item, low, high):
                 return f"{self._spell(item)}{{{low},{high}}}" if self._is_possible(item) else '""'
+            case Provided():
+                return '""'
 
 
 def _reachable(roots: Sequence[Rule]) -> dict[Rule, int]:
     found = list(dict.fromkeys(roots))
     numbers = {rule: number for number, rule in enumerate(found)}
     for rule in found:
-        for symbols in rule.alternatives:
-            for symbol in symbols:
-                used = symbol.item if isinstance(symbol, Repeated) else symbol
-                if isinstance(used, Rule) and numbers.setdefault(used, len(found)) == len(found):
-                    found.append(used)
+        for used in _used_by(rule):
+            if numbers.setdefault(used, len(found)) == len(found):
+                found.append(used)
     return numbers
+
+
+def _used_by(rule: Rule) -> Iterator[Rule]:
+    for symbols in rule.alternatives:
+        for symbol in symbols:
+            used = symbol.item if isinstance(symbol, Repeated | Provided) else symbol
+            if isinstance(used, Rule):
+                yield used
+
+
+def _has_class(symbols: Iterable[Symbol]) -> bool:
+    return any(isinstance(s.item if isinstance(s, Repeated) else s, CharSet) for s in symbols)
 
 
 def _needs(symbols: Iterable[Symbol]) -> Iterator[str | CharSet | Rule]:
     for symbol in symbols:
-        if not isinstance(symbol, Repeated):
+        if not isinstance(symbol, Repeated | Provided):
             yield symbol
-        elif symbol.low:
+        elif isinstance(symbol, Provided) or symbol.low:
             yield symbol.item
 
 

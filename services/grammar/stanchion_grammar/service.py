@@ -63,7 +63,7 @@ class GrammarService(Service):
         self._xgrammar_version = importlib.metadata.version("xgrammar")
         self._verdicts: ByteCache[Message] = ByteCache(settings.grammar_cache_memory)
         self._in_hand: dict[str, asyncio.Task[Message]] = {}
-        self._warmed_assets: set[str] = set()
+        self._served_assets: frozenset[str] = frozenset()
 
         memory, num_slow = settings.grammar_memory, settings.grammar_compilers
         self._compiler = ForkServer("stanchion_grammar.compiler")
@@ -86,9 +86,10 @@ class GrammarService(Service):
         await asyncio.gather(self._compiler.stop(), self._checker.stop())
 
     def on_peer_change(self, before: Heartbeat | None, after: Heartbeat | None) -> None:
-        if after and after.card and after.card.assets_id not in self._warmed_assets:
-            self._warmed_assets.add(after.card.assets_id)
-            self.spawn(self._warm_up(after.card.assets_id))
+        served = frozenset(w.card.assets_id for w in self.roster.members("worker") if w.card)
+        for assets_id in served - self._served_assets:
+            self.spawn(self._warm_up(assets_id))
+        self._served_assets = served
 
     def receive(self, envelope: Envelope) -> None:
         match envelope.message:
@@ -146,7 +147,7 @@ class GrammarService(Service):
 
     async def _decide(self, key: str, question: CompileGrammar) -> Message:
         # Another release may translate the same schema differently.
-        store_key = hashlib.sha256(f"grammar {__version__} {key}".encode()).hexdigest()
+        store_key = hashlib.sha256(f"compiled {__version__} {key}".encode()).hexdigest()
         verdict: Message
         if blob := await self._fetch_stored(store_key):
             self._metrics.cache_hits.labels("store").inc()
@@ -186,13 +187,19 @@ class GrammarService(Service):
             )
 
     async def _fork_compiler(self, assets_id: str) -> Child:
-        await self._compiler.prepare(assets_id, partial(self._fetch_vocabulary, assets_id))
+        await self._load_vocabulary(assets_id)
         return await self._compiler.fork(needs=assets_id)
 
-    async def _fetch_vocabulary(self, assets_id: str) -> LoadVocabulary:
+    async def _load_vocabulary(self, assets_id: str) -> None:
+        kept = self._served_assets
+        await self._compiler.prepare(
+            assets_id, partial(self._fetch_vocabulary, assets_id, kept), kept
+        )
+
+    async def _fetch_vocabulary(self, assets_id: str, kept: frozenset[str]) -> LoadVocabulary:
         try:
             async with asyncio.timeout(_ASSETS_TIMEOUT_S):
-                return LoadVocabulary(assets_id, await fetch_assets(self, assets_id))
+                return LoadVocabulary(assets_id, await fetch_assets(self, assets_id), kept)
         except TimeoutError:
             message = "No worker sent the model's tokenizer to the grammar service."
             raise unavailable(message, code="grammar_unavailable") from None
@@ -230,7 +237,7 @@ class GrammarService(Service):
         await asyncio.sleep(_WARM_UP_DELAY_S)
         # A request that meets the same trouble will report it.
         with contextlib.suppress(ChildLostError, RequestError):
-            await self._compiler.prepare(assets_id, partial(self._fetch_vocabulary, assets_id))
+            await self._load_vocabulary(assets_id)
             await self._checks.run(
                 CheckAnswer(GrammarSpec("json_object"), "{}"), self._checker.fork
             )

@@ -6,7 +6,7 @@ client's schema or regex. It only lays out structural tags, and reads Lark.
 
 import re
 import secrets
-from typing import Any, assert_never
+from typing import Any, NamedTuple, assert_never
 
 import xgrammar
 
@@ -27,8 +27,15 @@ _TOKEN_FORMATS = ("token", "exclude_token", "any_tokens", "token_triggered_tags"
 _ANNOTATIONS = {"type", "properties", "required", "title", "description"}
 
 
-def translate(spec: GrammarSpec, alphabet: Alphabet) -> str:
-    return _Translator(alphabet).to_ebnf(spec)
+class Translation(NamedTuple):
+    ebnf: str
+    # The parts whose masks can be costly, each as a grammar: character classes, and whatever the
+    # client laid out itself. The rest is the keys, values and punctuation of schemas.
+    costly_parts: list[str]
+
+
+def translate(spec: GrammarSpec, alphabet: Alphabet) -> Translation:
+    return _Translator(alphabet).run(spec)
 
 
 class _Translator:
@@ -37,8 +44,9 @@ class _Translator:
         self._rules = Rules()
         self._text = TextRules(self._rules, is_json=False)
         self._schemas = SchemaTranslator(self._rules, self._text, alphabet)
+        self._clients_grammars: list[Rule] = []
 
-    def to_ebnf(self, spec: GrammarSpec) -> str:
+    def run(self, spec: GrammarSpec) -> Translation:
         match spec.kind:
             case "json_schema":
                 root = self._schemas.translate(parse_source(spec.source, "schema"))
@@ -55,7 +63,12 @@ class _Translator:
             case _:
                 assert_never(spec.kind)
         pruned = self._prune([root])
-        return f"root ::= {pruned.name_of(root)}\n{pruned.to_ebnf()}"
+        return Translation(_with_root(pruned, root), [self._costly_rules(pruned)])
+
+    def _costly_rules(self, pruned: Pruned) -> str:
+        entries = [*self._clients_grammars, *pruned.entries_to_classes()]
+        root = Rule([(), *((rule,) for rule in entries)])
+        return _with_root(Pruned([root], self._alphabet), root)
 
     def _prune(self, roots: list[Rule]) -> Pruned:
         pruned = Pruned(roots, self._alphabet)
@@ -84,9 +97,11 @@ class _Translator:
         return self._rules.either((choice,) for choice in choices)
 
     def _grammar(self, text: str) -> Rule:
-        return read_gbnf(text if is_gbnf(text) else lark_to_gbnf(text), self._rules, self._regex)
+        rule = read_gbnf(text if is_gbnf(text) else lark_to_gbnf(text), self._rules, self._regex)
+        self._clients_grammars.append(rule)
+        return rule
 
-    def _structural_tag(self, tag: Any) -> str:
+    def _structural_tag(self, tag: Any) -> Translation:
         """xgrammar lays the tag out around markers, which then give way to our own rules.
 
         As grammars inside the tag, 64 tools would each compile their own copy of every rule.
@@ -108,8 +123,10 @@ class _Translator:
 
         layout = str(xgrammar.Grammar.from_structural_tag(with_markers(tag)))
         pruned = self._prune(contents)
-        spliced = re.sub(rf'"{marker}(\d+)"', lambda m: pruned.name_of(contents[int(m[1])]), layout)
-        return f"{spliced}\n{pruned.to_ebnf()}"
+        markers = re.compile(rf'"{marker}(\d+)"')
+        spliced = markers.sub(lambda found: pruned.name_of(contents[int(found[1])]), layout)
+        costly_parts = [markers.sub('"{}"', layout), self._costly_rules(pruned)]
+        return Translation(f"{spliced}\n{pruned.to_ebnf()}", costly_parts)
 
     def _content(self, node: dict[str, Any]) -> Rule | None:
         """None for a format that only arranges others, or free text."""
@@ -129,6 +146,10 @@ class _Translator:
                 # xgrammar would guess the type, and convert the content itself.
                 raise GrammarError("A format in the structural tag lacks its 'type' or content.")
         return None
+
+
+def _with_root(pruned: Pruned, root: Rule) -> str:
+    return f"root ::= {pruned.name_of(root)}\n{pruned.to_ebnf()}"
 
 
 def _closed(schema: Any) -> Any:

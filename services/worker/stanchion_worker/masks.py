@@ -35,3 +35,7 @@ def allow_all_but(banned_ids: Iterable[int], num_tokens: int, vocab_size: int) -
     is_allowed = np.arange(vocab_size) < num_tokens
     is_allowed[list(banned_ids)] = False
     return pack(is_allowed)
+
+
+def allowed_among(mask: TokenMask, token_ids: NDArray[np.int_]) -> NDArray[np.int_]:
+    return np.extract(mask[token_ids >> 5] >> (token_ids & 31) & 1, token_ids)

@@ -10,6 +10,7 @@ from stanchion_shared.cards import ModelAssets
 from stanchion_shared.errors import bad_request
 from stanchion_shared.sequences import GrammarKind
 from stanchion_shared.xgrammar_vocabulary import tokenizer_info, unpack_grammar
+from stanchion_worker.key_dead_ends import KeyDeadEnds, KeyTokens
 from stanchion_worker.masks import Masks, pack, unpack
 from stanchion_worker.plan import TokenMask
 from stanchion_worker.unique_keys import JsonPlace, QuotedTokens
@@ -23,6 +24,7 @@ class GrammarLoader:
         self.vocab_size = assets.vocab_size
         self.token_bytes: list[bytes] = self._info.decoded_vocab
         self.quoted_tokens = QuotedTokens(self.token_bytes)
+        self.key_tokens = KeyTokens(self.token_bytes)
         self._sorted_tokens = sorted(self.token_bytes)
 
     def first_token_from(self, start: bytes) -> bytes | None:
@@ -50,7 +52,12 @@ class Matcher:
         self._matcher = xgrammar.GrammarMatcher(grammar.compiled)
         self._loader = grammar.loader
         self._kind = kind
-        self._place = JsonPlace() if kind in _JSON_KINDS else None
+        self._place = (
+            JsonPlace(is_embedded=kind == "structural_tag") if kind in _JSON_KINDS else None
+        )
+        self._dead_ends = KeyDeadEnds(
+            self._matcher, self._loader.key_tokens, self._loader.vocab_size
+        )
 
     def continue_from(self, text: str) -> None:
         """Accepts the start of the answer, which the client wrote."""
@@ -60,15 +67,17 @@ class Matcher:
                 raise bad_request(
                     "The final message cannot be continued under this constraint, which allows "
                     f"no {character!r} after {text[max(index - 40, 0) : index]!r}. Change the "
-                    "message; in JSON, write the keys in the schema's order.",
+                    "message; in JSON, write the required keys in the schema's order.",
                     param="messages",
                     code="invalid_continuation",
                 )
             if self._place is not None:
                 self._place = self._place.after(character.encode())
-                if self._place.has_repeat:
-                    message = "The final message repeats a key of a JSON object; write it once."
-                    raise bad_request(message, param="messages", code="invalid_continuation")
+        if self._place and (self._place.has_repeat or self._dead_ends.has_reached_one(self._place)):
+            message = (
+                "The final message repeats a key of a JSON object, or would have to; shorten it."
+            )
+            raise bad_request(message, param="messages", code="invalid_continuation")
 
     def advance(
         self, token_ids: list[int], num_left: int, guess_ids: list[int], max_draft: int
@@ -113,27 +122,17 @@ class Matcher:
         """A tag mixes JSON with free text. Our JSON has no line breaks, and free text may."""
         if self._kind == "structural_tag" and self._matcher.accept_string("\n"):
             self._matcher.rollback(1)
-            self._place = JsonPlace()
+            self._place = JsonPlace(is_embedded=True)
 
     def _fill(self) -> TokenMask:
         mask = self._grammars_mask()
         if self._place is None:
             return mask
-        tokens = self._loader.quoted_tokens
-        dead_ends = filter(self._forces_a_repeat, tokens.spelling_out(self._place))
-        if not (banned_ids := [*tokens.repeating(self._place), *dead_ends]):
+        repeating = self._loader.quoted_tokens.repeating(self._place)
+        if not (banned_ids := [*repeating, *self._dead_ends.among(mask, self._place)]):
             return mask
         allowed = self._without(mask, banned_ids)
         return allowed if allowed.any() else mask  # the finished answer's check will refuse it
-
-    def _forces_a_repeat(self, token_id: int) -> bool:
-        """As when keys have a fixed length, and the token fills it."""
-        if self._place is None or not self._matcher.accept_token(token_id):
-            return False
-        place = self._place.after(self._loader.token_bytes[token_id])
-        allowed = self._without(self._grammars_mask(), self._loader.quoted_tokens.repeating(place))
-        self._matcher.rollback(1)
-        return not allowed.any()
 
     def _grammars_mask(self) -> TokenMask:
         mask = np.empty((1, -(-self._loader.vocab_size // 32)), np.int32)
@@ -141,8 +140,6 @@ class Matcher:
         return mask.reshape(-1)
 
     def _without(self, mask: TokenMask, banned_ids: list[int]) -> TokenMask:
-        if not banned_ids:
-            return mask
         is_allowed = unpack(mask, self._loader.vocab_size)
         is_allowed[banned_ids] = False
         return pack(is_allowed)

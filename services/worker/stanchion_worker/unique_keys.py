@@ -17,14 +17,22 @@ class JsonPlace(NamedTuple):
     is_escaped: bool = False
     key: bytes = b""  # the part so far
     has_repeat: bool = False
+    is_embedded: bool = False  # in other text, whose quotes mean nothing
+
+    def repeats_ahead(self) -> list[bytes]:
+        """The texts that would, from here, write a key of this object again."""
+        seen = self.containers[-1] if self.expects_key else None
+        if self.in_string:
+            return [key[len(self.key) :] + b'"' for key in seen or () if key.startswith(self.key)]
+        return [start + key + b'"' for key in seen or () for start in (b' "', b'"')]
 
     def after(self, text: bytes) -> "JsonPlace":
-        containers, expects_key, in_string, is_escaped, key, has_repeat = self
+        containers, expects_key, in_string, is_escaped, key, has_repeat, is_embedded = self
         for byte in text:
             if in_string and (is_escaped or byte != _QUOTE):
                 is_escaped = not is_escaped and byte == _BACKSLASH
                 key += bytes([byte]) if expects_key else b""
-            elif byte == _QUOTE:
+            elif byte == _QUOTE and (containers or not is_embedded):
                 if in_string and expects_key:
                     seen = containers[-1] or frozenset()
                     has_repeat |= key in seen
@@ -37,7 +45,9 @@ class JsonPlace(NamedTuple):
                 containers, expects_key = containers[:-1], False
             elif byte == _COMMA:
                 expects_key = bool(containers) and containers[-1] is not None
-        return JsonPlace(containers, expects_key, in_string, is_escaped, key, has_repeat)
+        return JsonPlace(
+            containers, expects_key, in_string, is_escaped, key, has_repeat, is_embedded
+        )
 
 
 class QuotedTokens:
@@ -47,7 +57,6 @@ class QuotedTokens:
         self._token_bytes = token_bytes
         self._by_start: dict[bytes, list[int]] = defaultdict(list)
         self._by_quoted: dict[bytes, list[int]] = defaultdict(list)
-        self._ids = {text: token_id for token_id, text in enumerate(token_bytes) if text}
         for token_id, text in enumerate(token_bytes):
             if _QUOTE in text:
                 start, *quoted, _ = text.split(b'"')
@@ -59,12 +68,6 @@ class QuotedTokens:
         """The tokens that would close a key which its object already has."""
         suspects = set(self._suspects(place))
         return [id_ for id_ in suspects if place.after(self._token_bytes[id_]).has_repeat]
-
-    def spelling_out(self, place: JsonPlace) -> list[int]:
-        """The tokens that would leave a repeat lacking only its closing quote."""
-        seen = place.containers[-1] if place.in_string and place.expects_key else None
-        rests = (key[len(place.key) :] for key in seen or () if key.startswith(place.key))
-        return [self._ids[rest] for rest in rests if rest in self._ids]
 
     def _suspects(self, place: JsonPlace) -> Iterator[int]:
         for seen in filter(None, place.containers):

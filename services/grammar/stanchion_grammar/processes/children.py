@@ -15,7 +15,6 @@ import psutil
 from stanchion_grammar.processes.wire import FORK, LENGTH, PREPARE, Bug, Reply, frame
 
 _START_TIMEOUT_S = 120
-_SLOW_NICENESS = 10
 _ENVIRONMENT = {
     # With torch-npu installed and no driver, `import torch` would fail.
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
@@ -60,10 +59,6 @@ class Child:
         except psutil.Error as error:
             raise ChildLostError from error
 
-    def lower_priority(self) -> None:
-        with contextlib.suppress(psutil.Error):
-            self._process.nice(max(self._process.nice(), _SLOW_NICENESS))
-
     def hang_up(self) -> None:
         self._writer.close()
 
@@ -82,14 +77,20 @@ class ForkServer:
         self._running: tuple[asyncio.subprocess.Process, socket.socket] | None = None
         self._prepared: set[str] = set()
 
-    async def prepare(self, name: str, make_job: Callable[[], Awaitable[object]]) -> None:
-        """Runs a job in the server itself, unless this server has run the one called `name`."""
+    async def prepare(
+        self, name: str, make_job: Callable[[], Awaitable[object]], kept: frozenset[str]
+    ) -> None:
+        """Runs a job in the server itself, unless this server has run the one called `name`.
+
+        The job undoes the earlier ones, except those that are `kept`.
+        """
         if name in self._prepared:
             return
         job = await make_job()
         async with self._lock:
             if name in self._prepared:
                 return
+            self._prepared &= kept
             server = await self._connect(PREPARE)
             try:
                 reply = await server.ask(job)

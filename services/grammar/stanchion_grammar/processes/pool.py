@@ -105,7 +105,6 @@ class _Run:
                 return None
 
     async def finish(self) -> Reply:
-        self._child.lower_priority()
         reply = await self.wait(until_cpu_s=self._limits.cpu_s)
         if reply is None:
             raise OverLimitError("time")

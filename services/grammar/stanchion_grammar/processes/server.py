@@ -10,21 +10,16 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 
 from stanchion_grammar.processes.wire import FORK, LENGTH, Bug, Reply, frame
 
 Handler = Callable[[bytes], Reply]
-
-# Low enough to leave decoding most of a contested core, high enough to get a quick job done.
-_NICENESS = 5
 
 
 def main(module: str, control_fd: int) -> None:
     """`module` has a function `handle`, which takes an encoded job and returns its reply."""
     _end_with_parent()
     handle: Handler = importlib.import_module(module).handle
-    _lower_priority()  # only now: on a busy machine the import would take ten times as long
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the forks
     control = socket.socket(fileno=control_fd)
     while True:
@@ -67,13 +62,6 @@ def _end_with_parent() -> None:
     """
     fcntl.fcntl(0, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(0, fcntl.F_SETFL, fcntl.fcntl(0, fcntl.F_GETFL) | os.O_ASYNC)
-
-
-def _lower_priority() -> None:
-    os.nice(_NICENESS)
-    # Where Linux schedules each session as a group, only the group's niceness counts outside it.
-    with contextlib.suppress(OSError):
-        Path("/proc/self/autogroup").write_text(str(2 * _NICENESS))
 
 
 if __name__ == "__main__":

@@ -16,3 +16,4 @@ class Context:
     rules: Rules
     strings: TextRules
     value_rule: Callable[[Sequence[Schema]], Rule]  # for the values that satisfy all of them
+    is_strict: bool

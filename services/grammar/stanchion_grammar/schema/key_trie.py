@@ -15,7 +15,7 @@ Tail = tuple[Symbol, ...]
 
 @dataclass(frozen=True)
 class KeyTrie:
-    """Never changed: the trie for an earlier position shares most of the next one's rules."""
+    """Never changed: the trie for a later position shares most of the last one's rules."""
 
     edges: dict[str, tuple[str, "KeyTrie | Tail"]] = field(default_factory=dict)  # by first char
 

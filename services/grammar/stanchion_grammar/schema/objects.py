@@ -1,31 +1,24 @@
-"""The rule for the objects that a branch allows: its named keys in order, and then any others."""
+"""The rule for the objects that a branch allows: which keys, and with which values."""
 
 import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from stanchion_grammar.regular.determinise import possibly_matched, surely_matched
 from stanchion_grammar.regular.dfa import Dfa, TooLargeError, one_of
 from stanchion_grammar.regular.syntax import parse
-from stanchion_grammar.rules import MAX_REPEATS, Rule
+from stanchion_grammar.rules import Rule
 from stanchion_grammar.schema.branch import Branch, matched_by, member_schemas
 from stanchion_grammar.schema.context import Context
 from stanchion_grammar.schema.document import Schema
-from stanchion_grammar.schema.key_trie import KeyTrie, Tail
+from stanchion_grammar.schema.key_order import KeyOrder, Member
+from stanchion_grammar.schema.key_trie import Tail
 from stanchion_grammar.schema.strings import searching, string_language
 from stanchion_grammar.strict_json import spell_json
 
 _MAX_KEY_GROUPS = 64
 _MAX_LISTED_KEYS = 64
-_MAX_STATES = 50_000
 _IS_STRING: Schema = {"type": "string"}
 _FOR_OTHER_KEYS = ("patternProperties", "propertyNames", "additionalProperties")
-
-
-class _Member(NamedTuple):
-    key: str
-    value: Rule
-    is_required: bool
 
 
 def object_rule(branch: Branch, context: Context) -> Rule:
@@ -49,26 +42,28 @@ class _Object:
 
     def to_rule(self) -> Rule:
         branch, document = self._branch, self._context.document
-        required = branch.required_keys()
+        required = dict.fromkeys(branch.required_keys())
         keys = list(dict.fromkeys([*branch.declared_keys(), *required]))
         listed, others = self._other_keys(keys)
         members = [self._member(key, key in required) for key in (*keys, *listed)]
-        rule = self._chain(members, others)
+        context, limits = self._context, (self._low, self._high)
+        order = KeyOrder(context.rules, members, others, limits, is_free=not context.is_strict)
+        rule = order.to_rule()
         for cause in branch.having("minProperties", "maxProperties"):
             return Rule([(rule,)], fault=document.blame(*cause, "leaves no possible object"))
         return rule
 
-    def _member(self, key: str, is_required: bool) -> _Member:
+    def _member(self, key: str, is_required: bool) -> Member:
         branch, context = self._branch, self._context
         matched = {pattern for part in branch.parts for pattern in matched_by(part, key)}
         schemas = self._schemas_of(key, matched)
         accepts = context.expander.validator.accepts
         if False not in schemas and all(accepts(key, schema) for schema in self._name_schemas):
-            return _Member(key, context.value_rule(schemas), is_required)
+            return Member(key, context.value_rule(schemas), is_required)
         reason = f"asks for the key {spell_json(key)}, which the schema does not allow"
         causes = (cause for cause in branch.having("required") if key in cause[0]["required"])
         fault = next((context.document.blame(*cause, reason) for cause in causes), None)
-        return _Member(key, Rule(fault=fault), is_required)
+        return Member(key, Rule(fault=fault), is_required)
 
     def _schemas_of(self, key: str | None, matched: set[str]) -> list[Schema]:
         branch = self._branch
@@ -80,7 +75,7 @@ class _Object:
         return schemas
 
     def _other_keys(self, named: list[str]) -> tuple[list[str], list[Tail]]:
-        """Those few enough to list, which can then not be repeated, and members for the rest."""
+        """Those few enough to list, which are then known to run out, and members for the rest."""
         is_open = self._invites_any_key(len(named))
         if not is_open and not self._branch.all_of("patternProperties"):
             return [], []
@@ -99,7 +94,8 @@ class _Object:
                         listed += few
                     elif key := context.strings.write(dataclasses.replace(language, dfa=dfa)):
                         others.append(('"', key, ": ", context.value_rule(schemas)))
-        return [key for key in dict.fromkeys(listed) if key not in named], others
+        known = set(named)
+        return [key for key in dict.fromkeys(listed) if key not in known], others
 
     def _invites_any_key(self, num_named: int) -> bool:
         """A schema that lists its keys and is silent about others does not ask for others."""
@@ -128,41 +124,3 @@ class _Object:
             if len(groups) > _MAX_KEY_GROUPS:
                 raise TooLargeError
         return iter(groups)
-
-    def _chain(self, members: list[_Member], others: list[Tail]) -> Rule:
-        """One rule for each member and each count of members before it that makes a difference."""
-        rules = self._context.rules
-        high = (
-            None
-            if self._high is not None and self._high >= len(members) and not others
-            else self._high
-        )
-        top = min(len(members), max(self._low, 1) if high is None else high)
-        if top * len(members) > _MAX_STATES or self._low > MAX_REPEATS:
-            raise TooLargeError
-        # By that count, and from the last member backwards: what may come next.
-        keys = [KeyTrie()] * (top + 1)
-        endings = [self._endings(count, others) for count in range(top + 1)]
-        rests = list(map(rules.either, endings))
-        for key, value, is_required in reversed(members):
-            if is_required:
-                keys, endings = [KeyTrie()] * (top + 1), [[]] * (top + 1)
-            for count in range(top + 1):
-                if count != high:
-                    label = f"{', ' if count else ''}{spell_json(key)}: "
-                    keys[count] = keys[count].with_key(label, (value, rests[min(count + 1, top)]))
-            rests = [
-                rules.either([*trie.alternatives(), *ways])
-                for trie, ways in zip(keys, endings, strict=True)
-            ]
-        return rests[0]
-
-    def _endings(self, count: int, others: list[Tail]) -> list[Tail]:
-        rules = self._context.rules
-        ways: list[Tail] = [("}",)] if count >= self._low else []
-        room = None if self._high is None else self._high - count
-        if others and (room is None or room >= max(self._low - count, 1)):
-            other = rules.either(others)
-            more = rules.repeat((", ", other), max(self._low - count - 1, 0), room and room - 1)
-            ways.append((*([", "] if count else []), other, more, "}"))
-        return ways

@@ -32,12 +32,13 @@ class SchemaTranslator:
         self._alphabet = alphabet
 
     def translate(self, schema: Any, *, label: str = "$", is_strict: bool = True) -> Rule:
-        """Unless `is_strict`, a keyword that would be refused is dropped and the rest enforced."""
+        """Unless `is_strict`, keys have no order, and what would be refused is dropped."""
         document = Document(schema, label, drops_malformed=not is_strict)
         while True:
             try:
                 screen(document)
-                root = _Translation(document, self._rules, self._plain_text, self._strings).run()
+                texts = self._plain_text, self._strings
+                root = _Translation(document, self._rules, *texts, is_strict=is_strict).run()
                 if fault := Pruned([root], self._alphabet).fault_of(root):
                     raise fault
             except SchemaError as error:
@@ -50,11 +51,19 @@ class SchemaTranslator:
 
 class _Translation:
     def __init__(
-        self, document: Document, rules: Rules, plain_text: TextRules, strings: TextRules
+        self,
+        document: Document,
+        rules: Rules,
+        plain_text: TextRules,
+        strings: TextRules,
+        *,
+        is_strict: bool,
     ) -> None:
         self._document = document
         self._plain_text = plain_text
-        self._context = Context(document, Expander(document), rules, strings, self._value_rule)
+        self._context = Context(
+            document, Expander(document), rules, strings, self._value_rule, is_strict
+        )
         self._value_rules: dict[frozenset[int], Rule] = {}
         self._unwritten: list[tuple[Rule, list[Schema]]] = []
 

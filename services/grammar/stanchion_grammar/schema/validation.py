@@ -1,6 +1,7 @@
 """Validates a value with the jsonschema library, whichever draft's spellings the schema uses."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
@@ -91,9 +92,34 @@ def _additional_properties(validator: Any, subschema: Any, value: Any, schema: A
 
 
 def _enum(validator: Any, options: list[Any], value: Any, schema: Any) -> _Errors:
-    # The library's own compares in Python, which takes seconds for each value of a long list.
-    if not (isinstance(value, str) and value in options):
-        yield from Draft202012Validator.VALIDATORS["enum"](validator, options, value, schema)
+    # The library's own goes through the list, which is done for each value of it.
+    if _comparable(value) not in _comparables(_ByIdentity(options)):
+        yield ValidationError("not listed")
+
+
+@dataclass(frozen=True, eq=False)
+class _ByIdentity:
+    values: list[Any]
+
+    def __hash__(self) -> int:
+        return id(self.values)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other.values is self.values
+
+
+@lru_cache(maxsize=64)
+def _comparables(listed: _ByIdentity) -> frozenset[Hashable]:
+    return frozenset(map(_comparable, listed.values))
+
+
+def _comparable(value: Any) -> Hashable:
+    """Equal where JSON Schema says so: 1 is 1.0, but not true."""
+    if isinstance(value, dict):
+        return frozenset((key, _comparable(item)) for key, item in value.items())
+    return (
+        tuple(map(_comparable, value)) if isinstance(value, list) else (value, type(value) is bool)
+    )
 
 
 def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> _Errors:

@@ -1,0 +1,111 @@
+"""Finds the tokens after which a grammar would leave only a key that its object already has."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import xgrammar
+from numpy.typing import NDArray
+
+from stanchion_worker.masks import allowed_among
+from stanchion_worker.plan import TokenMask
+from stanchion_worker.unique_keys import JsonPlace
+
+_FEW_TOKENS = 8
+
+
+class KeyTokens:
+    """The tokens of a vocabulary that can lead up to a key."""
+
+    def __init__(self, token_bytes: Sequence[bytes]) -> None:
+        self.bytes = token_bytes
+        self.ids = {text: token_id for token_id, text in enumerate(token_bytes) if text}
+        self.with_comma = np.array([id_ for text, id_ in self.ids.items() if b"," in text], int)
+        self.ending_strings = np.array([i for i in self.with_comma if b'"' in token_bytes[i]], int)
+        # Every token begins with one of these. Most vocabularies have one for each byte.
+        shortest = (
+            token_id
+            for text, token_id in self.ids.items()
+            if not any(text[:end] in self.ids for end in range(1, len(text)))
+        )
+        self.shortest = np.fromiter(shortest, int)
+
+
+class KeyDeadEnds:
+    """Asks the matcher, and leaves it where it was."""
+
+    def __init__(self, matcher: xgrammar.GrammarMatcher, tokens: KeyTokens, width: int) -> None:
+        self._matcher = matcher
+        self._tokens = tokens
+        self._mask = np.empty((1, -(-width // 32)), np.int32)
+        self._in_free_text: tuple[JsonPlace, bytes, list[int]] | None = None
+
+    def among(self, mask: TokenMask, place: JsonPlace) -> list[int]:
+        if not place.containers:
+            return []
+        return [*self._into_a_key(mask, place), *self._past_a_comma(mask, place)]
+
+    def has_reached_one(self, place: JsonPlace) -> bool:
+        repeats = place.repeats_ahead()
+        return bool(repeats) and self._allows_only(repeats)
+
+    def _into_a_key(self, mask: TokenMask, place: JsonPlace) -> Iterator[int]:
+        ids, verdicts = self._tokens.ids, {}
+        for text in place.repeats_ahead():
+            for end in range(len(text) - 1, 0, -1):
+                token_id = ids.get(text[:end])
+                if token_id is None or not mask[token_id >> 5] >> (token_id & 31) & 1:
+                    continue
+                if token_id not in verdicts:
+                    verdicts[token_id] = self._leads_to_one(token_id, place)
+                if not verdicts[token_id]:
+                    break  # then nor does any shorter one
+                yield token_id
+
+    def _past_a_comma(self, mask: TokenMask, place: JsonPlace) -> list[int]:
+        tokens, last = self._tokens, self._in_free_text
+        ids = allowed_among(mask, tokens.ending_strings if place.in_string else tokens.with_comma)
+        if len(ids) <= _FEW_TOKENS:
+            self._in_free_text = None
+            return [token_id for token_id in ids.tolist() if self._leads_to_one(token_id, place)]
+        # So many end a string of free text. What it says does not decide which keys may follow.
+        if last is None or last[:2] != (place, ids.tobytes()):
+            last = self._in_free_text = place, ids.tobytes(), list(self._by_destination(ids, place))
+        return last[2]
+
+    def _by_destination(self, ids: NDArray[np.int_], place: JsonPlace) -> Iterator[int]:
+        verdicts: dict[JsonPlace, bool] = {}
+        for token_id in ids.tolist():
+            if (after := place.after(self._tokens.bytes[token_id])) not in verdicts:
+                verdicts[after] = self._leads_to_one(token_id, place)
+            if verdicts[after]:
+                yield token_id
+
+    def _leads_to_one(self, token_id: int, place: JsonPlace) -> bool:
+        repeats = place.after(self._tokens.bytes[token_id]).repeats_ahead()
+        if not repeats or not self._matcher.accept_token(token_id):
+            return False
+        is_dead_end = self._allows_only(repeats)
+        self._matcher.rollback(1)
+        return is_dead_end
+
+    def _allows_only(self, texts: list[bytes]) -> bool:
+        """Whether all that may follow begins with one of `texts`."""
+        steps = [self._matcher.find_jump_forward_string().encode()]
+        if steps == [b""]:
+            self._matcher.fill_next_token_bitmask(self._mask)
+            allowed = allowed_among(self._mask.reshape(-1), self._tokens.shortest)
+            steps = [self._tokens.bytes[token_id] for token_id in allowed.tolist()]
+        branches = []
+        for step in steps:
+            if not step.startswith(tuple(texts)):
+                if not (rests := [text[len(step) :] for text in texts if text.startswith(step)]):
+                    return False
+                branches.append((step, rests))
+        for step, rests in branches:
+            if not self._matcher.accept_string(step):
+                return False
+            is_dead_end = self._allows_only(rests)
+            self._matcher.rollback(1)
+            if not is_dead_end:
+                return False
+        return True
