@@ -1,12 +1,13 @@
 """Finds the tokens after which a grammar would leave only a key that its object already has."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import xgrammar
 from numpy.typing import NDArray
 
-from stanchion_worker.masks import allowed_among
+from stanchion_worker.masks import allowed_among, unpack
 from stanchion_worker.plan import TokenMask
 from stanchion_worker.unique_keys import JsonPlace
 
@@ -49,16 +50,23 @@ class KeyDeadEnds:
         return bool(repeats) and self._allows_only(repeats)
 
     def _into_a_key(self, mask: TokenMask, place: JsonPlace) -> Iterator[int]:
-        ids, verdicts = self._tokens.ids, {}
+        rests_by_token: dict[int, list[bytes]] = defaultdict(list)
         for text in place.repeats_ahead():
-            for end in range(len(text) - 1, 0, -1):
-                token_id = ids.get(text[:end])
-                if token_id is None or not mask[token_id >> 5] >> (token_id & 31) & 1:
-                    continue
-                if token_id not in verdicts:
-                    verdicts[token_id] = self._leads_to_one(token_id, place)
-                if not verdicts[token_id]:
-                    break  # then nor does any shorter one
+            for end in range(1, len(text)):
+                if (token_id := self._tokens.ids.get(text[:end])) is not None:
+                    rests_by_token[token_id].append(text[end:])
+        if not rests_by_token:
+            return
+        dead: set[bytes] = set()
+        allowed = allowed_among(mask, np.fromiter(rests_by_token, int)).tolist()
+        if unpack(mask, len(self._tokens.bytes)).mean() > 0.25:
+            # Keys are the model's own words. Only a whole one might be unable to go on.
+            allowed = [token_id for token_id in allowed if b'"' in rests_by_token[token_id]]
+        for token_id in allowed:  # each after its own beginnings
+            text = self._tokens.bytes[token_id]
+            is_dead = any(text[:end] in dead for end in range(1, len(text)))
+            if is_dead or self._allows_only_after(token_id, rests_by_token[token_id]):
+                dead.add(text)
                 yield token_id
 
     def _past_a_comma(self, mask: TokenMask, place: JsonPlace) -> list[int]:
@@ -82,9 +90,12 @@ class KeyDeadEnds:
 
     def _leads_to_one(self, token_id: int, place: JsonPlace) -> bool:
         repeats = place.after(self._tokens.bytes[token_id]).repeats_ahead()
-        if not repeats or not self._matcher.accept_token(token_id):
+        return bool(repeats) and self._allows_only_after(token_id, repeats)
+
+    def _allows_only_after(self, token_id: int, texts: list[bytes]) -> bool:
+        if not self._matcher.accept_token(token_id):
             return False
-        is_dead_end = self._allows_only(repeats)
+        is_dead_end = self._allows_only(texts)
         self._matcher.rollback(1)
         return is_dead_end
 
