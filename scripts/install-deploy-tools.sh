@@ -19,7 +19,8 @@ if nats-server --version | grep -q ' v2\.9\.'; then
     needs apt-get "NATS 2.10 or later"
     trixie=$folder/trixie
     mkdir -p "$folder/bin" "$trixie/lists/partial" && cd "$trixie"
-    echo "deb http://deb.debian.org/debian trixie main" >sources.list
+    apt-get indextargets --no-release-info --format 'deb $(REPO_URI) trixie main' \
+        'Release: bookworm' | head -n 1 >sources.list
     set -- -qq -o Dir::Etc::SourceList="$trixie/sources.list" -o Dir::Etc::SourceParts=- \
         -o Dir::State::Lists="$trixie/lists" -o Dir::Cache="$trixie"
     apt-get "$@" update && apt-get "$@" download nats-server/trixie
