@@ -58,6 +58,8 @@ class SequenceSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     stop_token_ids: tuple[int, ...] = ()  # all of them, the model's own included
     grammar: GrammarSpec | None = None
     answer_start: str = ""  # the part of the grammar's text that the prompt already ends with
+    # The grammar only guards calls within free text, so `min_tokens` and the stop tokens apply.
+    has_free_text: bool = False
     num_prompt_logprobs: int | None = None  # as `Sampling.num_top_logprobs`, for the prompt
     cache_salt: str = ""  # sequences share cached prefixes only if their salts are equal
     pooling: PoolingSpec | None = None

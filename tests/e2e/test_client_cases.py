@@ -217,6 +217,43 @@ def test_call_that_the_model_chooses_to_make_is_constrained(server):
     jsonschema.validate(json.loads(call.function.arguments), WEATHER)
 
 
+def test_stop_tokens_and_min_tokens_apply_to_the_text_beside_tools(server):
+    def answer(**fields):
+        body = {"messages": [{"role": "user", "content": "Hello"}], "tools": TOOLS}
+        body |= {"temperature": 0, "max_tokens": 6, "return_token_ids": True} | fields
+        [choice] = server.http.post("/v1/chat/completions", json=body).json()["choices"]
+        return choice["token_ids"], choice["finish_reason"], choice.get("stop_reason")
+
+    for stop_id in (0, LETTER_A):  # the first is a control token, which no grammar allows
+        fields = {"stop_token_ids": [stop_id], "logit_bias": {stop_id: 100}}
+        assert answer(**fields) == ([stop_id], "stop", stop_id)
+        assert answer(**fields, min_tokens=3)[0][3:] == [stop_id]
+
+    eager = {"logit_bias": {END_OF_TURN: 100}}
+    assert answer(**eager, min_tokens=3)[0][3:] == [END_OF_TURN]
+    token_ids, reason, _ = answer(**eager, ignore_eos=True)
+    assert (len(token_ids), reason) == (6, "length")
+
+
+def test_stop_tokens_and_min_tokens_neither_cut_a_call_nor_force_another(server):
+    start = '<tool_call>\n{"name": "add", "arguments": {"n":'
+    parameters = {"properties": {"n": {"const": 777}}, "required": ["n"]}
+    [seven] = server.http.post("/tokenize", json={"prompt": "7"}).json()["tokens"]
+    reply = chat(
+        server,
+        [{"role": "user", "content": "Add"}, {"role": "assistant", "content": start}],
+        tools=[{"type": "function", "function": {"name": "add", "parameters": parameters}}],
+        logit_bias={END_OF_TURN: 100},
+        max_tokens=64,
+        continue_final_message=True,
+        stop_token_ids=[seven],
+        min_tokens=60,
+    )
+
+    [call] = reply.choices[0].message.tool_calls
+    assert (call.function.arguments, reply.choices[0].finish_reason) == ('{"n": 777}', "tool_calls")
+
+
 def test_64_tools_compile_and_whatever_is_cut_short_ends_with_length(server):
     def tool(number):
         properties = {f"field_{number}": {"type": "string"}, "size": {"minimum": number}}

@@ -3,11 +3,13 @@
 from collections import Counter
 from functools import lru_cache
 
+import numpy as np
+
 from stanchion_shared.errors import Problem, RequestError
 from stanchion_shared.messages import Output
-from stanchion_shared.sequences import FinishReason, Sampling
+from stanchion_shared.sequences import FinishReason, Sampling, SequenceSpec
 from stanchion_worker.batcher import Share
-from stanchion_worker.masks import Masks, allow_all_but
+from stanchion_worker.masks import Masks, allow_all_but, allowed_among, pack, unpack
 from stanchion_worker.plan import Draw, DrawFailure, Sample, TokenMask
 from stanchion_worker.sequence import Sequence
 
@@ -50,7 +52,7 @@ class DrawRules:
             if offset and spec.sampling.has_penalties:
                 counts = counts + Counter([sequence.draft_ids[offset - 1]])
             if masks is not None:
-                mask: TokenMask | None = masks.rows[offset]
+                mask: TokenMask | None = self._with_stop_tokens(masks.rows[offset], spec, position)
             else:
                 mask = self._mask_without(spec.stop_token_ids if position < spec.min_tokens else ())
             draws.append(
@@ -62,13 +64,13 @@ class DrawRules:
 
     def accept(self, sequence: Sequence, samples: list[Sample], masks: Masks | None) -> Output:
         """Appends samples for as long as they agree with the draft, and one more."""
-        stop_ids = sequence.attempt.spec.stop_token_ids if masks is None else self._eos_ids
+        spec = sequence.attempt.spec
         position, accepted = sequence.position, []
         finish_reason: FinishReason | None = None if samples else "length"
         for offset, sample in enumerate(samples):
             sequence.append(sample.token_id)
             accepted.append(sample)
-            if sample.token_id in stop_ids:
+            if self._is_stop(sample.token_id, spec, masks.rows[offset] if masks else None):
                 finish_reason = "stop"
             elif self.num_left(sequence) <= 0:
                 is_complete = (
@@ -88,6 +90,29 @@ class DrawRules:
             logprobs=[sample.logprobs for sample in accepted if sample.logprobs] or None,
             prompt_logprobs=prompt_logprobs,
         )
+
+    def _is_stop(self, token_id: int, spec: SequenceSpec, allowed: TokenMask | None) -> bool:
+        if allowed is None:
+            return token_id in spec.stop_token_ids
+        return token_id in self._eos_ids or (
+            token_id in spec.stop_token_ids and self._may_stop(spec, allowed)
+        )
+
+    def _may_stop(self, spec: SequenceSpec, allowed: TokenMask) -> bool:
+        """Whether the request's stop tokens count here, which they do not within a call."""
+        return spec.has_free_text and allowed_among(allowed, np.array(self._eos_ids, int)).size > 0
+
+    def _with_stop_tokens(self, allowed: TokenMask, spec: SequenceSpec, position: int) -> TokenMask:
+        """Puts the request's stop tokens in the place of the model's, which a grammar knows."""
+        is_early = position < spec.min_tokens
+        is_plain = spec.stop_token_ids == self._eos_ids and not is_early
+        if is_plain or not self._may_stop(spec, allowed):
+            return allowed
+        is_allowed = unpack(allowed, self._vocab_size)
+        is_past_a_call = is_allowed.mean() < 0.5  # where going on would mean another one
+        is_allowed[list(self._eos_ids)] = is_past_a_call
+        is_allowed[list(spec.stop_token_ids)] = is_past_a_call or not is_early
+        return pack(is_allowed)
 
     def _make_mask(self, banned_ids: tuple[int, ...]) -> TokenMask | None:
         if not banned_ids and self._num_tokens == self._vocab_size:

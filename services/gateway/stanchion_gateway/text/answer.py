@@ -92,7 +92,10 @@ class Answer:
             if job.stop_strings
             else None
         )
-        self._stop_token_ids = codec.eos_token_ids if spec.grammar else spec.stop_token_ids
+        # The model's own end a grammar, whatever the request says.
+        self._stop_token_ids = (spec.stop_token_ids if layout.has_free_text else ()) + (
+            codec.eos_token_ids if spec.grammar else ()
+        )
         # SentencePiece starts a text with a space that is not part of it.
         self._drops_space = job.starts_new_text and codec.vocabulary.adds_prefix_space
         self._transcript = _Transcript(index, keeps_tokens=not request.stream)

@@ -184,6 +184,7 @@ class Planner:
             stop_token_ids=tuple(dict.fromkeys([*eos_token_ids, *request.stop_token_ids])),
             grammar=grammar,
             answer_start=as_grammar_reads(layout, is_json=is_json) if grammar else "",
+            has_free_text=grammar is not None and layout.has_free_text,
             num_prompt_logprobs=num_top_logprobs if is_echoed else None,
             cache_salt=self._cache_salt(request),
         )
