@@ -105,6 +105,17 @@ def test_a_restarted_engine_gets_the_pool_that_it_had(folder, device, monkeypatc
     assert pool_gib(64 - first) == first
 
 
+def test_workers_of_different_models_take_equal_shares_of_a_device(folder, monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path)
+
+    def pool_gib(folder, weight_gib, free_gib):
+        options = RunnerOptions(folder=folder, gpu_memory_utilization=1, num_local_workers=2)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_gib * GIB, 80 * GIB))
+        return memory_budget.count_blocks(GIB, 0, torch.device("cuda"), options, weight_gib * GIB)
+
+    assert (pool_gib(folder, 8, 72), pool_gib(tmp_path, 16, 24)) == (32, 24)
+
+
 def test_ranks_divide_a_hosts_memory_but_each_has_a_whole_accelerator(folder, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (64 * GIB, 80 * GIB))
     monkeypatch.setattr(machine, "available_memory_bytes", lambda: 64 * GIB)

@@ -15,7 +15,7 @@ from tests.worker.fake_hub import MODEL, FakeHub
 
 SHARDS = ["model-1.safetensors", "model-2.safetensors"]
 NEEDED = {
-    "config.json": b"{}",
+    "config.json": b'{"architectures": ["LlamaForCausalLM"]}',
     "tokenizer.json": b"{}",
     "tokenizer_config.json": b"{}",
     **{name: save({name: np.ones(4)}) for name in SHARDS},
@@ -77,6 +77,14 @@ def test_without_the_hub_a_copy_that_would_answer_otherwise_is_refused(hub, name
     cache_with_list(WANTED.keys() - {name})
     hub.is_down = True
     with pytest.raises(StartupError, match=f"lacks {name}, and cannot be completed: .*network"):
+        checkpoint.locate(MODEL, None)
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json"])
+def test_without_the_hub_or_a_list_a_copy_must_have_the_usual_files(hub, name):
+    cache_without_list(WANTED.keys() - {name})
+    hub.is_down = True
+    with pytest.raises(StartupError, match=f"lacks {name}, .*give its folder"):
         checkpoint.locate(MODEL, None)
 
 

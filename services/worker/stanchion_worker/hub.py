@@ -5,7 +5,9 @@ The hub's client keeps each commit's list of files beside the copy, so this need
 
 import glob
 import logging
+import re
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub
@@ -64,16 +66,23 @@ def complete(model: str, snapshot: Path) -> None:
     except Exception as error:
         reason = _reason(error, commit)
         if names is None:
-            log.warning(
-                "The cached copy of %s came without a list of its files, and is used as it is "
-                "until the hub can be asked for one: %s",
-                *(model, reason),
-            )
-        elif lacking := _absent(snapshot, filter_repo_objects(names, allow_patterns=_DECISIVE)):
+            lacking = _unaccounted_for(model, snapshot)
+        else:
+            lacking = _absent(snapshot, filter_repo_objects(names, allow_patterns=_DECISIVE))
+        if lacking:
             raise StartupError(
                 f"The cached copy of {model} lacks {', '.join(lacking)}, and cannot be "
-                f"completed: {reason}"
+                f"completed: {reason}. To use it as it is, give its folder, {snapshot}"
             ) from None
+        log.warning("The cached copy of %s is used as it is: %s", model, reason)
+
+
+def _unaccounted_for(model: str, snapshot: Path) -> list[str]:
+    """Of the files that nearly all such models have, those that the hub has not said it lacks."""
+    is_generator = re.search(rb"CausalLM|LMHead", (snapshot / "config.json").read_bytes())
+    usual = ["tokenizer_config.json", *(["generation_config.json"] if is_generator else [])]
+    find = partial(huggingface_hub.try_to_load_from_cache, model, revision=snapshot.name)
+    return [name for name in usual if find(name) is None]
 
 
 def _cached_names(model: str, commit: str) -> list[str] | None:

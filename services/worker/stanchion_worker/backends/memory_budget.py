@@ -4,7 +4,7 @@ import torch
 
 from stanchion_shared import machine
 from stanchion_shared.errors import StartupError
-from stanchion_worker.backends.pool_agreement import agree_on_pool_bytes
+from stanchion_worker.backends.pool_agreement import agree_on_share
 from stanchion_worker.runner import RunnerOptions
 
 _CPU_POOL_SHARE = 0.25
@@ -36,10 +36,8 @@ def count_blocks(
     if options.kv_cache_bytes is not None:
         pool_bytes = options.kv_cache_bytes
     else:
-        pool_bytes = max(_share_bytes(device, options, weight_bytes) - workspace_bytes, 0)
-        if options.num_local_workers > 1:
-            pool_bytes = agree_on_pool_bytes(pool_bytes, options)
-        pool_bytes = min(pool_bytes, free)
+        share = _share_bytes(device, options, weight_bytes)
+        pool_bytes = min(max(share - workspace_bytes, 0), free)
     if pool_bytes > free:
         raise StartupError(
             f"--kv-cache-memory is {_size(pool_bytes)} but {_size(free)} is free beside the "
@@ -56,14 +54,22 @@ def count_blocks(
 
 
 def _share_bytes(device: torch.device, options: RunnerOptions, weight_bytes: int) -> int:
-    """For one worker's pool and steps, if no worker has a pool yet."""
-    num_workers = options.num_local_workers
+    """For one worker's pool and steps."""
+    num_workers, utilization = options.num_local_workers, options.gpu_memory_utilization
+
+    def agreed(proposal: int, *key: object) -> int:
+        if num_workers == 1:
+            return proposal
+        return agree_on_share(proposal, str(device), options.shard.rank, num_workers, *key)
+
     share = _free_bytes(device, options) // num_workers
-    if device.type == "cpu":
-        return int(share * _CPU_POOL_SHARE / options.num_local_ranks)
-    # The others may not have loaded their weights.
+    if device.type == "cpu":  # where another model's weights may leave far less
+        share = int(share * _CPU_POOL_SHARE / options.num_local_ranks)
+        return agreed(share, options.folder, weight_bytes)
+    # With the weights, since the others may have other models, and may not have loaded them.
     _, total = torch.get_device_module(device).mem_get_info(device)
-    return min(share, int(total * options.gpu_memory_utilization / num_workers) - weight_bytes)
+    share = min(share + weight_bytes, int(total * utilization / num_workers))
+    return agreed(share, utilization) - weight_bytes
 
 
 def _free_bytes(device: torch.device, options: RunnerOptions) -> int:

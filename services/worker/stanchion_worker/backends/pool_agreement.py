@@ -1,10 +1,9 @@
-"""Gives the workers that share a device pools of one size, whenever each of them starts.
+"""Gives the workers that share a device shares of one size, whenever each of them starts.
 
 The memory that is free says little to an engine that starts beside the others' pools. So the first
 one's size holds for as long as any of them lives.
 """
 
-import dataclasses
 import fcntl
 import logging
 import os
@@ -12,8 +11,6 @@ from typing import TextIO
 
 from stanchion_shared import machine
 from stanchion_worker.records import open_record, read_record, write_record
-from stanchion_worker.runner import RunnerOptions
-from stanchion_worker.shard import Shard
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +20,11 @@ _DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 _locked: list[TextIO] = []
 
 
-def agree_on_pool_bytes(proposal: int, options: RunnerOptions) -> int:
-    shard = Shard(options.shard.rank, options.shard.num_ranks)
+def agree_on_share(proposal: int, *key: object) -> int:
+    """In bytes, among the engines that see the same devices and give the same key."""
     devices = [os.environ.get(name) for name in _DEVICE_VARIABLES]
     try:
-        record = open_record(
-            "pools", machine.boot_id(), devices, dataclasses.replace(options, shard=shard)
-        )
+        record = open_record("pools", machine.boot_id(), devices, *key)
         _locked.append(record)
         if _is_first(record):
             write_record(record, str(proposal))
