@@ -54,9 +54,9 @@ services:
       STANCHION_PORT: 8000
       STANCHION_API_KEY:
       VLLM_API_KEY:
-      # It cannot tell that its port is published on loopback. Keys or a BIND allow any name.
+      # It cannot tell where its port is published. Keys, or a BIND of 0.0.0.0, allow any name.
       STANCHION_ALLOWED_HOSTS:
-        ${STANCHION_ALLOWED_HOSTS:-${BIND:+*,}${STANCHION_API_KEY:+*,}${VLLM_API_KEY:+*,}gateway}
+        ${STANCHION_ALLOWED_HOSTS:-${BIND:-localhost},${STANCHION_API_KEY:+*,}${VLLM_API_KEY:+*,}gateway}
     ports: ["${BIND:-127.0.0.1}:${PORT:-8000}:8000"]
     depends_on: # so that they are still there while it finishes its streams
       scheduler: {condition: service_started}

@@ -25,7 +25,7 @@ def pack_grammar(grammar: xgrammar.CompiledGrammar) -> bytes:
 
 
 def pack_source(ebnf: str) -> bytes:
-    """For a grammar that is known to compile within the limits, but is too large to serialise."""
+    """For a grammar that is too large to serialise, once its costly parts have compiled."""
     return zstandard.compress(ebnf.encode(), 1)
 
 

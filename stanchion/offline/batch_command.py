@@ -43,7 +43,8 @@ async def _run(settings: BatchSettings) -> bool:
     source, output = settings.input_file, settings.output_file
     _check_files(source, output)
     provenance = Provenance(source, output, settings.served_name if settings.model else None)
-    ids = await provenance.read_input(read_lines(_chunks(source)))
+    read = partial(read_lines, max_values=settings.max_json_values)
+    ids = await provenance.read_input(read(_chunks(source)))
     if not ids:
         raise StartupError(f"{source} holds no requests")
 
@@ -66,7 +67,7 @@ async def _run(settings: BatchSettings) -> bool:
                 log.warning("%s is the first to fail: %s", line.name, _cause(result))
             progress.count(*_count_tokens(result), has_failed=result.has_failed)
 
-        lines = (line async for line in read_lines(_chunks(source)) if line.id not in done_ids)
+        lines = (line async for line in read(_chunks(source)) if line.id not in done_ids)
         async with _server(settings) as server:
             post = _watched(server, is_local=bool(settings.model))
             with Progress(len(ids), num_done=len(done_ids)) as progress:

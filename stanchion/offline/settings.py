@@ -1,8 +1,10 @@
 """The settings of `stanchion batch`."""
 
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, SecretStr
+from pydantic_settings import NoDecode
 
 from stanchion.settings import ServeSettings
 
@@ -12,3 +14,5 @@ class BatchSettings(ServeSettings):
     output_file: Path = Field(description="where results go; a run carries on from what is there")
     model: str = Field("", description="a Hugging Face model name or a folder, to run here")
     url: str | None = Field(None, description="a running server to use instead of --model")
+    # Never VLLM_API_KEY, which guards a server here and is not meant for the one at --url.
+    api_key: Annotated[list[SecretStr], NoDecode] = Field([], description="the key for --url")

@@ -125,3 +125,8 @@ async def test_a_server_without_a_worker_is_waited_for_but_a_local_engine_is_not
         await run(request_lines(1), url=None, model=MODEL)
     assert await run(request_lines(1))
     assert caplog.text.count("Line 1 will be sent again: No worker took") == 1
+
+
+def test_vllms_key_is_not_sent_to_another_server(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    assert BatchSettings(input_file="in", output_file="out", url="http://127.0.0.1:1").api_key == []

@@ -98,3 +98,9 @@ async def test_an_array_that_is_cut_short_never_passes_for_whole():
 async def test_another_kind_of_file_is_named_once(data, complaint):
     with pytest.raises(UnreadableFileError, match=complaint):
         await read(data)
+
+
+async def test_a_file_that_was_cut_short_spares_the_one_joined_to_it():
+    first, second = request_lines(2).splitlines()
+    lines = await read(f"{first[:30]}\n\ufeff{second}\n".encode())
+    assert [type(line) for line in lines] == [BrokenLine, RequestLine]

@@ -105,9 +105,14 @@ def test_a_foreign_host_is_refused_unless_there_is_a_key_or_an_address_to_bind(l
         return httpx.get(f"{local.url}/fleet", headers={"host": host}, trust_env=False).status_code
 
     assert [status(host) for host in ("localhost", "gateway:8000", "other.test")] == [200, 200, 403]
-    for name in ("BIND", "STANCHION_API_KEY", "VLLM_API_KEY"):
-        environment = services(**{name: "0.0.0.0"})["gateway"]["environment"]
-        assert environment["STANCHION_ALLOWED_HOSTS"] == "*,gateway"
+    for name, value, hosts in [
+        ("BIND", "0.0.0.0", "0.0.0.0,gateway"),
+        ("BIND", "127.0.0.1", "127.0.0.1,gateway"),
+        ("STANCHION_API_KEY", "key", "localhost,*,gateway"),
+        ("VLLM_API_KEY", "key", "localhost,*,gateway"),
+    ]:
+        environment = services(**{name: value})["gateway"]["environment"]
+        assert environment["STANCHION_ALLOWED_HOSTS"] == hosts
 
 
 class Prometheus(Server):

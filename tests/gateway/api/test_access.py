@@ -140,6 +140,8 @@ def test_a_keyless_loopback_server_answers_only_to_local_names(gateway):
         ({"allowed_hosts": "https://Proxy.example/"}, [200, 403]),
         ({"allowed_hosts": "proxy.example", "host": "0.0.0.0"}, [200, 403]),
         ({"allowed_hosts": "*"}, [200, 200]),
+        ({"allowed_hosts": "0.0.0.0,gateway"}, [200, 200]),
+        ({"allowed_hosts": "127.0.0.1,gateway"}, [403, 403]),
         ({"api_key": "first-key"}, [200, 200]),
         ({"host": "0.0.0.0"}, [200, 200]),
     ],

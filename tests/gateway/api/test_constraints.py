@@ -104,6 +104,7 @@ def continued(start):
         ('{\n  "z" : null,\n  "a": "b,  c:', '{"z": null, "a": "b,  c:'),
         ('{"z":null,"a":"\\"  \\', '{"z": null, "a": "\\"  \\'),
         ('{"n": 1 2', '{"n": 1 2'),
+        ('{"z": null \n, "b": true ', '{"z": null, "b": true'),
     ],
 )
 def test_continued_json_is_given_to_the_grammar_and_checked_whole(gateway, fleet, start, read):
@@ -135,3 +136,9 @@ def test_continued_thinking_is_no_part_of_the_json(gateway, fleet, start, rest, 
     message = reply["choices"][0]["message"]
     assert (message.get("reasoning_content"), message["content"]) == (reasoning, content)
     assert [text for _, text in fleet.checked] == ["{}"]
+
+
+def test_a_thinking_tag_within_continued_json_is_text(gateway, fleet):
+    fleet.served, start = served_model(OPTIONAL_THINKING), '{"a": "end it with </think> and'
+    gateway.reply(CHAT, response_format=FORMAT, **continued(start))
+    assert fleet.specs[0].answer_start == start

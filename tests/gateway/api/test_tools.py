@@ -181,6 +181,12 @@ def test_model_with_tools_is_told_what_its_final_answer_must_be(
     assert gateway.reply("/tokenize", messages=HELLO, tools=TOOLS, **fields)["tokens"] == token_ids
 
 
+def test_model_that_must_call_is_not_told_of_a_final_answer(gateway):
+    fields = {"messages": HELLO, "tools": TOOLS, "tool_choice": "required"}
+    formatted = gateway.reply("/tokenize", **fields, response_format={"type": "json_object"})
+    assert formatted == gateway.reply("/tokenize", **fields)
+
+
 @pytest.mark.parametrize("cut", [5, 20, 45])
 def test_continued_call_is_sent_whole(gateway, fleet, cut):
     call = HERMES.spell(CALLS[:1])

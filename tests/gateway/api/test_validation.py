@@ -124,13 +124,31 @@ def test_stop_sequences_stop(gateway):
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
-@pytest.mark.parametrize(("max_tokens", "room"), [(50, 50), (1, 1), (9000, 2048)])
+@pytest.mark.parametrize(("max_tokens", "room"), [(50, 50), (1, 1), (8191, 6144), (9000, 2048)])
 def test_truncating_to_what_fits_leaves_room_for_the_answer(gateway, fleet, path, max_tokens, room):
     text = "word " * 9000
     fields = {"messages": [{"role": "user", "content": text}]} if path == CHAT else {"prompt": text}
     gateway.reply(path, truncate_prompt_tokens=-1, max_tokens=max_tokens, **fields)
     [spec] = fleet.specs
     assert (len(spec.prompt_ids), spec.max_tokens) == (8192 - room, room)
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+def test_a_text_of_any_length_can_be_truncated(gateway, fleet, path):
+    def kept(text):
+        message = {"role": "user", "content": text}
+        fields = {"messages": [message]} if path == CHAT else {"prompt": text}
+        gateway.reply(path, truncate_prompt_tokens=100, **fields)
+        return fleet.specs[0].prompt_ids
+
+    assert kept("word " * 300_000 + "end") == kept("word " * 200 + "end")
+
+
+def test_a_chat_of_many_turns_is_measured_by_its_tokens(gateway, fleet):
+    fleet.served = served_model(context_length=2**17, num_blocks=2**14)
+    messages = [{"role": "user", "content": " information" * 20}] * 4000
+    gateway.reply(CHAT, messages=messages)
+    assert 100_000 < len(fleet.specs[0].prompt_ids) < 101_000
 
 
 def test_error_gives_the_rule_and_the_value(gateway):

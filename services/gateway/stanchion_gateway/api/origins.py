@@ -15,13 +15,16 @@ from stanchion_gateway.api.errors import error_response
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_shared.errors import Problem
 
+_EVERY_HOST = ("*", "0.0.0.0", "::")  # Compose lists the address that it publishes on
+
 
 class RefuseForeignPages:
     def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
         self._app = app
         self._origins = set(settings.allowed_origins)
         self._hosts = {_name_of(host) for host in (settings.host, *settings.allowed_hosts)}
-        self._checks_host = "*" not in self._hosts and (
+        allows_all = any(_name_of(host) in _EVERY_HOST for host in settings.allowed_hosts)
+        self._checks_host = not allows_all and (
             bool(settings.allowed_hosts) or (not settings.api_key and _is_loopback(settings.host))
         )
 

@@ -158,7 +158,8 @@ class BatchJob:
             yield chunk
 
     async def _unsettled(self, log: ResultLog) -> AsyncIterator[Line]:
-        async for line in read_lines(self._input(), self._batch.endpoint):
+        max_values = self._settings.max_json_values
+        async for line in read_lines(self._input(), self._batch.endpoint, max_values):
             if line.key not in log.settled:
                 yield line
 

@@ -62,10 +62,10 @@ class _OpenObject:
 
     def is_cut_off_by(self, line: bytes) -> bool:
         """Whether a line begins the next value, which means that this one is never closed."""
-        if not (rest := line.lstrip()).startswith(b"{"):
+        if not line.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
             return False
         is_expected = self.last_byte in (b":", b"[") or self.brackets[-1:] + self.last_byte == b"[,"
-        is_outdented = len(line) - len(rest) <= self.column
+        is_outdented = len(line) - len(line.lstrip()) <= self.column
         # No sign is enough alone: a line may be cut anywhere, and a file may have no indents.
         return sum([not is_expected, is_outdented, b'"custom_id"' in line]) >= 2
 

@@ -12,7 +12,7 @@ from itertools import islice
 import msgspec
 
 from stanchion_gateway.batches.json_values import UNCLOSED_ARRAY, Value, ValueFinder
-from stanchion_gateway.text.json_input import parse_json
+from stanchion_gateway.text.json_input import DEFAULT_MAX_VALUES, parse_json
 from stanchion_shared.errors import RequestError, bad_request
 
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings")
@@ -86,15 +86,15 @@ async def split_lines(chunks: AsyncIterable[bytes]) -> AsyncIterator[Value]:
 
 
 async def read_lines(
-    chunks: AsyncIterable[bytes], endpoint: str | None = None
+    chunks: AsyncIterable[bytes], endpoint: str | None = None, max_values: int = DEFAULT_MAX_VALUES
 ) -> AsyncIterator[Line]:
     """With an `endpoint`, every line must be for it."""
     firsts: dict[bytes, int] = {}  # keys, by a digest of the custom_id, which may be long
     async for value in split_lines(chunks):
         if len(value.text) <= _INLINE_BYTES:
-            line = _parse(value, endpoint)
+            line = _parse(value, endpoint, max_values)
         else:
-            line = await asyncio.to_thread(_parse, value, endpoint)
+            line = await asyncio.to_thread(_parse, value, endpoint, max_values)
         if line.custom_id is not None:
             digest = hashlib.blake2b(repr(line.custom_id).encode(), digest_size=15).digest()
             if (first := firsts.setdefault(digest, line.key)) != line.key:
@@ -119,13 +119,13 @@ def _name(number: int, place: int) -> str:
     return f"Request {place + 1} of line {number}" if place else f"Line {number}"
 
 
-def _parse(value: Value, endpoint: str | None) -> Line:
+def _parse(value: Value, endpoint: str | None, max_values: int) -> Line:
     name, custom_id = _name(value.line, value.place), None
     try:
         if value.text == UNCLOSED_ARRAY:
             message = f"The array is not closed after line {value.line}; the file may be cut short."
             raise bad_request(message, code="invalid_json")
-        fields = parse_json(value.text, max_depth=_MAX_DEPTH, param=name)
+        fields = parse_json(value.text, max_depth=_MAX_DEPTH, max_values=max_values, param=name)
         if not isinstance(fields, dict):
             raise bad_request(f"{name} must be one JSON object, with custom_id, url and body.")
         if type(fields.get("custom_id")) not in (str, int) or fields["custom_id"] == "":

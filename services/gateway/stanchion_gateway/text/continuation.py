@@ -7,7 +7,8 @@ from stanchion_gateway.tools.layout import THINKING_END, THINKING_START, Layout
 _JSON_SPACING = re.compile(
     r"""
     (?P<kept> "(?:[^"\\]|\\.)*+ (?:"|\\?\Z)       # a string, perhaps unfinished
-      | [\w.+-]+ [ \t\r\n]+ (?=[\w.+-]|\Z) )      # space that ends a number, which must not go on
+      | (?! true|false|null ) [\w.+-]+            # or a number and the space that ends it
+        [ \t\r\n]+ (?=[\w.+-]|\Z) )
     | (?P<separator> [,:] ) (?!\Z) [ \t\r\n]*
     | (?P<bare> [\w.+-]+ )
     | [ \t\r\n]+
@@ -18,7 +19,7 @@ _JSON_SPACING = re.compile(
 
 def split_thinking(message: str) -> tuple[bool, str]:
     """Whether a message stops inside its thinking, and how much of the answer it holds."""
-    if THINKING_END in message:
+    if THINKING_END in message and not message.lstrip().startswith(("{", "[")):
         return False, message.rpartition(THINKING_END)[2].lstrip("\n")
     is_thinking = message.lstrip().startswith(THINKING_START)
     return is_thinking, "" if is_thinking else message

@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+MAX_ALIAS_CHARACTERS = 40
 _NEVER = "(?!)"
 
 

@@ -93,9 +93,9 @@ class Planner:
                 prompt = self.codec.tokenizer.encode(
                     limits.readable(prompt), add_special_tokens=request.add_special_tokens
                 )
-            self.codec.check_token_ids(prompt, "prompt")
             # At once, so that one overlong prompt spares the tokenizing of the rest.
             encoded.append(limits.fit(prompt, self._max_tokens(request)))
+            self.codec.check_token_ids(prompt, "prompt")
         return self._job(request, encoded, Layout(), request.logprobs)
 
     def encode_text(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -113,13 +113,14 @@ class Planner:
         calls = read_calls(conversation, tool_format, self.settings)
         if calls is None:
             template = choose_template(self.codec, has_tools=False)
-        constraint = read_constraint(conversation, max_depth=max_depth) if calls else None
+        may_answer = calls is not None and not calls.is_required
+        constraint = read_constraint(conversation, max_depth=max_depth) if may_answer else None
         messages = plain_messages(conversation)
         offered = [
             {"type": tool.type, "function": tool.function.model_dump(exclude_unset=True)}
             for tool in (conversation.tools if calls else [])
         ]
-        limits.refuse_hopeless(_num_characters(messages, offered))
+        limits.refuse_hopeless(_num_characters(messages, offered), len(messages))
         messages, tools = add_tools(
             messages,
             offered,

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from stanchion_gateway.text.codec import Codec
+from stanchion_gateway.text.control_text import MAX_ALIAS_CHARACTERS
 from stanchion_shared.cards import Card
 from stanchion_shared.errors import RequestError, bad_request
 
 # Tokenizing takes a second and 100 MB for each megabyte.
 _ALWAYS_COUNTED_CHARACTERS = 2**20
-_OPEN_ANSWERS_SHARE = 4  # of a cut prompt's context, one part in this many is left to the answer
+_LEAST_SHARE = 4  # neither a cut prompt nor an answer without a limit gets less of the context
 
 
 @dataclass(frozen=True)
@@ -18,19 +19,23 @@ class PromptLimits:
     param: str  # the field that holds the prompt
     truncate_to: int | None = None  # a number of tokens, or -1 for what fits
 
-    def refuse_hopeless(self, num_characters: int) -> None:
+    def refuse_hopeless(self, num_characters: int, num_messages: int = 0) -> None:
         """For a text that could not fit the context in any tokenization."""
-        fewest_tokens = num_characters // self.codec.max_token_bytes
-        if num_characters > _ALWAYS_COUNTED_CHARACTERS and fewest_tokens > self.card.context_length:
+        is_long = num_characters > _ALWAYS_COUNTED_CHARACTERS
+        fewest_tokens = max(is_long * num_characters // self.codec.max_token_bytes, num_messages)
+        if fewest_tokens > self.card.context_length and not self.truncate_to:
             raise self._too_long(f"at least {fewest_tokens}")
 
     def readable(self, text: str) -> str:
         """The part of a text that is worth tokenizing: all of it, or the end that may be kept."""
-        self.refuse_hopeless(len(text))
         if len(text) <= _ALWAYS_COUNTED_CHARACTERS:
             return text
-        context_length = self.card.context_length
-        length = self.codec.tokenizer.length_beyond(text, context_length, from_end=True)
+        tokenizer, context_length = self.codec.tokenizer, self.card.context_length
+        self.refuse_hopeless(len(tokenizer.controls.unalias(text)))
+        if self.truncate_to:
+            longest_token = max(self.codec.max_token_bytes, MAX_ALIAS_CHARACTERS)
+            text = text[-2 * context_length * longest_token :]
+        length = tokenizer.length_beyond(text, context_length, from_end=True)
         if length is not None and not self.truncate_to:
             raise self._too_long(f"more than {context_length}")
         return text if length is None else text[-length:]
@@ -57,9 +62,10 @@ class PromptLimits:
         limit = self.card.max_sequence_tokens
         if self.truncate_to and self.truncate_to > 0:
             return self.truncate_to
+        least = max(limit // _LEAST_SHARE, 1)
         if max_tokens < limit:
-            return limit - max_tokens
-        return num_tokens if num_tokens < limit else limit - max(limit // _OPEN_ANSWERS_SHARE, 1)
+            return max(limit - max_tokens, least)
+        return num_tokens if num_tokens < limit else limit - least
 
     def _too_long(self, num_tokens: str) -> RequestError:
         # Clients recognise this error by phrases: LiteLLM by the first, LangChain by the second.

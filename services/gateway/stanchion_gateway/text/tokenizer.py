@@ -59,7 +59,8 @@ class Tokenizer:
         for start in range(0, len(text), _PIECE_CHARACTERS):
             end = start + _PIECE_CHARACTERS
             piece = text[-end : -start or None] if from_end else text[start:end]
-            num_tokens -= max(len(_encode(self._tokenizer, piece, False)) - _SEAM_TOKENS, 0)
+            token_ids = _encode(self._tokenizer, self.controls.unalias(piece), False)
+            num_tokens -= max(len(token_ids) - _SEAM_TOKENS, 0)
             if num_tokens < 0:
                 return end
         return None
