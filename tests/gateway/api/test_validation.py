@@ -271,7 +271,12 @@ def test_body_size_is_limited_whether_declared_or_not():
         (COMPLETIONS, b'{"prompt": [%b1]}', b"300,", "--max-json-values"),
         (COMPLETIONS, b'{"prompt": [%b"a"]}', b'"ab",', "strings"),
         (COMPLETIONS, b'{"prompt": [%b[1]]}', b"[1000],", "objects and arrays"),
-        (CHAT, b'{"messages": [{"role": "user", "content": [%b""]}]}', b'{"text": "a"},', "split"),
+        (
+            CHAT,
+            b'{"messages": [{"role": "user", "content": [%b""]}]}',
+            b'{"type": "text", "text": "a few words"},',
+            "split",
+        ),
     ],
     ids=["token ids", "texts", "lists", "content parts"],
 )
