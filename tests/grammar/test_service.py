@@ -220,6 +220,20 @@ async def test_killed_fork_servers_are_replaced(worker):
     assert await worker.check(spec, '{"revived": false}') is None
 
 
+async def test_a_check_outlasts_two_kills_of_all_the_processes(worker):
+    spec = flag_schema("twice")
+    assert await worker.check(spec, "{}")
+    [first] = fork_servers("checker")
+    for process in [*forks("checker"), first]:
+        process.kill()
+    await until(lambda: not is_alive(first))
+    asking = asyncio.create_task(worker.check(spec, '{"twice": false}'))
+    await until(lambda: fork_servers("checker"))
+    for process in fork_servers("checker"):
+        process.kill()
+    assert await asking is None
+
+
 async def test_an_answer_that_takes_too_long_to_validate_fails_alone():
     spec = GrammarSpec("json_schema", json.dumps({"pattern": "^(a|aa)+$"}))
     async with running_service(grammar_check_timeout=0.4) as (_, worker):

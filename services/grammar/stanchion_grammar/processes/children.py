@@ -30,6 +30,10 @@ class ChildLostError(Exception):
     """The process ended, or never started, without a reply."""
 
 
+class ServerLostError(ChildLostError):
+    """It was the fork server itself that ended."""
+
+
 class Usage(NamedTuple):
     cpu_s: float
     memory_bytes: int
@@ -94,9 +98,9 @@ class ForkServer:
             server = await self._connect(PREPARE)
             try:
                 reply = await server.ask(job)
-            except ChildLostError:
+            except ChildLostError as error:
                 await self.stop()
-                raise
+                raise ServerLostError from error
             finally:
                 server.hang_up()
             if isinstance(reply, Bug):
@@ -107,7 +111,7 @@ class ForkServer:
         """`needs` names a job that was prepared, and that a restart would have undone."""
         async with self._lock:
             if needs is not None and needs not in self._prepared:
-                raise ChildLostError
+                raise ServerLostError
             return await self._connect(FORK)
 
     async def stop(self) -> None:
@@ -132,11 +136,12 @@ class ForkServer:
                 return await _open_child(self._running[1], command)
         except OSError as error:  # a timeout too
             await self.stop()
-            raise ChildLostError from error
+            raise ServerLostError from error
         except (psutil.Error, ChildLostError) as error:
             # It may be only the fork that died, and a new server would take seconds.
             if self._running is not None and _has_hung_up(self._running[1]):
                 await self.stop()
+                raise ServerLostError from error
             raise ChildLostError from error
 
     async def _start(self) -> tuple[asyncio.subprocess.Process, socket.socket]:

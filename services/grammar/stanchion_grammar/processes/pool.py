@@ -7,6 +7,7 @@ memory, and starts over when its turn comes.
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -44,12 +45,16 @@ class Pool:
 
     async def run(self, job: object, fork: Callable[[], Awaitable[Child]]) -> Reply:
         """Raises `OverLimitError`, or `ChildLostError` if one process after another dies."""
-        for _ in range(_NUM_TRIES - 1):
+        # One kill can take a child and its fork server, so each kind of loss has its own tries.
+        losses: Counter[type[ChildLostError]] = Counter()
+        while True:
             try:
                 return await self._run(job, fork)
-            except ChildLostError:
+            except ChildLostError as error:
                 self.dismiss_spares()  # whatever killed one child may have killed them too
-        return await self._run(job, fork)
+                losses[type(error)] += 1
+                if losses[type(error)] == _NUM_TRIES:
+                    raise
 
     def dismiss_spares(self) -> None:
         while self._spares:
