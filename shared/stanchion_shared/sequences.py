@@ -60,6 +60,9 @@ class SequenceSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     answer_start: str = ""  # the part of the grammar's text that the prompt already ends with
     # The grammar only guards calls within free text, so `min_tokens` and the stop tokens apply.
     has_free_text: bool = False
+    # How a call begins, if the grammar offers calls or a constrained answer. A model that would
+    # write anything else there is made to answer, never to call.
+    call_trigger: str = ""
     num_prompt_logprobs: int | None = None  # as `Sampling.num_top_logprobs`, for the prompt
     cache_salt: str = ""  # sequences share cached prefixes only if their salts are equal
     pooling: PoolingSpec | None = None

@@ -204,7 +204,34 @@ def test_named_tool_call_streams_its_identity_first_and_valid_arguments(server):
     assert chunks[-1].choices[0].finish_reason == "tool_calls"
 
 
-def test_call_that_the_model_chooses_to_make_is_constrained(server):
+GREETING = {
+    "type": "object",
+    "properties": {"message": {"type": "string", "maxLength": 30}},
+    "required": ["message"],
+    "additionalProperties": False,
+}
+AS_GREETING = {"type": "json_schema", "json_schema": {"name": "greeting", "schema": GREETING}}
+ASKED_WEATHER = [
+    {"role": "user", "content": "What is the weather in Paris?"},
+    {
+        "role": "assistant",
+        "tool_calls": [{"function": {"name": "weather", "arguments": '{"city": "Paris"}'}}],
+    },
+    {"role": "tool", "tool_call_id": "1", "content": "sunny, 21 C"},
+]
+
+
+@pytest.mark.parametrize("messages", [[{"role": "user", "content": "Say hello."}], ASKED_WEATHER])
+def test_format_does_not_turn_an_answer_into_a_call(server, messages):
+    fields = {"tools": TOOLS, "response_format": AS_GREETING, "temperature": 0, "max_tokens": 64}
+    message = chat(server, messages, **fields).choices[0].message
+
+    assert not message.tool_calls
+    jsonschema.validate(json.loads(message.content), GREETING)
+
+
+@pytest.mark.parametrize("response_format", [None, AS_GREETING])
+def test_call_that_the_model_chooses_to_make_is_constrained(server, response_format):
     messages = []
     for city in ("Oslo", "Lima", "Rome", "Pune"):  # examples to imitate, with a wrong unit
         function = {"name": "weather", "arguments": json.dumps({"city": city, "unit": "kelvin"})}
@@ -212,8 +239,9 @@ def test_call_that_the_model_chooses_to_make_is_constrained(server):
         messages.append({"role": "assistant", "tool_calls": [{"function": function}]})
 
     fields = {"tools": TOOLS, "parallel_tool_calls": False, "temperature": 0, "max_tokens": 96}
-    [call] = chat(server, messages[:-1], **fields).choices[0].message.tool_calls
+    reply = chat(server, messages[:-1], response_format=response_format, **fields)
 
+    [call] = reply.choices[0].message.tool_calls
     jsonschema.validate(json.loads(call.function.arguments), WEATHER)
 
 

@@ -132,8 +132,9 @@ class Constraint:
         self, new_ids: list[int], num_left: int, guess_ids: list[int], max_draft: int
     ) -> Masks:
         if self._matcher is None:
-            self._matcher = self._grammar.result().start(self._kind)
-            self._matcher.continue_from(self._sequence.attempt.spec.answer_start)
+            spec = self._sequence.attempt.spec
+            self._matcher = self._grammar.result().start(self._kind, spec.call_trigger)
+            self._matcher.continue_from(spec.answer_start)
         return self._matcher.advance(new_ids, num_left, guess_ids, max_draft)
 
     def _on_done(self, _: "Future[Masks]") -> None:

@@ -1,8 +1,10 @@
 """Turns a sequence's part of a step into draws, and the samples back into its tokens."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import lru_cache
 
+import msgspec
 import numpy as np
 
 from stanchion_shared.errors import Problem, RequestError
@@ -41,7 +43,10 @@ class DrawRules:
         ]
 
     def draw(self, share: Share, masks: Masks | None) -> list[Draw]:
-        """A draw for the next token, and one after each token of the draft, as if it were right."""
+        """A draw for the next token, and one after each token of the draft, as if it were right.
+
+        Where the model may call or answer there are two, which `choose` makes one again.
+        """
         sequence, spec = share.sequence, share.sequence.attempt.spec
         if self.num_left(sequence) <= 0:
             return []
@@ -55,11 +60,14 @@ class DrawRules:
                 mask: TokenMask | None = self._with_stop_tokens(masks.rows[offset], spec, position)
             else:
                 mask = self._mask_without(spec.stop_token_ids if position < spec.min_tokens else ())
-            draws.append(
-                Draw(
-                    row, spec.sampling, spec.choice, position, mask, sequence.prompt_id_set, counts
-                )
+            draw = Draw(
+                row, spec.sampling, spec.choice, position, mask, sequence.prompt_id_set, counts
             )
+            if masks is not None and (choice := masks.choices.get(offset)):
+                draws.append(replace(draw, mask=choice.free))
+                independent = msgspec.structs.replace(spec.sampling, seed=~spec.sampling.seed)
+                draw = replace(draw, mask=choice.answer, sampling=independent)
+            draws.append(draw)
         return draws
 
     def accept(self, sequence: Sequence, samples: list[Sample], masks: Masks | None) -> Output:
@@ -118,6 +126,25 @@ class DrawRules:
         if not banned_ids and self._num_tokens == self._vocab_size:
             return None
         return allow_all_but(banned_ids, self._num_tokens, self._vocab_size)
+
+
+def choose(results: list[Sample | DrawFailure], masks: Masks | None) -> list[Sample | DrawFailure]:
+    """Of each pair, the free draw if the grammar allows it, and otherwise the answer's.
+
+    Under one mask, a model that is set on prose would call whenever that is a little less unlikely
+    than a brace.
+    """
+    if masks is None or not masks.choices:
+        return results
+    chosen, remaining = [], iter(results)
+    for offset, result in enumerate(remaining):
+        answer = next(remaining) if offset in masks.choices else result
+        is_allowed = (
+            isinstance(result, Sample)
+            and allowed_among(masks.rows[offset], np.array([result.token_id])).size > 0
+        )
+        chosen.append(result if is_allowed else answer)
+    return chosen
 
 
 def usable(results: list[Sample | DrawFailure], num_required: int) -> list[Sample]:

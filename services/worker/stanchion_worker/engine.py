@@ -15,7 +15,7 @@ from stanchion_worker.batcher import Batcher, Share, Step
 from stanchion_worker.block_pool import BlockPool
 from stanchion_worker.constraints import MASK_GRACE_S, Constraint, GrammarLibrary
 from stanchion_worker.drafts import Drafter
-from stanchion_worker.draws import DrawRules, usable
+from stanchion_worker.draws import DrawRules, choose, usable
 from stanchion_worker.engine_messages import Report
 from stanchion_worker.masks import Masks
 from stanchion_worker.occupancy import Occupancy
@@ -207,7 +207,8 @@ class Engine:
             return
 
         num_drafted = asked.share.end - len(sequence.token_ids)
-        output = self._rules.accept(sequence, usable(results, 1), asked.masks)
+        samples = usable(choose(results, asked.masks), 1)
+        output = self._rules.accept(sequence, samples, asked.masks)
         self._outputs.append(output)
         self._occupancy.advance(sequence, len(sequence.token_ids) - bool(output.token_ids))
         sequence.is_suspect = False

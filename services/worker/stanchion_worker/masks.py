@@ -1,12 +1,20 @@
 """Token masks in xgrammar's layout."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stanchion_worker.plan import TokenMask
+
+
+@dataclass(frozen=True, slots=True)
+class CallChoice:
+    """Two masks for a token at which the model may either call a tool or answer."""
+
+    free: TokenMask  # all that would show what it means to do, which whitespace does not
+    answer: TokenMask  # what the grammar allows, less what leads to a call
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +27,7 @@ class Masks:
     # from it completes the grammar.
     completes: bool = False
     cpu_s: float = 0.0
+    choices: dict[int, CallChoice] = field(default_factory=dict)  # by index into `rows`
 
 
 def pack(is_allowed: NDArray[np.bool_]) -> TokenMask:

@@ -11,7 +11,7 @@ from stanchion_shared.errors import bad_request
 from stanchion_shared.sequences import GrammarKind
 from stanchion_shared.xgrammar_vocabulary import tokenizer_info, unpack_grammar
 from stanchion_worker.key_dead_ends import KeyDeadEnds, KeyTokens
-from stanchion_worker.masks import Masks, pack, unpack
+from stanchion_worker.masks import CallChoice, Masks, pack, unpack
 from stanchion_worker.plan import TokenMask
 from stanchion_worker.unique_keys import JsonPlace, QuotedTokens
 
@@ -25,6 +25,8 @@ class GrammarLoader:
         self.token_bytes: list[bytes] = self._info.decoded_vocab
         self.quoted_tokens = QuotedTokens(self.token_bytes)
         self.key_tokens = KeyTokens(self.token_bytes)
+        is_visible = np.array([bool(token.strip()) for token in self.token_bytes])
+        self.visible = pack(np.pad(is_visible, (0, self.vocab_size - len(is_visible))))
         self._sorted_tokens = sorted(self.token_bytes)
 
     def first_token_from(self, start: bytes) -> bytes | None:
@@ -43,15 +45,16 @@ class Grammar:
         self.compiled = compiled
         self.num_bytes: int = compiled.memory_size_bytes
 
-    def start(self, kind: GrammarKind) -> "Matcher":
-        return Matcher(self, kind)
+    def start(self, kind: GrammarKind, call_trigger: str = "") -> "Matcher":
+        return Matcher(self, kind, call_trigger)
 
 
 class Matcher:
-    def __init__(self, grammar: Grammar, kind: GrammarKind) -> None:
+    def __init__(self, grammar: Grammar, kind: GrammarKind, call_trigger: str) -> None:
         self._matcher = xgrammar.GrammarMatcher(grammar.compiled)
         self._loader = grammar.loader
         self._kind = kind
+        self._call_trigger = self._rest_of_trigger = call_trigger.encode()
         self._place = (
             JsonPlace(is_embedded=kind == "structural_tag") if kind in _JSON_KINDS else None
         )
@@ -89,10 +92,11 @@ class Matcher:
         for token_id in token_ids:
             if not self._accept(token_id):
                 raise ValueError("the grammar refuses a token that was already generated")
-        place = self._place
+        before_draft = self._place, self._rest_of_trigger
 
         started_at = time.thread_time()
         rows, draft_ids = [self._fill()], []
+        choices = self._choice(rows)
         cpu_s = time.thread_time() - started_at
         if max_draft and not self._matcher.is_completed():
             for token_id in (self._matcher.find_jump_forward_tokens() or guess_ids)[:max_draft]:
@@ -100,6 +104,7 @@ class Matcher:
                     break
                 draft_ids.append(token_id)
                 rows.append(self._fill())
+                choices |= self._choice(rows)
                 if self._matcher.is_completed():
                     break
 
@@ -108,21 +113,52 @@ class Matcher:
             rows[-1], completes = closing, True
         if draft_ids:
             self._matcher.rollback(len(draft_ids))
-            self._place = place
-        return Masks(rows, draft_ids, completes, cpu_s)
+            self._place, self._rest_of_trigger = before_draft
+        return Masks(rows, draft_ids, completes, cpu_s, choices)
 
     def _accept(self, token_id: int) -> bool:
         self._forget_free_text()
-        is_accepted: bool = self._matcher.accept_token(token_id)
-        if is_accepted and self._place is not None:
-            self._place = self._place.after(self._loader.token_bytes[token_id])
-        return is_accepted
+        if not self._matcher.accept_token(token_id):
+            return False
+        token, rest = self._loader.token_bytes[token_id], self._rest_of_trigger
+        if self._place is not None:
+            self._place = self._place.after(token)
+        is_within = rest != token and rest.startswith(token)
+        self._rest_of_trigger = rest[len(token) :] if is_within else self._call_trigger
+        return True
 
     def _forget_free_text(self) -> None:
         """A tag mixes JSON with free text. Our JSON has no line breaks, and free text may."""
-        if self._kind == "structural_tag" and self._matcher.accept_string("\n"):
-            self._matcher.rollback(1)
+        if self._kind == "structural_tag" and self._allows(b"\n"):
             self._place = JsonPlace(is_embedded=True)
+
+    def _allows(self, text: bytes) -> bool:
+        if not self._matcher.accept_string(text):
+            return False
+        self._matcher.rollback(1)
+        return True
+
+    def _choice(self, rows: list[TokenMask]) -> dict[int, CallChoice]:
+        """The last row's entry in `Masks.choices`, if it has one."""
+        rest = self._rest_of_trigger
+        # Thinking and JSON strings allow the trigger too, but as they allow any other text.
+        if not rest or self._allows(b"~") or not self._allows(rest):
+            return {}
+        call_ids = []
+        for token_id in np.flatnonzero(unpack(rows[-1], self._loader.vocab_size)).tolist():
+            token = self._loader.token_bytes[token_id]
+            is_on_the_way = token.startswith(rest) or (token and rest.startswith(token))
+            if is_on_the_way and (token != b"[" or self._forces_more_after(token_id)):
+                call_ids.append(token_id)
+        answer = self._without(rows[-1], call_ids)
+        return {len(rows) - 1: CallChoice(self._loader.visible, answer)} if answer.any() else {}
+
+    def _forces_more_after(self, token_id: int) -> bool:
+        """Not so for the `[` of `[TOOL_CALLS]`, if it may also begin an array."""
+        self._matcher.accept_token(token_id)
+        forced: str = self._matcher.find_jump_forward_string()
+        self._matcher.rollback(1)
+        return bool(forced)
 
     def _fill(self) -> TokenMask:
         mask = self._grammars_mask()

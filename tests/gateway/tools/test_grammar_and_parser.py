@@ -102,6 +102,19 @@ def test_constrained_answer_is_not_mistaken_for_a_call(tool_format):
     assert not allows(layout, "Hello")
 
 
+@pytest.mark.parametrize("thinking", ["none", "optional"])
+def test_trigger_that_is_abandoned_for_a_constrained_answer_is_dropped(thinking):
+    layout = layout_of(formats.HERMES, content=NAMED_THING, thinking=thinking)
+    for start in ("<", "<t", "<tool_", "<tool_call"):
+        assert read(layout, start + '{"name":"say"}') == ("", '{"name":"say"}', [])
+    assert not allows(layout, '<tool_call>{"name":"say"}')
+
+
+def test_array_keeps_the_bracket_that_it_shares_with_a_trigger():
+    layout = layout_of(formats.MISTRAL, content=GrammarSpec("json_schema", '{"type": "array"}'))
+    assert read(layout, "[[1]]") == ("", "[[1]]", [])
+
+
 @every_format
 def test_call_cut_anywhere_leaks_no_syntax(tool_format):
     text = tool_format.spell([("say", '{"text": "hi"}')])

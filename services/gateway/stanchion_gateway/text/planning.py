@@ -186,6 +186,7 @@ class Planner:
             grammar=grammar,
             answer_start=as_grammar_reads(layout, is_json=is_json) if grammar else "",
             has_free_text=grammar is not None and layout.has_free_text,
+            call_trigger=layout.call_trigger,
             num_prompt_logprobs=num_top_logprobs if is_echoed else None,
             cache_salt=self._cache_salt(request),
         )

@@ -51,6 +51,9 @@ def _answer(layout: Layout, content_param: str) -> Node:
             "excludes": [THINKING_START] if layout.thinking == "optional" else [],
         }
     opening = _any_of([_text(trigger + rest) for trigger, rest in layout.openings.items()])
+    if layout.false_starts:
+        abandoned = _any_of([_text(start) for start in layout.false_starts])
+        options = [_sequence({"type": "optional", "content": abandoned}, *options)]
     return _any_of([*options, _sequence(opening, calls)])
 
 

@@ -51,3 +51,20 @@ class Layout:
         openings = list(self.calls.format.openings.items())
         # Only a format's first opening is sure to differ from the start of a JSON answer.
         return dict(openings[:1] if self.content else openings)
+
+    @property
+    def call_trigger(self) -> str:
+        """What begins a call, if the model has the choice of that and constrained content."""
+        return next(iter(self.openings), "") if self.content else ""
+
+    @property
+    def false_starts(self) -> list[str]:
+        """The parts of that trigger after which content may still begin, longest first.
+
+        A model that writes `<tool_` may not mean a call. These are no part of the content, so
+        there are none where they could be, as the start of an array or of a continued message.
+        """
+        trigger = self.call_trigger
+        if self.answer_start or trigger.startswith("["):
+            return []
+        return [trigger[:length] for length in range(len(trigger) - 1, 0, -1)]

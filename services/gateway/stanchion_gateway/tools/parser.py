@@ -88,7 +88,10 @@ class AnswerParser:
                 return self._begin_calls(trigger)
         if self._layout.content is None:  # only calls can follow, even if cut short here
             return False
-        return not self._may_become(self._openings) and self._enter(self._content)
+        if self._may_become(self._openings):
+            return False
+        self._take(len(next(filter(self._pending.startswith, self._layout.false_starts), "")))
+        return self._enter(self._content)
 
     def _content(self, pieces: Pieces) -> bool:
         pieces.content += self._take(len(self._pending))
