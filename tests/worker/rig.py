@@ -1,5 +1,6 @@
 """An engine on the fake backend, driven step by step."""
 
+import threading
 from collections import defaultdict
 
 from stanchion_worker.block_pool import Block
@@ -35,8 +36,9 @@ class Rig:
             max_step_tokens=step_tokens,
             max_num_sequences=num_seats,
         )
+        self._woken = threading.Event()
         library = GrammarLibrary(
-            card, assets, lambda key, spec: library.provide(key, blobs[spec], None), lambda: None
+            card, assets, lambda key, spec: library.provide(key, blobs[spec], None), self._woken.set
         )
         self.engine = Engine(self.runner, card, assets, library, **options)
         self.pool, self.batcher = self.engine._pool, self.engine._batcher
@@ -55,7 +57,9 @@ class Rig:
         return attempt.id
 
     def step(self):
-        self.num_steps += self.engine.step()
+        self._woken.clear()
+        has_computed = self.engine.step()
+        self.num_steps += has_computed
         self.report = self.engine.take_report(0)
         for output in self.report.outputs:
             self.outputs[output.sequence_id, output.attempt].append(output)
@@ -63,6 +67,8 @@ class Rig:
         self.hashes = (self.hashes | set(self.report.added_hashes)) - set(
             self.report.removed_hashes
         )
+        if self.report.num_held and not has_computed:
+            self._woken.wait(0.05)  # spinning would keep the GIL from the mask threads
 
     def finish(self):
         self.step()
