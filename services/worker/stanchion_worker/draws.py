@@ -63,10 +63,10 @@ class DrawRules:
             draw = Draw(
                 row, spec.sampling, spec.choice, position, mask, sequence.prompt_id_set, counts
             )
-            if masks is not None and (choice := masks.choices.get(offset)):
-                draws.append(replace(draw, mask=choice.free))
+            if masks is not None and (call_choice := masks.call_choices.get(offset)):
+                draws.append(replace(draw, mask=call_choice.free))
                 independent = msgspec.structs.replace(spec.sampling, seed=~spec.sampling.seed)
-                draw = replace(draw, mask=choice.answer, sampling=independent)
+                draw = replace(draw, mask=call_choice.answer, sampling=independent)
             draws.append(draw)
         return draws
 
@@ -134,11 +134,11 @@ def choose(results: list[Sample | DrawFailure], masks: Masks | None) -> list[Sam
     Under one mask, a model that is set on prose would call whenever that is a little less unlikely
     than a brace.
     """
-    if masks is None or not masks.choices:
+    if masks is None or not masks.call_choices:
         return results
     chosen, remaining = [], iter(results)
     for offset, result in enumerate(remaining):
-        answer = next(remaining) if offset in masks.choices else result
+        answer = next(remaining) if offset in masks.call_choices else result
         is_allowed = (
             isinstance(result, Sample)
             and allowed_among(masks.rows[offset], np.array([result.token_id])).size > 0

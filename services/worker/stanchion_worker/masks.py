@@ -27,7 +27,7 @@ class Masks:
     # from it completes the grammar.
     completes: bool = False
     cpu_s: float = 0.0
-    choices: dict[int, CallChoice] = field(default_factory=dict)  # by index into `rows`
+    call_choices: dict[int, CallChoice] = field(default_factory=dict)  # by index into `rows`
 
 
 def pack(is_allowed: NDArray[np.bool_]) -> TokenMask:

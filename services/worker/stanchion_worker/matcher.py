@@ -96,7 +96,7 @@ class Matcher:
 
         started_at = time.thread_time()
         rows, draft_ids = [self._fill()], []
-        choices = self._choice(rows)
+        call_choices = self._call_choice(rows)
         cpu_s = time.thread_time() - started_at
         if max_draft and not self._matcher.is_completed():
             for token_id in (self._matcher.find_jump_forward_tokens() or guess_ids)[:max_draft]:
@@ -104,7 +104,7 @@ class Matcher:
                     break
                 draft_ids.append(token_id)
                 rows.append(self._fill())
-                choices |= self._choice(rows)
+                call_choices |= self._call_choice(rows)
                 if self._matcher.is_completed():
                     break
 
@@ -114,7 +114,7 @@ class Matcher:
         if draft_ids:
             self._matcher.rollback(len(draft_ids))
             self._place, self._rest_of_trigger = before_draft
-        return Masks(rows, draft_ids, completes, cpu_s, choices)
+        return Masks(rows, draft_ids, completes, cpu_s, call_choices)
 
     def _accept(self, token_id: int) -> bool:
         self._forget_free_text()
@@ -138,10 +138,10 @@ class Matcher:
         self._matcher.rollback(1)
         return True
 
-    def _choice(self, rows: list[TokenMask]) -> dict[int, CallChoice]:
-        """The last row's entry in `Masks.choices`, if it has one."""
+    def _call_choice(self, rows: list[TokenMask]) -> dict[int, CallChoice]:
+        """The last row's entry in `Masks.call_choices`, if it has one."""
         rest = self._rest_of_trigger
-        # Thinking and JSON strings allow the trigger too, but as they allow any other text.
+        # Within thinking or a JSON string, where any text is allowed, the trigger begins no call.
         if not rest or self._allows(b"~") or not self._allows(rest):
             return {}
         call_ids = []

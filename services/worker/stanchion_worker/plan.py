@@ -38,7 +38,7 @@ class StepPlan(msgspec.Struct, frozen=True):
 class Draw:
     """Asks for one token from one row of logits."""
 
-    row: int  # an index into `StepPlan.logit_rows`
+    row: int  # an index into `StepPlan.logit_rows`; several draws may share one
     sampling: Sampling
     choice: int = 0
     position: int = 0  # how many tokens were generated before this one

@@ -21,8 +21,9 @@ class PromptLimits:
 
     def refuse_hopeless(self, num_characters: int, num_messages: int = 0) -> None:
         """For a text that could not fit the context in any tokenization."""
-        is_long = num_characters > _ALWAYS_COUNTED_CHARACTERS
-        fewest_tokens = max(is_long * num_characters // self.codec.max_token_bytes, num_messages)
+        fewest_tokens = num_messages
+        if num_characters > _ALWAYS_COUNTED_CHARACTERS:
+            fewest_tokens = max(fewest_tokens, num_characters // self.codec.max_token_bytes)
         if fewest_tokens > self.card.context_length and not self.truncate_to:
             raise self._too_long(f"at least {fewest_tokens}")
 
