@@ -161,22 +161,24 @@ def slow_forks(*parent):
     return []
 
 
-def priority(process):
-    group = Path(f"/proc/{process.pid}/autogroup")
-    return process.nice(), group.exists() and group.read_text().split()[-1:]
+def session_niceness(process):
+    """Where Linux schedules each session as a group, the group has a niceness of its own."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        if group := Path(f"/proc/{process.pid}/autogroup").read_text():
+            return int(group.split()[-1])
+    return 0
 
 
 async def test_a_slow_compile_keeps_the_services_priority(worker):
-    asking, seen = asyncio.create_task(refusal(worker.compile(endless_grammar("fair")))), []
+    asking, seen = asyncio.create_task(refusal(worker.compile(endless_grammar("fair")))), set()
 
     def look():
-        with contextlib.suppress(psutil.NoSuchProcess, OSError):
-            seen.extend(map(priority, forks("compiler")))
+        with contextlib.suppress(psutil.NoSuchProcess):
+            seen.update((fork.nice(), session_niceness(fork)) for fork in forks("compiler"))
         return asking.done()
 
     await until(look)
-    assert seen
-    assert all(each == priority(psutil.Process()) for each in seen)
+    assert seen == {(psutil.Process().nice(), 0)}
 
 
 async def test_the_vocabularies_of_models_that_have_gone_are_dropped(service, worker):
