@@ -57,14 +57,14 @@ sanitize: $(INSTALLED) ## The kernels' tests under AddressSanitizer
 	services/worker/csrc/sanitize.sh $(abspath $(BIN)/python)
 
 chaos: $(INSTALLED) servers ## 1,000 requests through random faults, on loopback
-	$(BIN)/python -m tests.soak.chaos $(ARGS)
+	$(BIN)/python -m soaks.chaos $(ARGS)
 
 bulk: $(INSTALLED) servers ## A 50,000-line batch through kills, then 1,000 prompts with shared prefixes
-	$(BIN)/python -m tests.soak.long_batch
-	$(BIN)/python -m tests.soak.shared_prompts
+	$(BIN)/python -m soaks.long_batch
+	$(BIN)/python -m benchmarks.shared_prompts
 
 bench-embeddings: $(INSTALLED) $(REFERENCE)/.installed ## Encoders against sentence-transformers
-	PYTHONPATH=$(REFERENCE) $(BIN)/python -m tests.soak.embeddings $(ARGS)
+	PYTHONPATH=$(REFERENCE) $(BIN)/python -m benchmarks.embeddings $(ARGS)
 
 test-gpu: ## On a GPU, with PYTHON's own torch and no network: correctness, sanitizer and speed
 	scripts/test-gpu.sh $(PYTHON) $(ARGS)
@@ -76,7 +76,7 @@ gpu-wheels: ## Fetch what `make test-gpu` needs beyond torch, transformers and p
 
 check-npu-schemas: $(INSTALLED) ## Compare our calls with a torch-npu wheel, which is not installed
 	$(BIN)/pip download --quiet --no-deps --dest build/torch-npu/$(TORCH_NPU) torch-npu==$(TORCH_NPU)
-	$(BIN)/python -m tests.devices.npu_schemas build/torch-npu/$(TORCH_NPU)/*.whl
+	$(BIN)/python -m tests.worker.accelerators.npu_schemas build/torch-npu/$(TORCH_NPU)/*.whl
 
 servers:
 	@scripts/install-servers.sh
@@ -94,7 +94,7 @@ $(CLIENTS)/.installed: tests/clients/requirements.txt
 	@touch $@
 
 # Beside the environment and without dependencies, so that both sides use the same torch.
-$(REFERENCE)/.installed: tests/soak/sentence-transformers.txt | $(INSTALLED)
+$(REFERENCE)/.installed: benchmarks/sentence-transformers.txt | $(INSTALLED)
 	$(BIN)/pip install --no-deps --upgrade --target $(REFERENCE) --requirement $<
 	@touch $@
 

@@ -15,10 +15,10 @@ from pydantic_settings import BaseSettings
 
 from stanchion import __version__, commands, flags
 from stanchion.supervisor import EXIT_MISCONFIGURED, supervise
-from stanchion_shared.children import follow_parent
 from stanchion_shared.errors import StartupError
-from stanchion_shared.logs import configure_logging
+from stanchion_shared.process.children import follow_parent
 from stanchion_shared.settings import ServiceSettings
+from stanchion_shared.telemetry.logs import configure_logging
 
 if TYPE_CHECKING:
     from stanchion.settings import ServeSettings

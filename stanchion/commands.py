@@ -1,4 +1,4 @@
-"""Wires services to a bus, a store and a port, and runs them until a signal.
+"""Wires services to a bus, hints and a port, and runs them until a signal.
 
 Each command imports its own service: the others' dependencies may not be installed.
 """
@@ -18,20 +18,20 @@ from typing import TYPE_CHECKING
 
 from stanchion.shutdown import run_until_signal
 from stanchion_shared.bus import Bus
-from stanchion_shared.cards import Card
-from stanchion_shared.connections import open_bus, open_store
 from stanchion_shared.errors import StartupError
-from stanchion_shared.http import HttpServer, listen, url_of
-from stanchion_shared.metrics_page import (
+from stanchion_shared.hints import Hints
+from stanchion_shared.service.base import Service
+from stanchion_shared.service.connections import open_bus, open_hints
+from stanchion_shared.service.http import HttpServer, listen, url_of
+from stanchion_shared.service.metrics_page import (
     RenderMetrics,
     offer_metrics,
     render_gathered,
     render_local,
 )
-from stanchion_shared.probes import probe_app
-from stanchion_shared.service import Service
+from stanchion_shared.service.probes import probe_app
 from stanchion_shared.settings import ServiceSettings
-from stanchion_shared.store import Store
+from stanchion_shared.wire.cards import Card
 
 if TYPE_CHECKING:
     from stanchion.bench.settings import BenchSettings
@@ -51,11 +51,11 @@ async def serve(settings: ServeSettings) -> None:
     """All four on one event loop. Engines and compilers are child processes all the same."""
     from stanchion_grammar.service import GrammarService
     from stanchion_scheduler.service import SchedulerService
-    from stanchion_worker.service import WorkerService
+    from stanchion_worker.service.worker import WorkerService
 
-    async with _connect(settings) as (bus, store):
+    async with _connect(settings) as (bus, hints):
         behind: list[Service] = [WorkerService(bus, settings) for _ in range(settings.workers)]
-        behind += [SchedulerService(bus, store, settings), GrammarService(bus, store, settings)]
+        behind += [SchedulerService(bus, hints, settings), GrammarService(bus, hints, settings)]
         await _run_gateway(bus, behind, settings)
 
 
@@ -67,12 +67,12 @@ async def gateway(settings: GatewaySettings) -> None:
 async def scheduler(settings: SchedulerSettings) -> None:
     from stanchion_scheduler.service import SchedulerService
 
-    async with _connect(_with_nats(settings)) as (bus, store):
-        await _run_alone(SchedulerService(bus, store, settings), settings)
+    async with _connect(_with_nats(settings)) as (bus, hints):
+        await _run_alone(SchedulerService(bus, hints, settings), settings)
 
 
 async def worker(settings: WorkerSettings) -> None:
-    from stanchion_worker.service import WorkerService
+    from stanchion_worker.service.worker import WorkerService
 
     async with _connect(_with_nats(settings)) as (bus, _):
         await _run_alone(WorkerService(bus, settings), settings)
@@ -94,8 +94,8 @@ async def node(settings: WorkerSettings) -> None:
 async def grammar(settings: GrammarSettings) -> None:
     from stanchion_grammar.service import GrammarService
 
-    async with _connect(_with_nats(settings)) as (bus, store):
-        await _run_alone(GrammarService(bus, store, settings), settings)
+    async with _connect(_with_nats(settings)) as (bus, hints):
+        await _run_alone(GrammarService(bus, hints, settings), settings)
 
 
 async def batch(settings: BatchSettings) -> None:
@@ -128,13 +128,13 @@ def _with_nats(settings: ServiceSettings) -> ServiceSettings:
 
 
 @asynccontextmanager
-async def _connect(settings: ServiceSettings) -> AsyncIterator[tuple[Bus, Store]]:
-    store, bus = open_store(settings), open_bus(settings)
+async def _connect(settings: ServiceSettings) -> AsyncIterator[tuple[Bus, Hints]]:
+    hints, bus = open_hints(settings), open_bus(settings)
     try:
-        yield bus, store
+        yield bus, hints
     finally:
         await bus.close()
-        await store.close()
+        await hints.close()
 
 
 def _serve_probes(

@@ -13,13 +13,13 @@ import msgspec
 from pydantic import Field
 
 from stanchion import __version__
-from stanchion_shared import machine
 from stanchion_shared.bus.nats import NatsBus
-from stanchion_shared.children import describe_exit, signal_child, start_child
-from stanchion_shared.connections import open_bus, open_store
-from stanchion_shared.findings import Finding
+from stanchion_shared.hints import HintsError
+from stanchion_shared.process import machine
+from stanchion_shared.process.children import describe_exit, signal_child, start_child
+from stanchion_shared.service.connections import open_bus, open_hints
 from stanchion_shared.settings import ServiceSettings
-from stanchion_shared.store import StoreError
+from stanchion_shared.wire.findings import Finding
 from stanchion_worker.runner import Device
 
 _PACKAGES = ("torch", "triton", "torch-npu", "transformers", "xgrammar", "nats-py", "redis")
@@ -33,7 +33,7 @@ class DoctorSettings(ServiceSettings):
 
 async def run_doctor(settings: DoctorSettings) -> bool:
     """Prints each finding as it is made. Returns whether all is well."""
-    # The bus and the store would log what the findings say anyway.
+    # The bus and Redis would log what the findings say anyway.
     logging.getLogger("stanchion_shared").setLevel(logging.ERROR)
     is_well = True
     async for finding in _examine(settings):
@@ -69,7 +69,7 @@ async def _examine_device(settings: DoctorSettings) -> AsyncIterator[Finding]:
     ours, theirs = socket.socketpair()
     with theirs:
         child = await start_child(
-            *("stanchion_worker.diagnosis", str(theirs.fileno()), settings.device),
+            *("stanchion_worker.boot.diagnosis", str(theirs.fileno()), settings.device),
             # Without it, a torch-npu that lacks its toolkit breaks `import torch`.
             env={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
             pass_fds=[theirs.fileno()],
@@ -108,13 +108,13 @@ async def _examine_nats(settings: DoctorSettings) -> Finding:
 async def _examine_redis(settings: DoctorSettings) -> Finding:
     if settings.redis_url is None:
         return Finding("Redis", "not configured; `stanchion serve` needs none")
-    store = open_store(settings)
+    hints = open_hints(settings)
     try:
-        await store.match([[bytes(16)]])  # a script, which an ACL may forbid where it allows PING
-    except StoreError as error:
+        await hints.match([[bytes(16)]])  # a script, which an ACL may forbid where it allows PING
+    except HintsError as error:
         return _unreachable("Redis", str(error))
     finally:
-        await store.close()
+        await hints.close()
     return Finding("Redis", "connected, and runs scripts")
 
 

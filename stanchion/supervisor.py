@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from stanchion.shutdown import run_until_signal
-from stanchion_shared.children import (
+from stanchion_shared.process.children import (
     RestartDelay,
     describe_exit,
     is_frozen,
     signal_child,
     start_child,
 )
-from stanchion_shared.connections import open_bus, open_store
+from stanchion_shared.service.connections import open_bus, open_hints
 
 if TYPE_CHECKING:
     from stanchion.settings import ServeSettings
@@ -70,7 +70,7 @@ class _Child:
 
 async def supervise(settings: "ServeSettings", variables: Mapping[str, str]) -> None:
     # Opened only so that a malformed address is reported once, and not by every service.
-    await open_store(settings).close()
+    await open_hints(settings).close()
     await open_bus(settings).close()
 
     # They cannot all have the probe port that was given, so the gateway shows all the metrics.

@@ -1,3 +1,3 @@
-"""What the four services have in common: messages, the bus, the store and settings."""
+"""What the four services have in common."""
 
 __version__ = "0.1.0"

@@ -21,7 +21,7 @@ from stanchion_gateway.batches.lines import Line, RequestLine, read_lines
 from stanchion_gateway.batches.pacing import BUSY_STATUSES, run_windowed
 from stanchion_gateway.batches.results import Post, Reply, Result, settle
 from stanchion_shared.errors import StartupError
-from stanchion_shared.metrics_page import render_local
+from stanchion_shared.service.metrics_page import render_local
 
 log = logging.getLogger(__name__)
 

@@ -10,18 +10,18 @@ from stanchion_gateway.dispatch.service import GatewayService
 from stanchion_grammar.service import GrammarService
 from stanchion_scheduler.service import SchedulerService
 from stanchion_shared.bus import EmbeddedBus
-from stanchion_shared.service import Service
-from stanchion_shared.store import MemoryStore
-from stanchion_worker.service import WorkerService
+from stanchion_shared.hints import MemoryHints
+from stanchion_shared.service.base import Service
+from stanchion_worker.service.worker import WorkerService
 
 
 @asynccontextmanager
 async def local_fleet(settings: ServeSettings) -> AsyncIterator[GatewayService]:
     """Enters once the model has loaded. It never joins a fleet on NATS, whatever is set."""
-    bus, store = EmbeddedBus(), MemoryStore()
+    bus, hints = EmbeddedBus(), MemoryHints()
     gateway = GatewayService(bus, settings)
     services: list[Service] = [gateway]
-    services += [SchedulerService(bus, store, settings), GrammarService(bus, store, settings)]
+    services += [SchedulerService(bus, hints, settings), GrammarService(bus, hints, settings)]
     services += [WorkerService(bus, settings) for _ in range(settings.workers)]
 
     async def loaded() -> None:
@@ -29,7 +29,7 @@ async def local_fleet(settings: ServeSettings) -> AsyncIterator[GatewayService]:
             await asyncio.sleep(0.02)
 
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(store.close)
+        stack.push_async_callback(hints.close)
         stack.push_async_callback(bus.close)
         for service in services:
             stack.push_async_callback(service.stop)

@@ -6,7 +6,7 @@ from typing import Any
 from stanchion_gateway.text.answer import Delta
 from stanchion_gateway.text.codec import Codec
 from stanchion_shared.errors import Problem
-from stanchion_shared.sequences import TokenLogprobs
+from stanchion_shared.wire.sequences import TokenLogprobs
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
-from stanchion_worker import checkpoint
+from stanchion_worker.checkpoint import model_files
 from tests import checkpoints
 from tests.harness.servers import MODEL, wait_until
 from tests.harness.stack import Stack
@@ -58,7 +58,7 @@ def test_every_turn_of_a_chat_hits_the_cache(any_server):
     [("cpu", 128), ("portable", 128), pytest.param("portable", 16, marks=pytest.mark.slow)],
 )
 def test_a_chat_hits_the_cache_with_vllms_flags_as_typed(tmp_path, backend, block_size):
-    folder = checkpoint.locate(MODEL, None)
+    folder = model_files.locate(MODEL, None)
     with Stack(tmp_path) as stack:
         flags = (
             f"--model={folder} --trust-remote-code --enforce-eager --max-model-len 8192 "

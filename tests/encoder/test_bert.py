@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from stanchion_shared.errors import StartupError
-from stanchion_shared.sequences import PoolingSpec, SequenceSpec
+from stanchion_shared.wire.sequences import PoolingSpec, SequenceSpec
 from stanchion_worker import _kernels
 from stanchion_worker.encoder.bert import Bert
 from stanchion_worker.encoder.cpu_operations import CpuOperations

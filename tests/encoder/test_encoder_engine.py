@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from stanchion_shared.messages import Attempt
-from stanchion_shared.sequences import POOLING, PoolingSpec, SequenceSpec
-from stanchion_worker.encoder.engine import EncoderEngine
+from stanchion_shared.wire.messages import Attempt
+from stanchion_shared.wire.sequences import POOLING, PoolingSpec, SequenceSpec
+from stanchion_worker.engine.pooling import EncoderEngine
 from tests.harness.builders import card
 
 RAISES, NOT_FINITE, BREAKS_DEVICE = 7, 8, 9

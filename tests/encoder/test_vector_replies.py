@@ -7,7 +7,7 @@ import tokenizers
 from stanchion_gateway.pooling import replies
 from stanchion_gateway.pooling.inputs import share_room
 from stanchion_gateway.pooling.requests import EmbeddingRequest, ScoreRequest
-from stanchion_shared.cards import EncoderTraits
+from stanchion_shared.wire.cards import EncoderTraits
 
 
 def test_a_pair_is_cut_as_the_tokenizers_library_cuts_it():

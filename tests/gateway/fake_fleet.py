@@ -12,10 +12,10 @@ from huggingface_hub import hf_hub_download
 
 from stanchion_gateway.generation import ServedModel, Update
 from stanchion_gateway.text.codec import Codec
-from stanchion_shared.cards import Card, ModelAssets
 from stanchion_shared.errors import Problem, RequestError
-from stanchion_shared.messages import Load
-from stanchion_shared.sequences import SequenceSpec, TokenLogprobs
+from stanchion_shared.wire.cards import Card, ModelAssets
+from stanchion_shared.wire.messages import Load
+from stanchion_shared.wire.sequences import SequenceSpec, TokenLogprobs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EOS = 2

@@ -4,7 +4,7 @@ import string
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from stanchion_shared.cards import ModelAssets
+from stanchion_shared.wire.cards import ModelAssets
 
 PIPE = "\uff5c"
 USER_TURN = f"<{PIPE}User{PIPE}>"

@@ -12,12 +12,18 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from stanchion_grammar.service import GrammarService
 from stanchion_grammar.settings import GrammarSettings
 from stanchion_shared.bus import EmbeddedBus
-from stanchion_shared.cards import Card, ModelAssets
-from stanchion_shared.messages import AnswerChecked, Assets, CheckAnswer, FetchAssets, Heartbeat
-from stanchion_shared.questions import compile_grammar
-from stanchion_shared.sequences import GrammarSpec
-from stanchion_shared.service import Service
-from stanchion_shared.store import MemoryStore
+from stanchion_shared.hints import MemoryHints
+from stanchion_shared.service.base import Service
+from stanchion_shared.service.questions import compile_grammar
+from stanchion_shared.wire.cards import Card, ModelAssets
+from stanchion_shared.wire.messages import (
+    AnswerChecked,
+    Assets,
+    CheckAnswer,
+    FetchAssets,
+    Heartbeat,
+)
+from stanchion_shared.wire.sequences import GrammarSpec
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END_OF_TURN = 2
@@ -83,9 +89,9 @@ class FakeWorker(Service):
 
 
 @contextlib.asynccontextmanager
-async def running_service(store=None, **settings):
+async def running_service(hints=None, **settings):
     bus = EmbeddedBus()
-    service = GrammarService(bus, store or MemoryStore(), GrammarSettings(**settings))
+    service = GrammarService(bus, hints or MemoryHints(), GrammarSettings(**settings))
     worker = FakeWorker(bus)
     await service.start()
     await worker.start()

@@ -11,12 +11,12 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from stanchion_grammar.compiler import Compiler
 from stanchion_grammar.refusal import GrammarError
-from stanchion_shared.cards import ModelAssets
 from stanchion_shared.errors import RequestError
-from stanchion_shared.sequences import GrammarSpec
-from stanchion_shared.vocabulary import read_vocabulary
-from stanchion_worker.masks import unpack
-from stanchion_worker.matcher import GrammarLoader
+from stanchion_shared.vocabulary.token_bytes import read_vocabulary
+from stanchion_shared.wire.cards import ModelAssets
+from stanchion_shared.wire.sequences import GrammarSpec
+from stanchion_worker.constraints.masks import unpack
+from stanchion_worker.constraints.matcher import GrammarLoader
 from tests.grammar.fakes import END_OF_TURN, smol_assets
 
 # Tokens that span the parts of a JSON text, as real ones do.

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from stanchion_grammar.checker import find_violation
-from stanchion_shared.sequences import GrammarSpec
+from stanchion_shared.wire.sequences import GrammarSpec
 
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 

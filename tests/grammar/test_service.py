@@ -13,17 +13,17 @@ import pytest_asyncio
 import xgrammar
 
 from stanchion_shared.errors import RequestError
-from stanchion_shared.questions import compile_grammar
-from stanchion_shared.sequences import GrammarSpec
-from stanchion_shared.store import MemoryStore, StoreError
-from stanchion_shared.xgrammar_vocabulary import tokenizer_info, unpack_grammar
+from stanchion_shared.hints import HintsError, MemoryHints
+from stanchion_shared.service.questions import compile_grammar
+from stanchion_shared.vocabulary.compiled_grammars import tokenizer_info, unpack_grammar
+from stanchion_shared.wire.sequences import GrammarSpec
 from tests.grammar.fakes import FakeWorker, endless_grammar, running_service, smol_assets, until
 from tests.grammar.matching import small_assets
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
-class UnreliableStore(MemoryStore):
+class UnreliableHints(MemoryHints):
     fault = None
 
     async def get(self, key):
@@ -36,17 +36,17 @@ class UnreliableStore(MemoryStore):
 
     async def _misbehave(self):
         if self.fault == "down":
-            raise StoreError
+            raise HintsError
         if self.fault == "hung":
             await asyncio.Event().wait()
 
 
-STORE = UnreliableStore()
+HINTS = UnreliableHints()
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def shared():
-    async with running_service(STORE, grammar_timeout=1, grammar_compilers=1) as pair:
+    async with running_service(HINTS, grammar_timeout=1, grammar_compilers=1) as pair:
         yield pair
 
 
@@ -124,7 +124,7 @@ async def test_a_refusal_names_keyword_and_path_and_is_remembered(service, worke
 
 async def test_another_replica_takes_the_grammar_from_the_store(worker):
     blob = await worker.compile(flag_schema("stored"))
-    async with running_service(STORE) as (replica, its_worker):
+    async with running_service(HINTS) as (replica, its_worker):
         assert await its_worker.compile(flag_schema("stored")) == blob
         assert metric(replica, "cache_hits_total", cache="store") == 1
         assert num_compiles(replica) == 0
@@ -132,7 +132,7 @@ async def test_another_replica_takes_the_grammar_from_the_store(worker):
 
 @pytest.mark.parametrize("fault", ["down", "hung"])
 async def test_compiling_goes_on_without_the_store(worker, monkeypatch, fault):
-    monkeypatch.setattr(STORE, "fault", fault)
+    monkeypatch.setattr(HINTS, "fault", fault)
     assert await worker.compile(flag_schema(fault))
 
 

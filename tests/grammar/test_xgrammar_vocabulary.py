@@ -3,7 +3,7 @@
 import pytest
 import xgrammar
 
-from stanchion_shared.vocabulary import read_vocabulary
+from stanchion_shared.vocabulary.token_bytes import read_vocabulary
 from tests.grammar.fakes import END_OF_TURN, smol_assets
 from tests.grammar.matching import Grammar
 

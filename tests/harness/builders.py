@@ -3,9 +3,9 @@
 import itertools
 import json
 
-from stanchion_shared.cards import Card, ModelAssets
-from stanchion_shared.messages import Attempt
-from stanchion_shared.sequences import SequenceSpec
+from stanchion_shared.wire.cards import Card, ModelAssets
+from stanchion_shared.wire.messages import Attempt
+from stanchion_shared.wire.sequences import SequenceSpec
 
 _ids = itertools.count()
 

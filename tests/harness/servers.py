@@ -23,9 +23,21 @@ def wait_until(condition, what, timeout_s=90):
     return value
 
 
-# Each of pytest's parallel processes has a range of its own.
-_slot = int(os.environ.get("PYTEST_XDIST_WORKER", "").removeprefix("gw") or 8 + os.getpid() % 12)
-_ports = iter(range(12000 + _slot * 1000, 32768))
+def _claim_ports():
+    """A range for this process alone, whatever other tests run on the machine."""
+    for start in range(12000, 32000, 500):
+        claim = socket.socket()  # on the range's first port, and held until the process ends
+        try:
+            claim.bind(("127.0.0.1", start))
+        except OSError:
+            claim.close()
+            continue
+        _claims.append(claim)
+        yield from range(start + 1, start + 500)
+
+
+_claims = []
+_ports = _claim_ports()
 
 
 def free_port():

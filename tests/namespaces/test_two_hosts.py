@@ -14,8 +14,8 @@ from tests.checkpoints import write_llama
 from tests.harness import streams
 from tests.harness.servers import wait_until
 from tests.harness.stack import Process, Stack
-from tests.ranks.answers import RANK_PROCESS, STREAMS, logprobs_from, prompt_logprobs
 from tests.worker.backends.stepping import load
+from tests.worker.ranks.answers import RANK_PROCESS, STREAMS, logprobs_from, prompt_logprobs
 
 FIRST, SECOND = "10.99.0.1", "10.99.0.2"
 PROBE_PORT = 9000

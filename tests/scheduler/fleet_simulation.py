@@ -7,11 +7,11 @@ from collections import deque
 from dataclasses import dataclass
 
 from stanchion_scheduler.placement import Placer
-from stanchion_shared.hashing import routing_hashes
-from stanchion_shared.messages import Load
-from stanchion_shared.store import MemoryStore
-from stanchion_worker.block_pool import BlockPool
-from stanchion_worker.cache_feed import CacheFeed
+from stanchion_shared.hints import MemoryHints
+from stanchion_shared.wire.hashing import routing_hashes
+from stanchion_shared.wire.messages import Load
+from stanchion_worker.cache.block_pool import BlockPool
+from stanchion_worker.service.cache_feed import CacheFeed
 from tests.harness import builders
 
 NUM_BLOCKS = 1024
@@ -74,11 +74,11 @@ def pooled(requests, num_workers):
 
 async def routed(requests, num_workers):
     clock = builders.Clock()
-    store, placer = MemoryStore(clock), Placer(clock, itertools.count(1).__next__)
+    hints, placer = MemoryHints(clock), Placer(clock, itertools.count(1).__next__)
     workers = {str(index): Worker(str(index), NUM_BLOCKS) for index in range(num_workers)}
     for name, worker in workers.items():
         placer.add(name, builders.card(boot_id=name, context_length=16 * NUM_BLOCKS))
-        await store.apply(*worker.feed.snapshot())
+        await hints.apply(*worker.feed.snapshot())
     # A prompt is an arrival, and a worker's name the end of its current prompt.
     events = [(at, index, token_ids) for index, (at, token_ids) in enumerate(requests)]
     order, waiting = itertools.count(len(events)), deque()
@@ -95,7 +95,7 @@ async def routed(requests, num_workers):
             worker = workers[event]
             worker.queue.popleft()
             for change in worker.feed.changes():
-                assert await store.apply(change)
+                assert await hints.apply(change)
             pending = sum(estimate for _, estimate in worker.queue)
             load = Load(num_waiting=len(worker.queue), num_pending_tokens=pending)
             placer.report(worker.name, load, worker.last_serial)
@@ -104,10 +104,10 @@ async def routed(requests, num_workers):
         while waiting and placer.num_free_slots:
             token_ids = waiting.popleft()
             hashes = routing_hashes("model", "", token_ids)
-            [matches] = await store.match([hashes])
+            [matches] = await hints.match([hashes])
             placement = placer.place(builders.attempt(token_ids, 1), matches)
             worker = workers[placement.worker.id]
-            await store.record([(worker.name, hashes[matches.get(worker.name, 0) :])])
+            await hints.record([(worker.name, hashes[matches.get(worker.name, 0) :])])
             worker.queue.append((token_ids, placement.num_uncached_tokens))
             worker.last_serial = placement.serial
             if len(worker.queue) == 1:

@@ -1,6 +1,7 @@
 """Stand-ins for the services that talk to a scheduler."""
 
-from stanchion_shared.messages import (
+from stanchion_shared.service.base import Service
+from stanchion_shared.wire.messages import (
     Assign,
     Failed,
     Heartbeat,
@@ -9,7 +10,6 @@ from stanchion_shared.messages import (
     Placed,
     SendSnapshot,
 )
-from stanchion_shared.service import Service
 from tests.harness import builders
 
 

@@ -5,8 +5,8 @@ import pytest
 from stanchion_scheduler.service import SchedulerService
 from stanchion_scheduler.settings import SchedulerSettings
 from stanchion_shared.bus import EmbeddedBus
-from stanchion_shared.messages import CacheEvent, Cancel, Submit
-from stanchion_shared.store import MemoryStore
+from stanchion_shared.hints import MemoryHints
+from stanchion_shared.wire.messages import CacheEvent, Cancel, Submit
 from tests.harness import builders
 from tests.harness.servers import eventually
 from tests.scheduler.peers import FakeGateway, FakeWorker
@@ -16,7 +16,7 @@ PREFIX = list(range(1000, 1400))
 
 class Fleet:
     def __init__(self):
-        self.bus, self.store, self.services = EmbeddedBus(), MemoryStore(), []
+        self.bus, self.hints, self.services = EmbeddedBus(), MemoryHints(), []
 
     async def add(self, service):
         self.services.append(service)
@@ -24,7 +24,7 @@ class Fleet:
         return service
 
     async def add_scheduler(self, **settings):
-        return await self.add(SchedulerService(self.bus, self.store, SchedulerSettings(**settings)))
+        return await self.add(SchedulerService(self.bus, self.hints, SchedulerSettings(**settings)))
 
     async def add_worker(self, **options):
         worker = await self.add(FakeWorker(self.bus, **options))
@@ -83,7 +83,7 @@ async def test_a_hot_prefix_spreads_once_its_worker_is_full(fleet):
 
 
 async def test_a_store_that_hangs_is_given_up(fleet):
-    fleet.store.match = lambda _: asyncio.Event().wait()
+    fleet.hints.match = lambda _: asyncio.Event().wait()
     workers = {(await fleet.add_worker()).id for _ in range(2)}
     assert {await fleet.worker_of(fleet.submit([seed] * 100)) for seed in range(4)} == workers
 

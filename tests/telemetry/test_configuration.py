@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from stanchion_shared.errors import StartupError
-from stanchion_shared.logs import TextFormatter
-from stanchion_shared.tracing import Tracer, headers_of
+from stanchion_shared.telemetry.logs import TextFormatter
+from stanchion_shared.telemetry.tracing import Tracer, headers_of
 from tests.harness.collector import Collector
 from tests.harness.monitoring import samples
 from tests.harness.servers import free_port, wait_until

@@ -3,9 +3,9 @@
 import threading
 from collections import defaultdict
 
-from stanchion_worker.block_pool import Block
-from stanchion_worker.constraints import GrammarLibrary
-from stanchion_worker.engine import Engine
+from stanchion_worker.cache.block_pool import Block
+from stanchion_worker.constraints.library import GrammarLibrary
+from stanchion_worker.engine.generation import Engine
 from stanchion_worker.runner import RunnerTraits
 from tests.harness import builders
 from tests.harness.plugins.fake_backend import FakeRunner

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from stanchion_shared.errors import StartupError
-from stanchion_shared.sequences import Sampling
-from stanchion_worker.boot import load_model
+from stanchion_shared.wire.sequences import Sampling
+from stanchion_worker.boot.generator import load_model
 from stanchion_worker.settings import WorkerSettings
 from tests.checkpoints import write_llama
 from tests.worker.rig import Rig

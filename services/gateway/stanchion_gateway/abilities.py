@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from stanchion_shared.cards import Card, EncoderTraits
 from stanchion_shared.errors import RequestError, bad_request
+from stanchion_shared.wire.cards import Card, EncoderTraits
 
 Work = Literal["embed", "classify", "score", "pool"]
 

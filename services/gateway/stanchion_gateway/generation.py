@@ -5,9 +5,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from stanchion_shared.cards import Card, ModelAssets
-from stanchion_shared.messages import Heartbeat, Load
-from stanchion_shared.sequences import FinishReason, GrammarSpec, SequenceSpec, TokenLogprobs
+from stanchion_shared.wire.cards import Card, ModelAssets
+from stanchion_shared.wire.messages import Heartbeat, Load
+from stanchion_shared.wire.sequences import FinishReason, GrammarSpec, SequenceSpec, TokenLogprobs
 
 # What is started while this is set gives way to other requests, and may wait without limit.
 in_background: ContextVar[bool] = ContextVar("in_background", default=False)

@@ -9,8 +9,8 @@ from stanchion_grammar.refusal import GrammarError
 from stanchion_grammar.schema.document import Document
 from stanchion_grammar.schema.validation import Validator
 from stanchion_grammar.strict_json import parse_json, parse_source
-from stanchion_shared.messages import AnswerChecked, CheckAnswer
-from stanchion_shared.sequences import GrammarSpec
+from stanchion_shared.wire.messages import AnswerChecked, CheckAnswer
+from stanchion_shared.wire.sequences import GrammarSpec
 
 _MAX_CACHED_SOURCE_LENGTH = 1 << 16
 

@@ -10,17 +10,17 @@ from stanchion_grammar.jobs import Compile, LoadVocabulary
 from stanchion_grammar.processes.wire import Prepared, Reply
 from stanchion_grammar.refusal import GrammarError, shorten
 from stanchion_grammar.translation import translate
-from stanchion_shared.cards import ModelAssets
 from stanchion_shared.errors import Problem
-from stanchion_shared.messages import CompiledGrammar, Refused
-from stanchion_shared.sequences import GrammarSpec
-from stanchion_shared.vocabulary import read_vocabulary
-from stanchion_shared.xgrammar_vocabulary import (
+from stanchion_shared.vocabulary.compiled_grammars import (
     pack_grammar,
     pack_source,
     tokenizer_info,
     unpack_grammar,
 )
+from stanchion_shared.vocabulary.token_bytes import read_vocabulary
+from stanchion_shared.wire.cards import ModelAssets
+from stanchion_shared.wire.messages import CompiledGrammar, Refused
+from stanchion_shared.wire.sequences import GrammarSpec
 
 _decode_job = msgspec.msgpack.Decoder(LoadVocabulary | Compile).decode
 _compilers: dict[str, "Compiler"] = {}  # by assets id

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from stanchion_shared.cards import ModelAssets
-from stanchion_shared.sequences import GrammarSpec
+from stanchion_shared.wire.cards import ModelAssets
+from stanchion_shared.wire.sequences import GrammarSpec
 
 
 class LoadVocabulary(msgspec.Struct, frozen=True, tag=True):

@@ -22,8 +22,11 @@ from stanchion_shared import __version__
 from stanchion_shared.bus import Bus, Envelope
 from stanchion_shared.byte_cache import ByteCache
 from stanchion_shared.errors import Problem, RequestError, bad_request, unavailable
-from stanchion_shared.hashing import grammar_key
-from stanchion_shared.messages import (
+from stanchion_shared.hints import Hints, HintsError
+from stanchion_shared.service.base import Service
+from stanchion_shared.service.questions import fetch_assets
+from stanchion_shared.wire.hashing import grammar_key
+from stanchion_shared.wire.messages import (
     AnswerChecked,
     CheckAnswer,
     CompiledGrammar,
@@ -32,17 +35,14 @@ from stanchion_shared.messages import (
     Message,
     Refused,
 )
-from stanchion_shared.questions import fetch_assets
-from stanchion_shared.sequences import GrammarSpec
-from stanchion_shared.service import Service
-from stanchion_shared.store import Store, StoreError
+from stanchion_shared.wire.sequences import GrammarSpec
 
 log = logging.getLogger(__name__)
 
 _WARM_UP_DELAY_S = 0.5
 _ASSETS_TIMEOUT_S = 30
-_STORE_TIMEOUT_S = 0.05
-_STORE_TTL_S = 24 * 3600
+_HINT_TIMEOUT_S = 0.05
+_HINT_TTL_S = 24 * 3600
 _MAX_QUESTIONS = 4096  # in hand at once, not counting repeats
 _ENTRY_BYTES = 512  # what a cache entry weighs besides its blob or message
 
@@ -55,9 +55,9 @@ class GrammarService(Service):
     role = "grammar"
     watches = ("worker",)
 
-    def __init__(self, bus: Bus, store: Store, settings: GrammarSettings) -> None:
+    def __init__(self, bus: Bus, hints: Hints, settings: GrammarSettings) -> None:
         super().__init__(bus)
-        self._store = store
+        self._hints = hints
         self._settings = settings
         self._metrics = GrammarMetrics(self.registry)
         self._xgrammar_version = importlib.metadata.version("xgrammar")
@@ -147,15 +147,15 @@ class GrammarService(Service):
 
     async def _decide(self, key: str, question: CompileGrammar) -> Message:
         # Another release may translate the same schema differently.
-        store_key = hashlib.sha256(f"compiled {__version__} {key}".encode()).hexdigest()
+        hint_key = hashlib.sha256(f"compiled {__version__} {key}".encode()).hexdigest()
         verdict: Message
-        if blob := await self._fetch_stored(store_key):
+        if blob := await self._fetch_hint(hint_key):
             self._metrics.cache_hits.labels("store").inc()
             verdict = CompiledGrammar(blob)
         else:
             verdict = await self._compile(Compile(question.assets_id, question.spec))
             if isinstance(verdict, CompiledGrammar):
-                self.spawn(self._put_stored(store_key, verdict.blob))
+                self.spawn(self._put_hint(hint_key, verdict.blob))
         match verdict:
             case CompiledGrammar(blob=blob):
                 self._verdicts.put(key, verdict, _ENTRY_BYTES + len(blob))
@@ -204,20 +204,20 @@ class GrammarService(Service):
             message = "No worker sent the model's tokenizer to the grammar service."
             raise unavailable(message, code="grammar_unavailable") from None
 
-    async def _fetch_stored(self, key: str) -> bytes | None:
+    async def _fetch_hint(self, key: str) -> bytes | None:
         # Left to finish if late: cancelling a Redis call in mid-flight costs its connection.
-        fetch = self.spawn(self._get_stored(key))
-        await asyncio.wait([fetch], timeout=_STORE_TIMEOUT_S)
+        fetch = self.spawn(self._get_hint(key))
+        await asyncio.wait([fetch], timeout=_HINT_TIMEOUT_S)
         return fetch.result() if fetch.done() else None
 
-    async def _get_stored(self, key: str) -> bytes | None:
-        with contextlib.suppress(StoreError):
-            return await self._store.get(key)
+    async def _get_hint(self, key: str) -> bytes | None:
+        with contextlib.suppress(HintsError):
+            return await self._hints.get(key)
         return None
 
-    async def _put_stored(self, key: str, blob: bytes) -> None:
-        with contextlib.suppress(StoreError):
-            await self._store.put(key, blob, _STORE_TTL_S)
+    async def _put_hint(self, key: str, blob: bytes) -> None:
+        with contextlib.suppress(HintsError):
+            await self._hints.put(key, blob, _HINT_TTL_S)
 
     # Checking.
 

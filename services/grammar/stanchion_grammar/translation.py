@@ -20,7 +20,7 @@ from stanchion_grammar.rules import Pruned, Rule, Rules
 from stanchion_grammar.schema.translator import SchemaTranslator
 from stanchion_grammar.strict_json import parse_source
 from stanchion_grammar.text_rules import Language, TextRules
-from stanchion_shared.sequences import GrammarSpec
+from stanchion_shared.wire.sequences import GrammarSpec
 
 # Their tokens are named by id, so a control token or one past the vocabulary could be asked for.
 _TOKEN_FORMATS = ("token", "exclude_token", "any_tokens", "token_triggered_tags", "token_dispatch")

@@ -1,12 +1,12 @@
-"""The scheduler's use of the store: never waited on for long, and never needed."""
+"""The scheduler's use of the block index: never waited on for long, and never needed."""
 
 import asyncio
 import contextlib
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from stanchion_shared.messages import CacheEvent
-from stanchion_shared.store import Store, StoreError
+from stanchion_shared.hints import Hints, HintsError
+from stanchion_shared.wire.messages import CacheEvent
 
 _LOOKUP_S = 0.05
 _MAX_BACKLOG = 4096  # events; what is dropped shows as a gap, and a snapshot mends it
@@ -15,8 +15,8 @@ Placements = Sequence[tuple[str, Sequence[bytes]]]
 
 
 class BlockIndex:
-    def __init__(self, store: Store, on_gap: Callable[[str], None]) -> None:
-        self._store = store
+    def __init__(self, hints: Hints, on_gap: Callable[[str], None]) -> None:
+        self._hints = hints
         self._on_gap = on_gap
         self._events: deque[CacheEvent] = deque(maxlen=_MAX_BACKLOG)
         self._has_events = asyncio.Event()
@@ -33,13 +33,13 @@ class BlockIndex:
             try:
                 while self._events:
                     event = self._events.popleft()
-                    if not await self._store.apply(event):
+                    if not await self._hints.apply(event):
                         self._on_gap(event.worker)
-            except StoreError:
+            except HintsError:
                 self._events.clear()
 
     async def match(self, prompts: Sequence[Sequence[bytes]]) -> list[dict[str, int]] | None:
-        """None if the store is down or slow. Until a slow call returns, no other is made."""
+        """None if Redis is down or slow. Until a slow call returns, no other is made."""
         if self._lookup is not None and not self._lookup.done():
             return None
         self._lookup = asyncio.create_task(self._match_after_record(prompts))
@@ -61,17 +61,17 @@ class BlockIndex:
         # A burst with one prefix would scatter if a lookup overtook the placements before it.
         if self._record is not None:
             await self._record
-        with contextlib.suppress(StoreError):
-            return await self._store.match(prompts)
+        with contextlib.suppress(HintsError):
+            return await self._hints.match(prompts)
         return None
 
     async def _try_to_record(self, placements: Placements) -> None:
-        with contextlib.suppress(StoreError):
-            await self._store.record(placements)
+        with contextlib.suppress(HintsError):
+            await self._hints.record(placements)
 
 
 class RecentPlacements:
-    """Those of one round, which were made after the store was asked."""
+    """Those of one round, which were made after the index was asked."""
 
     def __init__(self) -> None:
         self._boot_ids: dict[bytes, frozenset[str]] = {}

@@ -4,8 +4,8 @@ import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from stanchion_shared.holdings import Held
-from stanchion_shared.messages import Attempt
+from stanchion_shared.service.holdings import Held
+from stanchion_shared.wire.messages import Attempt
 
 _MIN_TOKENS = 64  # what a sequence counts as at least, so that tiny ones are bounded too
 _EXPECTED_OUTPUT_TOKENS = 256  # `max_tokens` is often just the rest of the context

@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from stanchion_shared.cards import Card
-from stanchion_shared.hashing import ROUTING_TOKENS
-from stanchion_shared.messages import Attempt, Load
+from stanchion_shared.wire.cards import Card
+from stanchion_shared.wire.hashing import ROUTING_TOKENS
+from stanchion_shared.wire.messages import Attempt, Load
 
 _SEQUENCE_TOKENS = 128  # the pending work that a sequence stands for while it decodes
 # Waiting delays this request once. Recomputing delays it, those behind it, and evicts a prefix.

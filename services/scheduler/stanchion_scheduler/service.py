@@ -13,9 +13,12 @@ from stanchion_scheduler.placement import Placer
 from stanchion_scheduler.settings import SchedulerSettings
 from stanchion_shared.bus import Bus, Envelope
 from stanchion_shared.errors import Problem
-from stanchion_shared.hashing import routing_hashes
-from stanchion_shared.holdings import Holder
-from stanchion_shared.messages import (
+from stanchion_shared.hints import Hints
+from stanchion_shared.service.base import Service
+from stanchion_shared.service.holdings import Holder
+from stanchion_shared.telemetry.tracing import Headers
+from stanchion_shared.wire.hashing import routing_hashes
+from stanchion_shared.wire.messages import (
     Assign,
     AttemptId,
     CacheEvent,
@@ -31,13 +34,10 @@ from stanchion_shared.messages import (
     SendSnapshot,
     Submit,
 )
-from stanchion_shared.service import Service
-from stanchion_shared.store import Store
-from stanchion_shared.tracing import Headers
 
 log = logging.getLogger(__name__)
 
-_ROUND_SIZE = 64  # attempts for each lookup in the store
+_ROUND_SIZE = 64  # attempts for each lookup in the block index
 _MAX_TRACED = 16  # sequences of one request; a batch of thousands would drown its trace
 
 
@@ -45,14 +45,14 @@ class SchedulerService(Service):
     role = "scheduler"
     watches = ("worker",)
 
-    def __init__(self, bus: Bus, store: Store, settings: SchedulerSettings) -> None:
+    def __init__(self, bus: Bus, hints: Hints, settings: SchedulerSettings) -> None:
         super().__init__(bus)
         self._settings = settings
         self._held: Holder[Waiting] = Holder(self.clock)
         self._queues: dict[str, Lanes] = defaultdict(Lanes)
         serials = itertools.count(1)
         self._placers: dict[str, Placer] = defaultdict(lambda: Placer(self.clock, serials.__next__))
-        self._index = BlockIndex(store, on_gap=lambda worker: self.send(worker, SendSnapshot()))
+        self._index = BlockIndex(hints, on_gap=lambda worker: self.send(worker, SendSnapshot()))
         self._can_place = asyncio.Event()
         self._placements = Counter(
             "stanchion_scheduler_placements",

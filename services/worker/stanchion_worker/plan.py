@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from stanchion_shared.sequences import Sampling, TokenLogprobs
+from stanchion_shared.wire.sequences import Sampling, TokenLogprobs
 
 # [ceil(vocab_size / 32)]; bit `t % 32` of word `t // 32` allows token `t`.
 TokenMask = NDArray[np.int32]

@@ -7,8 +7,8 @@ from pydantic import ByteSize, Field, model_validator
 
 from stanchion_shared.errors import StartupError
 from stanchion_shared.settings import ServiceSettings
-from stanchion_worker.ranks.torchrun import host_defaults
 from stanchion_worker.runner import CacheType, Device, Quantization, WeightType
+from stanchion_worker.torchrun import host_defaults
 
 
 class WorkerSettings(ServiceSettings):

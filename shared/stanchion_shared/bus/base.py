@@ -8,9 +8,9 @@ from functools import partial
 
 import msgspec
 
-from stanchion_shared import subjects
-from stanchion_shared.messages import Message
-from stanchion_shared.tracing import Headers, current_headers
+from stanchion_shared.telemetry.tracing import Headers, current_headers
+from stanchion_shared.wire import subjects
+from stanchion_shared.wire.messages import Message
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextvars import Context
 
 from stanchion_shared.bus.base import Bus, Receiver
-from stanchion_shared.tracing import Headers
+from stanchion_shared.telemetry.tracing import Headers
 
 
 class EmbeddedBus(Bus):

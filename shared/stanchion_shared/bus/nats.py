@@ -18,7 +18,7 @@ from nats.aio.subscription import Subscription
 from stanchion_shared.bus.base import Bus, Receiver
 from stanchion_shared.bus.parts import Joiner, split
 from stanchion_shared.errors import StartupError
-from stanchion_shared.tracing import Headers
+from stanchion_shared.telemetry.tracing import Headers
 
 log = logging.getLogger(__name__)
 

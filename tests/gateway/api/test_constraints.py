@@ -5,7 +5,7 @@ import json
 import pytest
 
 from stanchion_shared.errors import bad_request
-from stanchion_shared.sequences import GrammarSpec
+from stanchion_shared.wire.sequences import GrammarSpec
 from tests.gateway.api.serving import CHAT, COMPLETIONS, HELLO
 from tests.gateway.fake_fleet import served_model, tokens_of
 from tests.gateway.tool_templates import OPTIONAL_THINKING

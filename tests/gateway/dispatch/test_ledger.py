@@ -10,8 +10,9 @@ from stanchion_gateway.dispatch.ledger import Ledger
 from stanchion_gateway.dispatch.metrics import TrafficMetrics
 from stanchion_gateway.dispatch.quarantine import QuarantineList, request_digest
 from stanchion_shared.errors import RequestError
-from stanchion_shared.holdings import Held, Holder
-from stanchion_shared.messages import (
+from stanchion_shared.service.holdings import Held, Holder
+from stanchion_shared.service.roster import LEASE_S, TICK_S, Roster
+from stanchion_shared.wire.messages import (
     Cancel,
     Claims,
     Heartbeat,
@@ -22,8 +23,7 @@ from stanchion_shared.messages import (
     Returned,
     Submit,
 )
-from stanchion_shared.roster import LEASE_S, TICK_S, Roster
-from stanchion_shared.sequences import Sampling, SequenceSpec, TokenLogprobs
+from stanchion_shared.wire.sequences import Sampling, SequenceSpec, TokenLogprobs
 from tests.harness import builders
 
 

@@ -12,8 +12,8 @@ from stanchion_gateway.tools import formats
 from stanchion_gateway.tools.grammar import layout_grammar
 from stanchion_gateway.tools.layout import CallableTool, Calls, Layout
 from stanchion_gateway.tools.parser import AnswerParser
-from stanchion_shared.sequences import GrammarSpec
-from stanchion_shared.vocabulary import MARKERS
+from stanchion_shared.vocabulary.token_bytes import MARKERS
+from stanchion_shared.wire.sequences import GrammarSpec
 
 FORMATS = {name: f for name, f in vars(formats).items() if isinstance(f, formats.ToolFormat)}
 every_format = pytest.mark.parametrize("tool_format", FORMATS.values(), ids=FORMATS)

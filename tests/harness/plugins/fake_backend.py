@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from stanchion_shared.sequences import TokenLogprobs
-from stanchion_worker.masks import unpack
+from stanchion_shared.wire.sequences import TokenLogprobs
+from stanchion_worker.constraints.masks import unpack
 from stanchion_worker.plan import DrawFailure, Sample
 from stanchion_worker.runner import DeviceError, RunnerTraits
 

@@ -1,6 +1,6 @@
 import pytest
 
-from stanchion_shared import machine
+from stanchion_shared.process import machine
 from stanchion_worker import _kernels
 from stanchion_worker.backends.cpu.startup import INSTRUCTION_SET_VARIABLE
 from tests.checkpoints import write_llama

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from stanchion_shared.sequences import Sampling
+from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.plan import BlockCopy, Chunk, Draw, StepPlan
 from tests.worker.backends.stepping import load, logits_of
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from stanchion_shared.sequences import Sampling
+from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cpu.backend import CpuBackend
 from stanchion_worker.backends.draws import NOT_FINITE, NOTHING_ALLOWED

@@ -6,8 +6,8 @@ import psutil
 import pytest
 import torch
 
-from stanchion_shared import machine
 from stanchion_shared.errors import StartupError
+from stanchion_shared.process import machine
 from stanchion_worker import _kernels
 from stanchion_worker.backends.cpu import startup
 from stanchion_worker.backends.self_check import OPERATIONS

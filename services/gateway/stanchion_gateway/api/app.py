@@ -18,7 +18,7 @@ from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.generation import Fleet
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_shared import __version__
-from stanchion_shared.metrics_page import RenderMetrics
+from stanchion_shared.service.metrics_page import RenderMetrics
 
 
 def create_app(

@@ -15,7 +15,7 @@ from stanchion_gateway.generation import Fleet
 from stanchion_gateway.text.answer import Delta
 from stanchion_gateway.text.run import Run, start
 from stanchion_shared.errors import RequestError
-from stanchion_shared.logs import current_request_id
+from stanchion_shared.telemetry.logs import current_request_id
 
 logger = logging.getLogger(__name__)
 

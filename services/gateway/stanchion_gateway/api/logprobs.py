@@ -6,7 +6,7 @@ from stanchion_gateway.api.writer import Json
 from stanchion_gateway.text.answer import Delta
 from stanchion_gateway.text.detokenizer import Detokenizer
 from stanchion_gateway.text.planning import Job
-from stanchion_shared.sequences import TokenLogprobs
+from stanchion_shared.wire.sequences import TokenLogprobs
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 

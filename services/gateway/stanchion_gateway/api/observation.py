@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from stanchion_gateway.api import genai_attributes
 from stanchion_gateway.api.errors import CLIENT_CLOSED_REQUEST
 from stanchion_gateway.api.exchange import Exchange, observed_exchange
-from stanchion_shared.tracing import Tracer, mark_failed
+from stanchion_shared.telemetry.tracing import Tracer, mark_failed
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from stanchion_gateway.api.errors import json_response
 from stanchion_gateway.api.writer import Json
 from stanchion_gateway.generation import Fleet
 from stanchion_shared import __version__
-from stanchion_shared.messages import Heartbeat
+from stanchion_shared.wire.messages import Heartbeat
 
 
 def page_routes(fleet: Fleet) -> APIRouter:

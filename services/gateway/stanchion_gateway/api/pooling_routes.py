@@ -25,7 +25,7 @@ from stanchion_gateway.pooling.run import compute, reply
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.text.codec import Codecs
 from stanchion_gateway.text.json_input import validate
-from stanchion_shared.logs import current_request_id
+from stanchion_shared.telemetry.logs import current_request_id
 
 _AnyRequest = EmbeddingRequest | ScoreRequest | RerankRequest
 

@@ -8,9 +8,9 @@ from stanchion_gateway.api.errors import error_object, json_response
 from stanchion_gateway.api.writer import Json
 from stanchion_gateway.generation import Fleet
 from stanchion_shared import __version__
-from stanchion_shared.cards import Card
 from stanchion_shared.errors import Problem, RequestError
-from stanchion_shared.metrics_page import CONTENT_TYPE, RenderMetrics
+from stanchion_shared.service.metrics_page import CONTENT_TYPE, RenderMetrics
+from stanchion_shared.wire.cards import Card
 
 
 def status_routes(fleet: Fleet, render_metrics: RenderMetrics) -> APIRouter:

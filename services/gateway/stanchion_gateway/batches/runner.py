@@ -17,8 +17,8 @@ from stanchion_gateway.batches.records import Batch
 from stanchion_gateway.batches.results import Reply
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.storage.base import ConflictError
-from stanchion_shared import subjects
 from stanchion_shared.errors import RequestError
+from stanchion_shared.wire import subjects
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING
 
 from opentelemetry.trace import Span
 
-from stanchion_shared.tracing import Headers, Tracer, current_headers, headers_of, mark_failed
+from stanchion_shared.telemetry.tracing import (
+    Headers,
+    Tracer,
+    current_headers,
+    headers_of,
+    mark_failed,
+)
 
 if TYPE_CHECKING:
     from stanchion_gateway.dispatch.flight import Flight

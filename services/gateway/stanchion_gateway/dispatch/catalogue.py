@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from stanchion_shared.cards import Card
-from stanchion_shared.messages import Heartbeat, Load
+from stanchion_shared.wire.cards import Card
+from stanchion_shared.wire.messages import Heartbeat, Load
 
 _REMEMBERED_S = 600.0
 

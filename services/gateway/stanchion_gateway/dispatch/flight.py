@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from stanchion_gateway.dispatch.attempt_spans import AttemptSpans
 from stanchion_gateway.dispatch.mailbox import Mailbox
-from stanchion_shared.cards import Card
-from stanchion_shared.sequences import SequenceSpec
+from stanchion_shared.wire.cards import Card
+from stanchion_shared.wire.sequences import SequenceSpec
 
 _CRASHES_TO_SUSPECT = 2
 

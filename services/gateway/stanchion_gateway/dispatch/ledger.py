@@ -25,9 +25,11 @@ from stanchion_gateway.dispatch.flight import (
 from stanchion_gateway.dispatch.metrics import TrafficMetrics
 from stanchion_gateway.dispatch.quarantine import CULPRIT
 from stanchion_gateway.generation import Update
-from stanchion_shared import subjects
 from stanchion_shared.errors import Problem
-from stanchion_shared.messages import (
+from stanchion_shared.service.roster import TICK_S, Roster
+from stanchion_shared.telemetry.tracing import Headers
+from stanchion_shared.wire import subjects
+from stanchion_shared.wire.messages import (
     Attempt,
     AttemptId,
     Cancel,
@@ -42,9 +44,7 @@ from stanchion_shared.messages import (
     Returned,
     Submit,
 )
-from stanchion_shared.roster import TICK_S, Roster
-from stanchion_shared.sequences import SequenceSpec
-from stanchion_shared.tracing import Headers
+from stanchion_shared.wire.sequences import SequenceSpec
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.registry import Collector
 
 from stanchion_gateway.dispatch.flight import Flight
-from stanchion_shared.messages import Heartbeat, Load, Traffic
+from stanchion_shared.wire.messages import Heartbeat, Load, Traffic
 
 log = logging.getLogger(__name__)
 

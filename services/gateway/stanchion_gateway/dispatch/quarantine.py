@@ -6,7 +6,7 @@ from collections.abc import Callable
 import msgspec
 
 from stanchion_shared.errors import Problem
-from stanchion_shared.sequences import SequenceSpec
+from stanchion_shared.wire.sequences import SequenceSpec
 
 _QUARANTINE_S = 600.0
 

@@ -15,9 +15,12 @@ from stanchion_gateway.dispatch.running import RunningRequest
 from stanchion_gateway.generation import Generation, ServedModel, in_background
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_shared.bus import Bus, Envelope
-from stanchion_shared.cards import Card, ModelAssets
 from stanchion_shared.errors import Problem, RequestError, bad_request, unavailable
-from stanchion_shared.messages import (
+from stanchion_shared.service.base import Service
+from stanchion_shared.service.questions import compile_grammar, fetch_assets
+from stanchion_shared.service.roster import TICK_S
+from stanchion_shared.wire.cards import Card, ModelAssets
+from stanchion_shared.wire.messages import (
     AnswerChecked,
     CheckAnswer,
     Failed,
@@ -30,10 +33,7 @@ from stanchion_shared.messages import (
     Queued,
     Returned,
 )
-from stanchion_shared.questions import compile_grammar, fetch_assets
-from stanchion_shared.roster import TICK_S
-from stanchion_shared.sequences import GrammarSpec, SequenceSpec
-from stanchion_shared.service import Service
+from stanchion_shared.wire.sequences import GrammarSpec, SequenceSpec
 
 _WARM_UP_AFTER_S = 0.1
 _ADMISSION_S = 1.0  # with no word from a scheduler by then, the response begins regardless

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from stanchion_gateway.text.codec import Codec
-from stanchion_shared.cards import Card
 from stanchion_shared.errors import RequestError, bad_request
-from stanchion_shared.sequences import PoolingSpec, SequenceSpec
+from stanchion_shared.wire.cards import Card
+from stanchion_shared.wire.sequences import PoolingSpec, SequenceSpec
 
 # Tokenizing takes 100 MB for each megabyte. An ordinary text has no more for a token of context.
 _MAX_CHARACTERS_PER_TOKEN = 64

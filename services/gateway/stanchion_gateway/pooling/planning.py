@@ -22,9 +22,9 @@ from stanchion_gateway.pooling.requests import (
     ScoreRequest,
 )
 from stanchion_gateway.text.codec import Codec
-from stanchion_shared.cards import EncoderTraits
 from stanchion_shared.errors import bad_request
-from stanchion_shared.sequences import SequenceSpec
+from stanchion_shared.wire.cards import EncoderTraits
+from stanchion_shared.wire.sequences import SequenceSpec
 
 
 @dataclass(frozen=True)

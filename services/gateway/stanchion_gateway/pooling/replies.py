@@ -12,7 +12,7 @@ from stanchion_gateway.pooling.requests import (
     PoolingRequest,
     RerankRequest,
 )
-from stanchion_shared.cards import EncoderTraits
+from stanchion_shared.wire.cards import EncoderTraits
 
 Vectors = NDArray[np.float32]  # [sequences, width]
 

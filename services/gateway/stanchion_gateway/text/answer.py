@@ -9,7 +9,7 @@ from stanchion_gateway.text.detokenizer import Detokenizer
 from stanchion_gateway.text.planning import Job
 from stanchion_gateway.text.stop_strings import StopStrings
 from stanchion_gateway.tools.parser import AnswerParser, CallPiece, Pieces
-from stanchion_shared.sequences import TokenLogprobs
+from stanchion_shared.wire.sequences import TokenLogprobs
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from stanchion_gateway.generation import ServedModel
 from stanchion_gateway.text.chat_template import ChatTemplate
 from stanchion_gateway.text.tokenizer import Tokenizer
-from stanchion_shared.cards import ModelAssets
 from stanchion_shared.errors import bad_request
-from stanchion_shared.vocabulary import read_vocabulary
+from stanchion_shared.vocabulary.token_bytes import read_vocabulary
+from stanchion_shared.wire.cards import ModelAssets
 
 _MAX_CACHED_CODECS = 16
 

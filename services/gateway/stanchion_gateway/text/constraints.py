@@ -9,7 +9,7 @@ import msgspec
 from stanchion_gateway.text.json_input import missing_field, parse_json, unsupported_field
 from stanchion_gateway.text.requests import ConstraintFields, ResponseFormat
 from stanchion_shared.errors import bad_request
-from stanchion_shared.sequences import GrammarKind, GrammarSpec
+from stanchion_shared.wire.sequences import GrammarKind, GrammarSpec
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ from stanchion_gateway.tools.layout import THINKING_END, THINKING_START, Layout
 from stanchion_gateway.tools.offer import read_calls
 from stanchion_gateway.tools.prompting import ToolSupport, add_tools, probe_template
 from stanchion_shared.errors import bad_request
-from stanchion_shared.sequences import SequenceSpec
+from stanchion_shared.wire.sequences import SequenceSpec
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for plain completions only
 

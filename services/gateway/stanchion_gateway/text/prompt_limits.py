@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from stanchion_gateway.text.codec import Codec
 from stanchion_gateway.text.control_text import MAX_ALIAS_CHARACTERS
-from stanchion_shared.cards import Card
 from stanchion_shared.errors import RequestError, bad_request
+from stanchion_shared.wire.cards import Card
 
 # Tokenizing takes a second and 100 MB for each megabyte.
 _ALWAYS_COUNTED_CHARACTERS = 2**20

@@ -12,7 +12,7 @@ from stanchion_gateway.generation import Fleet, Generation
 from stanchion_gateway.text.answer import Answer, Delta
 from stanchion_gateway.text.planning import Job
 from stanchion_shared.errors import Problem, RequestError
-from stanchion_shared.sequences import GrammarSpec
+from stanchion_shared.wire.sequences import GrammarSpec
 
 logger = logging.getLogger(__name__)
 

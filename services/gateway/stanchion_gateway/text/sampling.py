@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from stanchion_gateway.text.codec import Codec
 from stanchion_gateway.text.requests import GenerationRequest
 from stanchion_shared.errors import bad_request
-from stanchion_shared.sequences import Sampling
+from stanchion_shared.wire.sequences import Sampling
 
 
 def read_sampling(

@@ -12,7 +12,7 @@ from stanchion_gateway.tools.layout import (
     Layout,
 )
 from stanchion_shared.errors import bad_request
-from stanchion_shared.sequences import GrammarSpec
+from stanchion_shared.wire.sequences import GrammarSpec
 
 Node = dict[str, Any]
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stanchion_gateway.tools.formats import ToolFormat
-from stanchion_shared.sequences import GrammarSpec
+from stanchion_shared.wire.sequences import GrammarSpec
 
 THINKING_START = "<think>"
 THINKING_END = "</think>"

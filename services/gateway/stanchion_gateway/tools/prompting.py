@@ -14,7 +14,7 @@ from stanchion_gateway.text.chat_template import ChatTemplate, TemplateRefusal
 from stanchion_gateway.text.json_input import parse_json
 from stanchion_gateway.tools.formats import ToolFormat
 from stanchion_shared.errors import RequestError
-from stanchion_shared.sequences import GrammarSpec
+from stanchion_shared.wire.sequences import GrammarSpec
 
 Plain = dict[str, Any]
 

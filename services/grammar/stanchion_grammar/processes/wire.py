@@ -8,7 +8,7 @@ import struct
 
 import msgspec
 
-from stanchion_shared.messages import AnswerChecked, CompiledGrammar, Refused
+from stanchion_shared.wire.messages import AnswerChecked, CompiledGrammar, Refused
 
 FORK = b"f"  # serve the socket in a new process
 PREPARE = b"p"  # serve it in the fork server itself, so that later forks inherit the result

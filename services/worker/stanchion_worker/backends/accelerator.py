@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stanchion_shared.errors import StartupError
-from stanchion_shared.sequences import Sampling
+from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.device_errors import check_alive
 from stanchion_worker.backends.portable.backend import PortableBackend

@@ -2,8 +2,8 @@
 
 import torch
 
-from stanchion_shared import machine
 from stanchion_shared.errors import StartupError
+from stanchion_shared.process import machine
 from stanchion_worker.backends.pool_agreement import agree_on_share
 from stanchion_worker.runner import RunnerOptions
 

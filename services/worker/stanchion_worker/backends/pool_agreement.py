@@ -9,8 +9,8 @@ import logging
 import os
 from typing import TextIO
 
-from stanchion_shared import machine
-from stanchion_worker.records import open_record, read_record, write_record
+from stanchion_shared.process import machine
+from stanchion_worker.machine_records import open_record, read_record, write_record
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stanchion_shared.sequences import Sampling
+from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.backends.base import Backend, Geometry
 from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.models.operations import (

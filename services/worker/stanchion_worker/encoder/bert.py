@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from stanchion_shared.sequences import SequenceSpec
+from stanchion_shared.wire.sequences import SequenceSpec
 from stanchion_worker.encoder.description import BertConfig, Description, Pooling
 from stanchion_worker.encoder.operations import EncoderOperations, first_row_numbers
 from stanchion_worker.models.checkpoint import Checkpoint

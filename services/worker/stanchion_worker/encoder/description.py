@@ -7,9 +7,9 @@ from typing import Any, Literal, cast, get_args
 
 import msgspec
 
-from stanchion_shared.cards import EncoderTraits
 from stanchion_shared.errors import StartupError
-from stanchion_worker.checkpoint import read_json, read_text
+from stanchion_shared.wire.cards import EncoderTraits
+from stanchion_worker.checkpoint.model_files import read_json, read_text
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from stanchion_shared.errors import StartupError
-from stanchion_worker.checkpoint import read_text
+from stanchion_worker.checkpoint.model_files import read_text
 from stanchion_worker.models.operations import Norm, Projection
 from stanchion_worker.models.quantisation import read_layout
 from stanchion_worker.runner import WeightType

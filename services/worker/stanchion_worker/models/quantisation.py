@@ -6,7 +6,7 @@ from typing import Any, Literal, NoReturn
 import msgspec
 
 from stanchion_shared.errors import StartupError
-from stanchion_worker.checkpoint import read_text
+from stanchion_worker.checkpoint.model_files import read_text
 
 Layout = Literal["compressed-tensors", "msmodelslim"]
 

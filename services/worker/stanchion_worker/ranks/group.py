@@ -16,8 +16,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from stanchion_shared.children import is_frozen, start_blocking_child
 from stanchion_shared.errors import StartupError
+from stanchion_shared.process.children import is_frozen, start_blocking_child
 from stanchion_worker.backends.range_checks import check_plan
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.ranks import collectives

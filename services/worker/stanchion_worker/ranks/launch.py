@@ -4,7 +4,7 @@ import os
 
 from stanchion_worker.settings import WorkerSettings
 
-RANK_MODULE = "stanchion_worker.ranks.rank_process"
+RANK_MODULE = "stanchion_worker.boot.rank_process"
 EXIT_CANNOT_START = 2
 FROZEN_S = 2.0  # a rank that is found stopped twice, this long apart, is given up
 

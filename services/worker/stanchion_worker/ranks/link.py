@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from stanchion_shared import __version__
-from stanchion_worker import checkpoint
-from stanchion_worker.engine_messages import FRAME_HEADER
+from stanchion_worker.checkpoint import model_files
+from stanchion_worker.engine.commands import FRAME_HEADER
 from stanchion_worker.plan import StepPlan
 from stanchion_worker.settings import WorkerSettings
 
@@ -104,7 +104,7 @@ def terms_of(settings: WorkerSettings, folder: Path) -> dict[str, str]:
     flags = {
         f"--{name.replace('_', '-')}": str(getattr(settings, name)) for name in _AGREED_SETTINGS
     }
-    return {"version": __version__, **flags, "weights": checkpoint.identify_weights(folder)}
+    return {"version": __version__, **flags, "weights": model_files.identify_weights(folder)}
 
 
 def _watch_host(connection: socket.socket) -> None:

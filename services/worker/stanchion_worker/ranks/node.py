@@ -11,14 +11,14 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from stanchion_shared.children import (
+from stanchion_shared.errors import StartupError
+from stanchion_shared.process.children import (
     RestartDelay,
     describe_exit,
     is_frozen,
     signal_child,
     start_child,
 )
-from stanchion_shared.errors import StartupError
 from stanchion_worker.ranks.launch import EXIT_CANNOT_START, FROZEN_S, RANK_MODULE, rank_variables
 from stanchion_worker.settings import WorkerSettings
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from stanchion_shared.sequences import TokenLogprobs
+from stanchion_shared.wire.sequences import TokenLogprobs
 from stanchion_worker import _kernels
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cpu.direct_calls import DirectCalls

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stanchion_shared.sequences import Sampling, TokenLogprobs
+from stanchion_shared.wire.sequences import Sampling, TokenLogprobs
 from stanchion_worker.backends.cuda.transfers import upload
 from stanchion_worker.backends.draws import NOT_FINITE, NOTHING_ALLOWED, uniform
 from stanchion_worker.plan import Draw, DrawFailure, Sample

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from stanchion_shared.sequences import Sampling, TokenLogprobs
+from stanchion_shared.wire.sequences import Sampling, TokenLogprobs
 from stanchion_worker.backends.draws import NOT_FINITE, NOTHING_ALLOWED, uniform
 from stanchion_worker.plan import Draw, DrawFailure, Sample
 

@@ -1,0 +1,166 @@
+"""The process that holds the model and runs the step loop.
+
+It is apart from the worker's bus connection so that heartbeats go on through a device call that
+holds the GIL, and so that a crash here costs a restart and not the service.
+"""
+
+import contextlib
+import gc
+import io
+import logging
+import os
+import queue
+import socket
+import sys
+import threading
+from typing import NoReturn, assert_never
+
+import msgspec
+
+from stanchion_shared.errors import StartupError
+from stanchion_shared.process.children import follow_parent
+from stanchion_shared.telemetry.logs import configure_logging
+from stanchion_shared.wire.cards import Card, ModelAssets
+from stanchion_shared.wire.messages import AttemptId
+from stanchion_worker.boot.generator import load_model
+from stanchion_worker.checkpoint import model_files
+from stanchion_worker.constraints.library import GrammarLibrary
+from stanchion_worker.encoder.description import is_encoder
+from stanchion_worker.engine.commands import (
+    FRAME_HEADER,
+    Admit,
+    Boot,
+    Booted,
+    BootFailed,
+    Command,
+    Drop,
+    Event,
+    GrammarFetched,
+    GrammarWanted,
+    RunningAlone,
+    frame,
+)
+from stanchion_worker.engine.generation import Engine
+from stanchion_worker.engine.pooling import EncoderEngine
+from stanchion_worker.settings import WorkerSettings
+
+log = logging.getLogger("stanchion_worker.boot.engine_process")
+
+_WAITING_REPORT_S = 0.25
+
+
+class StepLoop:
+    def __init__(self, connection: socket.socket, incoming: io.BufferedReader, boot: Boot) -> None:
+        self._connection = connection
+        self._incoming = incoming
+        self._inbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()  # None only wakes
+        self._num_commands = 0
+        settings = WorkerSettings.model_validate_json(boot.settings_json)
+        configure_logging(settings, "engine")
+        folder = model_files.locate(settings.model, settings.revision)
+        self._engine: Engine | EncoderEngine
+        if is_encoder(folder):
+            from stanchion_worker.boot.encoder import load_encoder  # loads torch
+
+            self._engine, card, assets = load_encoder(
+                settings, folder, boot.boot_id, self._announce_suspect
+            )
+        else:
+            self._engine, card, assets = self._load_generator(settings, boot.boot_id)
+        gc.freeze()  # or every full collection would walk all that torch has imported
+        self._send(Booted(card, assets))
+
+    def _load_generator(
+        self, settings: WorkerSettings, boot_id: str
+    ) -> tuple[Engine, Card, ModelAssets]:
+        runner, card, assets = load_model(
+            settings, boot_id, lambda reason: self._send(BootFailed(reason))
+        )
+        self._grammars = GrammarLibrary(
+            card,
+            assets,
+            fetch=lambda key, spec: self._send(GrammarWanted(key, spec)),
+            wake=lambda: self._inbox.put(None),
+        )
+        engine = Engine(
+            runner,
+            card,
+            assets,
+            self._grammars,
+            caches=settings.enable_prefix_caching,
+            speculates=settings.speculation,
+            on_suspect=self._announce_suspect,
+        )
+        return engine, card, assets
+
+    def run(self) -> NoReturn:
+        threading.Thread(target=self._read_commands, name="commands", daemon=True).start()
+        while True:
+            while not self._inbox.empty():
+                self._obey(self._inbox.get())
+            has_computed = self._engine.step()
+            report = self._engine.take_report(self._num_commands)
+            self._send(report)
+            if not (has_computed and report.num_held):
+                with contextlib.suppress(queue.Empty):
+                    self._obey(
+                        self._inbox.get(timeout=_WAITING_REPORT_S if report.num_held else None)
+                    )
+
+    def _obey(self, command: Command | None) -> None:
+        match command:
+            case None:
+                return
+            case Admit():
+                self._engine.admit(command.attempt)
+            case Drop():
+                for attempt_id in command.attempts:
+                    self._engine.drop(attempt_id)
+            case GrammarFetched():
+                self._grammars.provide(command.key, command.blob, command.problem)
+            case _:
+                assert_never(command)
+        self._num_commands += 1
+
+    def _announce_suspect(self, attempt_id: AttemptId) -> None:
+        self._send(RunningAlone(attempt_id))
+
+    def _send(self, event: Event) -> None:
+        self._connection.sendall(frame(event))
+
+    def _read_commands(self) -> None:
+        decode = msgspec.msgpack.Decoder(Command).decode
+        try:
+            while True:
+                self._inbox.put(decode(_read_frame(self._incoming)))
+        except (EOFError, OSError):
+            os._exit(0)
+        finally:
+            os._exit(1)
+
+
+def _read_frame(incoming: io.BufferedReader) -> bytes:
+    header = incoming.read(FRAME_HEADER.size)
+    if len(header) < FRAME_HEADER.size:
+        raise EOFError
+    return incoming.read(*FRAME_HEADER.unpack(header))
+
+
+def main() -> NoReturn:
+    follow_parent()
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    incoming = connection.makefile("rb")
+    try:
+        boot = msgspec.msgpack.decode(_read_frame(incoming), type=Boot)
+        StepLoop(connection, incoming, boot).run()
+    except StartupError as error:
+        connection.sendall(frame(BootFailed(str(error))))
+    except (EOFError, BrokenPipeError, ConnectionResetError):
+        pass  # the worker has gone
+    except Exception:
+        log.exception("The engine cannot go on")
+    os._exit(1)  # without waiting for mask threads or for a device that may hang
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""Loads a model and builds the engine around it."""
+
+import hashlib
+import importlib
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+from stanchion_shared.errors import StartupError
+from stanchion_shared.process.machine import available_cores
+from stanchion_shared.wire.cards import Card, ModelAssets
+from stanchion_shared.wire.sequences import ANSWER_START
+from stanchion_worker.checkpoint import model_files
+from stanchion_worker.runner import Runner, RunnerOptions, RunnerTraits
+from stanchion_worker.settings import WorkerSettings
+from stanchion_worker.shard import WHOLE, Shard
+
+log = logging.getLogger(__name__)
+
+_BUILTIN_BACKENDS = ("auto", "cpu", "portable")
+
+
+def load_model(
+    settings: WorkerSettings, boot_id: str, report_failure: Callable[[str], None] = log.error
+) -> tuple[Runner, Card, ModelAssets]:
+    """`report_failure` is told why another rank could not load, just before the process exits."""
+    started_at = time.monotonic()
+    folder = model_files.locate(settings.model, settings.revision)
+    runner = _load_runner(settings, folder, report_failure)
+    traits = runner.traits
+    _check_traits(traits, settings)
+    assets = model_files.read_assets(folder, traits.vocab_size, settings.chat_template)
+    assets_id, weights_id = assets.digest(), model_files.identify_weights(folder)
+    fingerprint = hashlib.sha256(f"{weights_id} {assets_id} {traits.arithmetic}".encode())
+    card = Card(
+        model=settings.served_name,
+        boot_id=boot_id,
+        context_length=traits.context_length,
+        block_size=traits.block_size,
+        num_blocks=traits.num_blocks,
+        max_num_sequences=min(settings.max_num_seqs, settings.max_num_batched_tokens),
+        max_step_tokens=settings.max_num_batched_tokens,
+        generation_defaults=model_files.read_generation_defaults(folder),
+        features=frozenset({ANSWER_START}),
+        xgrammar_version=metadata.version("xgrammar"),
+        assets_id=assets_id,
+        weights_id=weights_id,
+        fingerprint=fingerprint.hexdigest()[:16],
+        backend=traits.backend,
+    )
+    log.info(
+        "Loaded %s in %.1f s on the %s backend, with a KV cache of %s tokens",
+        *(card.model, time.monotonic() - started_at, card.backend, f"{card.pool_tokens:,}"),
+    )
+    if card.pool_tokens < card.context_length:
+        log.warning(
+            "The KV cache is smaller than the context of %s tokens, so it limits a sequence's "
+            "length; --kv-cache-memory enlarges it",
+            f"{card.context_length:,}",
+        )
+    return runner, card, assets
+
+
+def load_shard(settings: WorkerSettings, folder: Path, shard: Shard) -> Runner:
+    num_neighbours = settings.workers * len(settings.local_ranks)  # this process included
+    return _find_backend(settings.backend)(
+        RunnerOptions(
+            folder=folder,
+            device=settings.device,
+            dtype=settings.dtype,
+            quantization=settings.quantization,
+            kv_cache_dtype=settings.kv_cache_dtype,
+            kv_cache_bytes=settings.kv_cache_memory,
+            num_local_workers=settings.workers,
+            num_local_ranks=len(settings.local_ranks),
+            gpu_memory_utilization=settings.gpu_memory_utilization,
+            block_size=settings.block_size,
+            max_model_len=settings.max_model_len,
+            max_step_tokens=settings.max_num_batched_tokens,
+            num_threads=settings.threads or max(1, available_cores() // num_neighbours),
+            # With graphs the sampling rank runs a step ahead, which the others would not join.
+            enforce_eager=settings.enforce_eager or shard.num_ranks > 1,
+            trust_remote_code=settings.trust_remote_code,
+            shard=shard,
+        )
+    )
+
+
+def _load_runner(
+    settings: WorkerSettings, folder: Path, report_failure: Callable[[str], None]
+) -> Runner:
+    if settings.tensor_parallel_size == 1:
+        return load_shard(settings, folder, WHOLE)
+    if settings.backend not in _BUILTIN_BACKENDS:
+        raise StartupError(
+            f"--tensor-parallel-size works with the built-in backends, not {settings.backend!r}; "
+            "leave it out"
+        )
+    from stanchion_worker.ranks.group import GroupRunner  # loads torch
+
+    return GroupRunner(settings, folder, partial(load_shard, settings, folder), report_failure)
+
+
+def _check_traits(traits: RunnerTraits, settings: WorkerSettings) -> None:
+    if settings.max_num_batched_tokens < traits.min_step_tokens:
+        raise StartupError(
+            f"The {traits.backend} backend needs --max-num-batched-tokens of at least "
+            f"{traits.min_step_tokens}, got {settings.max_num_batched_tokens}"
+        )
+    if settings.block_size not in (None, traits.block_size):
+        log.warning(
+            "--block-size %d is ignored: the %s backend has blocks of %d tokens",
+            *(settings.block_size, traits.backend, traits.block_size),
+        )
+
+
+def _find_backend(name: str) -> Callable[[RunnerOptions], Runner]:
+    if name in _BUILTIN_BACKENDS:
+        # Not at the top: it loads torch, which a plug-in may have no use for.
+        return partial(
+            importlib.import_module("stanchion_worker.backends.builtin").load_runner, name
+        )
+    plugins = metadata.entry_points(group="stanchion.backends")
+    if name not in plugins.names:
+        known = ", ".join([*_BUILTIN_BACKENDS, *sorted(plugins.names)])
+        raise StartupError(f"There is no backend {name!r}; choose one of {known}")
+    load: Callable[[RunnerOptions], Runner] = plugins[name].load()
+    return load

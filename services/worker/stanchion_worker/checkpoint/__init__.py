@@ -1,0 +1,1 @@
+"""A model's files: getting them, identifying them, and reading all but the weights."""

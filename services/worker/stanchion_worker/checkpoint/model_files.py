@@ -1,0 +1,127 @@
+"""Finds a model's files, and reads all but its weights."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from stanchion_shared.errors import StartupError
+from stanchion_shared.wire.cards import ModelAssets
+from stanchion_worker.checkpoint import hub
+from stanchion_worker.checkpoint.file_digest import digest_file
+
+_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_MODEL_FILES = ("config.json", "*.py", "model.safetensors.index.json")  # beside the weights
+
+
+def locate(model: str, revision: str | None) -> Path:
+    """Returns the model's folder, downloading it if it is not on this machine."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        if folder.exists() or model.startswith(("/", ".", "~")):
+            raise StartupError(f"{model} is not a folder; give the one that holds config.json")
+        folder = _snapshot(model, revision)
+    if lacking := _lacking_file(folder):
+        raise StartupError(f"{model} has no {lacking}; a model in transformers' layout is needed")
+    return folder
+
+
+def read_assets(folder: Path, vocab_size: int, chat_template: str | None) -> ModelAssets:
+    tokenizer_json = read_text(folder / "tokenizer.json")
+    added_tokens = read_json(folder / "tokenizer.json").get("added_tokens", [])
+    settings = read_json(folder / "tokenizer_config.json")
+    special_tokens = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name, token in (read_json(folder / "special_tokens_map.json") | settings).items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+    eos_ids = [t["id"] for t in added_tokens if t["content"] == special_tokens.get("eos_token")]
+    for name in ("generation_config.json", "config.json"):
+        listed = read_json(folder / name).get("eos_token_id")
+        eos_ids += [listed] if isinstance(listed, int) else listed or []
+    return ModelAssets(
+        tokenizer_json=tokenizer_json,
+        vocab_size=vocab_size,
+        eos_token_ids=tuple(sorted({id_ for id_ in eos_ids if 0 <= id_ < vocab_size})),
+        chat_templates=_chat_templates(folder, settings, chat_template),
+        special_tokens=special_tokens,
+    )
+
+
+def read_generation_defaults(folder: Path) -> dict[str, float]:
+    config = read_json(folder / "generation_config.json")
+    names = {name: name for name in _SAMPLING_DEFAULTS} | {"max_new_tokens": "max_tokens"}
+    return {
+        api_name: float(config[name])
+        for name, api_name in names.items()
+        if isinstance(config.get(name), int | float)
+    }
+
+
+def identify_weights(folder: Path) -> str:
+    """A digest of every byte of the configuration, the model's own code and the weights."""
+    weights = set(folder.glob("*.safetensors"))
+    # A clone has the other formats too, and a download has not.
+    paths = weights - set(folder.glob(hub.OTHER_FORMATS)) or weights
+    paths |= {path for pattern in _MODEL_FILES for path in folder.glob(pattern)}
+    try:
+        listing = "\n".join(f"{digest_file(path)} {path.name}" for path in sorted(paths))
+    except OSError as error:
+        raise StartupError(f"Cannot read {error.filename or folder}: {error.strerror}") from None
+    return hashlib.sha256(listing.encode()).hexdigest()[:32]
+
+
+def _snapshot(model: str, revision: str | None) -> Path:
+    cached = hub.cached_snapshot(model, revision)
+    if cached is None or _lacking_file(cached):
+        return hub.download(model, revision)
+    hub.complete(model, cached)
+    return cached
+
+
+def _lacking_file(folder: Path) -> str | None:
+    shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
+    for name in ("config.json", "tokenizer.json", *sorted(set(shards))):
+        if not (folder / name).exists():
+            return str(name)
+    return None if any(folder.glob("*.safetensors")) else "safetensors file"
+
+
+def _chat_templates(folder: Path, settings: dict[str, Any], override: str | None) -> dict[str, str]:
+    if override is not None:
+        if "{{" in override or "{%" in override:
+            return {"default": override}
+        return {"default": read_text(Path(override))}
+    files = {path.stem: path for path in sorted(folder.glob(hub.NAMED_TEMPLATES))}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    listed = settings.get("chat_template") or []
+    if isinstance(listed, str):
+        return {"default": listed}
+    return {entry["name"]: entry["template"] for entry in listed}
+
+
+def read_text(path: Path) -> str:
+    """Takes a file as an editor on any system saves it."""
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise StartupError(
+            f"{path} is not {error.encoding.upper()} at byte {error.start}; save it as UTF-8"
+        ) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """An absent file reads as empty."""
+    try:
+        content = json.loads(read_text(path)) if path.exists() else {}
+    except json.JSONDecodeError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content

@@ -1,0 +1,1 @@
+"""The step loop: which sequences run, how many of their tokens, and what comes of them."""

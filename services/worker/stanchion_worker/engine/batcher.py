@@ -1,0 +1,228 @@
+"""Decides which tokens each step computes. It knows nothing of models, clocks or the bus.
+
+Interactive sequences are planned as if there were no others. Background ones get what is left.
+"""
+
+from dataclasses import dataclass, field
+from itertools import islice
+
+from stanchion_worker.cache.block_pool import BlockPool
+from stanchion_worker.engine.occupancy import Lane, Occupancy
+from stanchion_worker.engine.sequence import Sequence
+from stanchion_worker.engine.step_budget import Allowance, StepBudget
+from stanchion_worker.plan import Chunk, StepPlan
+from stanchion_worker.runner import RunnerTraits
+
+_MAX_LOOKAHEAD = 32  # waiting sequences considered in one step
+_MAX_PROMPT_LOGIT_ROWS = 128  # each is as wide as the vocabulary
+
+
+@dataclass(frozen=True, slots=True)
+class ScheduledChunk:
+    """One sequence's part of a step."""
+
+    sequence: Sequence
+    end: int  # the position after its last token, drafts included
+    rows: range  # into the plan's logit rows: those of its last tokens
+
+
+@dataclass(slots=True)
+class Step:
+    allowance: Allowance
+    decodes: bool = True  # whether it takes sequences that lack a single token
+    prefills: bool = True  # whether it takes those that lack more
+    plan: StepPlan = field(default_factory=lambda: StepPlan([], [], [], []))
+    scheduled: list[ScheduledChunk] = field(default_factory=list)
+
+
+class Batcher:
+    def __init__(
+        self, pool: BlockPool, occupancy: Occupancy, budget: StepBudget, traits: RunnerTraits
+    ) -> None:
+        self._pool = pool
+        self._occupancy = occupancy
+        self._budget = budget
+        self._traits = traits
+        self._is_prompts_turn = self._is_suspects_turn = False
+        self.running = occupancy.running
+
+    def schedule(self) -> Step | None:
+        interactive, background = self._occupancy.interactive, self._occupancy.background
+        if suspect := interactive.suspect():
+            return self._schedule_alone(suspect, Step(self._budget.open([])))
+        if suspect := background.suspect():
+            return self._take_turns_with(suspect)
+        return self._schedule(interactive, then=background) or self._schedule(background)
+
+    def retry_smaller(self, step: Step) -> bool:
+        """Takes back a step that failed, and halves those to come. False if none can be smaller."""
+        num_tokens, least = len(step.plan.token_ids), self._traits.min_step_tokens
+        if num_tokens <= least:
+            return False
+        self._budget.token_limit = max(num_tokens // 2, least)
+        # A copy may not have been made, and its source may be gone by now.
+        destinations = {copy.destination for copy in step.plan.copies}
+        for sequence, table in reversed(list(self.running.items())):
+            if not destinations.isdisjoint(table.ids):
+                self._occupancy.requeue(sequence)
+        return True
+
+    def _schedule(self, lane: Lane, then: Lane | None = None) -> Step | None:
+        decoding = [s for s in _decoding(lane) if self._occupancy.make_room(s)]
+        del decoding[self._budget.token_limit :]
+        room = self._budget.token_limit - len(decoding)
+        if self._traits.takes_mixed_steps and room >= self._traits.min_step_tokens:
+            return self._fill(lane, then, decoding, decodes=True, prefills=True)
+        for _ in range(2):
+            self._is_prompts_turn = prefills = not self._is_prompts_turn
+            if step := self._fill(lane, then, decoding, decodes=not prefills, prefills=prefills):
+                return step
+        return None
+
+    def _fill(
+        self,
+        lane: Lane,
+        then: Lane | None,
+        decoding: list[Sequence],
+        *,
+        decodes: bool,
+        prefills: bool,
+    ) -> Step | None:
+        if decoding and not decodes:
+            step = Step(self._budget.open_between_decodes(), decodes, prefills)
+        else:
+            starts = [sequence.num_computed_tokens for sequence in decoding]
+            step = Step(self._budget.open(starts), decodes, prefills)
+            for sequence in decoding:
+                self._decode(step, sequence)
+        self._add_prompts(step, lane)
+        if then and (then.running or then.waiting) and (step.scheduled or decoding):
+            self._top_up(step, then)
+        return step if step.scheduled else None
+
+    def _top_up(self, step: Step, lane: Lane) -> None:
+        """The oldest get what is left of the step. The others keep their blocks and pause."""
+        self._budget.keep_short(step.allowance)
+        for sequence in _decoding(lane) if step.decodes else ():
+            if step.allowance.is_spent:
+                return
+            if self._occupancy.make_room(sequence):
+                step.allowance.spend(sequence.num_computed_tokens, 1)
+                self._decode(step, sequence)
+        self._add_prompts(step, lane)
+
+    def _add_prompts(self, step: Step, lane: Lane) -> None:
+        prefilling = [s for s in lane.running if s.num_pending_tokens > 1 and not s.sits_out]
+        if prefilling:
+            self._admit(step, lane, only_short=True)
+        for sequence in prefilling:
+            self._prefill(step, sequence)
+        self._admit(step, lane, only_short=False)
+
+    def _take_turns_with(self, suspect: Sequence) -> Step | None:
+        """A background suspect has every other step, and no other background work runs."""
+        interactive = self._occupancy.interactive
+        self._is_suspects_turn = not self._is_suspects_turn
+        if not self._is_suspects_turn and (step := self._schedule(interactive)):
+            return step
+        step = Step(self._budget.open([]))
+        if interactive.running:
+            self._budget.keep_short(step.allowance)
+        return self._schedule_alone(suspect, step) or self._schedule(interactive)
+
+    def _schedule_alone(self, sequence: Sequence, step: Step) -> Step | None:
+        """None only for a background sequence, whose room interactive ones have or wait for."""
+        occupancy = self._occupancy
+        while sequence not in self.running:
+            if occupancy.start(sequence, occupancy.match(sequence), step.plan.copies):
+                break
+            if not occupancy.preempt(sequence):
+                return None
+        while not self._pool.grow(self.running[sequence], len(sequence.token_ids)):
+            if not occupancy.preempt(sequence, spares_needy=True):
+                return None
+        self._prefill(step, sequence)
+        return step
+
+    def _admit(self, step: Step, lane: Lane, *, only_short: bool) -> None:
+        """Short prompts may pass a long one in progress, but leave it half of the step."""
+        if not lane.waiting:
+            return
+        half = max(step.allowance.affordable(0) // 2, self._traits.min_step_tokens)
+        reserve = half if only_short and step.prefills else 0
+        for sequence in list(islice(lane.waiting, _MAX_LOOKAHEAD)):
+            room = step.allowance.affordable(0) - reserve
+            if room <= 0 or not self._occupancy.may_start(lane):
+                return
+            if sequence.sits_out:
+                continue
+            hit = self._occupancy.match(sequence)
+            if only_short and len(sequence.token_ids) - hit.num_tokens > room:
+                continue
+            if self._is_being_computed(sequence, lane, hit.num_tokens):
+                continue
+            if not self._chunk_length(step, sequence, hit.num_tokens):
+                continue
+            if not self._occupancy.start(sequence, hit, step.plan.copies):
+                return
+            self._prefill(step, sequence)
+
+    def _is_being_computed(self, sequence: Sequence, lane: Lane, index: int) -> bool:
+        """Whether waiting for another prompt in progress would lengthen this one's hit."""
+        if not self._pool.caches or index >= sequence.first_logit_index:
+            return False
+        # An interactive prompt never waits for a background one, which may be paused.
+        others = self.running if sequence.attempt.is_background else lane.running
+        return any(
+            other.num_computed_tokens <= index < other.num_prompt_tokens
+            and other.token_ids[index] == sequence.token_ids[index]
+            and not other.sits_out
+            and table.salt == sequence.attempt.spec.cache_salt
+            and other.token_ids[:index] == sequence.token_ids[:index]
+            for other, table in others.items()
+        )
+
+    def _decode(self, step: Step, sequence: Sequence) -> None:
+        """A draft is never worth a preemption."""
+        start = sequence.num_computed_tokens
+        draft_ids = sequence.draft_ids[: step.allowance.num_tokens]
+        if draft_ids and self._pool.grow(self.running[sequence], start + 1 + len(draft_ids)):
+            step.allowance.spend(start + 1, len(draft_ids))
+        else:
+            draft_ids = []
+            # The next token's block comes a step early if it can, so that a backend may run ahead.
+            self._pool.grow(self.running[sequence], start + 2)
+        self._add_chunk(step, sequence, [sequence.token_ids[start], *draft_ids])
+
+    def _prefill(self, step: Step, sequence: Sequence) -> None:
+        start = sequence.num_computed_tokens
+        if count := self._chunk_length(step, sequence, start):
+            step.allowance.spend(start, count)
+            self._add_chunk(step, sequence, sequence.token_ids[start : start + count])
+
+    def _chunk_length(self, step: Step, sequence: Sequence, start: int) -> int:
+        """How many tokens from `start` the step has room for, ending where the backend resumes."""
+        num_pending = len(sequence.token_ids) - start
+        count = min(num_pending, step.allowance.affordable(start))
+        if sequence.prompt_logprobs is not None:
+            count = min(count, _MAX_PROMPT_LOGIT_ROWS)
+        if count <= 0 or not (step.decodes if num_pending == 1 else step.prefills):
+            return 0
+        if count < num_pending:
+            # The shortest chunk may cost more than is left: only the number of tokens is a limit.
+            aligned = count - count % self._traits.resume_alignment
+            count = min(max(aligned, self._traits.min_step_tokens), num_pending)
+        return count if count <= step.allowance.num_tokens else 0
+
+    def _add_chunk(self, step: Step, sequence: Sequence, token_ids: list[int]) -> None:
+        plan, start = step.plan, sequence.num_computed_tokens
+        first_row, offset = len(plan.logit_rows), len(plan.token_ids) - start
+        end = start + len(token_ids)
+        plan.token_ids.extend(token_ids)
+        plan.chunks.append(Chunk(start, len(token_ids), self.running[sequence].ids))
+        plan.logit_rows.extend(range(offset + max(start, sequence.first_logit_index), offset + end))
+        step.scheduled.append(ScheduledChunk(sequence, end, range(first_row, len(plan.logit_rows))))
+
+
+def _decoding(lane: Lane) -> list[Sequence]:
+    return [s for s in lane.running if s.num_pending_tokens == 1 and not s.sits_out]

@@ -1,0 +1,134 @@
+"""Which sequences hold a seat and blocks, which wait for them, and who gives way to whom."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import chain
+
+from stanchion_worker.cache.block_pool import BlockPool, BlockTable, Hit
+from stanchion_worker.engine.sequence import Sequence
+from stanchion_worker.plan import BlockCopy
+
+_MAX_RESERVE = 0.5  # of the pool
+_RESERVE_KEPT = 0.998  # by each step, so it halves in about 350
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    """The interactive sequences, or the background ones."""
+
+    waiting: deque[Sequence] = field(default_factory=deque)
+    running: dict[Sequence, BlockTable] = field(default_factory=dict)  # oldest first
+
+    def suspect(self) -> Sequence | None:
+        for sequence in (*self.running, *self.waiting):
+            if sequence.is_suspect and not sequence.sits_out:
+                return sequence
+        return None
+
+
+class Occupancy:
+    def __init__(self, pool: BlockPool, num_seats: int, resume_alignment: int) -> None:
+        self._pool = pool
+        self._num_seats = num_seats
+        self._resume_alignment = resume_alignment
+        self.interactive, self.background = Lane(), Lane()
+        self.running: dict[Sequence, BlockTable] = {}  # of both lanes
+        self.num_preemptions = 0
+        # Blocks that interactive work lately took from background work, which leaves as many free
+        # when it starts. It would otherwise be computed again only to be preempted again.
+        self._reserve = 0.0
+
+    def add(self, sequence: Sequence) -> None:
+        waiting = self._lane(sequence).waiting
+        # A resumed one goes first: a client is in the middle of reading it.
+        waiting.insert(0 if sequence.position else len(waiting), sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            del self._lane(sequence).running[sequence]
+            self._pool.release(self.running.pop(sequence))
+        else:
+            self._lane(sequence).waiting.remove(sequence)
+
+    def requeue(self, sequence: Sequence) -> None:
+        """Takes a running sequence's blocks away. What stays cached need not be computed again."""
+        self.remove(sequence)
+        sequence.num_computed_tokens = 0
+        sequence.draft_ids = []
+        self._lane(sequence).waiting.appendleft(sequence)
+
+    def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:
+        sequence.num_computed_tokens = num_computed_tokens
+        self._pool.publish(self.running[sequence], sequence.token_ids, num_computed_tokens)
+
+    def count_step(self) -> None:
+        self._reserve *= _RESERVE_KEPT
+
+    def match(self, sequence: Sequence) -> Hit:
+        salt, limit = sequence.attempt.spec.cache_salt, sequence.first_logit_index
+        return self._pool.match(salt, sequence.token_ids, limit, self._resume_alignment)
+
+    def may_start(self, lane: Lane) -> bool:
+        """Whether it is worth looking at the lane's waiting sequences."""
+        if lane is self.interactive:
+            return len(lane.running) < self._num_seats
+        is_unopposed = all(sequence.sits_out for sequence in self.interactive.waiting)
+        return is_unopposed and len(self.running) < self._num_seats
+
+    def start(self, sequence: Sequence, hit: Hit, copies: list[BlockCopy]) -> bool:
+        """Gives a waiting sequence a seat and blocks, and adds to `copies` what its hit needs."""
+        lane = self._lane(sequence)
+        if not self.may_start(lane):
+            return False
+        while (acquired := self._acquire(sequence, hit)) is None:
+            if lane is self.background or not self.background.running:
+                return False
+            self.preempt(sequence)
+            hit = self.match(sequence)  # as long as before, but perhaps in another block
+        table, copy = acquired
+        lane.waiting.remove(sequence)
+        self.running[sequence] = lane.running[sequence] = table
+        if copy is not None:
+            copies.append(copy)
+        sequence.num_computed_tokens = hit.num_tokens
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = min(hit.num_tokens, sequence.num_prompt_tokens - 1)
+        return True
+
+    def make_room(self, sequence: Sequence) -> bool:
+        """Finds a block for the sequence's last token. False if it has had to give way itself."""
+        while (table := self.running.get(sequence)) is not None:
+            if self._pool.grow(table, len(sequence.token_ids)):
+                return True
+            self.preempt(sequence)
+        return False
+
+    def preempt(self, needy: Sequence, *, spares_needy: bool = False) -> bool:
+        """Requeues the youngest background sequence, or else the youngest in the needy's lane."""
+        candidates = chain(reversed(self.background.running), reversed(self._lane(needy).running))
+        victim = next((s for s in candidates if not (spares_needy and s is needy)), None)
+        if victim is None:
+            return False
+        num_free, lacks_seat = self._pool.num_free, self._lacks_seat(needy)
+        self.requeue(victim)
+        self.num_preemptions += 1
+        if self._lane(victim) is not self._lane(needy) and not lacks_seat:
+            reserve = self._reserve + self._pool.num_free - num_free
+            self._reserve = min(reserve, _MAX_RESERVE * self._pool.num_blocks)
+        return True
+
+    def _lacks_seat(self, sequence: Sequence) -> bool:
+        return sequence not in self.running and len(self.running) >= self._num_seats
+
+    def _lane(self, sequence: Sequence) -> Lane:
+        return self.background if sequence.attempt.is_background else self.interactive
+
+    def _acquire(self, sequence: Sequence, hit: Hit) -> tuple[BlockTable, BlockCopy | None] | None:
+        if self._lacks_seat(sequence):
+            return None
+        # One spare block for each running sequence, or the newcomer would be preempted at once.
+        num_spare = len(self.running)
+        if sequence.attempt.is_background and self.background.running:
+            num_spare += int(self._reserve)
+        salt, num_tokens = sequence.attempt.spec.cache_salt, len(sequence.token_ids)
+        return self._pool.acquire(salt, hit, num_tokens, num_spare)

@@ -1,0 +1,118 @@
+"""An encoder's step: take the waiting sequences that fit, whoever sent them, and finish them."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stanchion_shared.errors import Problem, bad_request
+from stanchion_shared.wire.cards import Card
+from stanchion_shared.wire.messages import Attempt, AttemptId, Output
+from stanchion_shared.wire.sequences import SequenceSpec
+from stanchion_worker.engine.commands import Report
+
+log = logging.getLogger(__name__)
+
+Encode = Callable[[Sequence[SequenceSpec]], NDArray[np.float32]]
+
+
+class EncoderEngine:
+    def __init__(
+        self,
+        encode: Encode,
+        card: Card,
+        vocab_size: int,
+        *,
+        device_errors: tuple[type[Exception], ...],
+        on_suspect: Callable[[AttemptId], None],
+    ) -> None:
+        """One of `device_errors` ends the engine. Any other error fails one sequence."""
+        self._encode = encode
+        self._card = card
+        self._vocab_size = vocab_size
+        self._device_errors = device_errors
+        self._on_suspect = on_suspect
+        self._waiting: dict[AttemptId, Attempt] = {}
+        self._outputs: list[Output] = []
+        self._failures: list[tuple[AttemptId, Problem]] = []
+
+    def admit(self, attempt: Attempt) -> None:
+        token_ids, limit = attempt.spec.prompt_ids, self._card.context_length
+        if attempt.spec.pooling is None:
+            message = f"The model {self._card.model} cannot generate text"
+        elif not 0 < len(token_ids) <= limit:
+            message = f"The worker takes 1 to {limit} tokens, got {len(token_ids)}"
+        elif min(token_ids) < 0 or max(token_ids) >= self._vocab_size:
+            message = f"Token ids must be from 0 to {self._vocab_size - 1}"
+        else:
+            self._waiting[attempt.id] = attempt
+            return
+        self._failures.append((attempt.id, bad_request(message).problem))
+
+    def drop(self, attempt_id: AttemptId) -> None:
+        self._waiting.pop(attempt_id, None)
+
+    def step(self) -> bool:
+        """Returns False if there was nothing to compute."""
+        if not self._waiting:
+            return False
+        batch = [self._waiting.pop(attempt.id) for attempt in self._choose()]
+        if batch[0].is_suspect:
+            self._on_suspect(batch[0].id)
+        self._compute(batch)
+        return True
+
+    def take_report(self, num_commands: int) -> Report:
+        report = Report(
+            outputs=self._outputs,
+            failures=self._failures,
+            prefilling={},
+            added_hashes=[],
+            removed_hashes=[],
+            num_held=len(self._waiting),
+            num_running=len(self._choose()) if self._waiting else 0,
+            num_used_blocks=0,
+            num_preemptions=0,
+            num_commands=num_commands,
+        )
+        self._outputs, self._failures = [], []
+        return report
+
+    def _choose(self) -> list[Attempt]:
+        """The oldest always runs, so shorter ones that fill the step's gaps cannot starve it."""
+        oldest, *others = sorted(self._waiting.values(), key=lambda a: a.is_background)
+        if suspect := next((a for a in self._waiting.values() if a.is_suspect), None):
+            return [suspect]
+        batch, room = [oldest], self._card.max_step_tokens - oldest.num_tokens
+        for attempt in others:
+            if attempt.num_tokens <= room:
+                batch.append(attempt)
+                room -= attempt.num_tokens
+        return batch
+
+    def _compute(self, batch: list[Attempt]) -> None:
+        try:
+            vectors = self._encode([attempt.spec for attempt in batch])
+        except self._device_errors:
+            raise
+        except Exception as error:
+            if len(batch) == 1:
+                self._fail(batch[0], type(error).__name__, error)
+                return
+            log.warning("A step raised %s; its sequences will each run alone", type(error).__name__)
+            for attempt in batch:
+                self._compute([attempt])
+            return
+        for attempt, vector in zip(batch, vectors, strict=True):
+            if np.isfinite(vector).all():
+                packed = vector.astype("<f4").tobytes()
+                self._outputs.append(Output(*attempt.id, 0, [], 0, "stop", vector=packed))
+            else:
+                self._fail(attempt, "its result is not finite")
+
+    def _fail(self, attempt: Attempt, cause: str, error: Exception | None = None) -> None:
+        extra = {"request_id": attempt.request_id}
+        log.error("Sequence %s failed: %s", attempt.sequence_id, cause, exc_info=error, extra=extra)
+        message = f"The worker could not compute this request ({cause})"
+        self._failures.append((attempt.id, Problem(500, "computation_failed", message)))

@@ -1,0 +1,56 @@
+"""A sequence inside the step loop."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from stanchion_shared.wire.messages import Attempt
+from stanchion_shared.wire.sequences import TokenLogprobs
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """Tokens, and a count of those computed. There are no phases: a step closes the gap."""
+
+    attempt: Attempt
+    token_ids: list[int] = field(init=False)
+    num_prompt_tokens: int = field(init=False)
+    num_computed_tokens: int = 0
+    num_cached_tokens: int | None = None  # the hit when it was first given blocks
+    draft_ids: list[int] = field(default_factory=list)  # guesses for the next step to verify
+    is_suspect: bool = False  # runs alone until it yields a token
+    sits_out: bool = False  # its mask is late
+    prompt_logprobs: list[TokenLogprobs] | None = None  # while they are being collected
+    prompt_id_set: frozenset[int] = frozenset()
+    output_counts: Counter[int] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        spec, output_ids = self.attempt.spec, self.attempt.output_ids
+        self.token_ids = spec.prompt_ids + output_ids
+        self.num_prompt_tokens = len(spec.prompt_ids)
+        self.is_suspect = self.attempt.is_suspect
+        if spec.num_prompt_logprobs is not None and not output_ids:
+            self.prompt_logprobs = []
+        if spec.sampling.repetition_penalty != 1:
+            self.prompt_id_set = frozenset(spec.prompt_ids)
+        if spec.sampling.has_penalties:
+            self.output_counts.update(output_ids)
+
+    @property
+    def position(self) -> int:
+        return len(self.token_ids) - self.num_prompt_tokens
+
+    @property
+    def num_pending_tokens(self) -> int:
+        return len(self.token_ids) - self.num_computed_tokens
+
+    @property
+    def first_logit_index(self) -> int:
+        """The first token whose logits are still needed. A cache hit has to stop there."""
+        if self.prompt_logprobs is not None:
+            return len(self.prompt_logprobs)
+        return len(self.token_ids) - 1
+
+    def append(self, token_id: int) -> None:
+        self.token_ids.append(token_id)
+        if self.attempt.spec.sampling.has_penalties:
+            self.output_counts[token_id] += 1

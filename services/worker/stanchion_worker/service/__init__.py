@@ -1,0 +1,1 @@
+"""The worker's side that faces the bus. It never loads torch."""

@@ -1,0 +1,1 @@
+"""Proposers, which guess the tokens that a step then verifies."""

@@ -1,0 +1,39 @@
+"""What the services keep in Redis, or in memory without it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from stanchion_shared.wire.messages import CacheEvent
+
+INDEX_TTL_S = 1200  # how long the blocks of a silent worker are remembered
+PLACEMENT_TTL_S = 60  # how long a placement stands in for the cache event that follows it
+
+
+class HintsError(Exception):
+    """Redis is unreachable or too slow. It holds only hints, so callers go on without it."""
+
+
+class Hints(ABC):
+    """Compiled grammars, and the index of which worker has which prefix cached."""
+
+    @abstractmethod
+    async def get(self, key: str) -> bytes | None:
+        """`key` is a digest or a fixed word, never users' text."""
+
+    @abstractmethod
+    async def put(self, key: str, value: bytes, ttl_s: int) -> None: ...
+
+    @abstractmethod
+    async def apply(self, event: CacheEvent) -> bool:
+        """Updates the index, ignoring a repeat. False means a gap, which only a snapshot mends."""
+
+    @abstractmethod
+    async def record(self, placements: Sequence[tuple[str, Sequence[bytes]]]) -> None:
+        """Notes, for each (boot id, routing hashes), blocks that the worker is about to compute."""
+
+    @abstractmethod
+    async def match(self, prompts: Sequence[Sequence[bytes]]) -> list[dict[str, int]]:
+        """For each chain of routing hashes: by boot id, how many leading ones the worker has."""
+
+    @abstractmethod
+    async def close(self) -> None: ...

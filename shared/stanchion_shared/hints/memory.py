@@ -1,0 +1,87 @@
+"""The hints of `stanchion serve` without Redis."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from stanchion_shared.byte_cache import ByteCache
+from stanchion_shared.hints.base import INDEX_TTL_S, PLACEMENT_TTL_S, Hints
+from stanchion_shared.wire.messages import CacheEvent
+
+_MAX_VALUE_BYTES = 256 << 20
+
+
+@dataclass
+class _WorkerBlocks:
+    heard_at: float
+    event_number: int | None = None
+    cached: set[bytes] = field(default_factory=set)
+    placed_until: OrderedDict[bytes, float] = field(default_factory=OrderedDict)
+
+
+class MemoryHints(Hints):
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._values: ByteCache[tuple[bytes, float]] = ByteCache(_MAX_VALUE_BYTES)
+        self._workers: dict[str, _WorkerBlocks] = {}
+
+    async def get(self, key: str) -> bytes | None:
+        entry = self._values.get(key)
+        return entry[0] if entry and entry[1] > self._clock() else None
+
+    async def put(self, key: str, value: bytes, ttl_s: int) -> None:
+        self._values.put(key, (value, self._clock() + ttl_s), len(key) + len(value))
+
+    async def apply(self, event: CacheEvent) -> bool:
+        blocks = self._blocks_of(event.boot_id)
+        if blocks.event_number is not None and event.number <= blocks.event_number:
+            return True
+        if event.is_reset:
+            blocks.cached.clear()
+        elif event.number - 1 != blocks.event_number or not (event.added or event.removed):
+            return False
+        blocks.event_number = event.number
+        blocks.cached.update(event.added)
+        for routing_hash in event.removed:
+            blocks.cached.discard(routing_hash)
+            blocks.placed_until.pop(routing_hash, None)
+        return True
+
+    async def record(self, placements: Sequence[tuple[str, Sequence[bytes]]]) -> None:
+        for boot_id, hashes in placements:
+            placed_until = self._blocks_of(boot_id).placed_until
+            for routing_hash in hashes:
+                placed_until[routing_hash] = self._clock() + PLACEMENT_TTL_S
+                placed_until.move_to_end(routing_hash)
+
+    async def match(self, prompts: Sequence[Sequence[bytes]]) -> list[dict[str, int]]:
+        return [self._match(hashes) for hashes in prompts]
+
+    async def close(self) -> None:
+        self._workers.clear()
+
+    def _match(self, hashes: Sequence[bytes]) -> dict[str, int]:
+        now = self._clock()
+        matches = {}
+        for boot_id, blocks in self._workers.items():
+            for count, routing_hash in enumerate(hashes, start=1):
+                if routing_hash in blocks.cached or blocks.placed_until.get(routing_hash, 0) > now:
+                    matches[boot_id] = count
+                else:
+                    break
+        return matches
+
+    def _blocks_of(self, boot_id: str) -> _WorkerBlocks:
+        now = self._clock()
+        if boot_id not in self._workers:
+            # Workers only pile up by restarting, so this is the time to forget the dead ones.
+            self._workers = {
+                b: w for b, w in self._workers.items() if now - w.heard_at < INDEX_TTL_S
+            }
+            self._workers[boot_id] = _WorkerBlocks(now)
+        blocks = self._workers[boot_id]
+        blocks.heard_at = now
+        while blocks.placed_until and next(iter(blocks.placed_until.values())) <= now:
+            blocks.placed_until.popitem(last=False)
+        return blocks

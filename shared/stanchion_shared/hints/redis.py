@@ -1,0 +1,167 @@
+"""Hints in Redis.
+
+    stanchion:v1:value:<key>       a compiled grammar
+    stanchion:v1:worker:<boot id>  `number` of its last event, and `floor`, that of its last reset
+    stanchion:v1:block:<hash>      boot id -> the number of the event that added the block, or,
+                                   negated, the time at which a placement stops counting
+
+A snapshot raises the floor, which voids the worker's older entries without visiting them.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Sequence
+from typing import Any
+
+import msgspec
+import redis.asyncio as redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from stanchion_shared.errors import StartupError
+from stanchion_shared.hints.base import INDEX_TTL_S, PLACEMENT_TTL_S, Hints, HintsError
+from stanchion_shared.wire.messages import CacheEvent
+
+log = logging.getLogger(__name__)
+
+_PREFIX = "stanchion:v1:"
+_TIMEOUT_S = 2.0
+_MAX_CONNECTIONS = 16  # further calls wait for one
+
+# Each script takes one argument, in MessagePack, with hashes in hexadecimal.
+_PRELUDE = f"""
+local input = cmsgpack.unpack(ARGV[1])
+local block_key, worker_key = '{_PREFIX}block:', '{_PREFIX}worker:'
+local index_ttl, placement_ttl = {INDEX_TTL_S}, {PLACEMENT_TTL_S}
+local now = tonumber(redis.call('TIME')[1])
+local floors = {{}}
+local function is_live(boot_id, entry)
+    entry = tonumber(entry)
+    if not entry then return false end
+    if entry < 0 then return -entry > now end
+    if not floors[boot_id] then
+        floors[boot_id] = tonumber(redis.call('HGET', worker_key .. boot_id, 'floor')) or math.huge
+    end
+    return entry >= floors[boot_id]
+end
+"""
+
+_APPLY = """
+local boot_id, number, is_reset, added, removed = unpack(input)
+local worker = worker_key .. boot_id
+local last = tonumber(redis.call('HGET', worker, 'number'))
+if last and number <= last then return 1 end
+if is_reset then
+    redis.call('HSET', worker, 'floor', number)
+elseif number - 1 ~= last or #added + #removed == 0 then
+    return 0
+end
+redis.call('HSET', worker, 'number', number)
+redis.call('EXPIRE', worker, index_ttl)
+for _, hash in ipairs(added) do
+    redis.call('HSET', block_key .. hash, boot_id, number)
+    redis.call('EXPIRE', block_key .. hash, index_ttl)
+end
+for _, hash in ipairs(removed) do redis.call('HDEL', block_key .. hash, boot_id) end
+return 1
+"""
+
+_RECORD = """
+local entry = tostring(-(now + placement_ttl))
+for _, placement in ipairs(input) do
+    local boot_id = placement[1]
+    for _, hash in ipairs(placement[2]) do
+        local key = block_key .. hash
+        local old = redis.call('HGET', key, boot_id)
+        if not is_live(boot_id, old) or tonumber(old) < 0 then
+            redis.call('HSET', key, boot_id, entry)
+            redis.call('EXPIRE', key, index_ttl)
+        end
+    end
+end
+"""
+
+_MATCH = """
+local results = {}
+for p, hashes in ipairs(input) do
+    local counts = {}
+    for depth, hash in ipairs(hashes) do
+        local entries, goes_on = redis.call('HGETALL', block_key .. hash), false
+        for i = 1, #entries, 2 do
+            local boot_id = entries[i]
+            if not is_live(boot_id, entries[i + 1]) then
+                redis.call('HDEL', block_key .. hash, boot_id)
+            elseif (counts[boot_id] or 0) == depth - 1 then
+                counts[boot_id], goes_on = depth, true
+            end
+        end
+        if not goes_on then break end
+    end
+    results[p] = counts
+end
+return cmsgpack.pack(results)
+"""
+
+
+class RedisHints(Hints):
+    def __init__(self, url: str, **tls_options: Any) -> None:
+        try:
+            # One retry, at once: a pooled connection is found dead only by using it.
+            pool = redis.BlockingConnectionPool.from_url(
+                url,
+                max_connections=_MAX_CONNECTIONS,
+                retry=Retry(NoBackoff(), 1),
+                **(tls_options if url.startswith("rediss:") else {}),
+            )
+        except ValueError:
+            raise StartupError(
+                "--redis-url must look like redis://HOST:6379 or rediss://HOST:6379"
+            ) from None
+        self._client = redis.Redis.from_pool(pool)
+        self._apply, self._record, self._match = (
+            self._client.register_script(_PRELUDE + body) for body in (_APPLY, _RECORD, _MATCH)
+        )
+        self._is_failing = False
+
+    async def get(self, key: str) -> bytes | None:
+        value: bytes | None = await self._call(self._client.get(f"{_PREFIX}value:{key}"))
+        return value
+
+    async def put(self, key: str, value: bytes, ttl_s: int) -> None:
+        await self._call(self._client.set(f"{_PREFIX}value:{key}", value, ex=ttl_s))
+
+    async def apply(self, event: CacheEvent) -> bool:
+        data = (event.boot_id, event.number, event.is_reset, _hex(event.added), _hex(event.removed))
+        return bool(await self._call(self._apply(args=[msgspec.msgpack.encode(data)])))
+
+    async def record(self, placements: Sequence[tuple[str, Sequence[bytes]]]) -> None:
+        data = [(boot_id, _hex(hashes)) for boot_id, hashes in placements]
+        await self._call(self._record(args=[msgspec.msgpack.encode(data)]))
+
+    async def match(self, prompts: Sequence[Sequence[bytes]]) -> list[dict[str, int]]:
+        data = [_hex(hashes) for hashes in prompts]
+        packed = await self._call(self._match(args=[msgspec.msgpack.encode(data)]))
+        # Lua cannot tell an empty map from an empty list.
+        return [counts or {} for counts in msgspec.msgpack.decode(packed)]
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    async def _call(self, command: Awaitable[Any]) -> Any:
+        try:
+            async with asyncio.timeout(_TIMEOUT_S):
+                result = await command
+        except (redis.RedisError, OSError) as error:
+            description = str(error) or f"no answer in {_TIMEOUT_S:g} s"
+            if not self._is_failing:
+                log.warning("Serving without Redis until it works again: %s", description)
+            self._is_failing = True
+            raise HintsError(description) from error
+        if self._is_failing:
+            log.info("Redis works again")
+        self._is_failing = False
+        return result
+
+
+def _hex(hashes: Sequence[bytes]) -> list[str]:
+    return [routing_hash.hex() for routing_hash in hashes]

@@ -1,0 +1,1 @@
+"""What passes between processes: messages, cards, subjects and the names of prefixes."""

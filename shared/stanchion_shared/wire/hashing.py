@@ -1,0 +1,46 @@
+"""Names for prompt prefixes and for grammars that are the same in every process."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+
+import msgspec
+
+from stanchion_shared.wire.sequences import GrammarSpec
+
+ROUTING_TOKENS = 16  # per hash, whatever a device's block size
+_ROUTING_BYTES = ROUTING_TOKENS * struct.calcsize("<I")
+_BLANK = hashlib.blake2b(digest_size=16)  # copying it is quicker than making one
+
+
+def root_hash(model: str, cache_salt: str) -> bytes:
+    return _digest(_digest(model.encode()) + cache_salt.encode())
+
+
+def extend_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
+    return _digest(parent + _packed(token_ids))
+
+
+def routing_hashes(model: str, cache_salt: str, token_ids: Sequence[int]) -> list[bytes]:
+    """One hash for each whole run of 16 tokens, or a single one for a prompt shorter than that."""
+    parent = root_hash(model, cache_salt)
+    packed, hashes = _packed(token_ids), []
+    for end in range(_ROUTING_BYTES, len(packed) + 1, _ROUTING_BYTES):
+        parent = _digest(parent + packed[end - _ROUTING_BYTES : end])
+        hashes.append(parent)
+    return hashes or [extend_hash(parent, token_ids)]
+
+
+def grammar_key(spec: GrammarSpec, assets_id: str, xgrammar_version: str) -> str:
+    """Names a compiled grammar. xgrammar itself would load one made for another vocabulary."""
+    return hashlib.sha256(msgspec.msgpack.encode((spec, assets_id, xgrammar_version))).hexdigest()
+
+
+def _packed(token_ids: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(token_ids)}I", *token_ids)
+
+
+def _digest(data: bytes) -> bytes:
+    state = _BLANK.copy()
+    state.update(data)
+    return state.digest()

@@ -1,0 +1,1 @@
+"""Long runs through faults, which `make test` has no time for."""

@@ -1,0 +1,104 @@
+"""One contract, for both stores."""
+
+import asyncio
+
+import pytest
+from redis import Redis
+
+from stanchion_shared.hints import HintsError, MemoryHints
+from stanchion_shared.hints.base import PLACEMENT_TTL_S
+from stanchion_shared.hints.redis import RedisHints
+from stanchion_shared.wire.messages import CacheEvent
+from tests.harness.builders import Clock
+
+A, B, C, D = (bytes([value]) * 16 for value in range(4))
+
+
+@pytest.fixture(params=["memory", "redis"])
+async def hints(request):
+    if request.param == "memory":
+        hints = MemoryHints()
+    else:
+        url = request.getfixturevalue("redis").url
+        with Redis.from_url(url) as client:
+            client.flushall()
+        hints = RedisHints(url)
+    yield hints
+    await hints.close()
+
+
+def event(number, added=(), removed=(), boot_id="one", is_reset=False):
+    return CacheEvent("worker", boot_id, number, list(added), list(removed), is_reset)
+
+
+async def test_a_value_comes_back(hints):
+    await hints.put("key", b"\0value", 60)
+    assert (await hints.get("key"), await hints.get("other")) == (b"\0value", None)
+
+
+async def test_many_calls_at_once_are_no_outage(hints):
+    await hints.put("key", b"value", 60)
+    assert await asyncio.gather(*(hints.get("key") for _ in range(150))) == [b"value"] * 150
+
+
+async def test_a_match_counts_leading_hashes_for_each_worker(hints):
+    await hints.apply(event(1, [A, B, C], is_reset=True))
+    await hints.apply(event(1, [A, C], boot_id="two", is_reset=True))
+    assert await hints.match([[A, B, C, D], [D, A], []]) == [{"one": 3, "two": 1}, {}, {}]
+
+
+async def test_an_eviction_shortens_the_match(hints):
+    await hints.record([("one", [A, B])])
+    await hints.apply(event(1, [A, B], is_reset=True))
+    assert await hints.apply(event(2, removed=[B]))
+    assert await hints.match([[A, B]]) == [{"one": 1}]
+
+
+async def test_a_placement_counts_at_once(hints):
+    await hints.record([("one", [A, B]), ("two", [A])])
+    assert await hints.match([[A, B]]) == [{"one": 2, "two": 1}]
+
+
+async def test_a_repeated_event_changes_nothing(hints):
+    for each in (event(1, [A], is_reset=True), event(2, removed=[A]), event(1, [A], is_reset=True)):
+        assert await hints.apply(each)
+    assert await hints.match([[A]]) == [{}]
+
+
+async def test_a_gap_is_reported_and_a_snapshot_mends_it(hints):
+    assert not await hints.apply(event(4, [A]))
+    await hints.apply(event(5, [A, B], is_reset=True))
+    assert await hints.apply(event(5))
+    assert not await hints.apply(event(6))
+    assert not await hints.apply(event(7, [C]))
+    assert await hints.apply(event(8, is_reset=True))
+    assert await hints.apply(event(9, [A]))
+    assert await hints.match([[A, B], [C]]) == [{"one": 1}, {}]
+
+
+async def test_a_placement_that_no_event_confirms_expires():
+    clock = Clock()
+    hints = MemoryHints(clock)
+    await hints.record([("one", [A])])
+    clock.now += PLACEMENT_TTL_S + 1
+    assert await hints.match([[A]]) == [{}]
+
+
+async def test_every_key_in_redis_expires(redis):
+    hints = RedisHints(redis.url)
+    await hints.apply(event(1, [A], boot_id="three", is_reset=True))
+    await hints.record([("three", [B])])
+    await hints.close()
+    with Redis.from_url(redis.url) as client:
+        assert min(client.ttl(key) for key in client.scan_iter()) > 0
+
+
+async def test_redis_going_away_is_a_store_error_until_it_is_back(redis):
+    hints = RedisHints(redis.url)
+    await hints.match([[A]])
+    redis.stop()
+    with pytest.raises(HintsError):
+        await hints.match([[A]])
+    redis.start()
+    assert await hints.match([[A]]) == [{}]
+    await hints.close()
