@@ -76,7 +76,7 @@ gpu-wheels: ## Fetch what `make test-gpu` needs beyond torch, transformers and p
 
 check-npu-schemas: $(INSTALLED) ## Compare our calls with a torch-npu wheel, which is not installed
 	$(BIN)/pip download --quiet --no-deps --dest build/torch-npu/$(TORCH_NPU) torch-npu==$(TORCH_NPU)
-	$(BIN)/python -m tests.worker.accelerators.npu_schemas build/torch-npu/$(TORCH_NPU)/*.whl
+	$(BIN)/python -m tests.worker.backends.accelerators.npu_schemas build/torch-npu/$(TORCH_NPU)/*.whl
 
 servers:
 	@scripts/install-servers.sh

@@ -14,7 +14,7 @@ import transformers
 
 from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.backends.builtin import choose_cuda
-from tests.worker.accelerators import scenarios
+from tests.worker.backends.accelerators import scenarios
 from tests.worker.backends.stepping import logits_of, random_tokens
 
 LLAMA_8B = {

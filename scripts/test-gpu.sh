@@ -21,14 +21,14 @@ stop() {
     stop "msgspec is missing; run \`make gpu-wheels\` where there is a network, and bring build/gpu-wheels"
 
 tests() {
-    "$python" -m pytest -q tests/worker/accelerators/test_cuda_kernels.py tests/worker/accelerators/test_cuda_engine.py
+    "$python" -m pytest -q tests/worker/backends/accelerators/test_cuda_kernels.py tests/worker/backends/accelerators/test_cuda_engine.py
 }
 
 sanitizer() {
     # Torch's allocator hides an overrun inside its own large blocks, but graphs need it.
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-        "$python" -m tests.worker.accelerators.gpu_bulk_answers --enforce-eager &&
-        compute-sanitizer --error-exitcode 1 "$python" -m tests.worker.accelerators.gpu_bulk_answers
+        "$python" -m tests.worker.backends.accelerators.gpu_bulk_answers --enforce-eager &&
+        compute-sanitizer --error-exitcode 1 "$python" -m tests.worker.backends.accelerators.gpu_bulk_answers
 }
 
 speed() {

@@ -51,7 +51,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 if(STANCHION_COMPARE)
-  add_executable(compare_instruction_sets ../../../tests/worker/backends/compare_instruction_sets.cpp)
+  add_executable(compare_instruction_sets ../../../tests/worker/backends/cpu/compare_instruction_sets.cpp)
   target_link_libraries(compare_instruction_sets PRIVATE engine)
   return()
 endif()

@@ -8,7 +8,7 @@
 
 namespace stanchion {
 
-// Mirrors `Router` in stanchion_worker/models/operations.py.
+// Mirrors `Router` in stanchion_worker/operations.py.
 struct Routing {
   int num_chosen;
   bool is_sigmoid;

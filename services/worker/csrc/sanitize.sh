@@ -28,6 +28,6 @@ sys.path.insert(0, sys.argv[1])
 import _kernels
 
 sys.modules["stanchion_worker._kernels"] = stanchion_worker._kernels = _kernels
-models = [f"tests/worker/models/test_{name}.py" for name in ("architectures", "w8a8")]
-sys.exit(pytest.main(["tests/worker/backends", *models, "--capture=sys", *sys.argv[2:]]))
+tests = "backends/cpu backends/test_range_checks.py models/test_architectures.py weights".split()
+sys.exit(pytest.main([*(f"tests/worker/{x}" for x in tests), "--capture=sys", *sys.argv[2:]]))
 PYTHON

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stanchion_worker.models.operations import AttentionSpec, Router
+from stanchion_worker.operations import AttentionSpec, Router
 from stanchion_worker.plan import Draw, StepPlan
 
 SOURCE_DIGEST: str

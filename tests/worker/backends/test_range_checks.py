@@ -4,16 +4,17 @@ import torch
 
 from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.plan import BlockCopy, Chunk, Draw, StepPlan
+from tests.checkpoints import write_llama
 from tests.worker.backends.stepping import load, logits_of
 
 BLOCK_BYTES = 16 * 2 * 2 * 2 * 32 * 4
 
 
 @pytest.fixture(scope="module", params=["cpu", "portable"])
-def runner(request, tiny):
+def runner(request, tmp_path_factory):
     return load(
         request.param,
-        tiny,
+        write_llama(tmp_path_factory.mktemp("tiny")),
         kv_cache_dtype="float32",
         kv_cache_bytes=4 * BLOCK_BYTES,
         max_model_len=40,

@@ -14,10 +14,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from stanchion_worker.models import checkpoint
 from stanchion_worker.models.loading import read_blueprint
 from stanchion_worker.runner import RunnerOptions
 from stanchion_worker.shard import Shard
+from stanchion_worker.weights import reader as checkpoint
 
 _LLAMA = {"model_type": "llama", "vocab_size": 128_256, "num_key_value_heads": 8}
 MODELS = {

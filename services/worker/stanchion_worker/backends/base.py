@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from stanchion_worker.models.operations import AttentionSpec, Operations, Rows
+from stanchion_worker.operations import AttentionSpec, Operations, Rows
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.runner import CacheType
 

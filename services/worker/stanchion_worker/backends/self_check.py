@@ -11,7 +11,7 @@ from torch import Tensor
 from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.backends.base import Backend, Geometry
 from stanchion_worker.backends.portable.backend import PortableBackend
-from stanchion_worker.models.operations import (
+from stanchion_worker.operations import (
     FeedForward,
     Linear,
     Norm,

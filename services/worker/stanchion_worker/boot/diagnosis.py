@@ -20,8 +20,8 @@ from stanchion_shared.process.children import follow_parent
 from stanchion_shared.wire.findings import Finding
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.builtin import choose_backend, why_absent
-from stanchion_worker.models.operations import AttentionSpec
 from stanchion_worker.models.rope import RopeParameters, rope_frequencies
+from stanchion_worker.operations import AttentionSpec
 from stanchion_worker.runner import Device, RunnerOptions
 
 # Llama-3.1-8B's. A worker repeats the self-check at start with those of its own model.

@@ -16,12 +16,12 @@ from stanchion_shared.wire.messages import AttemptId
 from stanchion_shared.wire.sequences import POOLING
 from stanchion_worker.backends.builtin import find_device
 from stanchion_worker.checkpoint import model_files
-from stanchion_worker.encoder.bert import Bert
-from stanchion_worker.encoder.description import describe
 from stanchion_worker.encoder.operations import EncoderOperations, PortableOperations
 from stanchion_worker.engine.pooling import EncoderEngine
-from stanchion_worker.models.checkpoint import Checkpoint
+from stanchion_worker.models.families.bert import Bert
+from stanchion_worker.models.sentence_transformers import describe
 from stanchion_worker.settings import WorkerSettings
+from stanchion_worker.weights.reader import Checkpoint
 
 log = logging.getLogger(__name__)
 

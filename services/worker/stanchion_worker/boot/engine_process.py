@@ -25,7 +25,6 @@ from stanchion_shared.wire.messages import AttemptId
 from stanchion_worker.boot.generator import load_model
 from stanchion_worker.checkpoint import model_files
 from stanchion_worker.constraints.library import GrammarLibrary
-from stanchion_worker.encoder.description import is_encoder
 from stanchion_worker.engine.commands import (
     FRAME_HEADER,
     Admit,
@@ -42,6 +41,7 @@ from stanchion_worker.engine.commands import (
 )
 from stanchion_worker.engine.generation import Engine
 from stanchion_worker.engine.pooling import EncoderEngine
+from stanchion_worker.models.sentence_transformers import is_encoder
 from stanchion_worker.settings import WorkerSettings
 
 log = logging.getLogger("stanchion_worker.boot.engine_process")

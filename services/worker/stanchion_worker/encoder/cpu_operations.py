@@ -9,7 +9,7 @@ from torch import Tensor
 from stanchion_worker import _kernels
 from stanchion_worker.backends.cpu.tape import Activation, Tape, TorchOperation
 from stanchion_worker.encoder.operations import Forward, first_row_numbers
-from stanchion_worker.models.operations import Linear, Projection, joined_bias
+from stanchion_worker.operations import Linear, Projection, joined_bias
 from stanchion_worker.plan import Chunk, StepPlan
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stanchion_worker.models.operations import Linear, Projection, Rows, joined_bias
+from stanchion_worker.operations import Linear, Projection, Rows, joined_bias
 
 # Takes the sequences' embedded tokens end to end, `[tokens, width]`, and their lengths.
 Forward = Callable[[Tensor, list[int]], Tensor]

@@ -8,8 +8,8 @@ from functools import partial
 
 import torch
 
-from stanchion_worker.models.operations import Linear, Projection, Rows
 from stanchion_worker.models.scope import Scope
+from stanchion_worker.operations import Linear, Projection, Rows
 from stanchion_worker.shard import scaled
 
 _LATENT_NORM_EPSILON = 1e-6  # DeepSeek's code does not take it from the configuration

@@ -8,8 +8,8 @@ import msgspec
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker.checkpoint.model_files import read_text
-from stanchion_worker.models.operations import AttentionSpec
 from stanchion_worker.models.rope import RopeParameters, rope_frequencies
+from stanchion_worker.operations import AttentionSpec
 from stanchion_worker.shard import WHOLE, Shard
 
 # Each with those of transformers' defaults that differ from `ModelConfig`'s.

@@ -3,13 +3,13 @@
 from typing import Generic
 
 from stanchion_worker.models.attention import grouped_attention, latent_attention
-from stanchion_worker.models.checkpoint import Checkpoint
 from stanchion_worker.models.config import ModelConfig
 from stanchion_worker.models.feed_forward import dense, mixture_of_experts
-from stanchion_worker.models.operations import Operations, Rows
 from stanchion_worker.models.scope import Scope
 from stanchion_worker.models.split import Split
+from stanchion_worker.operations import Operations, Rows
 from stanchion_worker.shard import Shard
+from stanchion_worker.weights.reader import Checkpoint
 
 
 class Decoder(Generic[Rows]):

@@ -3,8 +3,8 @@
 So the ranks' loads are equal wherever the tokens are routed, and one sum ends the layer.
 """
 
-from stanchion_worker.models.operations import FeedForward, Linear, Router, Rows
 from stanchion_worker.models.scope import Scope
+from stanchion_worker.operations import FeedForward, Linear, Router, Rows
 
 
 def dense(scope: Scope[Rows], inner_size: int) -> Linear[Rows]:

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from functools import partial
 
-from stanchion_worker.models.blueprint import Blueprint
-from stanchion_worker.models.checkpoint import Checkpoint
 from stanchion_worker.models.config import context_length, read_config
 from stanchion_worker.models.decoder import Decoder
+from stanchion_worker.models.spec import Blueprint
 from stanchion_worker.runner import RunnerOptions
+from stanchion_worker.weights.reader import Checkpoint
 
 
 def read_blueprint(options: RunnerOptions) -> Blueprint:
@@ -15,7 +15,7 @@ def read_blueprint(options: RunnerOptions) -> Blueprint:
     checkpoint = Checkpoint(options.folder, options.dtype)
     if config is None:
         # Not at the top: transformers' modelling code takes seconds to import.
-        from stanchion_worker.models.foreign.loading import read_foreign_blueprint
+        from stanchion_worker.models.fallback.loading import read_foreign_blueprint
 
         return read_foreign_blueprint(options, checkpoint)
     attention = config.attention_spec(options.shard)

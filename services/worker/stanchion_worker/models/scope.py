@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Generic
 
-from stanchion_worker.models.checkpoint import Checkpoint
 from stanchion_worker.models.config import ModelConfig
-from stanchion_worker.models.operations import Norm, Operations, Projection, Rows
 from stanchion_worker.models.split import Split
+from stanchion_worker.operations import Norm, Operations, Projection, Rows
+from stanchion_worker.weights.reader import Checkpoint
 
 
 @dataclass(frozen=True)

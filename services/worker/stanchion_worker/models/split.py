@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stanchion_worker.models.checkpoint import Checkpoint
-from stanchion_worker.models.operations import Linear, Operations, Rows
+from stanchion_worker.operations import Linear, Operations, Rows
 from stanchion_worker.shard import Shard
+from stanchion_worker.weights.reader import Checkpoint
 
 
 class Split(Generic[Rows]):

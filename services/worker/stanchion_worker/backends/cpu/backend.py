@@ -13,7 +13,7 @@ from stanchion_worker.backends.cpu.direct_calls import DirectCalls
 from stanchion_worker.backends.cpu.tape import Activation, Operation, Tape, TorchOperation
 from stanchion_worker.backends.draws import NOT_FINITE, NOTHING_ALLOWED, uniform
 from stanchion_worker.backends.portable.backend import PortableBackend
-from stanchion_worker.models.operations import (
+from stanchion_worker.operations import (
     FeedForward,
     Linear,
     Norm,

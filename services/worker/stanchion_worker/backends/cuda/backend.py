@@ -18,7 +18,7 @@ from stanchion_worker.backends.cuda.layout import Inputs, lay_out
 from stanchion_worker.backends.cuda.run_ahead import RunAhead
 from stanchion_worker.backends.cuda.transfers import start_download, upload
 from stanchion_worker.backends.device_errors import check_alive, summary
-from stanchion_worker.models.operations import Projection
+from stanchion_worker.operations import Projection
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 
 logger = logging.getLogger(__name__)

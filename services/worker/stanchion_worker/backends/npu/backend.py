@@ -8,7 +8,7 @@ from torch import Tensor
 from stanchion_worker.backends.accelerator import AcceleratorBackend
 from stanchion_worker.backends.npu.attention import FusedAttention
 from stanchion_worker.backends.npu.int8 import QuantMatmul
-from stanchion_worker.models.operations import Linear, Projection
+from stanchion_worker.operations import Linear, Projection
 
 
 class NpuBackend(AcceleratorBackend):

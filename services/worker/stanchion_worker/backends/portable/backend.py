@@ -14,7 +14,7 @@ from stanchion_worker.backends.portable.attention import PagedAttention
 from stanchion_worker.backends.portable.experts import Experts
 from stanchion_worker.backends.portable.int8 import Int8Linear
 from stanchion_worker.backends.portable.sampler import sample_row
-from stanchion_worker.models.operations import (
+from stanchion_worker.operations import (
     FeedForward,
     Linear,
     Norm,

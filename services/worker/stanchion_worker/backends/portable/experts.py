@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stanchion_worker.models.operations import Router
+from stanchion_worker.operations import Router
 
 
 class Experts:

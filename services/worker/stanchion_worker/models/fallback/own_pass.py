@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from stanchion_worker.models.foreign.float32 import compute_in_float32, sharing_copy
+from stanchion_worker.models.fallback.float32 import compute_in_float32, sharing_copy
 
 LOGITS = "the logits"
 

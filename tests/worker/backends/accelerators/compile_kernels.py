@@ -16,9 +16,9 @@ from triton.runtime.jit import JITFunction
 
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cuda.backend import CudaBackend
-from stanchion_worker.models.operations import AttentionSpec, Projection
+from stanchion_worker.operations import AttentionSpec, Projection
 from stanchion_worker.plan import Chunk, StepPlan
-from tests.worker.accelerators import runtime_stand_in
+from tests.worker.backends.accelerators import runtime_stand_in
 
 STEPS = [[1], [1, 3, 17], [16], [1] * 5, [2, 33]]  # the lengths of their chunks
 

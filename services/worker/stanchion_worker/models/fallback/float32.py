@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
-from stanchion_worker.models.foreign.paged_model import is_plain_linear, projection_of
-from stanchion_worker.models.operations import Projection
+from stanchion_worker.models.fallback.paged_model import is_plain_linear, projection_of
+from stanchion_worker.operations import Projection
 
 _TILE_WEIGHTS = 2**18  # few enough to stay in the CPU's cache between widening and multiplying
 

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from stanchion_shared.errors import StartupError
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.portable.backend import PortableBackend
-from stanchion_worker.models.foreign.float32 import compute_in_float32, project, sharing_copy
-from stanchion_worker.models.foreign.own_pass import LOGITS, Expected, OwnPass, trace
-from stanchion_worker.models.foreign.paged_model import PagedModel
-from stanchion_worker.models.foreign.survey import Survey, UnsuitableError
-from stanchion_worker.models.operations import Linear, Projection
+from stanchion_worker.models.fallback.float32 import compute_in_float32, project, sharing_copy
+from stanchion_worker.models.fallback.inspection import Survey, UnsuitableError
+from stanchion_worker.models.fallback.own_pass import LOGITS, Expected, OwnPass, trace
+from stanchion_worker.models.fallback.paged_model import PagedModel
+from stanchion_worker.operations import Linear, Projection
 from stanchion_worker.plan import BlockCopy, Chunk, StepPlan
 
 _BLOCK_SIZE = 16

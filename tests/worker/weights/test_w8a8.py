@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from stanchion_shared.errors import StartupError
 from stanchion_worker import _kernels
 from stanchion_worker.backends.cpu.startup import INSTRUCTION_SET_VARIABLE
-from stanchion_worker.models.checkpoint import Checkpoint
+from stanchion_worker.weights.reader import Checkpoint
 from tests.architectures import reference_logprobs, write_model
 from tests.checkpoints import write_llama
 from tests.quantised import write_compressed_tensors, write_msmodelslim

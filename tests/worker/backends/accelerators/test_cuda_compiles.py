@@ -12,8 +12,15 @@ SMALLEST_SHARED_MEMORY = 99 * 1024  # for one block, on sm_86 and sm_89
 
 def test_every_kernel_compiles_for_ampere_and_hopper_once_for_all_steps(tmp_path):
     result = subprocess.run(
-        [sys.executable, "-m", "tests.worker.accelerators.compile_kernels", "bfloat16", "80", "90"],
-        cwd=Path(__file__).parents[3],
+        [
+            sys.executable,
+            "-m",
+            "tests.worker.backends.accelerators.compile_kernels",
+            "bfloat16",
+            "80",
+            "90",
+        ],
+        cwd=Path(__file__).parents[4],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
         capture_output=True,
         text=True,

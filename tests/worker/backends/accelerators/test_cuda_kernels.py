@@ -11,9 +11,9 @@ from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cuda.backend import CudaBackend
 from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.constraints.masks import pack
-from stanchion_worker.models.operations import AttentionSpec, Projection
+from stanchion_worker.operations import AttentionSpec, Projection
 from stanchion_worker.plan import Chunk, Draw, DrawFailure, StepPlan
-from tests.worker.accelerators.scenarios import CUDA_TYPES, IS_INTERPRETED, ragged_plans
+from tests.worker.backends.accelerators.scenarios import CUDA_TYPES, IS_INTERPRETED, ragged_plans
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 NUM_BLOCKS = 300

@@ -18,7 +18,7 @@ import yaml
 from stanchion_worker.backends.builtin import choose_npu
 from tests.checkpoints import write_llama
 from tests.quantised import write_msmodelslim
-from tests.worker.accelerators import runtime_stand_in, scenarios, torch_npu_stand_in
+from tests.worker.backends.accelerators import runtime_stand_in, scenarios, torch_npu_stand_in
 
 SCHEMAS = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
 STAND_INS = {name: f for name, f in vars(torch_npu_stand_in).items() if name.startswith("npu_")}

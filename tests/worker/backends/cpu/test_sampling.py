@@ -10,7 +10,7 @@ from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cpu.backend import CpuBackend
 from stanchion_worker.backends.draws import NOT_FINITE, NOTHING_ALLOWED
 from stanchion_worker.backends.portable.backend import PortableBackend
-from stanchion_worker.models.operations import AttentionSpec
+from stanchion_worker.operations import AttentionSpec
 from stanchion_worker.plan import Draw, DrawFailure, Sample
 
 GEOMETRY = Geometry(

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from stanchion_worker.models.foreign import interface
-from stanchion_worker.models.foreign.interface import AttentionCall
-from stanchion_worker.models.operations import AttentionSpec
+from stanchion_worker.models.fallback import interface
+from stanchion_worker.models.fallback.interface import AttentionCall
+from stanchion_worker.operations import AttentionSpec
 
 
 class UnsuitableError(Exception):

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from stanchion_worker.models.foreign import interface
-from stanchion_worker.models.foreign.survey import Survey
-from stanchion_worker.models.operations import Operations, Projection
+from stanchion_worker.models.fallback import interface
+from stanchion_worker.models.fallback.inspection import Survey
+from stanchion_worker.operations import Operations, Projection
 
 
 class PagedModel(nn.Module):

@@ -11,7 +11,7 @@ from stanchion_shared.wire.sequences import GrammarSpec, Sampling
 from stanchion_worker.backends.builtin import choose_npu
 from stanchion_worker.checkpoint import model_files
 from tests.e2e.test_reported_failures import MATH_SCHEMA
-from tests.worker.accelerators import scenarios, torch_npu_stand_in
+from tests.worker.backends.accelerators import scenarios, torch_npu_stand_in
 from tests.worker.ranks.answers import CLOSING_BIAS, PROMPT, write_w8a8_deepseek
 from tests.worker.ranks.threaded_group import ThreadedGroup
 

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from stanchion_shared.wire.sequences import SequenceSpec
-from stanchion_worker.encoder.description import BertConfig, Description, Pooling
 from stanchion_worker.encoder.operations import EncoderOperations, first_row_numbers
-from stanchion_worker.models.checkpoint import Checkpoint
-from stanchion_worker.models.operations import Projection, Rows
+from stanchion_worker.models.sentence_transformers import BertConfig, Description, Pooling
+from stanchion_worker.operations import Projection, Rows
+from stanchion_worker.weights.reader import Checkpoint
 
 _POOLERS: dict[Pooling, Callable[[Tensor], Tensor]] = {
     "cls": lambda rows: rows[0],

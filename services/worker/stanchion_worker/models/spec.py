@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stanchion_worker.models.operations import AttentionSpec, Operations
+from stanchion_worker.operations import AttentionSpec, Operations
 from stanchion_worker.plan import StepPlan
 
 

@@ -10,14 +10,14 @@ import torch
 import transformers
 
 from stanchion_shared.errors import StartupError
-from stanchion_worker.models.blueprint import Blueprint
-from stanchion_worker.models.checkpoint import Checkpoint
 from stanchion_worker.models.config import context_length
-from stanchion_worker.models.foreign.comparison import check_backend, compare_with_own_pass
-from stanchion_worker.models.foreign.interface import IMPLEMENTATION
-from stanchion_worker.models.foreign.paged_model import PagedModel
-from stanchion_worker.models.foreign.survey import Survey, UnsuitableError, survey
+from stanchion_worker.models.fallback.comparison import check_backend, compare_with_own_pass
+from stanchion_worker.models.fallback.inspection import Survey, UnsuitableError, survey
+from stanchion_worker.models.fallback.interface import IMPLEMENTATION
+from stanchion_worker.models.fallback.paged_model import PagedModel
+from stanchion_worker.models.spec import Blueprint
 from stanchion_worker.runner import RunnerOptions
+from stanchion_worker.weights.reader import Checkpoint
 
 log = logging.getLogger(__name__)
 

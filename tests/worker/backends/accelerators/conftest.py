@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tests.worker.accelerators import runtime_stand_in, torch_npu_stand_in
+from tests.worker.backends.accelerators import runtime_stand_in, torch_npu_stand_in
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import torch
 
 from stanchion_worker.backends.builtin import choose_cuda
 from tests.checkpoints import write_llama
-from tests.worker.accelerators import scenarios
+from tests.worker.backends.accelerators import scenarios
 
 SHAPE = {"head_dim": 128, "num_attention_heads": 8, "num_key_value_heads": 2}
 BYTES_PER_TOKEN = 2 * 2 * 2 * 128 * 2

@@ -8,7 +8,7 @@ from stanchion_worker import _kernels
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cpu.backend import CpuBackend
 from stanchion_worker.backends.portable.backend import PortableBackend
-from stanchion_worker.models.operations import AttentionSpec
+from stanchion_worker.operations import AttentionSpec
 from stanchion_worker.plan import Chunk, StepPlan
 
 # Format: (the checkpoint's type, the error allowed relative to a row's largest output).

@@ -13,7 +13,7 @@ from stanchion_worker.runner import DeviceError, RunnerOptions
 from stanchion_worker.settings import WorkerSettings
 from stanchion_worker.shard import Shard
 from tests.checkpoints import write_llama
-from tests.worker.accelerators import scenarios, torch_npu_stand_in
+from tests.worker.backends.accelerators import scenarios, torch_npu_stand_in
 from tests.worker.backends.stepping import random_tokens
 
 MIB, GIB = 2**20, 2**30

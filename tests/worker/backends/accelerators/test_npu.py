@@ -16,7 +16,7 @@ from stanchion_worker.checkpoint import model_files
 from stanchion_worker.plan import Chunk, StepPlan
 from tests.checkpoints import write_llama
 from tests.e2e.test_reported_failures import MATH_SCHEMA
-from tests.worker.accelerators import scenarios, torch_npu_stand_in
+from tests.worker.backends.accelerators import scenarios, torch_npu_stand_in
 from tests.worker.backends.stepping import load, logits_of, random_tokens
 
 SHAPE = {"head_dim": 128, "num_attention_heads": 4, "hidden_size": 64, "intermediate_size": 64}

@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker.checkpoint.model_files import read_text
-from stanchion_worker.models.operations import Norm, Projection
-from stanchion_worker.models.quantisation import read_layout
+from stanchion_worker.operations import Norm, Projection
 from stanchion_worker.runner import WeightType
+from stanchion_worker.weights.w8a8 import read_layout
 
 _FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 # The products that read each norm's output, by their names from the norm's parent.

@@ -11,11 +11,11 @@ import transformers
 from stanchion_shared.errors import StartupError
 from stanchion_shared.wire.sequences import PoolingSpec, SequenceSpec
 from stanchion_worker import _kernels
-from stanchion_worker.encoder.bert import Bert
 from stanchion_worker.encoder.cpu_operations import CpuOperations
-from stanchion_worker.encoder.description import describe, is_encoder
 from stanchion_worker.encoder.operations import PortableOperations
-from stanchion_worker.models.checkpoint import Checkpoint
+from stanchion_worker.models.families.bert import Bert
+from stanchion_worker.models.sentence_transformers import describe, is_encoder
+from stanchion_worker.weights.reader import Checkpoint
 
 SIZES = {
     "vocab_size": 50,

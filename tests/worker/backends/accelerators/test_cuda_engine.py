@@ -9,7 +9,7 @@ from stanchion_worker.backends.cuda import graphs, kernels, run_ahead
 from stanchion_worker.backends.cuda.attention import TritonAttention
 from stanchion_worker.plan import BlockCopy, Chunk, Draw, StepPlan
 from tests.checkpoints import write_llama
-from tests.worker.accelerators import scenarios
+from tests.worker.backends.accelerators import scenarios
 from tests.worker.backends.stepping import random_tokens
 
 NUM_LAYERS, STEP_TOKENS = (1, 12) if scenarios.IS_INTERPRETED else (3, 512)

@@ -6,7 +6,7 @@ import torch
 from stanchion_worker.backends.builtin import choose_cuda, choose_npu
 from tests.architectures import YARN, write_model
 from tests.quantised import write_msmodelslim
-from tests.worker.accelerators import scenarios, torch_npu_stand_in
+from tests.worker.backends.accelerators import scenarios, torch_npu_stand_in
 from tests.worker.backends.stepping import load, logits_after_reuse, logits_of, random_tokens
 
 OPTIONS = {"dtype": "float16", "kv_cache_bytes": 2**22, "max_step_tokens": 32}
