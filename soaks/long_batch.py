@@ -12,7 +12,7 @@ from pathlib import Path
 import openai
 import psutil
 
-from tests.bulk.batch_files import custom_ids, has_ended, request_lines, results, submit
+from tests.gateway.batches.batch_files import custom_ids, has_ended, request_lines, results, submit
 from tests.harness.fleet import Fleet, kill
 from tests.harness.servers import Nats, Redis
 

@@ -158,13 +158,13 @@ async def _run_alone(service: Service, settings: ServiceSettings) -> None:
 
 
 async def _run_gateway(bus: Bus, behind: Sequence[Service], settings: GatewaySettings) -> None:
-    from stanchion_gateway.api.access import tenants_of
-    from stanchion_gateway.api.app import create_app
-    from stanchion_gateway.api.inner_calls import post_within
-    from stanchion_gateway.api.observation import ObserveRequests
     from stanchion_gateway.batches.archive import Archive
     from stanchion_gateway.batches.runner import BatchRunner
     from stanchion_gateway.dispatch.service import GatewayService
+    from stanchion_gateway.http.access import tenants_of
+    from stanchion_gateway.http.app import create_app
+    from stanchion_gateway.http.inner_calls import post_within
+    from stanchion_gateway.http.telemetry import ObserveRequests
     from stanchion_gateway.storage.choice import open_storage
 
     gateway = GatewayService(bus, settings)

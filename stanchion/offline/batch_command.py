@@ -14,12 +14,12 @@ from stanchion.offline.progress import Progress
 from stanchion.offline.provenance import Provenance
 from stanchion.offline.remote_server import remote_server
 from stanchion.offline.settings import BatchSettings
-from stanchion_gateway.api.app import create_app
-from stanchion_gateway.api.inner_calls import post_within
 from stanchion_gateway.batches.json_values import UnreadableFileError
 from stanchion_gateway.batches.lines import Line, RequestLine, read_lines
 from stanchion_gateway.batches.pacing import BUSY_STATUSES, run_windowed
 from stanchion_gateway.batches.results import Post, Reply, Result, settle
+from stanchion_gateway.http.app import create_app
+from stanchion_gateway.http.inner_calls import post_within
 from stanchion_shared.errors import StartupError
 from stanchion_shared.service.metrics_page import render_local
 

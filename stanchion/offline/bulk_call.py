@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 from stanchion.offline.outputs import RequestOutput, completion_output, failed_output
 from stanchion.offline.progress import Progress
 from stanchion_gateway.batches.pacing import BUSY_STATUSES, pauses, run_windowed
-from stanchion_gateway.generation import Fleet, in_background
-from stanchion_gateway.text.answer import Delta
-from stanchion_gateway.text.json_input import parse_json, validate
-from stanchion_gateway.text.planning import Job, Planner
-from stanchion_gateway.text.requests import ChatRequest, CompletionRequest
-from stanchion_gateway.text.run import Usage, start
+from stanchion_gateway.dispatch.fleet import Fleet, in_background
+from stanchion_gateway.json_input import parse_json, validate
+from stanchion_gateway.pipeline.answer import Delta
+from stanchion_gateway.pipeline.generation import Usage, start
+from stanchion_gateway.pipeline.plan import Job, Planner
+from stanchion_gateway.protocols.openai.options import ChatRequest, CompletionRequest
 from stanchion_shared.errors import Problem, RequestError, bad_request
 
 Body = dict[str, Any]

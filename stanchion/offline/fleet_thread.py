@@ -10,7 +10,7 @@ import uvloop
 
 from stanchion.offline.local_fleet import local_fleet
 from stanchion.settings import ServeSettings
-from stanchion_gateway.generation import Fleet
+from stanchion_gateway.dispatch.fleet import Fleet
 
 Result = TypeVar("Result")
 

@@ -14,8 +14,8 @@ from stanchion.offline.outputs import RequestOutput
 from stanchion.offline.progress import Progress
 from stanchion.offline.sampling_params import NO_LOGITS_PROCESSORS, SamplingParams
 from stanchion.settings import ServeSettings
+from stanchion_gateway.pipeline.plan import Planner
 from stanchion_gateway.text.codec import Codec
-from stanchion_gateway.text.planning import Planner
 
 log = logging.getLogger(__name__)
 

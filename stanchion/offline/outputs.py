@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from stanchion_gateway.text.answer import Delta
+from stanchion_gateway.pipeline.answer import Delta
 from stanchion_gateway.text.codec import Codec
 from stanchion_shared.errors import Problem
 from stanchion_shared.wire.sequences import TokenLogprobs

@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 import httpx
 import msgspec
 
-from stanchion_gateway.api.priority import BACKGROUND_HEADER
 from stanchion_gateway.batches.lines import RequestLine
 from stanchion_gateway.batches.results import Post, Reply
+from stanchion_gateway.http.priority import BACKGROUND_HEADER
 from stanchion_shared.errors import StartupError
 
 log = logging.getLogger(__name__)

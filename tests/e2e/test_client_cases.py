@@ -13,7 +13,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.gateway.api.serving import raw_post
+from tests.gateway.serving import raw_post
 from tests.harness.servers import MODEL, wait_until
 
 NEWLINE, SPACE, TAB, LETTER_A, DIGIT_1, QUOTE, END_OF_TURN = 198, 216, 197, 81, 33, 18, 2

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from huggingface_hub import hf_hub_download
 
-from stanchion_gateway.generation import ServedModel, Update
+from stanchion_gateway.dispatch.fleet import ServedModel, Update
 from stanchion_gateway.text.codec import Codec
 from stanchion_shared.errors import Problem, RequestError
 from stanchion_shared.wire.cards import Card, ModelAssets

@@ -8,7 +8,7 @@ from pydantic import Field, SecretStr, field_validator
 from pydantic_settings import NoDecode
 
 from stanchion_gateway.batches.settings import ArchiveSettings
-from stanchion_gateway.text.json_input import DEFAULT_MAX_VALUES
+from stanchion_gateway.json_input import DEFAULT_MAX_VALUES
 
 ToolCallParser = Literal[
     "auto", "generic", "hermes", "llama3_json", "mistral", "deepseek_v3", "deepseek_v31"

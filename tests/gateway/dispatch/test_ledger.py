@@ -5,10 +5,10 @@ import asyncio
 import pytest
 from prometheus_client import CollectorRegistry
 
-from stanchion_gateway.dispatch.flight import Request
 from stanchion_gateway.dispatch.ledger import Ledger
 from stanchion_gateway.dispatch.metrics import TrafficMetrics
 from stanchion_gateway.dispatch.quarantine import QuarantineList, request_digest
+from stanchion_gateway.dispatch.tracking import Request
 from stanchion_shared.errors import RequestError
 from stanchion_shared.service.holdings import Held, Holder
 from stanchion_shared.service.roster import LEASE_S, TICK_S, Roster

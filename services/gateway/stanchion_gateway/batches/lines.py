@@ -12,7 +12,7 @@ from itertools import islice
 import msgspec
 
 from stanchion_gateway.batches.json_values import UNCLOSED_ARRAY, Value, ValueFinder
-from stanchion_gateway.text.json_input import DEFAULT_MAX_VALUES, parse_json
+from stanchion_gateway.json_input import DEFAULT_MAX_VALUES, parse_json
 from stanchion_shared.errors import RequestError, bad_request
 
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings")

@@ -18,7 +18,7 @@ from stanchion_shared.telemetry.tracing import (
 )
 
 if TYPE_CHECKING:
-    from stanchion_gateway.dispatch.flight import Flight
+    from stanchion_gateway.dispatch.tracking import Flight
 
 _FAULTS = frozenset({"worker_lost", "scheduler_lost", "message_lost", "error"})
 

@@ -13,7 +13,10 @@ from typing import Protocol, assert_never
 
 import msgspec
 
-from stanchion_gateway.dispatch.flight import (
+from stanchion_gateway.dispatch.fleet import Update
+from stanchion_gateway.dispatch.metrics import TrafficMetrics
+from stanchion_gateway.dispatch.quarantine import CULPRIT
+from stanchion_gateway.dispatch.tracking import (
     Flight,
     Paused,
     Place,
@@ -22,9 +25,6 @@ from stanchion_gateway.dispatch.flight import (
     WithScheduler,
     WithWorker,
 )
-from stanchion_gateway.dispatch.metrics import TrafficMetrics
-from stanchion_gateway.dispatch.quarantine import CULPRIT
-from stanchion_gateway.generation import Update
 from stanchion_shared.errors import Problem
 from stanchion_shared.service.roster import TICK_S, Roster
 from stanchion_shared.telemetry.tracing import Headers

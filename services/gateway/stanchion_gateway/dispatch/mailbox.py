@@ -2,7 +2,7 @@
 
 import asyncio
 
-from stanchion_gateway.generation import Update
+from stanchion_gateway.dispatch.fleet import Update
 from stanchion_shared.errors import Problem, RequestError
 
 _MAX_UNREAD_TOKENS = 4096

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.registry import Collector
 
-from stanchion_gateway.dispatch.flight import Flight
+from stanchion_gateway.dispatch.tracking import Flight
 from stanchion_shared.wire.messages import Heartbeat, Load, Traffic
 
 log = logging.getLogger(__name__)

@@ -1,8 +1,8 @@
 """The handle on a running request that the HTTP side reads from."""
 
-from stanchion_gateway.dispatch.flight import Request
+from stanchion_gateway.dispatch.fleet import Update
 from stanchion_gateway.dispatch.ledger import Ledger
-from stanchion_gateway.generation import Update
+from stanchion_gateway.dispatch.tracking import Request
 
 
 class RunningRequest:

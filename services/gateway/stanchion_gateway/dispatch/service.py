@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator, Sequence
 
 from stanchion_gateway.dispatch.attempt_spans import AttemptSpans
 from stanchion_gateway.dispatch.catalogue import Catalogue, total_load
-from stanchion_gateway.dispatch.flight import Flight, Paused, Request, WithWorker
+from stanchion_gateway.dispatch.fleet import Generation, ServedModel, in_background
 from stanchion_gateway.dispatch.ledger import Ledger
 from stanchion_gateway.dispatch.metrics import TrafficMetrics
 from stanchion_gateway.dispatch.quarantine import CULPRIT, QuarantineList, request_digest
 from stanchion_gateway.dispatch.running import RunningRequest
-from stanchion_gateway.generation import Generation, ServedModel, in_background
+from stanchion_gateway.dispatch.tracking import Flight, Paused, Request, WithWorker
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_shared.bus import Bus, Envelope
 from stanchion_shared.errors import Problem, RequestError, bad_request, unavailable

@@ -1,1 +1,1 @@
-"""Text in and out: from a request to sequences, and from tokens to answers. No HTTP here."""
+"""Text to tokens and back: templates, tokenizers and stop strings."""

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from stanchion_gateway.generation import ServedModel
+from stanchion_gateway.dispatch.fleet import ServedModel
 from stanchion_gateway.text.chat_template import ChatTemplate
 from stanchion_gateway.text.tokenizer import Tokenizer
 from stanchion_shared.errors import bad_request

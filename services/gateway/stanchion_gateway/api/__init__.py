@@ -1,1 +1,0 @@
-"""The HTTP API: routes, access, and OpenAI's wire formats."""

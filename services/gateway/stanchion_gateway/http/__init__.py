@@ -1,0 +1,1 @@
+"""The HTTP server: routes, access, streaming, and the page at `/`."""

@@ -1,0 +1,65 @@
+"""API keys. A route is guarded unless it is listed here."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+
+from pydantic import SecretStr
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from stanchion_gateway.http.errors import error_response
+from stanchion_shared.errors import Problem
+
+# The page at `/` is a static shell, which asks for a key to fetch what it shows.
+OPEN_PATHS = frozenset({"/", "/health", "/ready", "/live", "/ping"})
+_TENANT = "stanchion.tenant"
+_UNAUTHORIZED = Problem(
+    401,
+    "invalid_api_key",
+    "The API key is missing or wrong; send one of this server's as 'Authorization: Bearer KEY'.",
+)
+
+
+def tenant_of(scope: Scope) -> str:
+    """An opaque name for the request's key. Empty if the server has no keys."""
+    return str(scope.get(_TENANT, ""))
+
+
+def tenants_of(keys: Sequence[SecretStr]) -> set[str]:
+    """All that `tenant_of` can return on a server with these keys."""
+    return {_tenant(_digest(key.get_secret_value().encode())) for key in keys} or {""}
+
+
+def vouch_for(scope: Scope, tenant: str) -> None:
+    """For a request that the gateway makes of itself, on behalf of a key that it has checked."""
+    scope[_TENANT] = tenant
+
+
+class RequireApiKey:
+    def __init__(self, app: ASGIApp, keys: Sequence[SecretStr]) -> None:
+        self._app = app
+        self._digests = [_digest(key.get_secret_value().encode()) for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "lifespan" and scope["path"] not in OPEN_PATHS and _TENANT not in scope:
+            digest = _digest(_presented_key(scope))
+            # Digests have one length and all are compared, so the time taken reveals nothing.
+            if not sum(hmac.compare_digest(digest, known) for known in self._digests):
+                refusal = error_response(_UNAUTHORIZED, {"www-authenticate": "Bearer"})
+                return await refusal(scope, receive, send)
+            scope[_TENANT] = _tenant(digest)
+        return await self._app(scope, receive, send)
+
+
+def _presented_key(scope: Scope) -> bytes:
+    value: bytes = dict(scope["headers"]).get(b"authorization", b"")
+    scheme, _, key = value.partition(b" ")
+    return key.strip() if scheme.lower() == b"bearer" else b""
+
+
+def _tenant(digest: bytes) -> str:
+    return digest.hex()[:32]
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(b"stanchion tenant\0" + key).digest()

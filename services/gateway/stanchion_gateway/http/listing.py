@@ -1,0 +1,54 @@
+"""OpenAI's paged lists."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Literal
+
+from fastapi import Request, Response
+from pydantic import Field
+
+from stanchion_gateway.http.errors import json_response
+from stanchion_gateway.json_input import validate
+from stanchion_gateway.protocols.openai.choices import Json
+from stanchion_gateway.protocols.openai.options import Shape
+from stanchion_shared.errors import RequestError
+
+
+class _Page(Shape):
+    limit: Annotated[int, Field(ge=1, le=10_000)]
+    after: str = ""
+    order: Literal["asc", "desc"] = "desc"
+
+
+async def list_page(
+    http: Request,
+    ids: list[str],
+    describe: Callable[[str], Awaitable[Json | None]],
+    *,
+    default_limit: int,
+) -> Response:
+    """`ids` are oldest first. `after` need not exist any more: clients delete as they list."""
+    page = validate(_Page, {"limit": default_limit, **http.query_params})
+    if page.order == "asc":
+        ids = [each for each in ids if each > page.after]
+    else:
+        ids = [each for each in reversed(ids) if not page.after or each < page.after]
+    items: list[Json] = []
+    for each in ids:
+        if len(items) > page.limit:
+            break
+        try:
+            if item := await describe(each):
+                items.append(item)
+        except RequestError as error:
+            if error.problem.status >= 500:  # the others are hidden, gone or in another format
+                raise
+    data = items[: page.limit]
+    return json_response(
+        {
+            "object": "list",
+            "data": data,
+            "first_id": data[0]["id"] if data else None,
+            "last_id": data[-1]["id"] if data else None,
+            "has_more": len(items) > page.limit,
+        }
+    )

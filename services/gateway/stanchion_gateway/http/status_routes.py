@@ -1,0 +1,90 @@
+"""The routes that report on the server."""
+
+import time
+
+from fastapi import APIRouter, Response
+
+from stanchion_gateway.dispatch.fleet import Fleet
+from stanchion_gateway.http.errors import error_object, json_response
+from stanchion_gateway.protocols.openai.choices import Json
+from stanchion_shared import __version__
+from stanchion_shared.errors import Problem, RequestError
+from stanchion_shared.service.metrics_page import CONTENT_TYPE, RenderMetrics
+from stanchion_shared.wire.cards import Card
+
+
+def status_routes(fleet: Fleet, render_metrics: RenderMetrics) -> APIRouter:
+    router = APIRouter(tags=["Status"])
+    started = int(time.time())
+
+    def describe(card: Card) -> Json:
+        return {
+            "id": card.model,
+            "object": "model",
+            "created": started,
+            "owned_by": "stanchion",
+            "max_model_len": card.context_length,
+        }
+
+    @router.get("/health")
+    @router.get("/ping")
+    @router.post("/ping")
+    async def health() -> Response:
+        """200 while a request could be served, or else 503 and what is missing."""
+        return _verdict(fleet.missing())
+
+    @router.get("/ready")
+    async def ready() -> Response:
+        """200 once the gateway has started, until it begins to drain."""
+        return _verdict([] if fleet.is_ready else ["the gateway is starting or draining"])
+
+    @router.get("/live")
+    async def live() -> Response:
+        """200 while the process answers."""
+        return _verdict([])
+
+    @router.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        """Prometheus metrics."""
+        return Response(await render_metrics(), media_type=CONTENT_TYPE)
+
+    @router.get("/version")
+    async def version() -> Response:
+        return json_response({"version": __version__})
+
+    @router.get("/load")
+    async def load() -> Response:
+        """The sequences that run or wait, in total and by model."""
+        models = {
+            name: {
+                "running": load.num_running,
+                "waiting": load.num_waiting,
+                "pending_tokens": load.num_pending_tokens,
+            }
+            for name, load in fleet.loads().items()
+        }
+        total = sum(model["running"] + model["waiting"] for model in models.values())
+        return json_response({"server_load": total, "models": models})
+
+    @router.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [describe(c) for c in fleet.cards()]})
+
+    @router.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        for card in fleet.cards():
+            if card.model == name:
+                return json_response(describe(card))
+        message = f"The model {name[:200]!r} is not served; /v1/models lists those that are."
+        raise RequestError(Problem(404, "model_not_found", message, "model"))
+
+    return router
+
+
+def _verdict(missing: list[str]) -> Response:
+    if not missing:
+        return json_response({"status": "ok"})
+    problem = Problem(503, "unavailable", f"Not serving: {'; '.join(missing)}.")
+    return json_response(
+        {"status": "unavailable", "missing": missing, "error": error_object(problem)}, 503
+    )

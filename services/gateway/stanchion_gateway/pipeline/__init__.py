@@ -1,0 +1,1 @@
+"""Runs tasks, in one direction: prompt, constraint, dispatch, text, events. No protocol here."""

@@ -1,0 +1,126 @@
+"""Runs a job on the fleet and reads its answers."""
+
+import logging
+import re
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import msgspec
+
+from stanchion_gateway.dispatch.fleet import Fleet, Generation
+from stanchion_gateway.pipeline.answer import Answer, Delta
+from stanchion_gateway.pipeline.plan import Job
+from stanchion_shared.errors import Problem, RequestError
+from stanchion_shared.wire.sequences import GrammarSpec
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Usage:
+    num_prompt_tokens: int
+    num_cached_tokens: int
+    num_completion_tokens: int
+    num_reasoning_tokens: int
+
+
+class Run:
+    def __init__(self, fleet: Fleet, job: Job, generation: Generation) -> None:
+        self._fleet = fleet
+        self._job = job
+        self._generation = generation
+        self._answers = [Answer(job, index) for index in range(len(job.specs))]
+        self._unfinished = set(range(len(job.specs)))
+        self.finish_reasons: list[str] = []  # in the order in which the answers ended
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._unfinished
+
+    async def read(self) -> list[Delta]:
+        """Waits for news. An empty list means that there has been none for a few seconds."""
+        deltas = []
+        for update in await self._generation.read():
+            if update.index not in self._unfinished:
+                continue
+            delta = self._answers[update.index].feed(update)
+            deltas.append(delta)
+            if delta.finish_reason is None:
+                continue
+            self._unfinished.remove(update.index)
+            self.finish_reasons.append(delta.finish_reason)
+            if update.finish_reason is None:
+                self._generation.stop(update.index)
+            elif delta.finish_reason != "length" and self._job.specs[update.index].grammar:
+                await self._check(self._answers[update.index].whole())
+        return deltas
+
+    async def read_all(self) -> list[Delta]:
+        """Each answer whole, in the order of the job's specs."""
+        while not self.is_finished:
+            await self.read()
+        return [answer.whole() for answer in self._answers]
+
+    def usage(self) -> Usage:
+        """A prompt counts once, however many choices it has."""
+        answers, n = self._answers, self._job.request.n
+        return Usage(
+            num_prompt_tokens=sum(len(spec.prompt_ids) for spec in self._job.specs[::n]),
+            # One choice computes the prompt and the others reuse it, which is no cache hit.
+            num_cached_tokens=sum(
+                min(answer.num_cached_tokens for answer in answers[start : start + n])
+                for start in range(0, len(answers), n)
+            ),
+            num_completion_tokens=sum(answer.num_tokens for answer in answers),
+            num_reasoning_tokens=sum(answer.num_reasoning_tokens for answer in answers),
+        )
+
+    async def _check(self, answer: Delta) -> None:
+        """The last guard: what is called finished has been seen to satisfy its schema."""
+        for grammar, text, param in self._promises(answer):
+            if violation := await self._fleet.check_answer(grammar, text):
+                message = (
+                    f"The answer does not satisfy {param}: {violation}. Try again with another "
+                    "seed, or simplify the schema."
+                )
+                raise RequestError(Problem(500, "schema_violation", message, param))
+
+    def _promises(self, answer: Delta) -> Iterator[tuple[GrammarSpec, str, str]]:
+        constraint, layout = self._job.constraint, self._job.layout
+        calls = layout.calls
+        if constraint and constraint.is_json and not answer.calls:
+            yield constraint.grammar, layout.answer_start + answer.content, constraint.param
+        strict_tools = {tool.name: tool for tool in calls.tools if tool.is_strict} if calls else {}
+        for call in answer.calls:
+            if tool := strict_tools.get(call.name or ""):
+                schema = msgspec.json.encode(tool.schema).decode()
+                yield GrammarSpec("json_schema", schema), call.arguments, tool.param
+
+
+@asynccontextmanager
+async def start(fleet: Fleet, job: Job, request_id: str) -> AsyncIterator[Run]:
+    """Whatever still runs on leaving the block is freed, on cancellation too."""
+    for warning in job.warnings:
+        logger.warning("%s", warning)
+    try:
+        generation = await fleet.generate(
+            job.model, job.specs, tenant=job.tenant, request_id=request_id
+        )
+    except RequestError as error:
+        raise RequestError(_blame_grammar(error.problem, job)) from None
+    try:
+        yield Run(fleet, job, generation)
+    finally:
+        generation.close()
+
+
+def _blame_grammar(problem: Problem, job: Job) -> Problem:
+    """The grammar service does not know which field a grammar came from."""
+    if problem.status != 400 or problem.param is not None or job.specs[0].grammar is None:
+        return problem
+    if job.layout.calls and (label := re.search(r"tools\[\d+\][\w.]*parameters", problem.message)):
+        return msgspec.structs.replace(problem, param=label[0])
+    return msgspec.structs.replace(
+        problem, param=job.constraint.param if job.constraint else "tools"
+    )

@@ -1,1 +1,0 @@
-"""Embeddings, scores and rankings: the requests that an encoder answers."""

@@ -1,0 +1,83 @@
+"""Logprobs in OpenAI's two spellings."""
+
+from collections.abc import Sequence
+
+from stanchion_gateway.pipeline.answer import Delta
+from stanchion_gateway.pipeline.plan import Job
+from stanchion_gateway.protocols.openai.choices import Json
+from stanchion_gateway.text.detokenizer import Detokenizer
+from stanchion_shared.wire.sequences import TokenLogprobs
+
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+def chat_logprobs(job: Job, delta: Delta) -> list[Json]:
+    def entry(token_id: int, logprob: float) -> Json:
+        piece = job.codec.spellings[token_id]
+        return {"token": _name(job, token_id), "logprob": _finite(logprob), "bytes": list(piece)}
+
+    return [
+        entry(token_id, logprobs.logprob) | {"top_logprobs": [entry(*top) for top in logprobs.top]}
+        for token_id, logprobs in zip(delta.token_ids, delta.logprobs, strict=True)
+    ]
+
+
+class CompletionLogprobs:
+    """One choice's, which has to count characters from chunk to chunk."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._offset = 0
+        self._prompt_text = Detokenizer(job.codec.spellings)
+        self._answer_text = Detokenizer(
+            job.codec.vocabulary.token_bytes
+            if job.request.skip_special_tokens
+            else job.codec.spellings
+        )
+
+    def spell(self, delta: Delta, echoed: str | None) -> Json:
+        """With `echoed`, the prompt's text, the prompt's tokens come first."""
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        if echoed is not None:
+            prompt_ids = self._job.specs[delta.index].prompt_ids
+            # Nothing predicts the first token.
+            self._add(
+                columns, prompt_ids, [None, *(delta.prompt_logprobs or ())], self._prompt_text
+            )
+            # The tokenizer may have added a first token that the text does not have.
+            excess = max(0, self._offset - len(echoed))
+            columns["text_offset"] = [max(0, at - excess) for at in columns["text_offset"]]
+            self._offset = len(echoed)
+        self._add(columns, delta.token_ids, delta.logprobs, self._answer_text)
+        return columns
+
+    def _add(
+        self,
+        columns: Json,
+        token_ids: Sequence[int],
+        entries: Sequence[TokenLogprobs | None],
+        text: Detokenizer,
+    ) -> None:
+        for token_id, entry in zip(token_ids, entries, strict=True):
+            columns["tokens"].append(_name(self._job, token_id))
+            columns["token_logprobs"].append(entry and _finite(entry.logprob))
+            columns["top_logprobs"].append(entry and self._top(token_id, entry))
+            columns["text_offset"].append(self._offset)
+            self._offset += len(text.feed(token_id))
+
+    def _top(self, token_id: int, entry: TokenLogprobs) -> dict[str, float]:
+        """The likeliest tokens and the chosen one. Of two that read alike, the likelier stays."""
+        top: dict[str, float] = {}
+        for other_id, logprob in [*entry.top, (token_id, entry.logprob)]:
+            top.setdefault(_name(self._job, other_id), _finite(logprob))
+        return top
+
+
+def _name(job: Job, token_id: int) -> str:
+    if job.request.return_tokens_as_token_ids:
+        return f"token_id:{token_id}"
+    return job.codec.token_text(token_id)
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE  # NaN fails the comparison too

@@ -1,1 +1,0 @@
-"""Tool calls and thinking: how models write them, how they are constrained and read back."""

@@ -1,0 +1,97 @@
+"""Replies and chunks against OpenAI's own description of its API."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+from jsonschema import Draft202012Validator
+
+from stanchion_gateway.dialects.dialect import HERMES
+from stanchion_shared.errors import unavailable
+from tests.gateway.fake_fleet import served_model
+from tests.gateway.serving import CHAT, COMPLETIONS, RESPONSES
+from tests.gateway.tool_templates import OPTIONAL_THINKING
+
+DESCRIPTION = Path(__file__).parents[4] / "shared/data/openai-openapi/openapi.yaml"
+pytestmark = pytest.mark.skipif(
+    not DESCRIPTION.exists(), reason=f"OpenAI's API description is not at {DESCRIPTION}"
+)
+
+SCRIPTS = {
+    "text": ["größer 🚲"],
+    "empty": [],
+    "everything": ["<think>Hm.</think>\n\nWait.", HERMES.spell([("f", '{"a": 1}'), ("f", "{}")])],
+}
+every_script = pytest.mark.parametrize("script", SCRIPTS.values(), ids=SCRIPTS)
+
+
+def spell_out_nullable(node):
+    """Validators ignore `nullable: true`, which is left over from OpenAPI 3.0."""
+    if isinstance(node, list):
+        return [spell_out_nullable(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    spelled = {key: spell_out_nullable(value) for key, value in node.items()}
+    return {"anyOf": [spelled, {"type": "null"}]} if node.get("nullable") is True else spelled
+
+
+@pytest.fixture(scope="module")
+def check():
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    schemas = yaml.load(DESCRIPTION.read_bytes(), loader)["components"]["schemas"]
+    components = {"schemas": spell_out_nullable(schemas)}
+
+    def check(name, *values):
+        assert values
+        schema = {"$ref": f"#/components/schemas/{name}", "components": components}
+        for value in values:
+            Draft202012Validator(schema).validate(value)
+
+    return check
+
+
+@every_script
+@pytest.mark.parametrize("options", [{}, {"logprobs": True, "top_logprobs": 4, "max_tokens": 30}])
+def test_chat(gateway, fleet, check, script, options):
+    fleet.served = served_model(OPTIONAL_THINKING)
+    fleet.say(*script)
+    fields = {"tools": [{"function": {"name": "f"}}], "stream_options": {"include_usage": True}}
+    check("CreateChatCompletionResponse", gateway.reply(CHAT, **fields, **options))
+    check("CreateChatCompletionStreamResponse", *gateway.chunks(CHAT, **fields, **options))
+
+
+@pytest.mark.parametrize("options", [{}, {"logprobs": 4, "n": 2}])
+def test_completions(gateway, check, options):
+    check("CreateCompletionResponse", gateway.reply(COMPLETIONS, **options))
+    chunks = gateway.chunks(COMPLETIONS, stream_options={"include_usage": True}, **options)
+    # The description has one schema for replies and chunks, and it forgets that an unfinished
+    # chunk's finish_reason is null.
+    for choice in (choice for chunk in chunks for choice in chunk["choices"]):
+        choice["finish_reason"] = choice["finish_reason"] or "stop"
+    check("CreateCompletionResponse", *chunks)
+
+
+@every_script
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"top_logprobs": 2, "max_output_tokens": 30, "instructions": "Go.", "metadata": {"a": "b"}},
+        {"tool_choice": {"type": "function", "name": "f"}},
+        {"text": {"format": {"type": "json_schema", "name": "a", "schema": {}}}},
+    ],
+)
+def test_responses(gateway, fleet, check, script, options):
+    fleet.served = served_model(OPTIONAL_THINKING)
+    fleet.say(*script)
+    tools = [{"type": "function", "name": "f"}]
+    check("Response", gateway.reply(RESPONSES, tools=tools, **options))
+    check("ResponseStreamEvent", *gateway.chunks(RESPONSES, tools=tools, **options))
+
+
+def test_models_and_errors(gateway, fleet, check):
+    check("ListModelsResponse", gateway.http.get("/v1/models").json())
+    check("ErrorResponse", gateway.post(CHAT, n=0).json(), gateway.http.get("/nowhere").json())
+    fleet.say("Hello", unavailable("No worker.", code="no_worker"))
+    check("ErrorResponse", gateway.chunks(CHAT)[-1])
+    check("ResponseStreamEvent", *gateway.chunks(RESPONSES))

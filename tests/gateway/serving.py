@@ -1,0 +1,94 @@
+"""The gateway's app on a real socket, in front of a fake fleet."""
+
+import json
+import socket
+import threading
+from contextlib import contextmanager
+
+import httpx
+import openai
+import uvicorn
+
+from stanchion_gateway.http.app import create_app
+from stanchion_gateway.settings import GatewaySettings
+from tests.gateway.fake_fleet import MODEL, FakeFleet
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+HELLO = [{"role": "user", "content": "Hi"}]
+_MINIMAL_BODIES = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "Once upon a time"}}
+_MINIMAL_BODIES[RESPONSES] = {"input": "Hi"}
+
+
+class Gateway:
+    def __init__(self, fleet, port):
+        self.fleet = fleet
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=30, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    def post(self, path, headers=None, **fields):
+        body = json.dumps({"model": MODEL, **_MINIMAL_BODIES.get(path, {}), **fields})
+        return self.http.post(path, content=body, headers=headers)
+
+    def reply(self, path, **fields):
+        response = self.post(path, **fields)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def chunks(self, path, **fields):
+        response = self.post(path, stream=True, **fields)
+        assert response.status_code == 200, response.text
+        return parse_events(response.text)
+
+    def refusal(self, path, status=400, **fields):
+        response = self.post(path, **fields)
+        assert response.status_code == status, response.text
+        error = response.json()["error"]
+        assert set(error) == {"message", "type", "param", "code"}
+        return error
+
+    def prompt(self, **fields):
+        """The text that the model is given for a chat."""
+        tokens = self.reply("/tokenize", **{"messages": HELLO, **fields})["tokens"]
+        return self.reply("/detokenize", tokens=tokens)["prompt"]
+
+
+def parse_events(text):
+    lines = [line.removeprefix("data: ") for line in text.split("\n") if line.startswith("data: ")]
+    return [json.loads(line) for line in lines if line != "[DONE]"]
+
+
+@contextmanager
+def raw_post(port, path, fields):
+    """A client that sends its request, reads nothing, and leaves at the end of the block."""
+    body = json.dumps(fields)
+    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", port)) as connection:
+        connection.sendall((head + body).encode())
+        yield
+
+
+async def render_metrics():
+    return b"requests_total 7\n"
+
+
+@contextmanager
+def serve(**settings):
+    fleet = FakeFleet()
+    app = create_app(fleet, GatewaySettings(**settings), render_metrics)
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
+    # The socket listens already, so a client need not wait for the server to start.
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        gateway = Gateway(fleet, listener.getsockname()[1])
+        thread.start()
+        try:
+            yield gateway
+        finally:
+            gateway.http.close()
+            gateway.openai.close()
+            server.should_exit = True
+            thread.join()
