@@ -1,4 +1,4 @@
-"""Prints the figures in docs/structured-output.md: `python -m benchmarks.grammars`."""
+"""Prints the figures in docs/performance.md: `python -m benchmarks.grammars`."""
 
 import asyncio
 import json

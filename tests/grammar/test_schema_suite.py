@@ -82,5 +82,5 @@ def test_what_the_masks_allow_is_valid(groups):
 @pytest.mark.slow
 def test_the_docs_give_the_share_that_is_accepted(groups):
     num_accepted = sum(grammar is not None for _, _, grammar in groups)
-    docs = (ROOT / "docs/structured-output.md").read_text(encoding="utf-8")
+    docs = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
     assert f"{num_accepted} of its {len(groups)} schemas" in " ".join(docs.split())

@@ -1,6 +1,6 @@
 """Large models on the meta device: transformers names the tensors, and the loader shards them.
 
-Run with `-s`, this prints the rows of the table in docs/models.md.
+Run with `-s`, this prints the rows of the table in docs/performance.md.
 """
 
 import dataclasses
