@@ -8,14 +8,19 @@ from dataclasses import dataclass
 
 from stanchion_scheduler.placement import Placer
 from stanchion_shared.hints import MemoryHints
-from stanchion_shared.wire.hashing import routing_hashes
+from stanchion_shared.wire.hashing import PrefixKey, routing_hashes
 from stanchion_shared.wire.messages import Load
 from stanchion_worker.cache.block_pool import BlockPool
+from stanchion_worker.cache.hash_journal import HashJournal
+from stanchion_worker.cache.kv_cache import KVCache
+from stanchion_worker.cache.paged_group import PagedGroup
+from stanchion_worker.cache.prefix_tree import PrefixTree
 from stanchion_worker.service.cache_feed import CacheFeed
 from tests.harness import builders
 
 NUM_BLOCKS = 1024
 TOKENS_PER_S = 1000
+KEY = PrefixKey("model")
 
 
 def read_trace(path, num_shared_blocks=0):
@@ -39,20 +44,21 @@ class Worker:
 
     def __init__(self, name, num_blocks):
         self.name = name
-        self.pool = BlockPool(num_blocks, 16, "model", caches=True)
+        pool, self.journal = BlockPool(num_blocks), HashJournal()
+        self.cache = KVCache(pool, [PagedGroup(pool, PrefixTree(self.journal), 16)])
         self.feed = CacheFeed(name, name)
         self.queue = deque()  # (token ids, the scheduler's estimate of the uncached ones)
         self.num_computed_tokens = 0
         self.last_serial = 0
 
     def compute(self, token_ids):
-        hit = self.pool.match("", token_ids, len(token_ids) - 1)
-        table, _ = self.pool.acquire("", hit, len(token_ids), 0)
-        self.pool.publish(table, token_ids, len(token_ids))
-        self.pool.release(table)
-        self.feed.note(*self.pool.journal.take_changes())
-        self.num_computed_tokens += len(token_ids) - hit.num_tokens
-        return (len(token_ids) - hit.num_tokens) / TOKENS_PER_S
+        hit = self.cache.match(KEY, token_ids, len(token_ids) - 1)
+        self.cache.reserve(hit, len(token_ids), 0)
+        self.cache.commit(hit, token_ids, len(token_ids))
+        self.cache.release(hit)
+        self.feed.note(*self.journal.take_changes())
+        self.num_computed_tokens += len(token_ids) - hit.num_cached_tokens
+        return (len(token_ids) - hit.num_cached_tokens) / TOKENS_PER_S
 
 
 def _outcome(requests, workers):
@@ -103,7 +109,7 @@ async def routed(requests, num_workers):
                 start_next(worker)
         while waiting and placer.num_free_slots:
             token_ids = waiting.popleft()
-            hashes = routing_hashes("model", "", token_ids)
+            hashes = routing_hashes(KEY, token_ids)
             [matches] = await hints.match([hashes])
             placement = placer.place(builders.attempt(token_ids, 1), matches)
             worker = workers[placement.worker.id]

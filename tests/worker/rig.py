@@ -3,7 +3,7 @@
 import threading
 from collections import defaultdict
 
-from stanchion_worker.cache.block_pool import Block
+from stanchion_worker.cache.prefix_tree import Block
 from stanchion_worker.constraints.library import GrammarLibrary
 from stanchion_worker.engine.generation import Engine
 from stanchion_worker.runner import RunnerTraits
@@ -42,6 +42,7 @@ class Rig:
         )
         self.engine = Engine(self.runner, card, assets, library, **options)
         self.pool, self.batcher = self.engine._pool, self.engine._batcher
+        [self.paged] = self.batcher._cache.groups
         self.outputs, self.failures = defaultdict(list), {}
         self.hashes = set()
         self.num_steps = 0
@@ -92,19 +93,22 @@ class Rig:
     def finish_reason(self, attempt_id):
         return self.outputs[attempt_id][-1].finish_reason
 
+    def tables(self):
+        return [allocation.tables[0] for allocation in self.batcher.running.values()]
+
     def check_pool(self):
         """Every block is in exactly one state, and the tree, the holders and the hashes agree."""
         pool, holders = self.pool, defaultdict(int)
-        for table in self.batcher.running.values():
+        for table in self.tables():
             assert table.ids == [block.id for block in table.blocks]
             for block in table.blocks:
                 holders[block] += 1
         assert all(block.num_holders == count for block, count in holders.items())
-        ids = [*pool._empty_ids, *(block.id for block in (*holders, *pool._evictable))]
+        ids = [*pool._empty_ids, *pool._evictable, *(block.id for block in holders)]
         assert sorted(ids) == list(range(pool.num_blocks))
 
-        order = {block: index for index, block in enumerate(pool._evictable)}
-        nodes, in_tree = list(pool._roots.values()), set()
+        order = {block_id: index for index, block_id in enumerate(pool._evictable)}
+        nodes, in_tree = list(self.paged.tree.roots.values()), set()
         assert all(root.children for root in nodes)
         while nodes:
             node = nodes.pop()
@@ -113,8 +117,10 @@ class Rig:
             )
             if isinstance(node, Block):
                 in_tree.add(node)
-                assert not node.children or len(node.token_ids) == pool.block_size
-                assert node not in order or all(order[c] < order[node] for c in node.children)
+                assert not node.children or len(node.token_ids) == self.paged.block_size
+                if node.id in order:
+                    assert all(order[c.id] < order[node.id] for c in node.children)
             nodes += node.children
-        assert order.keys() <= in_tree <= order.keys() | holders.keys()
+        unheld = in_tree - holders.keys()
+        assert sorted(order) == sorted(block.id for block in unheld)
         assert self.hashes == {each for block in in_tree for each in block.hashes}

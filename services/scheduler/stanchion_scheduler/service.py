@@ -199,5 +199,5 @@ def _hashes(entry: Waiting) -> list[bytes]:
     if entry.hashes is None:
         attempt = entry.attempt
         token_ids = attempt.spec.prompt_ids + attempt.output_ids
-        entry.hashes = routing_hashes(attempt.model, attempt.spec.cache_salt, token_ids)
+        entry.hashes = routing_hashes(attempt.prefix_key(), token_ids)
     return entry.hashes

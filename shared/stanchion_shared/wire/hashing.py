@@ -3,6 +3,7 @@
 import hashlib
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -13,17 +14,25 @@ _ROUTING_BYTES = ROUTING_TOKENS * struct.calcsize("<I")
 _BLANK = hashlib.blake2b(digest_size=16)  # copying it is quicker than making one
 
 
-def root_hash(model: str, cache_salt: str) -> bytes:
-    return _digest(_digest(model.encode()) + cache_salt.encode())
+class PrefixKey(NamedTuple):
+    """All but the tokens that decides a prefix's values, and who may share them."""
+
+    model: str
+    salt: str = ""
+    weights_id: str = ""  # empty until a worker is chosen
+
+    def root_hash(self) -> bytes:
+        """Without the weights: the index is by worker, and is asked before one is chosen."""
+        return _digest(_digest(self.model.encode()) + self.salt.encode())
 
 
 def extend_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
     return _digest(parent + _packed(token_ids))
 
 
-def routing_hashes(model: str, cache_salt: str, token_ids: Sequence[int]) -> list[bytes]:
+def routing_hashes(key: PrefixKey, token_ids: Sequence[int]) -> list[bytes]:
     """One hash for each whole run of 16 tokens, or a single one for a prompt shorter than that."""
-    parent = root_hash(model, cache_salt)
+    parent = key.root_hash()
     packed, hashes = _packed(token_ids), []
     for end in range(_ROUTING_BYTES, len(packed) + 1, _ROUTING_BYTES):
         parent = _digest(parent + packed[end - _ROUTING_BYTES : end])

@@ -10,6 +10,7 @@ import msgspec
 
 from stanchion_shared.errors import Problem
 from stanchion_shared.wire.cards import Card, ModelAssets
+from stanchion_shared.wire.hashing import PrefixKey
 from stanchion_shared.wire.sequences import FinishReason, GrammarSpec, SequenceSpec, TokenLogprobs
 
 Role = Literal["gateway", "scheduler", "worker", "grammar"]
@@ -91,6 +92,9 @@ class Attempt(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     @property
     def num_tokens(self) -> int:
         return len(self.spec.prompt_ids) + len(self.output_ids)
+
+    def prefix_key(self, weights_id: str = "") -> PrefixKey:
+        return PrefixKey(self.model, self.spec.cache_salt, weights_id)
 
     def can_run_on(self, card: Card) -> bool:
         return (

@@ -1,6 +1,6 @@
 import pytest
 
-from stanchion_shared.wire.hashing import routing_hashes
+from stanchion_shared.wire.hashing import PrefixKey, routing_hashes
 from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.runner import DeviceError
 from tests.harness import builders
@@ -51,7 +51,7 @@ def test_the_least_recently_used_prefix_is_evicted_first():
 def test_the_cache_announces_the_hashes_that_the_scheduler_computes(block_size):
     rig = Rig(block_size=block_size)
     rig.run(prompt(200), 1, cache_salt="s")
-    assert rig.hashes == set(routing_hashes("model", "s", prompt(200)))
+    assert rig.hashes == set(routing_hashes(PrefixKey("model", "s"), prompt(200)))
 
 
 def test_a_full_pool_preempts_and_changes_no_token():

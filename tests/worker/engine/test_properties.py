@@ -29,11 +29,11 @@ def expected_tokens(runner, spec_fields, prompt_ids, count):
 
 def watch_writes(rig):
     """Fails a step that writes to a shared block, or over what a block has published."""
-    forward, size = rig.runner.forward, rig.pool.block_size
+    forward, size = rig.runner.forward, rig.paged.block_size
     violations = []
 
     def checked_forward(plan):
-        blocks = {b.id: b for table in rig.batcher.running.values() for b in table.blocks}
+        blocks = {b.id: b for table in rig.tables() for b in table.blocks}
         written = [(copy.destination, 0) for copy in plan.copies]
         for chunk in plan.chunks:
             positions = range(chunk.start, chunk.start + chunk.num_tokens)

@@ -6,7 +6,7 @@ Interactive sequences are planned as if there were no others. Background ones ge
 from dataclasses import dataclass, field
 from itertools import islice
 
-from stanchion_worker.cache.block_pool import BlockPool
+from stanchion_worker.cache.kv_cache import KVCache
 from stanchion_worker.engine.occupancy import Lane, Occupancy
 from stanchion_worker.engine.sequence import Sequence
 from stanchion_worker.engine.step_budget import Allowance, StepBudget
@@ -37,9 +37,9 @@ class Step:
 
 class Batcher:
     def __init__(
-        self, pool: BlockPool, occupancy: Occupancy, budget: StepBudget, traits: RunnerTraits
+        self, cache: KVCache, occupancy: Occupancy, budget: StepBudget, traits: RunnerTraits
     ) -> None:
-        self._pool = pool
+        self._cache = cache
         self._occupancy = occupancy
         self._budget = budget
         self._traits = traits
@@ -62,8 +62,8 @@ class Batcher:
         self._budget.token_limit = max(num_tokens // 2, least)
         # A copy may not have been made, and its source may be gone by now.
         destinations = {copy.destination for copy in step.plan.copies}
-        for sequence, table in reversed(list(self.running.items())):
-            if not destinations.isdisjoint(table.ids):
+        for sequence, allocation in reversed(list(self.running.items())):
+            if not destinations.isdisjoint(allocation.block_table):
                 self._occupancy.requeue(sequence)
         return True
 
@@ -138,7 +138,7 @@ class Batcher:
                 break
             if not occupancy.preempt(sequence):
                 return None
-        while not self._pool.grow(self.running[sequence], len(sequence.token_ids)):
+        while not self._cache.grow(self.running[sequence], len(sequence.token_ids)):
             if not occupancy.preempt(sequence, spares_needy=True):
                 return None
         self._prefill(step, sequence)
@@ -157,11 +157,11 @@ class Batcher:
             if sequence.sits_out:
                 continue
             hit = self._occupancy.match(sequence)
-            if only_short and len(sequence.token_ids) - hit.num_tokens > room:
+            if only_short and len(sequence.token_ids) - hit.num_cached_tokens > room:
                 continue
-            if self._is_being_computed(sequence, lane, hit.num_tokens):
+            if self._is_being_computed(sequence, lane, hit.num_cached_tokens):
                 continue
-            if not self._chunk_length(step, sequence, hit.num_tokens):
+            if not self._chunk_length(step, sequence, hit.num_cached_tokens):
                 continue
             if not self._occupancy.start(sequence, hit, step.plan.copies):
                 return
@@ -169,7 +169,7 @@ class Batcher:
 
     def _is_being_computed(self, sequence: Sequence, lane: Lane, index: int) -> bool:
         """Whether waiting for another prompt in progress would lengthen this one's hit."""
-        if not self._pool.caches or index >= sequence.first_logit_index:
+        if not self._cache.reuses_prefixes or index >= sequence.first_logit_index:
             return False
         # An interactive prompt never waits for a background one, which may be paused.
         others = self.running if sequence.attempt.is_background else lane.running
@@ -177,21 +177,21 @@ class Batcher:
             other.num_computed_tokens <= index < other.num_prompt_tokens
             and other.token_ids[index] == sequence.token_ids[index]
             and not other.sits_out
-            and table.salt == sequence.attempt.spec.cache_salt
+            and other.prefix_key == sequence.prefix_key
             and other.token_ids[:index] == sequence.token_ids[:index]
-            for other, table in others.items()
+            for other in others
         )
 
     def _decode(self, step: Step, sequence: Sequence) -> None:
         """A draft is never worth a preemption."""
         start = sequence.num_computed_tokens
         draft_ids = sequence.draft_ids[: step.allowance.num_tokens]
-        if draft_ids and self._pool.grow(self.running[sequence], start + 1 + len(draft_ids)):
+        if draft_ids and self._cache.grow(self.running[sequence], start + 1 + len(draft_ids)):
             step.allowance.spend(start + 1, len(draft_ids))
         else:
             draft_ids = []
             # The next token's block comes a step early if it can, so that a backend may run ahead.
-            self._pool.grow(self.running[sequence], start + 2)
+            self._cache.grow(self.running[sequence], start + 2)
         self._add_chunk(step, sequence, [sequence.token_ids[start], *draft_ids])
 
     def _prefill(self, step: Step, sequence: Sequence) -> None:
@@ -219,7 +219,7 @@ class Batcher:
         first_row, offset = len(plan.logit_rows), len(plan.token_ids) - start
         end = start + len(token_ids)
         plan.token_ids.extend(token_ids)
-        plan.chunks.append(Chunk(start, len(token_ids), self.running[sequence].ids))
+        plan.chunks.append(Chunk(start, len(token_ids), self.running[sequence].block_table))
         plan.logit_rows.extend(range(offset + max(start, sequence.first_logit_index), offset + end))
         step.scheduled.append(ScheduledChunk(sequence, end, range(first_row, len(plan.logit_rows))))
 

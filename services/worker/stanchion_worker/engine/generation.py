@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,12 @@ from stanchion_shared.vocabulary.token_bytes import read_vocabulary
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import Attempt, AttemptId, Output
 from stanchion_worker.cache.block_pool import BlockPool
-from stanchion_worker.constraints.library import MASK_GRACE_S, Constraint, GrammarLibrary
+from stanchion_worker.cache.hash_journal import HashJournal
+from stanchion_worker.cache.kv_cache import KVCache
+from stanchion_worker.cache.paged_group import PagedGroup
+from stanchion_worker.cache.prefix_tree import PrefixTree
+from stanchion_worker.constraints.constraint import MASK_GRACE_S, Constraint
+from stanchion_worker.constraints.library import GrammarLibrary
 from stanchion_worker.constraints.masks import Masks
 from stanchion_worker.engine.batcher import Batcher, ScheduledChunk, Step
 from stanchion_worker.engine.commands import Report
@@ -57,11 +63,13 @@ class Engine:
         self._grammars = grammars
         self._on_suspect = on_suspect
         self._speculates = speculates and runner.traits.takes_drafts
-        self._pool = BlockPool(card.num_blocks, card.block_size, card.model, caches=caches)
+        self._pool, self._journal = BlockPool(card.num_blocks), HashJournal()
+        paged = PagedGroup(self._pool, PrefixTree(self._journal), card.block_size)
+        cache = KVCache(self._pool, [paged], runner.traits.resume_alignment, caches)
         self._budget = StepBudget(card.max_step_tokens, runner.traits.context_per_token)
         num_seats = min(card.max_num_sequences, card.max_step_tokens)
-        self._occupancy = Occupancy(self._pool, num_seats, runner.traits.resume_alignment)
-        self._batcher = Batcher(self._pool, self._occupancy, self._budget, runner.traits)
+        self._occupancy = Occupancy(cache, num_seats)
+        self._batcher = Batcher(cache, self._occupancy, self._budget, runner.traits)
         num_tokens = read_vocabulary(assets).num_tokens
         self._rules = DrawRules(
             num_tokens, assets.vocab_size, assets.eos_token_ids, card.max_sequence_tokens
@@ -69,7 +77,7 @@ class Engine:
         self._sequences: dict[AttemptId, Sequence] = {}
         self._arriving: dict[Sequence, None] = {}  # their matchers are not ready yet
         self._constraints: dict[Sequence, Constraint] = {}
-        self._drafters: dict[Sequence, PromptLookup] = {}
+        self._proposers: dict[Sequence, PromptLookup] = defaultdict(PromptLookup)
         self._outputs: list[Output] = []
         self._failures: list[tuple[AttemptId, Problem]] = []
 
@@ -80,11 +88,12 @@ class Engine:
             message = f"The worker takes 1 to {limit} tokens, got {attempt.num_tokens}"
             self._failures.append((attempt.id, bad_request(message).problem))
             return
-        sequence = self._sequences[attempt.id] = Sequence(attempt)
+        sequence = Sequence(attempt, attempt.prefix_key(self._card.weights_id))
+        self._sequences[attempt.id] = sequence
         if attempt.spec.grammar is None:
             self._occupancy.add(sequence)
         else:
-            self._constraints[sequence] = Constraint(self._grammars, sequence, attempt.spec.grammar)
+            self._constraints[sequence] = Constraint(self._grammars, attempt, attempt.spec.grammar)
             self._arriving[sequence] = None
 
     def drop(self, attempt_id: AttemptId) -> None:
@@ -95,7 +104,7 @@ class Engine:
         else:
             self._occupancy.remove(sequence)
         self._constraints.pop(sequence, None)
-        self._drafters.pop(sequence, None)
+        self._proposers.pop(sequence, None)
 
     def step(self) -> bool:
         """Returns False if there was nothing to compute. Raises only `DeviceError`."""
@@ -134,7 +143,7 @@ class Engine:
         pending = {s: s.num_pending_tokens for s in running if s.num_pending_tokens > 1}
         # These cannot be computed yet, and must not make an idle worker look full.
         pending |= {s: 0 for s in self._arriving if not self._constraints[s].has_grammar}
-        added, removed = self._pool.journal.take_changes()
+        added, removed = self._journal.take_changes()
         report = Report(
             outputs=self._outputs,
             failures=self._failures,
@@ -215,18 +224,16 @@ class Engine:
         if output.finish_reason:
             self.drop(sequence.attempt.id)
         else:
-            self._look_ahead(sequence, num_drafted, num_right=len(output.token_ids) - 1)
+            self._look_ahead(sequence, num_drafted, output.token_ids)
 
-    def _look_ahead(self, sequence: Sequence, num_drafted: int, num_right: int) -> None:
+    def _look_ahead(self, sequence: Sequence, num_drafted: int, new_ids: list[int]) -> None:
         sequence.draft_ids = []
         if max_draft := min(self._max_draft(), self._rules.num_left(sequence) - 1):
-            drafter = self._drafters.get(sequence) or self._drafters.setdefault(
-                sequence, PromptLookup()
-            )
-            drafter.learn(num_drafted, num_right)
-            sequence.draft_ids = drafter.propose(sequence.token_ids, max_draft)
+            proposer = self._proposers[sequence]
+            proposer.learn(num_drafted, num_right=len(new_ids) - 1)
+            sequence.draft_ids = proposer.propose(sequence.token_ids, max_draft)
         if constraint := self._constraints.get(sequence):
-            constraint.prepare(sequence.draft_ids, 0 if constraint.is_slow else max_draft)
+            constraint.prepare(new_ids, sequence.draft_ids, 0 if constraint.is_slow else max_draft)
 
     def _max_draft(self) -> int:
         if not self._speculates:
@@ -234,7 +241,7 @@ class Engine:
         return max(_FREE_ROWS // max(len(self._occupancy.running), 1) - 1, 0)
 
     def _isolate(self, step: Step, error: Exception) -> None:
-        """Nothing that the step wrote was published, so its sequences can simply run again."""
+        """Nothing that the step wrote was committed, so its sequences can simply run again."""
         if isinstance(error, StepTooLargeError) and self._batcher.retry_smaller(step):
             num_tokens = len(step.plan.token_ids)
             log.warning("A step of %d tokens ran out of memory; trying half of that", num_tokens)

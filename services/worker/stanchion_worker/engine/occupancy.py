@@ -4,12 +4,12 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import chain
 
-from stanchion_worker.cache.block_pool import BlockPool, BlockTable, Hit
+from stanchion_worker.cache.kv_cache import Allocation, KVCache
 from stanchion_worker.engine.sequence import Sequence
 from stanchion_worker.plan import BlockCopy
 
-_MAX_RESERVE = 0.5  # of the pool
-_RESERVE_KEPT = 0.998  # by each step, so it halves in about 350
+_MAX_HEADROOM = 0.5  # of the pool
+_HEADROOM_KEPT = 0.998  # by each step, so it halves in about 350
 
 
 @dataclass(eq=False, slots=True)
@@ -17,7 +17,7 @@ class Lane:
     """The interactive sequences, or the background ones."""
 
     waiting: deque[Sequence] = field(default_factory=deque)
-    running: dict[Sequence, BlockTable] = field(default_factory=dict)  # oldest first
+    running: dict[Sequence, Allocation] = field(default_factory=dict)  # oldest first
 
     def suspect(self) -> Sequence | None:
         for sequence in (*self.running, *self.waiting):
@@ -27,16 +27,15 @@ class Lane:
 
 
 class Occupancy:
-    def __init__(self, pool: BlockPool, num_seats: int, resume_alignment: int) -> None:
-        self._pool = pool
+    def __init__(self, cache: KVCache, num_seats: int) -> None:
+        self._cache = cache
         self._num_seats = num_seats
-        self._resume_alignment = resume_alignment
         self.interactive, self.background = Lane(), Lane()
-        self.running: dict[Sequence, BlockTable] = {}  # of both lanes
+        self.running: dict[Sequence, Allocation] = {}  # of both lanes
         self.num_preemptions = 0
         # Blocks that interactive work lately took from background work, which leaves as many free
         # when it starts. It would otherwise be computed again only to be preempted again.
-        self._reserve = 0.0
+        self._headroom = 0.0
 
     def add(self, sequence: Sequence) -> None:
         waiting = self._lane(sequence).waiting
@@ -46,7 +45,7 @@ class Occupancy:
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
             del self._lane(sequence).running[sequence]
-            self._pool.release(self.running.pop(sequence))
+            self._cache.release(self.running.pop(sequence))
         else:
             self._lane(sequence).waiting.remove(sequence)
 
@@ -59,14 +58,15 @@ class Occupancy:
 
     def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:
         sequence.num_computed_tokens = num_computed_tokens
-        self._pool.publish(self.running[sequence], sequence.token_ids, num_computed_tokens)
+        self._cache.commit(self.running[sequence], sequence.token_ids, num_computed_tokens)
 
     def count_step(self) -> None:
-        self._reserve *= _RESERVE_KEPT
+        self._headroom *= _HEADROOM_KEPT
 
-    def match(self, sequence: Sequence) -> Hit:
-        salt, limit = sequence.attempt.spec.cache_salt, sequence.first_logit_index
-        return self._pool.match(salt, sequence.token_ids, limit, self._resume_alignment)
+    def match(self, sequence: Sequence) -> Allocation:
+        return self._cache.match(
+            sequence.prefix_key, sequence.token_ids, sequence.first_logit_index
+        )
 
     def may_start(self, lane: Lane) -> bool:
         """Whether it is worth looking at the lane's waiting sequences."""
@@ -75,30 +75,28 @@ class Occupancy:
         is_unopposed = all(sequence.sits_out for sequence in self.interactive.waiting)
         return is_unopposed and len(self.running) < self._num_seats
 
-    def start(self, sequence: Sequence, hit: Hit, copies: list[BlockCopy]) -> bool:
+    def start(self, sequence: Sequence, hit: Allocation, copies: list[BlockCopy]) -> bool:
         """Gives a waiting sequence a seat and blocks, and adds to `copies` what its hit needs."""
         lane = self._lane(sequence)
         if not self.may_start(lane):
             return False
-        while (acquired := self._acquire(sequence, hit)) is None:
+        while (needed := self._reserve(sequence, hit)) is None:
             if lane is self.background or not self.background.running:
                 return False
             self.preempt(sequence)
             hit = self.match(sequence)  # as long as before, but perhaps in another block
-        table, copy = acquired
         lane.waiting.remove(sequence)
-        self.running[sequence] = lane.running[sequence] = table
-        if copy is not None:
-            copies.append(copy)
-        sequence.num_computed_tokens = hit.num_tokens
+        self.running[sequence] = lane.running[sequence] = hit
+        copies += needed
+        sequence.num_computed_tokens = hit.num_cached_tokens
         if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens = min(hit.num_tokens, sequence.num_prompt_tokens - 1)
+            sequence.num_cached_tokens = min(hit.num_cached_tokens, sequence.num_prompt_tokens - 1)
         return True
 
     def make_room(self, sequence: Sequence) -> bool:
         """Finds a block for the sequence's last token. False if it has had to give way itself."""
-        while (table := self.running.get(sequence)) is not None:
-            if self._pool.grow(table, len(sequence.token_ids)):
+        while (allocation := self.running.get(sequence)) is not None:
+            if self._cache.grow(allocation, len(sequence.token_ids)):
                 return True
             self.preempt(sequence)
         return False
@@ -109,12 +107,12 @@ class Occupancy:
         victim = next((s for s in candidates if not (spares_needy and s is needy)), None)
         if victim is None:
             return False
-        num_free, lacks_seat = self._pool.num_free, self._lacks_seat(needy)
+        num_free, lacks_seat = self._cache.pool.num_free, self._lacks_seat(needy)
         self.requeue(victim)
         self.num_preemptions += 1
         if self._lane(victim) is not self._lane(needy) and not lacks_seat:
-            reserve = self._reserve + self._pool.num_free - num_free
-            self._reserve = min(reserve, _MAX_RESERVE * self._pool.num_blocks)
+            headroom = self._headroom + self._cache.pool.num_free - num_free
+            self._headroom = min(headroom, _MAX_HEADROOM * self._cache.pool.num_blocks)
         return True
 
     def _lacks_seat(self, sequence: Sequence) -> bool:
@@ -123,12 +121,11 @@ class Occupancy:
     def _lane(self, sequence: Sequence) -> Lane:
         return self.background if sequence.attempt.is_background else self.interactive
 
-    def _acquire(self, sequence: Sequence, hit: Hit) -> tuple[BlockTable, BlockCopy | None] | None:
+    def _reserve(self, sequence: Sequence, hit: Allocation) -> list[BlockCopy] | None:
         if self._lacks_seat(sequence):
             return None
         # One spare block for each running sequence, or the newcomer would be preempted at once.
         num_spare = len(self.running)
         if sequence.attempt.is_background and self.background.running:
-            num_spare += int(self._reserve)
-        salt, num_tokens = sequence.attempt.spec.cache_salt, len(sequence.token_ids)
-        return self._pool.acquire(salt, hit, num_tokens, num_spare)
+            num_spare += int(self._headroom)
+        return self._cache.reserve(hit, len(sequence.token_ids), num_spare)

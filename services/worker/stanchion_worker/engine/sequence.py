@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from stanchion_shared.wire.hashing import PrefixKey
 from stanchion_shared.wire.messages import Attempt
 from stanchion_shared.wire.sequences import TokenLogprobs
 
@@ -12,6 +13,7 @@ class Sequence:
     """Tokens, and a count of those computed. There are no phases: a step closes the gap."""
 
     attempt: Attempt
+    prefix_key: PrefixKey
     token_ids: list[int] = field(init=False)
     num_prompt_tokens: int = field(init=False)
     num_computed_tokens: int = 0
