@@ -14,9 +14,10 @@ import uvloop
 from pydantic_settings import BaseSettings
 
 from stanchion import __version__, commands, flags
-from stanchion.supervisor import EXIT_MISCONFIGURED, supervise
+from stanchion.supervisor import supervise
 from stanchion_shared.errors import StartupError
 from stanchion_shared.process.children import follow_parent
+from stanchion_shared.process.supervision import EXIT_CANNOT_START
 from stanchion_shared.settings import ServiceSettings
 from stanchion_shared.telemetry.logs import configure_logging
 
@@ -49,7 +50,7 @@ def main() -> None:
         _run(flags.normalise(sys.argv[1:]))
     except StartupError as error:
         print("stanchion:", " ".join(str(error).split()), file=sys.stderr)
-        sys.exit(EXIT_MISCONFIGURED)
+        sys.exit(EXIT_CANNOT_START)
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import platform
 import signal
-import socket
 from collections.abc import AsyncIterator
 from importlib import metadata
 
@@ -16,7 +15,8 @@ from stanchion import __version__
 from stanchion_shared.bus.nats import NatsBus
 from stanchion_shared.hints import HintsError
 from stanchion_shared.process import machine
-from stanchion_shared.process.children import describe_exit, signal_child, start_child
+from stanchion_shared.process.children import describe_exit, signal_child, start_linked_child
+from stanchion_shared.process.framing import receive_frame
 from stanchion_shared.service.connections import open_bus, open_hints
 from stanchion_shared.settings import ServiceSettings
 from stanchion_shared.wire.findings import Finding
@@ -66,18 +66,12 @@ def _versions() -> list[str]:
 
 
 async def _examine_device(settings: DoctorSettings) -> AsyncIterator[Finding]:
-    ours, theirs = socket.socketpair()
-    with theirs:
-        child = await start_child(
-            *("stanchion_worker.boot.diagnosis", str(theirs.fileno()), settings.device),
-            # Without it, a torch-npu that lacks its toolkit breaks `import torch`.
-            env={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
-            pass_fds=[theirs.fileno()],
-        )
-    reader, writer = await asyncio.open_connection(sock=ours, limit=1 << 22)
+    child, reader, writer = await start_linked_child(
+        "stanchion_worker.boot.diagnosis", settings.device
+    )
     try:
-        while line := await asyncio.wait_for(reader.readline(), settings.step_timeout):
-            yield msgspec.json.decode(line, type=Finding)
+        while body := await asyncio.wait_for(receive_frame(reader), settings.step_timeout):
+            yield msgspec.msgpack.decode(body, type=Finding)
         code = await asyncio.wait_for(child.wait(), settings.step_timeout)
         ending = describe_exit(code) if code else None
     except TimeoutError:

@@ -1,28 +1,17 @@
 """`stanchion serve` over NATS: each service is a process, replaced when it dies or freezes."""
 
 import asyncio
-import logging
 import signal
-import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from stanchion.shutdown import run_until_signal
-from stanchion_shared.process.children import (
-    RestartDelay,
-    describe_exit,
-    is_frozen,
-    signal_child,
-    start_child,
-)
+from stanchion_shared.process.children import describe_exit, signal_child, start_child
+from stanchion_shared.process.supervision import EXIT_CANNOT_START, keep_alive, kill_if_frozen
 from stanchion_shared.service.connections import open_bus, open_hints
 
 if TYPE_CHECKING:
     from stanchion.settings import ServeSettings
-
-log = logging.getLogger(__name__)
-
-EXIT_MISCONFIGURED = 2
 
 _FROZEN_S = 10
 _STOP_S = 8.0
@@ -38,34 +27,22 @@ class _Child:
 
     async def keep_alive(self) -> None:
         """Returns once ended, or if the first start shows that the settings cannot work."""
-        delay, is_first_start = RestartDelay(), True
-        while not self._is_ending:
-            started_at = time.monotonic()
-            self._process = await start_child("stanchion", self._command, env=self._variables)
-            code = await self._wait(self._process)
-            if code == EXIT_MISCONFIGURED and is_first_start:
-                self.is_misconfigured = True
-                return
-            is_first_start = False
-            if not self._is_ending:
-                log.error("The %s %s; starting another", self._command, describe_exit(code))
-                await asyncio.sleep(delay.after(time.monotonic() - started_at))
+        await keep_alive(f"The {self._command}", self._run)
+
+    async def _run(self, is_first: bool) -> str | None:
+        if self._is_ending:
+            return None
+        self._process = await start_child("stanchion", self._command, env=self._variables)
+        kill_if_frozen(f"The {self._command}", self._process.pid, _FROZEN_S)
+        code = await self._process.wait()
+        self.is_misconfigured = code == EXIT_CANNOT_START and is_first
+        return None if self.is_misconfigured or self._is_ending else describe_exit(code)
 
     async def end(self, number: signal.Signals) -> None:
         self._is_ending = True
         if self._process is not None:
             signal_child(self._process, number)
             await self._process.wait()
-
-    async def _wait(self, process: asyncio.subprocess.Process) -> int:
-        exited, frozen_s = asyncio.ensure_future(process.wait()), 0
-        while not exited.done():
-            await asyncio.wait([exited], timeout=1)
-            frozen_s = frozen_s + 1 if is_frozen(process) else 0
-            if frozen_s >= _FROZEN_S:
-                log.error("The %s has been frozen for %d s", self._command, frozen_s)
-                signal_child(process, signal.SIGKILL)
-        return exited.result()
 
 
 async def supervise(settings: "ServeSettings", variables: Mapping[str, str]) -> None:
@@ -96,4 +73,4 @@ async def supervise(settings: "ServeSettings", variables: Mapping[str, str]) -> 
         for keeper in keepers:
             keeper.cancel()
     if any(child.is_misconfigured for child in children):
-        raise SystemExit(EXIT_MISCONFIGURED)  # the service has already said why
+        raise SystemExit(EXIT_CANNOT_START)  # the service has already said why

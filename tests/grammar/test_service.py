@@ -16,6 +16,7 @@ from stanchion_shared.errors import RequestError
 from stanchion_shared.hints import HintsError, MemoryHints
 from stanchion_shared.service.questions import compile_grammar
 from stanchion_shared.vocabulary.compiled_grammars import tokenizer_info, unpack_grammar
+from stanchion_shared.wire.cards import EncoderTraits
 from stanchion_shared.wire.sequences import GrammarSpec
 from tests.grammar.fakes import FakeWorker, endless_grammar, running_service, smol_assets, until
 from tests.grammar.matching import small_assets
@@ -192,6 +193,18 @@ async def test_the_vocabularies_of_models_that_have_gone_are_dropped(service, wo
         await until(lambda passing=passing: not service.roster.get(passing.id))
     assert service._compiler._prepared <= {worker.card.assets_id, assets.digest()}
     assert await worker.compile(flag_schema("staying"))
+
+
+async def test_no_compiler_is_warmed_up_for_an_encoder(service, monkeypatch):
+    warmed = []
+    monkeypatch.setattr(service, "_warm_up", lambda id_: warmed.append(id_) or asyncio.sleep(0))
+    for encoder in (EncoderTraits("embed", 8), None):
+        passing = FakeWorker(service.bus, small_assets())
+        passing.card = msgspec.structs.replace(passing.card, encoder=encoder)
+        await passing.start()
+        await until(lambda passing=passing: service.roster.get(passing.id))
+        await passing.stop()
+        assert warmed == ([] if encoder else [passing.card.assets_id])
 
 
 async def test_a_compiler_that_is_always_killed_gives_a_500_that_is_not_remembered(worker):

@@ -7,7 +7,7 @@ import xgrammar
 
 from stanchion_grammar.alphabet import Alphabet
 from stanchion_grammar.jobs import Compile, LoadVocabulary
-from stanchion_grammar.processes.wire import Prepared, Reply
+from stanchion_grammar.processes.replies import Prepared, Reply
 from stanchion_grammar.refusal import GrammarError, shorten
 from stanchion_grammar.translation import translate
 from stanchion_shared.errors import Problem

@@ -14,9 +14,9 @@ import msgspec
 
 from stanchion_grammar.jobs import Compile, LoadVocabulary
 from stanchion_grammar.metrics import GrammarMetrics
-from stanchion_grammar.processes.children import Child, ChildLostError, ForkServer
+from stanchion_grammar.processes.forks import Child, ChildLostError, ForkServer
 from stanchion_grammar.processes.pool import Limits, OverLimitError, Pool
-from stanchion_grammar.processes.wire import Bug, Reply
+from stanchion_grammar.processes.replies import Bug, Reply
 from stanchion_grammar.settings import GrammarSettings
 from stanchion_shared import __version__
 from stanchion_shared.bus import Bus, Envelope
@@ -86,7 +86,8 @@ class GrammarService(Service):
         await asyncio.gather(self._compiler.stop(), self._checker.stop())
 
     def on_peer_change(self, before: Heartbeat | None, after: Heartbeat | None) -> None:
-        served = frozenset(w.card.assets_id for w in self.roster.members("worker") if w.card)
+        cards = [worker.card for worker in self.roster.members("worker") if worker.card]
+        served = frozenset(card.assets_id for card in cards if card.encoder is None)
         for assets_id in served - self._served_assets:
             self.spawn(self._warm_up(assets_id))
         self._served_assets = served

@@ -5,27 +5,27 @@ import contextlib
 import ctypes
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
 
-import psutil
+# Without it, a torch-npu that lacks its toolkit breaks `import torch`.
+NO_DEVICE_AUTOLOAD = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+PYTHON_MODULE = (sys.executable, "-P", "-m")
 
 _PARENT_VARIABLE = "STANCHION_PARENT_PID"
 _PR_SET_PDEATHSIG = 1
-_PYTHON = (sys.executable, "-P", "-m")
 
 
 async def start_child(
-    module: str, *arguments: str, env: Mapping[str, str], pass_fds: Sequence[int] = ()
+    module: str, *arguments: str, env: Mapping[str, str] = {}, pass_fds: Sequence[int] = ()
 ) -> asyncio.subprocess.Process:
     """The child has a session of its own, so Ctrl-C reaches only the parent, which ends it."""
     return await asyncio.create_subprocess_exec(
-        *_PYTHON,
-        module,
-        *arguments,
+        *(*PYTHON_MODULE, module, *arguments),
         env=_environment(env),
         stdin=asyncio.subprocess.DEVNULL,
         pass_fds=pass_fds,
@@ -33,18 +33,38 @@ async def start_child(
     )
 
 
+async def start_linked_child(
+    module: str, *arguments: str, env: Mapping[str, str] = {}
+) -> tuple[asyncio.subprocess.Process, asyncio.StreamReader, asyncio.StreamWriter]:
+    """With a socket between the two, whose other end the child gets from `link_to_parent`."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        fd = theirs.fileno()
+        child = await start_child(module, *arguments, str(fd), env=env, pass_fds=[fd])
+    return child, *await asyncio.open_connection(sock=ours, limit=1 << 22)
+
+
 def start_blocking_child(
-    module: str, *arguments: str, env: Mapping[str, str], pass_fds: Sequence[int] = ()
-) -> subprocess.Popen[bytes]:
-    """For a parent without an event loop. On Linux the child ends with the calling thread."""
-    command = [*_PYTHON, module, *arguments]
-    return subprocess.Popen(
-        command, env=_environment(env), stdin=subprocess.DEVNULL, pass_fds=pass_fds
-    )
+    module: str, *arguments: str, env: Mapping[str, str]
+) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """The same without an event loop. On Linux the child ends with the calling thread."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        fd = theirs.fileno()
+        command = [*PYTHON_MODULE, module, *arguments, str(fd)]
+        child = subprocess.Popen(
+            command, env=_environment(env), stdin=subprocess.DEVNULL, pass_fds=[fd]
+        )
+    return child, ours
 
 
 def _environment(additions: Mapping[str, str]) -> dict[str, str]:
-    return {**os.environ, **additions, _PARENT_VARIABLE: str(os.getpid())}
+    return {**os.environ, **NO_DEVICE_AUTOLOAD, **additions, _PARENT_VARIABLE: str(os.getpid())}
+
+
+def link_to_parent() -> socket.socket:
+    follow_parent()
+    return socket.socket(fileno=int(sys.argv[-1]))
 
 
 def follow_parent() -> None:
@@ -66,13 +86,6 @@ def _exit_when_orphaned(parent: int) -> None:
     os._exit(1)
 
 
-def is_frozen(child: asyncio.subprocess.Process | subprocess.Popen[bytes]) -> bool:
-    try:
-        return psutil.Process(child.pid).status() == psutil.STATUS_STOPPED
-    except psutil.Error:
-        return False
-
-
 def signal_child(child: asyncio.subprocess.Process, number: signal.Signals) -> None:
     with contextlib.suppress(ProcessLookupError):
         child.send_signal(number)
@@ -80,18 +93,3 @@ def signal_child(child: asyncio.subprocess.Process, number: signal.Signals) -> N
 
 def describe_exit(code: int) -> str:
     return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-
-
-class RestartDelay:
-    """None for a child that had been running well, then doubling while it keeps dying."""
-
-    _STEADY_S = 20.0
-    _MAX_S = 10.0
-
-    def __init__(self) -> None:
-        self._next_s = 0.0
-
-    def after(self, uptime_s: float) -> float:
-        delay_s = 0.0 if uptime_s >= self._STEADY_S else self._next_s
-        self._next_s = min(max(2 * delay_s, 0.25), self._MAX_S)
-        return delay_s

@@ -1,10 +1,9 @@
 """The process in which `stanchion doctor` examines a device, since that can crash or hang.
 
-It takes a file descriptor and a device, and writes each finding there as a line of JSON.
+It takes a device, and sends each finding to its parent.
 """
 
 import logging
-import os
 import sys
 from collections.abc import Iterator
 from importlib import metadata
@@ -12,11 +11,11 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import cast
 
-import msgspec
 import torch
 
 from stanchion_shared.errors import StartupError
-from stanchion_shared.process.children import follow_parent
+from stanchion_shared.process.children import link_to_parent
+from stanchion_shared.process.framing import frame
 from stanchion_shared.wire.findings import Finding
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.builtin import choose_backend, why_absent
@@ -87,11 +86,9 @@ def _self_check(device: Device) -> Iterator[Finding]:
 
 
 def main() -> None:
-    follow_parent()
-    descriptor, device = sys.argv[1:]
-    with os.fdopen(int(descriptor), "wb", buffering=0) as report:
-        for finding in examine(cast(Device, device)):
-            report.write(msgspec.json.encode(finding) + b"\n")
+    with link_to_parent() as parent:
+        for finding in examine(cast(Device, sys.argv[1])):
+            parent.sendall(frame(finding))
 
 
 if __name__ == "__main__":

@@ -11,14 +11,14 @@ import logging
 import os
 import queue
 import socket
-import sys
 import threading
 from typing import NoReturn, assert_never
 
 import msgspec
 
 from stanchion_shared.errors import StartupError
-from stanchion_shared.process.children import follow_parent
+from stanchion_shared.process.children import link_to_parent
+from stanchion_shared.process.framing import frame, read_frame
 from stanchion_shared.telemetry.logs import configure_logging
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import AttemptId
@@ -26,7 +26,6 @@ from stanchion_worker.boot.generator import load_model
 from stanchion_worker.checkpoint import model_files
 from stanchion_worker.constraints.library import GrammarLibrary
 from stanchion_worker.engine.commands import (
-    FRAME_HEADER,
     Admit,
     Boot,
     Booted,
@@ -37,7 +36,6 @@ from stanchion_worker.engine.commands import (
     GrammarFetched,
     GrammarWanted,
     RunningAlone,
-    frame,
 )
 from stanchion_worker.engine.generation import Engine
 from stanchion_worker.engine.pooling import EncoderEngine
@@ -131,31 +129,22 @@ class StepLoop:
     def _read_commands(self) -> None:
         decode = msgspec.msgpack.Decoder(Command).decode
         try:
-            while True:
-                self._inbox.put(decode(_read_frame(self._incoming)))
-        except (EOFError, OSError):
+            while body := read_frame(self._incoming):
+                self._inbox.put(decode(body))
             os._exit(0)
         finally:
             os._exit(1)
 
 
-def _read_frame(incoming: io.BufferedReader) -> bytes:
-    header = incoming.read(FRAME_HEADER.size)
-    if len(header) < FRAME_HEADER.size:
-        raise EOFError
-    return incoming.read(*FRAME_HEADER.unpack(header))
-
-
 def main() -> NoReturn:
-    follow_parent()
-    connection = socket.socket(fileno=int(sys.argv[1]))
+    connection = link_to_parent()
     incoming = connection.makefile("rb")
     try:
-        boot = msgspec.msgpack.decode(_read_frame(incoming), type=Boot)
-        StepLoop(connection, incoming, boot).run()
+        if body := read_frame(incoming):
+            StepLoop(connection, incoming, msgspec.msgpack.decode(body, type=Boot)).run()
     except StartupError as error:
         connection.sendall(frame(BootFailed(str(error))))
-    except (EOFError, BrokenPipeError, ConnectionResetError):
+    except (BrokenPipeError, ConnectionResetError):
         pass  # the worker has gone
     except Exception:
         log.exception("The engine cannot go on")

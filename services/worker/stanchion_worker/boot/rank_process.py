@@ -17,13 +17,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from stanchion_shared.errors import StartupError
-from stanchion_shared.process.children import follow_parent
+from stanchion_shared.process.children import link_to_parent
+from stanchion_shared.process.supervision import EXIT_CANNOT_START
 from stanchion_shared.telemetry.logs import configure_logging
 from stanchion_worker.boot.generator import load_shard
 from stanchion_worker.checkpoint import model_files
 from stanchion_worker.plan import StepPlan
 from stanchion_worker.ranks import collectives
-from stanchion_worker.ranks.launch import EXIT_CANNOT_START, inherited_settings
+from stanchion_worker.ranks.launch import inherited_settings
 from stanchion_worker.ranks.link import Failed, Hello, Link, Loaded, Start, Step, send, terms_of
 from stanchion_worker.settings import WorkerSettings
 
@@ -88,12 +89,11 @@ def _serve(
 
 
 def main() -> NoReturn:
-    follow_parent()
+    parent = Link(link_to_parent())
     settings, rank = inherited_settings(), int(sys.argv[1])
     configure_logging(settings, f"rank {rank}")
     try:
         folder = model_files.locate(settings.model, settings.revision)
-        parent = Link(socket.socket(fileno=int(sys.argv[2])))
         link, start = (
             _dial(settings, folder, rank) if settings.node_rank else (parent, parent.receive())
         )

@@ -1,15 +1,11 @@
 """What a worker and its engine process say to each other, over a socket pair."""
 
-import struct
-
 import msgspec
 
 from stanchion_shared.errors import Problem
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import Attempt, AttemptId, Output
 from stanchion_shared.wire.sequences import GrammarSpec
-
-FRAME_HEADER = struct.Struct("<I")  # the length of the message that follows
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -75,10 +71,3 @@ class Report(_Message):
 
 
 Event = Booted | BootFailed | GrammarWanted | RunningAlone | Report
-
-_encode = msgspec.msgpack.Encoder().encode
-
-
-def frame(message: Boot | Command | Event) -> bytes:
-    body = _encode(message)
-    return FRAME_HEADER.pack(len(body)) + body

@@ -8,21 +8,20 @@ import dataclasses
 import logging
 import os
 import queue
-import socket
 import subprocess
 import threading
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from stanchion_shared.errors import StartupError
-from stanchion_shared.process.children import is_frozen, start_blocking_child
+from stanchion_shared.process.children import start_blocking_child
+from stanchion_shared.process.supervision import kill_if_frozen
 from stanchion_worker.backends.range_checks import check_plan
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.ranks import collectives
 from stanchion_worker.ranks.assembly import await_ranks
-from stanchion_worker.ranks.launch import FROZEN_S, RANK_MODULE, rank_variables
+from stanchion_worker.ranks.launch import RANK_MODULE, rank_variables
 from stanchion_worker.ranks.link import LOOPBACK, Failed, Link, Loaded, Start, Step, send, terms_of
 from stanchion_worker.runner import DeviceError, Runner
 from stanchion_worker.settings import WorkerSettings
@@ -49,7 +48,7 @@ class GroupRunner:
         self._max_step_tokens = settings.max_num_batched_tokens
         self._arithmetics: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
         self._ending = threading.Lock()
-        self._children: dict[int, subprocess.Popen[bytes]] = {}
+        self._children: list[subprocess.Popen[bytes]] = []
         num_ranks = settings.tensor_parallel_size
         device = collectives.claim_device(settings, 0)
 
@@ -64,8 +63,6 @@ class GroupRunner:
         self._links = list(links.values())
         for rank, link in links.items():
             threading.Thread(target=self._watch_link, args=(rank, link), daemon=True).start()
-        if self._children:
-            threading.Thread(target=self._watch_children, daemon=True).start()
 
         self._store = collectives.host_store(host)
         send(Start(host, self._store.port), *self._links)
@@ -88,29 +85,17 @@ class GroupRunner:
         return self._own.sample(draws)
 
     def _start_rank(self, settings: WorkerSettings, folder: Path, rank: int) -> Link:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._children[rank] = start_blocking_child(
-                *(RANK_MODULE, str(rank), str(theirs.fileno())),
-                env=rank_variables(settings.model_copy(update={"model": str(folder)})),
-                pass_fds=[theirs.fileno()],
-            )
-        return Link(ours)
+        variables = rank_variables(settings.model_copy(update={"model": str(folder)}))
+        child, connection = start_blocking_child(RANK_MODULE, str(rank), env=variables)
+        self._children.append(child)
+        kill_if_frozen(f"Rank {rank}", child.pid)
+        return Link(connection)
 
     def _watch_link(self, rank: int, link: Link) -> NoReturn:
         while isinstance(message := link.receive(), Loaded):
             self._arithmetics.put((rank, message.arithmetic))
         fate = f"failed: {message.reason}" if isinstance(message, Failed) else "has gone"
         self._end(f"Rank {rank} {fate}")
-
-    def _watch_children(self) -> NoReturn:
-        frozen: set[int] = set()
-        while True:
-            time.sleep(FROZEN_S)
-            earlier = frozen
-            frozen = {rank for rank, child in self._children.items() if is_frozen(child)}
-            if lasting := frozen & earlier:
-                self._end(f"Rank {min(lasting)} is frozen")
 
     def _end(self, reason: str) -> NoReturn:
         """From a watching thread, since the step thread may be waiting in a collective."""

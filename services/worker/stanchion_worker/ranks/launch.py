@@ -5,8 +5,7 @@ import os
 from stanchion_worker.settings import WorkerSettings
 
 RANK_MODULE = "stanchion_worker.boot.rank_process"
-EXIT_CANNOT_START = 2
-FROZEN_S = 2.0  # a rank that is found stopped twice, this long apart, is given up
+
 
 _SETTINGS_VARIABLE = "STANCHION_RANK_SETTINGS"
 _UNNEEDED_SETTINGS = {"nats_url", "redis_url", "chat_template"}
@@ -14,10 +13,7 @@ _UNNEEDED_SETTINGS = {"nats_url", "redis_url", "chat_template"}
 
 def rank_variables(settings: WorkerSettings) -> dict[str, str]:
     needed = set(WorkerSettings.model_fields) - _UNNEEDED_SETTINGS
-    return {
-        _SETTINGS_VARIABLE: settings.model_dump_json(include=needed),
-        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # as for the engine
-    }
+    return {_SETTINGS_VARIABLE: settings.model_dump_json(include=needed)}
 
 
 def inherited_settings() -> WorkerSettings:

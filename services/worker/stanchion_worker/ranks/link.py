@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from stanchion_shared import __version__
+from stanchion_shared.process.framing import frame, read_frame
 from stanchion_worker.checkpoint import model_files
-from stanchion_worker.engine.commands import FRAME_HEADER
 from stanchion_worker.plan import StepPlan
 from stanchion_worker.settings import WorkerSettings
 
@@ -65,7 +65,6 @@ class Step(_Message):
 
 Message = Hello | Start | Loaded | Failed | Step
 
-_encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Message).decode
 
 
@@ -79,12 +78,8 @@ class Link:
     def receive(self) -> Message | None:
         """None once the other side has gone, or if it does not speak this protocol."""
         try:
-            header = self._incoming.read(FRAME_HEADER.size)
-            if len(header) < FRAME_HEADER.size:
-                return None
-            (size,) = FRAME_HEADER.unpack(header)
-            return _decode(self._incoming.read(size)) if size <= _MAX_MESSAGE_BYTES else None
-        except (OSError, msgspec.DecodeError):
+            return _decode(read_frame(self._incoming, _MAX_MESSAGE_BYTES) or b"")
+        except msgspec.DecodeError:
             return None
 
     def close(self) -> None:
@@ -93,8 +88,7 @@ class Link:
 
 
 def send(message: Message, *links: Link) -> None:
-    body = _encode(message)
-    data = FRAME_HEADER.pack(len(body)) + body
+    data = frame(message)
     for link in links:
         link.connection.sendall(data)
 

@@ -1,10 +1,8 @@
 """A host other than the first. It keeps its ranks' processes alive, and is not on the bus."""
 
 import asyncio
-import logging
 import signal
-import socket
-import time
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -12,17 +10,11 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from stanchion_shared.errors import StartupError
-from stanchion_shared.process.children import (
-    RestartDelay,
-    describe_exit,
-    is_frozen,
-    signal_child,
-    start_child,
-)
-from stanchion_worker.ranks.launch import EXIT_CANNOT_START, FROZEN_S, RANK_MODULE, rank_variables
+from stanchion_shared.process.children import describe_exit, signal_child, start_linked_child
+from stanchion_shared.process.framing import receive_frame
+from stanchion_shared.process.supervision import EXIT_CANNOT_START, keep_alive, kill_if_frozen
+from stanchion_worker.ranks.launch import RANK_MODULE, rank_variables
 from stanchion_worker.settings import WorkerSettings
-
-log = logging.getLogger(__name__)
 
 
 class Node:
@@ -35,7 +27,7 @@ class Node:
         try:
             async with asyncio.TaskGroup() as keepers:
                 for rank in self._settings.local_ranks:
-                    keepers.create_task(self._keep_alive(rank))
+                    keepers.create_task(keep_alive(f"Rank {rank}", partial(self._run, rank)))
         except* StartupError as errors:
             raise errors.exceptions[0] from None
 
@@ -56,48 +48,18 @@ class Node:
         routes = {"/health": ready, "/ready": ready, "/live": live, "/metrics": metrics}
         return Starlette(routes=[Route(path, answer) for path, answer in routes.items()])
 
-    async def _keep_alive(self, rank: int) -> None:
-        delay, is_first_start = RestartDelay(), True
-        while True:
-            started_at = time.monotonic()
-            code = await self._run(rank)
-            if code == EXIT_CANNOT_START and is_first_start:
-                raise StartupError(f"Rank {rank} cannot start, for the reason logged above")
-            is_first_start = False
-            fate = describe_exit(code) if code else "ended with its group"
-            log.warning("Rank %d %s; starting another", rank, fate)
-            await asyncio.sleep(delay.after(time.monotonic() - started_at))
-
-    async def _run(self, rank: int) -> int:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            process = await start_child(
-                *(RANK_MODULE, str(rank), str(theirs.fileno())),
-                env=rank_variables(self._settings),
-                pass_fds=[theirs.fileno()],
-            )
-        noting = asyncio.create_task(self._note_loaded(rank, ours))
+    async def _run(self, rank: int, is_first: bool) -> str:
+        variables = rank_variables(self._settings)
+        process, reader, writer = await start_linked_child(RANK_MODULE, str(rank), env=variables)
+        kill_if_frozen(f"Rank {rank}", process.pid)
         try:
-            return await _exit_of(process, rank)
+            if await receive_frame(reader):
+                self._loaded.add(rank)
+            code = await process.wait()
         finally:
             signal_child(process, signal.SIGKILL)
-            noting.cancel()
+            writer.close()
             self._loaded.discard(rank)
-
-    async def _note_loaded(self, rank: int, connection: socket.socket) -> None:
-        with connection:
-            connection.setblocking(False)
-            if await asyncio.get_running_loop().sock_recv(connection, 1):
-                self._loaded.add(rank)
-
-
-async def _exit_of(process: asyncio.subprocess.Process, rank: int) -> int:
-    was_frozen = False
-    while True:
-        try:
-            return await asyncio.wait_for(process.wait(), FROZEN_S)
-        except TimeoutError:
-            if (is_frozen_now := is_frozen(process)) and was_frozen:
-                log.error("Rank %d is frozen", rank)
-                signal_child(process, signal.SIGKILL)
-            was_frozen = is_frozen_now
+        if code == EXIT_CANNOT_START and is_first:
+            raise StartupError(f"Rank {rank} cannot start, for the reason logged above")
+        return describe_exit(code) if code else "ended with its group"

@@ -1,8 +1,6 @@
 """The worker as the bus sees it. It keeps one engine process alive and speaks for it."""
 
 import asyncio
-import logging
-import time
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal, assert_never
@@ -10,7 +8,7 @@ from typing import Literal, assert_never
 from stanchion_shared.bus import Bus, Envelope
 from stanchion_shared.errors import RequestError, StartupError, unavailable
 from stanchion_shared.hints.base import INDEX_TTL_S
-from stanchion_shared.process.children import RestartDelay
+from stanchion_shared.process.supervision import keep_alive
 from stanchion_shared.service.base import Service
 from stanchion_shared.service.holdings import Held, Holder, ids_by_gateway
 from stanchion_shared.service.questions import compile_grammar
@@ -49,8 +47,6 @@ from stanchion_worker.service.cache_feed import CacheFeed
 from stanchion_worker.service.engine_link import EngineLink
 from stanchion_worker.service.metrics import WorkerMetrics
 from stanchion_worker.settings import WorkerSettings
-
-log = logging.getLogger(__name__)
 
 _GRAMMAR_FETCH_S = 180.0  # longer than a grammar service takes over a verdict
 
@@ -91,7 +87,7 @@ class WorkerService(Service):
 
     async def start(self) -> None:
         await super().start()
-        self.spawn(self._keep_engine_alive())
+        self.spawn(keep_alive("The engine", self._try_engine))
 
     async def wait_for_failure(self) -> None:
         await asyncio.shield(self._failure)
@@ -148,26 +144,24 @@ class WorkerService(Service):
 
     # The engine's life.
 
-    async def _keep_engine_alive(self) -> None:
-        delay = RestartDelay()
-        while not self._is_draining:
-            started_at = time.monotonic()
-            try:
-                fate = await self._run_engine()
-            except StartupError as error:
-                if not self._has_ever_booted:
-                    self._failure.set_exception(error)
-                    return
-                fate = f"could not load the model: {error}"
-            except Exception as error:
-                fate = f"could not be run ({error!r})"
-            if not self._has_ever_booted:
-                advice = "check that the machine has enough memory for the model"
-                self._failure.set_exception(StartupError(f"The engine {fate} at start; {advice}"))
-                return
-            log.error("The engine %s; starting another", fate)
+    async def _try_engine(self, _: bool) -> str | None:
+        if self._is_draining:
+            return None
+        failure = None
+        try:
+            fate = await self._run_engine()
+        except StartupError as error:
+            failure, fate = error, f"could not load the model: {error}"
+        except Exception as error:
+            fate = f"could not be run ({error!r})"
+        if self._has_ever_booted:
             self._metrics.restarts.inc()
-            await asyncio.sleep(delay.after(time.monotonic() - started_at))
+            return fate
+        advice = "check that the machine has enough memory for the model"
+        self._failure.set_exception(
+            failure or StartupError(f"The engine {fate} at start; {advice}")
+        )
+        return None
 
     async def _run_engine(self) -> str:
         link = self._link = await EngineLink.start(self._settings, self.clock)

@@ -4,16 +4,12 @@ A command to a fork server is one byte with a socket attached. That socket then 
 the id of the process that serves it, and after that a job and its reply, in turn.
 """
 
-import struct
-
 import msgspec
 
 from stanchion_shared.wire.messages import AnswerChecked, CompiledGrammar, Refused
 
 FORK = b"f"  # serve the socket in a new process
 PREPARE = b"p"  # serve it in the fork server itself, so that later forks inherit the result
-
-LENGTH = struct.Struct("!Q")
 
 
 class Prepared(msgspec.Struct, frozen=True, tag=True):
@@ -27,8 +23,3 @@ class Bug(msgspec.Struct, frozen=True, tag=True):
 
 
 Reply = CompiledGrammar | AnswerChecked | Refused | Prepared | Bug
-
-
-def frame(value: object) -> bytes:
-    payload = msgspec.msgpack.encode(value)
-    return LENGTH.pack(len(payload)) + payload

@@ -5,23 +5,19 @@ import contextlib
 import os
 import signal
 import socket
-import sys
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 import msgspec
 import psutil
 
-from stanchion_grammar.processes.wire import FORK, LENGTH, PREPARE, Bug, Reply, frame
+from stanchion_grammar.processes.replies import FORK, PREPARE, Bug, Reply
+from stanchion_shared.process.children import NO_DEVICE_AUTOLOAD, PYTHON_MODULE
+from stanchion_shared.process.framing import frame, receive_frame
 
 _START_TIMEOUT_S = 120
-_ENVIRONMENT = {
-    # With torch-npu installed and no driver, `import torch` would fail.
-    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
-    # A process that forks must have no other threads.
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-}
+# A process that forks must have no other threads.
+_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **NO_DEVICE_AUTOLOAD}
 
 _decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
@@ -149,7 +145,7 @@ class ForkServer:
         with theirs, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(ours)
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "stanchion_grammar.processes.server"),
+                *(*PYTHON_MODULE, "stanchion_grammar.processes.fork_server"),
                 *(self._module, str(theirs.fileno())),
                 stdin=asyncio.subprocess.PIPE,  # never written: its closing ends the children
                 stdout=asyncio.subprocess.DEVNULL,
@@ -182,8 +178,6 @@ def _has_hung_up(control: socket.socket) -> bool:
 
 
 async def _read_frame(reader: asyncio.StreamReader) -> bytes:
-    try:
-        (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
-        return await reader.readexactly(length)
-    except (asyncio.IncompleteReadError, ConnectionError) as error:
-        raise ChildLostError from error
+    if (body := await receive_frame(reader)) is None:
+        raise ChildLostError
+    return body

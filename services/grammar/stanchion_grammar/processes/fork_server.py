@@ -11,7 +11,8 @@ import sys
 import traceback
 from collections.abc import Callable
 
-from stanchion_grammar.processes.wire import FORK, LENGTH, Bug, Reply, frame
+from stanchion_grammar.processes.replies import FORK, Bug, Reply
+from stanchion_shared.process.framing import frame, read_frame
 
 Handler = Callable[[bytes], Reply]
 
@@ -45,8 +46,7 @@ def _serve(channel: socket.socket, handle: Handler) -> None:
     channel.setblocking(True)
     with contextlib.suppress(ConnectionError), channel.makefile("rb") as reader:
         channel.sendall(frame(os.getpid()))
-        while header := reader.read(LENGTH.size):
-            job = reader.read(LENGTH.unpack(header)[0])
+        while job := read_frame(reader):
             try:
                 reply = handle(job)
             except Exception as error:
