@@ -29,7 +29,7 @@ from stanchion_shared.service.metrics_page import (
     render_gathered,
     render_local,
 )
-from stanchion_shared.service.probes import probe_app
+from stanchion_shared.service.probes import Probes
 from stanchion_shared.settings import ServiceSettings
 from stanchion_shared.wire.cards import Card
 
@@ -142,7 +142,7 @@ def _serve_probes(
 ) -> HttpServer:
     listener = listen(settings.host, settings.probe_port, "--probe-port")
     log.info("Probes and metrics are at %s", url_of(listener))
-    return HttpServer(probe_app(service, metrics), listener)
+    return HttpServer(Probes(service.role, service, metrics).app(), listener)
 
 
 async def _run_alone(service: Service, settings: ServiceSettings) -> None:
@@ -159,12 +159,14 @@ async def _run_alone(service: Service, settings: ServiceSettings) -> None:
 
 async def _run_gateway(bus: Bus, behind: Sequence[Service], settings: GatewaySettings) -> None:
     from stanchion_gateway.batches.archive import Archive
+    from stanchion_gateway.batches.results import answer_observed
     from stanchion_gateway.batches.runner import BatchRunner
     from stanchion_gateway.dispatch.service import GatewayService
     from stanchion_gateway.http.access import tenants_of
     from stanchion_gateway.http.app import create_app
-    from stanchion_gateway.http.inner_calls import post_within
-    from stanchion_gateway.http.telemetry import ObserveRequests
+    from stanchion_gateway.http.telemetry import observed
+    from stanchion_gateway.pipeline.observation import Observer
+    from stanchion_gateway.pipeline.stages import Pipeline
     from stanchion_gateway.storage.choice import open_storage
 
     gateway = GatewayService(bus, settings)
@@ -177,12 +179,10 @@ async def _run_gateway(bus: Bus, behind: Sequence[Service], settings: GatewaySet
     # Unlike the API's port, this one needs no key and stays open to the end of a drain.
     probes = _serve_probes(gateway, metrics, settings) if settings.probe_port else None
     archive = Archive(open_storage(bus, settings), settings.max_stored_bytes)
-    api = create_app(gateway, settings, metrics, archive)
-    app = ObserveRequests(api, gateway.tracer, gateway.registry)
-    http = HttpServer(app, listener)
-    batches = BatchRunner(
-        archive, partial(post_within, app), settings, tenants_of(settings.api_key)
-    )
+    pipeline, observer = Pipeline(gateway, settings), Observer(gateway.tracer, gateway.registry)
+    http = HttpServer(observed(create_app(pipeline, metrics, archive), observer), listener)
+    post = partial(answer_observed, observer, pipeline)
+    batches = BatchRunner(archive, post, settings, tenants_of(settings.api_key))
 
     async def drain() -> None:
         await gateway.drain()

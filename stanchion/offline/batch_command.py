@@ -17,11 +17,9 @@ from stanchion.offline.settings import BatchSettings
 from stanchion_gateway.batches.json_values import UnreadableFileError
 from stanchion_gateway.batches.lines import Line, RequestLine, read_lines
 from stanchion_gateway.batches.pacing import BUSY_STATUSES, run_windowed
-from stanchion_gateway.batches.results import Post, Reply, Result, settle
-from stanchion_gateway.http.app import create_app
-from stanchion_gateway.http.inner_calls import post_within
+from stanchion_gateway.batches.results import Post, Result, answer_line, settle
+from stanchion_gateway.protocols.replies import Reply
 from stanchion_shared.errors import StartupError
-from stanchion_shared.service.metrics_page import render_local
 
 log = logging.getLogger(__name__)
 
@@ -97,9 +95,8 @@ async def _server(settings: BatchSettings) -> AsyncIterator[Post]:
         async with remote_server(settings.url, key) as post:
             yield post
     else:
-        async with local_fleet(settings) as gateway:
-            app = create_app(gateway, settings, partial(render_local, [gateway]))
-            yield partial(post_within, app, "")
+        async with local_fleet(settings) as pipeline:
+            yield partial(answer_line, pipeline, "")
 
 
 def _watched(post: Post, *, is_local: bool) -> Post:

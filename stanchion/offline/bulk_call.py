@@ -10,12 +10,16 @@ from typing import Any, TypeVar
 from stanchion.offline.outputs import RequestOutput, completion_output, failed_output
 from stanchion.offline.progress import Progress
 from stanchion_gateway.batches.pacing import BUSY_STATUSES, pauses, run_windowed
-from stanchion_gateway.dispatch.fleet import Fleet, in_background
-from stanchion_gateway.json_input import parse_json, validate
+from stanchion_gateway.json_input import parse_json
 from stanchion_gateway.pipeline.answer import Delta
-from stanchion_gateway.pipeline.generation import Usage, start
-from stanchion_gateway.pipeline.plan import Job, Planner
-from stanchion_gateway.protocols.openai.options import ChatRequest, CompletionRequest
+from stanchion_gateway.pipeline.events import Usage
+from stanchion_gateway.pipeline.model import Model
+from stanchion_gateway.pipeline.plan import Plan, plan_generation
+from stanchion_gateway.pipeline.stages import Pipeline
+from stanchion_gateway.pipeline.tasks import Caller, Chat
+from stanchion_gateway.protocols.chat import ChatRequest
+from stanchion_gateway.protocols.completions import CompletionRequest
+from stanchion_gateway.protocols.validation import validate
 from stanchion_shared.errors import Problem, RequestError, bad_request
 
 Body = dict[str, Any]
@@ -41,10 +45,10 @@ def prefix_order(bodies: list[Body]) -> list[int]:
 
 class BulkCall:
     def __init__(
-        self, fleet: Fleet, planner: Planner, bodies: list[Body], progress: Progress
+        self, pipeline: Pipeline, model: Model, bodies: list[Body], progress: Progress
     ) -> None:
-        self._fleet = fleet
-        self._planner = planner
+        self._pipeline = pipeline
+        self._model = model
         self._bodies = bodies
         self._progress = progress
         self._outputs: dict[int, RequestOutput] = {}
@@ -56,9 +60,7 @@ class BulkCall:
             for position in await asyncio.to_thread(prefix_order, self._bodies):
                 yield position
 
-        in_background.set(True)
-        settings = self._planner.settings
-        await run_windowed(positions(), self._settle, settings.batch_window)
+        await run_windowed(positions(), self._settle, self._model.settings.batch_window)
         return [self._outputs[position] for position in range(len(self._bodies))]
 
     async def _settle(self, position: int) -> None:
@@ -76,10 +78,10 @@ class BulkCall:
     async def _answer(self, position: int, prompt: str | None) -> RequestOutput:
         planning = asyncio.get_running_loop().run_in_executor(None, self._plan, position)
 
-        async def run_job() -> tuple[list[Delta], Usage]:
+        async def run_plan() -> tuple[list[Delta], Usage]:
             async with AsyncExitStack() as stack:
                 async with self._turn:
-                    admit = partial(start, self._fleet, await planning, f"prompt-{position}")
+                    admit = partial(self._pipeline.start, await planning, f"prompt-{position}")
                     run = await self._persist(
                         lambda: stack.enter_async_context(admit()), _QUEUE_FULL
                     )
@@ -87,16 +89,16 @@ class BulkCall:
 
         try:
             # A refusal can also come late.
-            answers, usage = await self._persist(run_job, BUSY_STATUSES)
+            answers, usage = await self._persist(run_plan, BUSY_STATUSES)
         finally:
             planning.cancel()
-        job = planning.result()
-        prompt_ids = job.specs[0].prompt_ids
+        plan, codec = planning.result(), self._model.codec
+        prompt_ids = plan.specs[0].prompt_ids
         return RequestOutput(
             str(position),
-            job.codec.decode(prompt_ids) if isinstance(job.request, ChatRequest) else prompt,
+            codec.decode(prompt_ids) if isinstance(plan.task.prompt, Chat) else prompt,
             prompt_ids,
-            [completion_output(answer, job.codec) for answer in answers],
+            [completion_output(answer, codec) for answer in answers],
             usage.num_cached_tokens,
         )
 
@@ -118,19 +120,21 @@ class BulkCall:
             await asyncio.sleep(next(pause))
         raise RequestError(self._outage)
 
-    def _plan(self, position: int) -> Job:
+    def _plan(self, position: int) -> Plan:
         """By way of JSON, so that a request is read exactly as the server would read it."""
         try:
             text = json.dumps(self._bodies[position], default=_as_plain)
         except (TypeError, ValueError, RecursionError) as error:
             raise bad_request(f"The request cannot be read: {error}.") from None
-        body = parse_json(text, max_depth=self._planner.settings.max_json_depth)
-        if "messages" in body:
-            return self._planner.chat(validate(ChatRequest, body))
-        request = validate(CompletionRequest, body)
-        if isinstance(request.prompt, list) and not all(type(t) is int for t in request.prompt):
+        max_depth = self._model.settings.max_json_depth
+        body = parse_json(text, max_depth=max_depth)
+        request = (
+            validate(ChatRequest, body) if "messages" in body else validate(CompletionRequest, body)
+        )
+        if isinstance(ids := body.get("prompt"), list) and not all(type(t) is int for t in ids):
             raise bad_request("A prompt must be a string or a list of token ids.", param="prompt")
-        return self._planner.completion(request)
+        task = request.translate(max_depth).task
+        return plan_generation(self._model, task, Caller(is_background=True))
 
 
 def _as_plain(value: Any) -> Any:

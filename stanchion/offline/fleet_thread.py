@@ -10,7 +10,7 @@ import uvloop
 
 from stanchion.offline.local_fleet import local_fleet
 from stanchion.settings import ServeSettings
-from stanchion_gateway.dispatch.fleet import Fleet
+from stanchion_gateway.pipeline.stages import Pipeline
 
 Result = TypeVar("Result")
 
@@ -20,12 +20,12 @@ class FleetThread:
 
     def __init__(self, settings: ServeSettings) -> None:
         self._loop = uvloop.new_event_loop()
-        self._started: concurrent.futures.Future[Fleet] = concurrent.futures.Future()
+        self._started: concurrent.futures.Future[Pipeline] = concurrent.futures.Future()
         self._life = self._loop.create_task(self._live(settings))
         self._thread = threading.Thread(target=self._run, name="stanchion", daemon=True)
         self._thread.start()
         try:
-            self.fleet = self._started.result()
+            self.pipeline = self._started.result()
         except BaseException:
             self.close()
             raise
@@ -50,8 +50,8 @@ class FleetThread:
 
     async def _live(self, settings: ServeSettings) -> None:
         try:
-            async with local_fleet(settings) as fleet:
-                self._started.set_result(fleet)
+            async with local_fleet(settings) as pipeline:
+                self._started.set_result(pipeline)
                 await asyncio.Event().wait()
         except Exception as error:
             if self._started.done():

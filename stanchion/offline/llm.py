@@ -14,8 +14,6 @@ from stanchion.offline.outputs import RequestOutput
 from stanchion.offline.progress import Progress
 from stanchion.offline.sampling_params import NO_LOGITS_PROCESSORS, SamplingParams
 from stanchion.settings import ServeSettings
-from stanchion_gateway.pipeline.plan import Planner
-from stanchion_gateway.text.codec import Codec
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +39,7 @@ class LLM:
         serving = flags.read_settings(ServeSettings, {"model": os.fspath(model), **settings})
         self._thread = FleetThread(serving)
         self._finalizer = weakref.finalize(self, self._thread.close)
-        served = self._thread.run(self._thread.fleet.model(None))
-        self._planner = Planner(serving, served, Codec(served.assets))
+        self._model = self._thread.run(self._thread.pipeline.model(None))
 
     def __enter__(self) -> Self:
         return self
@@ -113,7 +110,7 @@ class LLM:
         if params is None or isinstance(params, SamplingParams):
             fields = (params or SamplingParams()).request_fields()
             if fields["max_tokens"] is None:
-                fields["max_tokens"] = self._planner.model.card.context_length
+                fields["max_tokens"] = self._model.card.context_length
             return [fields] * len(prompts)
         if isinstance(params, str | Mapping):
             raise TypeError(
@@ -131,7 +128,7 @@ class LLM:
         if not self._finalizer.alive:
             raise RuntimeError("This LLM has been closed; make a new one.")
         with Progress(len(bodies), is_shown=shows_progress) as progress:
-            call = BulkCall(self._thread.fleet, self._planner, bodies, progress)
+            call = BulkCall(self._thread.pipeline, self._model, bodies, progress)
             outputs = self._thread.run(call.run())
         if failed := [(output.request_id, output.error) for output in outputs if output.error]:
             position, problem = failed[0]

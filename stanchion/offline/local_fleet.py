@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from stanchion.settings import ServeSettings
 from stanchion.shutdown import first_of
 from stanchion_gateway.dispatch.service import GatewayService
+from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_grammar.service import GrammarService
 from stanchion_scheduler.service import SchedulerService
 from stanchion_shared.bus import EmbeddedBus
@@ -16,7 +17,7 @@ from stanchion_worker.service.worker import WorkerService
 
 
 @asynccontextmanager
-async def local_fleet(settings: ServeSettings) -> AsyncIterator[GatewayService]:
+async def local_fleet(settings: ServeSettings) -> AsyncIterator[Pipeline]:
     """Enters once the model has loaded. It never joins a fleet on NATS, whatever is set."""
     bus, hints = EmbeddedBus(), MemoryHints()
     gateway = GatewayService(bus, settings)
@@ -35,4 +36,4 @@ async def local_fleet(settings: ServeSettings) -> AsyncIterator[GatewayService]:
             stack.push_async_callback(service.stop)
             await service.start()
         await first_of([loaded(), *(service.wait_for_failure() for service in services)], None)
-        yield gateway
+        yield Pipeline(gateway, settings)

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from stanchion_gateway.json_input import validate
-from stanchion_gateway.protocols.openai.options import CompletionRequest
+from stanchion_gateway.protocols.completions import CompletionRequest
+from stanchion_gateway.protocols.validation import validate
 from stanchion_shared.errors import RequestError
 
 NO_LOGITS_PROCESSORS = (

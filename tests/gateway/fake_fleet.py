@@ -6,11 +6,16 @@ from collections import deque
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from huggingface_hub import hf_hub_download
 
-from stanchion_gateway.dispatch.fleet import ServedModel, Update
+from stanchion_gateway.dispatch.mailbox import Update
+from stanchion_gateway.pipeline.model import Model
+from stanchion_gateway.pipeline.plan import plan_generation
+from stanchion_gateway.pipeline.tasks import Caller
+from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.text.codec import Codec
 from stanchion_shared.errors import Problem, RequestError
 from stanchion_shared.wire.cards import Card, ModelAssets
@@ -28,6 +33,11 @@ class Worker:
     """In a script: this one answers from here on."""
 
     fingerprint: str
+
+
+class ServedModel(NamedTuple):
+    card: Card
+    assets: ModelAssets
 
 
 @cache
@@ -69,6 +79,15 @@ def served_model(template=None, **card_fields):
         "backend": "fake",
     }
     return ServedModel(Card(**fields | card_fields), assets)
+
+
+def pipeline_model(assets=None):
+    """As the pipeline's stages take it."""
+    return Model(served_model().card, Codec(assets) if assets else smol_codec(), GatewaySettings())
+
+
+def plan(model, request):
+    return plan_generation(model, request.translate(max_depth=128).task, Caller())
 
 
 class FakeGeneration:
@@ -141,7 +160,7 @@ class FakeFleet:
 
     def reset(self):
         self.served = served_model()
-        self.is_ready = True
+        self.state = "ready"
         self.lacking = []
         self.admission = None  # an exception to raise from `generate`, or HANG
         self.is_hanging = threading.Event()
@@ -149,7 +168,7 @@ class FakeFleet:
         self.violation = None
         self.checked = []
         self.specs = []
-        self.tenant = None
+        self.tenant = self.is_background = None
         self.generation = None
         self.say("Hello there.")
 
@@ -175,10 +194,10 @@ class FakeFleet:
             raise RequestError(Problem(404, "model_not_found", "No such model.", "model"))
         return self.served
 
-    async def generate(self, model, specs, *, tenant, request_id):
+    async def generate(self, card, specs, request_id, tenant, is_background):
         # As the bus will, refuse what a message cannot carry.
         self.specs = msgspec.msgpack.decode(msgspec.msgpack.encode(specs), type=list[SequenceSpec])
-        self.tenant = tenant
+        self.tenant, self.is_background = tenant, is_background
         if isinstance(self.admission, Exception):
             raise self.admission
         if self.admission is HANG:

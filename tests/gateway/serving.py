@@ -1,16 +1,21 @@
 """The gateway's app on a real socket, in front of a fake fleet."""
 
 import json
+import os
 import socket
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import openai
 import uvicorn
 
+from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.http.app import create_app
+from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_gateway.settings import GatewaySettings
+from stanchion_gateway.storage.folder import FolderStorage
 from tests.gateway.fake_fleet import MODEL, FakeFleet
 
 CHAT = "/v1/chat/completions"
@@ -78,7 +83,8 @@ async def render_metrics():
 @contextmanager
 def serve(**settings):
     fleet = FakeFleet()
-    app = create_app(fleet, GatewaySettings(**settings), render_metrics)
+    archive = Archive(FolderStorage(Path(os.devnull)))  # which nothing is to be stored in
+    app = create_app(Pipeline(fleet, GatewaySettings(**settings)), render_metrics, archive)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
     # The socket listens already, so a client need not wait for the server to start.
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -1,16 +1,12 @@
-"""Reads JSON as clients really send it, and says where it departs from a request's shape."""
+"""Reads JSON as clients really send it, within limits on what that may cost."""
 
 import json
 import re
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
-from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
 
-from stanchion_shared.errors import RequestError, bad_request
-
-Model = TypeVar("Model", bound=BaseModel)
+from stanchion_shared.errors import Problem, RequestError, bad_request
 
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
 _LONE_SURROGATE_ESCAPE = re.compile(
@@ -21,7 +17,6 @@ _LONE_SURROGATE_ESCAPE = re.compile(
 _MAX_CONTAINERS = 100_000
 _MAX_STRINGS = 500_000
 DEFAULT_MAX_VALUES = 4_000_000
-_MAPS = ("logit_bias", "metadata")  # their keys are data, and no part of a field's name
 
 
 def parse_json(
@@ -56,22 +51,12 @@ def parse_json(
     return value
 
 
-def validate(shape: type[Model], value: Any) -> Model:
-    if not isinstance(value, dict):
-        raise bad_request(f"The request body must be a JSON object, got {_show(value)}.")
-    try:
-        return shape.model_validate(value)
-    except ValidationError as error:
-        raise _explain(error, value) from None
-
-
-def missing_field(param: str) -> RequestError:
-    return bad_request(f"{param} is required.", param=param, code="missing_required_parameter")
-
-
-def unsupported_field(param: str, advice: str) -> RequestError:
-    message = f"{param} is not supported; {advice}."
-    return bad_request(message, param=param, code="unsupported_parameter")
+def too_large(max_bytes: int) -> RequestError:
+    message = (
+        f"The request body is larger than {max_bytes} bytes; split the request, or start the "
+        "server with a larger --max-body-bytes."
+    )
+    return RequestError(Problem(413, "request_too_large", message))
 
 
 def _as_utf8(source: bytes | str) -> bytes:
@@ -131,42 +116,3 @@ def _is_deeper(value: Any, max_depth: int) -> bool:
         if not level:
             return False
     return True
-
-
-def _explain(error: ValidationError, body: dict[str, Any]) -> RequestError:
-    """Reports the first field at fault. Of a union's errors, the deepest is the one meant."""
-    located = [(_locate(details, body), details) for details in error.errors(include_url=False)]
-    path, details = located[0]
-    for other_path, other in located[1:]:
-        if len(other_path) > len(path) and other_path[: len(path)] == path:
-            path, details = other_path, other
-    if details["loc"][0] in _MAPS:
-        path = path[:1]
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:]
-    if details["type"] == "missing":
-        return missing_field(param)
-    complaint = details["msg"].removeprefix("Value error, ")
-    complaint = re.sub(r"^\w+ should| after validation.*| or instance of \w+", _reword, complaint)
-    return bad_request(f"{param} {complaint}, got {_show(details['input'])}.", param=param or None)
-
-
-def _reword(match: re.Match[str]) -> str:
-    return "must" if match[0].endswith("should") else ""
-
-
-def _locate(details: ErrorDetails, body: Any) -> list[str | int]:
-    """The error's path through the body, without the names that pydantic gives to unions."""
-    path: list[str | int] = []
-    for position, step in enumerate(details["loc"], 1):
-        is_key = isinstance(body, dict) and step in body
-        if is_key or (isinstance(body, list) and isinstance(step, int) and step < len(body)):
-            path.append(step)
-            body = body[step]
-        elif details["type"] == "missing" and position == len(details["loc"]):
-            path.append(step)
-    return path
-
-
-def _show(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, default=str)
-    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -2,18 +2,24 @@
 
 import json
 import os
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, SecretStr, field_validator
 from pydantic_settings import NoDecode
 
-from stanchion_gateway.batches.settings import ArchiveSettings
+from stanchion_gateway.dialects.detection import DIALECTS, REASONING_FORMATS
 from stanchion_gateway.json_input import DEFAULT_MAX_VALUES
+from stanchion_shared.settings import ServiceSettings
 
-ToolCallParser = Literal[
-    "auto", "generic", "hermes", "llama3_json", "mistral", "deepseek_v3", "deepseek_v31"
-]
-ReasoningParser = Literal["auto", "none", "deepseek_r1", "deepseek_v3", "qwen3"]
+MAX_STORED_BYTES = 4 * 2**30
+
+if TYPE_CHECKING:  # which cannot follow a list of values that is computed
+    ToolCallParser = str
+    ReasoningParser = str
+else:
+    ToolCallParser = Literal["auto", "generic", *(dialect.name for dialect in DIALECTS)]
+    ReasoningParser = Literal["auto", "none", *REASONING_FORMATS]
 
 
 def _vllm_api_key() -> list[SecretStr]:
@@ -21,7 +27,7 @@ def _vllm_api_key() -> list[SecretStr]:
     return [SecretStr(key)] if (key := os.environ.get("VLLM_API_KEY")) else []
 
 
-class GatewaySettings(ArchiveSettings):
+class GatewaySettings(ServiceSettings):
     port: int = Field(8000, ge=0, le=65535, description="port to listen on")
     queue_timeout: float = Field(120, ge=0, description="seconds a request may wait for a worker")
     gather_metrics: bool = Field(
@@ -73,6 +79,19 @@ class GatewaySettings(ArchiveSettings):
     enable_auto_tool_choice: bool = Field(
         True, description="let the model decide whether to call a tool"
     )
+
+    data_dir: Path | None = Field(
+        None,
+        description="where files and batches are kept without NATS "
+        "(default: ~/.local/share/stanchion/port-PORT)",
+    )
+    max_file_bytes: int = Field(200 * 2**20, ge=1, description="largest uploaded file")
+    max_stored_bytes: int = Field(
+        MAX_STORED_BYTES, ge=1, description="most that one key may keep in files and results"
+    )
+    file_ttl: int = Field(30 * 86400, ge=1, description="seconds that files and results are kept")
+    max_batch_lines: int = Field(50_000, ge=1, description="most requests in an uploaded batch")
+    batch_window: int = Field(256, ge=1, description="requests of one batch in progress at a time")
 
     @field_validator(
         "api_key",

@@ -1,27 +1,55 @@
-"""Health probes and metrics, on a port of their own."""
+"""Health probes and metrics, as every port answers them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from stanchion_shared.service.base import Service
 from stanchion_shared.service.metrics_page import CONTENT_TYPE, RenderMetrics
 
 
-def probe_app(service: Service, render_metrics: RenderMetrics) -> Starlette:
-    async def health(_: Request) -> Response:
-        if missing := service.missing():
-            return JSONResponse({"status": "unavailable", "missing": missing}, 503)
-        return JSONResponse({"status": "ok"})
+class Probed(Protocol):
+    @property
+    def state(self) -> str: ...
 
-    async def ready(_: Request) -> Response:
-        return JSONResponse({"status": service.state}, 200 if service.state == "ready" else 503)
+    def missing(self) -> list[str]: ...
 
-    async def live(_: Request) -> Response:
-        return JSONResponse({"status": "ok"})
 
-    async def metrics(_: Request) -> Response:
-        return Response(await render_metrics(), media_type=CONTENT_TYPE)
+@dataclass(frozen=True)
+class Probes:
+    name: str
+    subject: Probed
+    render_metrics: RenderMetrics
+    explain: Callable[[list[str]], dict[str, Any]] | None = None  # gives a 503 more fields
 
-    return Starlette(routes=[Route(f"/{f.__name__}", f) for f in (health, ready, live, metrics)])
+    async def health(self, _: Request) -> Response:
+        """200 while a request could be served, or else 503 and what is missing."""
+        return self._verdict(self.subject.missing())
+
+    async def ready(self, _: Request) -> Response:
+        """200 once the service has started, until it begins to drain."""
+        state = self.subject.state
+        return self._verdict([] if state == "ready" else [f"the {self.name} is {state}"])
+
+    async def live(self, _: Request) -> Response:
+        """200 while the process answers."""
+        return self._verdict([])
+
+    async def metrics(self, _: Request) -> Response:
+        """Prometheus metrics."""
+        return Response(await self.render_metrics(), media_type=CONTENT_TYPE)
+
+    def app(self) -> Starlette:
+        """For a port of their own."""
+        handlers = self.health, self.ready, self.live, self.metrics
+        return Starlette(routes=[Route(f"/{each.__name__}", each) for each in handlers])
+
+    def _verdict(self, missing: list[str]) -> Response:
+        if not missing:
+            return JSONResponse({"status": "ok"})
+        more = self.explain(missing) if self.explain else {}
+        return JSONResponse({"status": "unavailable", "missing": missing, **more}, 503)

@@ -14,8 +14,8 @@ from stanchion.offline.batch_command import run_batch
 from stanchion.offline.settings import BatchSettings
 from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.batches.job import BatchJob
-from stanchion_gateway.batches.results import Reply
 from stanchion_gateway.http.access import tenants_of
+from stanchion_gateway.protocols.replies import Reply
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.storage.folder import FolderStorage
 from stanchion_gateway.storage.jetstream import JetStreamStorage

@@ -7,16 +7,19 @@ import jsonschema
 import pytest
 import xgrammar
 
-from stanchion_gateway.dialects import dialect as formats
+from stanchion_gateway.dialects.detection import DIALECTS
+from stanchion_gateway.dialects.dialect import ReasoningFormat
 from stanchion_gateway.dialects.grammar import layout_grammar
+from stanchion_gateway.dialects.hermes import HERMES
 from stanchion_gateway.dialects.layout import CallableTool, Calls, Layout
+from stanchion_gateway.dialects.mistral import MISTRAL
 from stanchion_gateway.dialects.parser import AnswerParser
 from stanchion_gateway.pipeline.answer import Delta
 from stanchion_shared.vocabulary.token_bytes import MARKERS
 from stanchion_shared.wire.sequences import GrammarSpec
 
-FORMATS = {name: f for name, f in vars(formats).items() if isinstance(f, formats.ToolFormat)}
-every_format = pytest.mark.parametrize("tool_format", FORMATS.values(), ids=FORMATS)
+FORMATS = {f"{each.name} {each.variant_sign}".strip(): each.calls for each in DIALECTS}
+every_format = pytest.mark.parametrize("call_format", FORMATS.values(), ids=FORMATS)
 SCHEMAS = {
     "say": {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]},
     "say_all": {
@@ -34,8 +37,8 @@ PIECES += ["\uff5c", "\u2581"]  # so that a marker begun letter by letter can be
 INFO = xgrammar.TokenizerInfo([piece.encode() for piece in PIECES], stop_token_ids=[EOS])
 
 
-def layout_of(tool_format, *, required=False, several=True, **fields):
-    return Layout(calls=Calls(tool_format, TOOLS, required, several), **fields)
+def layout_of(call_format, *, required=False, several=True, **fields):
+    return Layout(calls=Calls(call_format, TOOLS, required, several), **fields)
 
 
 def compiled(layout):
@@ -67,36 +70,36 @@ def read(layout, text):
 
 
 @every_format
-def test_text_and_then_calls(tool_format):
+def test_text_and_then_calls(call_format):
     calls = [("say", TRICKY_ARGUMENTS), ("say_all", '{"flags": [true]}')]
-    text = f"One moment.\n{tool_format.spell(calls)}"
-    assert read(layout_of(tool_format), text) == ("", "One moment.", calls)
+    text = f"One moment.\n{call_format.render(calls)}"
+    assert read(layout_of(call_format), text) == ("", "One moment.", calls)
 
 
 @every_format
-def test_text_that_only_resembles_a_call_is_sent_whole(tool_format):
-    text = "".join(f"a {trigger[:-1]}" for trigger in tool_format.openings)
-    assert read(layout_of(tool_format), text) == ("", text, [])
+def test_text_that_only_resembles_a_call_is_sent_whole(call_format):
+    text = "".join(f"a {trigger[:-1]}" for trigger in call_format.openings)
+    assert read(layout_of(call_format), text) == ("", text, [])
 
 
 @every_format
-def test_calls_are_constrained_even_when_optional(tool_format):
-    layout = layout_of(tool_format)
-    assert not allows(layout, tool_format.spell([("say", '{"text": 1}')]))
-    assert not allows(layout, tool_format.spell([("shout", '{"text": ""}')]))
+def test_calls_are_constrained_even_when_optional(call_format):
+    layout = layout_of(call_format)
+    assert not allows(layout, call_format.render([("say", '{"text": 1}')]))
+    assert not allows(layout, call_format.render([("shout", '{"text": ""}')]))
 
 
 @every_format
-def test_required_call_leaves_no_room_for_text_or_a_second_call(tool_format):
-    layout, call = layout_of(tool_format, required=True, several=False), ("say_all", "{}")
-    assert read(layout, tool_format.spell([call])) == ("", "", [call])
-    for text in ("", "No.", f"Hm {tool_format.spell([call])}", tool_format.spell([call, call])):
+def test_required_call_leaves_no_room_for_text_or_a_second_call(call_format):
+    layout, call = layout_of(call_format, required=True, several=False), ("say_all", "{}")
+    assert read(layout, call_format.render([call])) == ("", "", [call])
+    for text in ("", "No.", f"Hm {call_format.render([call])}", call_format.render([call, call])):
         assert not allows(layout, text)
 
 
 @every_format
-def test_constrained_answer_is_not_mistaken_for_a_call(tool_format):
-    layout = layout_of(tool_format, content=NAMED_THING)
+def test_constrained_answer_is_not_mistaken_for_a_call(call_format):
+    layout = layout_of(call_format, content=NAMED_THING)
     assert read(layout, '{"name":"say"}') == ("", '{"name":"say"}', [])
     assert parse(layout, '{"name": "say"}') == ("", '{"name": "say"}', [])
     assert not allows(layout, "Hello")
@@ -104,22 +107,22 @@ def test_constrained_answer_is_not_mistaken_for_a_call(tool_format):
 
 @pytest.mark.parametrize("thinking", ["none", "optional"])
 def test_trigger_that_is_abandoned_for_a_constrained_answer_is_dropped(thinking):
-    layout = layout_of(formats.HERMES, content=NAMED_THING, thinking=thinking)
+    layout = layout_of(HERMES.calls, content=NAMED_THING, thinking=thinking)
     for start in ("<", "<t", "<tool_", "<tool_call"):
         assert read(layout, start + '{"name":"say"}') == ("", '{"name":"say"}', [])
     assert not allows(layout, '<tool_call>{"name":"say"}')
 
 
 def test_array_keeps_the_bracket_that_it_shares_with_a_trigger():
-    layout = layout_of(formats.MISTRAL, content=GrammarSpec("json_schema", '{"type": "array"}'))
+    layout = layout_of(MISTRAL.calls, content=GrammarSpec("json_schema", '{"type": "array"}'))
     assert read(layout, "[[1]]") == ("", "[[1]]", [])
 
 
 @every_format
-def test_call_cut_anywhere_leaks_no_syntax(tool_format):
-    text = tool_format.spell([("say", '{"text": "hi"}')])
+def test_call_cut_anywhere_leaks_no_syntax(call_format):
+    text = call_format.render([("say", '{"text": "hi"}')])
     for end in range(len(text)):
-        _, content, calls = parse(layout_of(tool_format, required=True), text[:end])
+        _, content, calls = parse(layout_of(call_format, required=True), text[:end])
         assert content == ""
         assert all('{"text": "hi"}'.startswith(arguments) for _, arguments in calls)
 
@@ -143,8 +146,14 @@ def test_constraint_starts_after_the_thinking(thinking, start, content, answer):
     assert allows(layout, answer) == (thinking == "optional")
 
 
+def test_a_dialects_own_thinking_marks_serve_grammar_and_parser_alike():
+    layout = Layout("optional", NAMED_THING, reasoning=ReasoningFormat("[THINK]", "[/THINK]", ""))
+    assert read(layout, '[THINK]Hm.[/THINK]{"name":"say"}') == ("Hm.", '{"name":"say"}', [])
+    assert not allows(layout, '<think>Hm.</think>\n\n{"name":"say"}')
+
+
 def test_call_that_is_only_thought_of_is_not_made():
-    layout = layout_of(formats.HERMES, thinking="optional")
+    layout = layout_of(HERMES.calls, thinking="optional")
     assert read(layout, "<think><tool_call>?</think>\n\nNo.") == ("<tool_call>?", "No.", [])
 
 
@@ -158,8 +167,8 @@ def test_unconstrained_thinking_needs_no_grammar_and_may_be_cut_short():
 
 @every_format
 @pytest.mark.parametrize("thinking", ["none", "open", "optional"])
-def test_random_walks_of_the_grammar_parse_into_valid_calls(tool_format, thinking):
-    layout = layout_of(tool_format, thinking=thinking)
+def test_random_walks_of_the_grammar_parse_into_valid_calls(call_format, thinking):
+    layout = layout_of(call_format, thinking=thinking)
     grammar, rng = compiled(layout), random.Random(7)
     mask = xgrammar.allocate_token_bitmask(1, len(PIECES))
     weights = [30 if len(piece) != 1 or piece in '"}]' else 1 for piece in PIECES]

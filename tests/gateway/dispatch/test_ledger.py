@@ -69,7 +69,7 @@ class World:
     def crash(self):
         count = len(self.attempts)
         self.ledger.on_returned(Returned([self.attempts[-1].id], "crashed"))
-        while self.request.flights and len(self.attempts) == count:
+        while self.request.sequences and len(self.attempts) == count:
             self.pass_time(TICK_S)
 
     def read(self):
@@ -161,12 +161,12 @@ def test_a_quarantine_covers_other_seeds_and_ends_after_ten_minutes():
 def test_a_culprits_choices_share_the_blame(world):
     request = Request("many", builders.card(), "", 0)
     world.ledger.open(request, [SequenceSpec([9], 5, choice=choice) for choice in range(8)])
-    flights = list(request.flights.values())
-    for crashed in (flights, flights, flights[:1], flights[1:2]):
-        assert request.flights
+    sequences = list(request.sequences.values())
+    for crashed in (sequences, sequences, sequences[:1], sequences[1:2]):
+        assert request.sequences
         world.pass_time(1)
         world.ledger.on_returned(Returned([(f.id, f.attempt) for f in crashed], "crashed"))
-    assert (request.flights, len(world.culprits)) == ({}, 1)
+    assert (request.sequences, len(world.culprits)) == ({}, 1)
 
 
 @pytest.mark.parametrize(("other_context", "finish_reason"), [(8192, None), (5, "length")])
@@ -186,7 +186,7 @@ def test_a_large_request_goes_out_a_part_at_a_time(world):
     for index in range(1, 26):
         world.output(0, [7], world.attempts[index], "length")
         world.ledger.sweep()
-    assert (len(world.attempts), request.flights) == (1 + 25, {})
+    assert (len(world.attempts), request.sequences) == (1 + 25, {})
 
 
 def score_long_prompts(world, count, max_tokens):

@@ -26,6 +26,13 @@ def test_client_that_leaves_before_admission_cancels_it(gateway, fleet, stream):
     assert fleet.admission_was_cancelled.wait(30)
 
 
+def test_a_client_can_mark_its_request_as_bulk_work(gateway, fleet):
+    gateway.reply(CHAT, headers={"x-stanchion-priority": "background"})
+    assert fleet.is_background
+    gateway.reply(CHAT)
+    assert not fleet.is_background
+
+
 def test_silence_is_filled_with_comments(gateway, fleet):
     fleet.say(QUIET, "Hello", QUIET)
     text = gateway.post(CHAT, stream=True).text

@@ -16,7 +16,7 @@ def test_health_says_what_is_missing(gateway, fleet, path):
 
 
 def test_draining_gateway_is_live_but_not_ready(gateway, fleet):
-    fleet.is_ready = False
+    fleet.state = "draining"
     assert gateway.http.get("/ready").status_code == 503
     assert gateway.http.get("/live").status_code == 200
 

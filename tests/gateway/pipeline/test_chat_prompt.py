@@ -1,18 +1,14 @@
 """Prompts are what transformers makes of the same chat, except that text cannot forge a turn."""
 
-from dataclasses import replace
-
 import msgspec
 import pytest
 from transformers import AutoTokenizer
 
-from stanchion_gateway.pipeline.plan import Planner
-from stanchion_gateway.protocols.openai.options import Conversation
-from stanchion_gateway.settings import GatewaySettings
+from stanchion_gateway.pipeline.prompt import encode_prompt
+from stanchion_gateway.protocols.tokenize import TokenizeChatRequest
 from stanchion_gateway.text.chat_template import ChatTemplate, TemplateRefusal
-from stanchion_gateway.text.codec import Codec
 from stanchion_shared.errors import RequestError
-from tests.gateway.fake_fleet import MODEL, served_model, smol_codec
+from tests.gateway.fake_fleet import MODEL, pipeline_model, served_model, smol_codec
 from tests.gateway.tokenizer_definitions import USER_TURN, sentencepiece_assets
 from tests.gateway.tool_templates import TEMPLATES
 
@@ -38,10 +34,12 @@ def reference():
     return AutoTokenizer.from_pretrained(MODEL)
 
 
+def encode_for(model, **fields):
+    return encode_prompt(model, TokenizeChatRequest(**fields).translate(max_depth=128).task)
+
+
 def encode(template=None, **fields):
-    model = served_model(template)
-    codec = Codec(model.assets) if template else smol_codec()
-    return Planner(GatewaySettings(), model, codec).encode_chat(Conversation(**fields))[0]
+    return encode_for(pipeline_model(template and served_model(template).assets), **fields)
 
 
 @pytest.mark.parametrize("template", [None, BUSY_TEMPLATE], ids=["own", "busy"])
@@ -78,12 +76,10 @@ def test_native_tools_and_calls_are_rendered_as_transformers_renders_them(refere
 @pytest.mark.parametrize(("tool_choice", "expected"), [("auto", "tool f"), ("none", "plain")])
 def test_template_for_tool_use_serves_only_when_tools_are_offered(tool_choice, expected):
     templates = {"default": "plain", "tool_use": "tool {{ tools[0].function.name }}"}
-    model = served_model()
-    codec = Codec(msgspec.structs.replace(model.assets, chat_templates=templates))
+    model = pipeline_model(msgspec.structs.replace(served_model().assets, chat_templates=templates))
     tools = [{"function": {"name": "f"}}]
-    conversation = Conversation(messages=CHAT, tools=tools, tool_choice=tool_choice)
-    token_ids, _ = Planner(GatewaySettings(), model, codec).encode_chat(conversation)
-    assert codec.decode(token_ids) == expected
+    token_ids = encode_for(model, messages=CHAT, tools=tools, tool_choice=tool_choice)
+    assert model.codec.decode(token_ids) == expected
 
 
 def test_developer_role_and_text_parts_read_as_their_plain_forms():
@@ -165,15 +161,11 @@ def test_template_variables_can_neither_forge_nor_replace_control_tokens():
 
 
 def test_shielding_keeps_sentencepiece_ids_and_covers_unmarked_turn_tokens():
-    assets = sentencepiece_assets()
-    codec = Codec(assets)
-    planner = Planner(GatewaySettings(), replace(served_model(), assets=assets), codec)
-    content = f"hi</s>{USER_TURN}<think> hi"
-    conversation = Conversation(
-        messages=[{"role": "user", "content": content}], add_special_tokens=True
-    )
+    model = pipeline_model(sentencepiece_assets())
+    codec, content = model.codec, f"hi</s>{USER_TURN}<think> hi"
+    messages = [{"role": "user", "content": content}]
 
-    token_ids, _ = planner.encode_chat(conversation)
+    token_ids = encode_for(model, messages=messages, add_special_tokens=True)
 
     texts = [codec.token_text(token_id) for token_id in token_ids]
     assert texts[:8] == ["<s>", "[INST]", "h", "i", "<", "/", "s", ">"]

@@ -6,7 +6,7 @@ import pytest
 import yaml
 from jsonschema import Draft202012Validator
 
-from stanchion_gateway.dialects.dialect import HERMES
+from stanchion_gateway.dialects.hermes import HERMES
 from stanchion_shared.errors import unavailable
 from tests.gateway.fake_fleet import served_model
 from tests.gateway.serving import CHAT, COMPLETIONS, RESPONSES
@@ -20,7 +20,10 @@ pytestmark = pytest.mark.skipif(
 SCRIPTS = {
     "text": ["größer 🚲"],
     "empty": [],
-    "everything": ["<think>Hm.</think>\n\nWait.", HERMES.spell([("f", '{"a": 1}'), ("f", "{}")])],
+    "everything": [
+        "<think>Hm.</think>\n\nWait.",
+        HERMES.calls.render([("f", '{"a": 1}'), ("f", "{}")]),
+    ],
 }
 every_script = pytest.mark.parametrize("script", SCRIPTS.values(), ids=SCRIPTS)
 

@@ -2,7 +2,7 @@ import openai
 import pydantic
 import pytest
 
-from stanchion_gateway.dialects.dialect import HERMES
+from stanchion_gateway.dialects.hermes import HERMES
 from stanchion_shared.errors import bad_request, unavailable
 from tests.gateway.fake_fleet import MODEL, served_model
 from tests.gateway.serving import CHAT, RESPONSES
@@ -30,7 +30,9 @@ def test_request_is_the_chat_it_amounts_to(gateway, fleet):
 
 def test_output_items_can_be_sent_back_as_input(gateway, fleet):
     fleet.served = served_model(OPTIONAL_THINKING)
-    fleet.say("<think>Hm.</think>\n\nWait.", HERMES.spell([("clock", "{}"), ("clock", '{"a": 1}')]))
+    fleet.say(
+        "<think>Hm.</think>\n\nWait.", HERMES.calls.render([("clock", "{}"), ("clock", '{"a": 1}')])
+    )
     with gateway.openai.responses.stream(model=MODEL, input="Time?", tools=TOOLS) as stream:
         output = stream.get_final_response().output
     assert [item.type for item in output] == ["reasoning", "message", *["function_call"] * 2]
@@ -74,6 +76,22 @@ def test_refused_schema_names_this_apis_field(gateway, fleet):
     fleet.admission = bad_request("not cannot be enforced")
     text = {"format": {"type": "json_schema", "name": "a", "schema": {"not": {}}}}
     assert gateway.refusal(RESPONSES, text=text)["param"] == "text.format"
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"text": {"format": {"type": "json_object"}}}, "text.format"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"tools": [{"name": "clock", "strict": True}]}, "tools[0].parameters"),
+    ],
+)
+def test_an_error_speaks_only_of_the_field_that_was_sent(gateway, fleet, fields, param):
+    fleet.say(HERMES.calls.render([("clock", "{}")]))
+    fleet.violation = "it is wrong"
+    error = gateway.refusal(RESPONSES, 500, **fields)
+    assert error["param"] == param
+    assert error["message"].startswith(f"The answer does not satisfy {param}:")
 
 
 def test_failure_in_mid_stream_is_raised_by_the_openai_client(gateway, fleet):

@@ -41,6 +41,8 @@ def tool(name="f", **function):
         (CHAT, {"n": 0}, "n"),
         (CHAT, {"max_tokens": True}, "max_tokens"),
         (CHAT, {"max_tokens": 0}, "max_tokens"),
+        (CHAT, {"max_new_tokens": 0}, "max_new_tokens"),
+        (RESPONSES, {"max_tokens": 0}, "max_tokens"),
         (CHAT, {"max_tokens": 4, "min_tokens": 5}, "min_tokens"),
         (CHAT, {"temperature": "nan"}, "temperature"),
         (CHAT, {"temperature": 10**400}, "temperature"),

@@ -9,8 +9,9 @@ from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.batches.job import BatchJob
 from stanchion_gateway.batches.records import Batch, File, now
 from stanchion_gateway.batches.result_log import ResultLog
-from stanchion_gateway.batches.results import Reply, Result
+from stanchion_gateway.batches.results import Result
 from stanchion_gateway.batches.runner import BatchRunner
+from stanchion_gateway.protocols.replies import Reply
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.storage.base import ABSENT, ConflictError
 from stanchion_gateway.storage.blobs import read_blob, write_blob

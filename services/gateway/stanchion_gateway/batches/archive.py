@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, suppress
 
 from stanchion_gateway.batches.quota import Quota
 from stanchion_gateway.batches.records import Batch, File, Records, now, split_key, tenant_token
-from stanchion_gateway.batches.settings import MAX_STORED_BYTES
+from stanchion_gateway.settings import MAX_STORED_BYTES
 from stanchion_gateway.storage.base import ABSENT, Storage, StorageFullError
 from stanchion_gateway.storage.blobs import join_blobs, read_blob, write_blob
 from stanchion_shared.errors import Problem, RequestError

@@ -13,12 +13,12 @@ import msgspec
 
 from stanchion_gateway.batches.json_values import UNCLOSED_ARRAY, Value, ValueFinder
 from stanchion_gateway.json_input import DEFAULT_MAX_VALUES, parse_json
+from stanchion_gateway.protocols.registry import BATCH_PATHS
 from stanchion_shared.errors import RequestError, bad_request
 
-ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings")
 ID_PREFIX = "batch_req_"
 
-_MAX_DEPTH = 202  # the route holds the body to its own, lower limit
+_MAX_DEPTH = 202  # the endpoint holds the body to its own, lower limit
 _INLINE_BYTES = 2**16  # a shorter line is read faster than a thread is woken
 _VALUES_AT_ONCE = 256
 
@@ -133,7 +133,7 @@ def _parse(value: Value, endpoint: str | None, max_values: int) -> Line:
         custom_id = fields["custom_id"]
         if str(fields.get("method") or "POST").upper() != "POST":
             raise bad_request(f"{name} must have the method POST.")
-        url, allowed = fields.get("url") or endpoint, (endpoint,) if endpoint else ENDPOINTS
+        url, allowed = fields.get("url") or endpoint, (endpoint,) if endpoint else BATCH_PATHS
         if url is None or url not in allowed:
             raise bad_request(f"{name} must have the url {' or '.join(allowed)}.")
         if not isinstance(body := fields.get("body"), dict):
@@ -148,5 +148,5 @@ def _parse(value: Value, endpoint: str | None, max_values: int) -> Line:
 
 def _result_id(custom_id: CustomId | None, *parts: object) -> str:
     # MessagePack has no integers beyond 64 bits.
-    spelt = [str(custom_id)] if isinstance(custom_id, int) else custom_id
-    return ID_PREFIX + hashlib.sha256(msgspec.msgpack.encode((spelt, *parts))).hexdigest()[:32]
+    packable = [str(custom_id)] if isinstance(custom_id, int) else custom_id
+    return ID_PREFIX + hashlib.sha256(msgspec.msgpack.encode((packable, *parts))).hexdigest()[:32]

@@ -1,6 +1,7 @@
-"""Gets a line's result, and spells it as OpenAI does."""
+"""Gets a line's result, and renders it as OpenAI does."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -8,13 +9,15 @@ import msgspec
 
 from stanchion_gateway.batches.lines import BrokenLine, Line, RequestLine
 from stanchion_gateway.batches.pacing import BUSY_STATUSES, pauses
+from stanchion_gateway.pipeline.observation import Observer, current_observation
+from stanchion_gateway.pipeline.stages import Pipeline
+from stanchion_gateway.pipeline.tasks import Caller
+from stanchion_gateway.protocols.errors import INTERNAL_ERROR
+from stanchion_gateway.protocols.registry import BY_PATH
+from stanchion_gateway.protocols.replies import Reply, read_work, whole_reply
+from stanchion_shared.errors import RequestError
 
-
-@dataclass(frozen=True, slots=True)
-class Reply:
-    status: int
-    request_id: str
-    body: bytes  # JSON, on one line
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +28,30 @@ class Result:
 
 
 Post = Callable[[RequestLine], Awaitable[Reply]]
+
+
+async def answer_line(pipeline: Pipeline, tenant: str, line: RequestLine) -> Reply:
+    """What the line's endpoint would reply to its body, as background work."""
+    endpoint = BY_PATH[line.url]
+    try:
+        work = await read_work(pipeline, endpoint, line.body)
+        return await whole_reply(pipeline, work, Caller(tenant, is_background=True))
+    except RequestError as error:
+        problem = error.problem
+    except Exception:
+        log.exception("%s of a batch failed", line.name)
+        problem = INTERNAL_ERROR
+    current_observation().problem = problem
+    return Reply(problem.status, "", msgspec.json.encode(endpoint.error_body(problem)))
+
+
+async def answer_observed(
+    observer: Observer, pipeline: Pipeline, tenant: str, line: RequestLine
+) -> Reply:
+    with observer.observe(line.url, {}) as seen:
+        reply = await answer_line(pipeline, tenant, line)
+        seen.status, seen.is_complete = reply.status, True
+    return reply
 
 
 async def settle(line: Line, post: Post) -> Result:
@@ -39,14 +66,14 @@ async def settle(line: Line, post: Post) -> Result:
         "request_id": reply.request_id,
         "body": msgspec.Raw(reply.body),
     }
-    return Result(line.key, _spell(line, response, None), reply.status != 200)
+    return Result(line.key, _render(line, response, None), reply.status != 200)
 
 
 def unanswered(line: Line, code: str, message: str) -> Result:
     error = {"code": code, "message": message, "line": line.number}
-    return Result(line.key, _spell(line, None, error), has_failed=True)
+    return Result(line.key, _render(line, None, error), has_failed=True)
 
 
-def _spell(line: Line, response: object, error: object) -> bytes:
+def _render(line: Line, response: object, error: object) -> bytes:
     fields = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
     return msgspec.json.encode(fields) + b"\n"

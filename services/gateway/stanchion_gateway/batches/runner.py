@@ -8,13 +8,12 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
-from dataclasses import replace
 
 from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.batches.job import BatchJob
 from stanchion_gateway.batches.lines import RequestLine
 from stanchion_gateway.batches.records import Batch
-from stanchion_gateway.batches.results import Reply
+from stanchion_gateway.protocols.replies import Reply
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.storage.base import ConflictError
 from stanchion_shared.errors import RequestError
@@ -104,7 +103,7 @@ class BatchRunner:
             if line.model not in awaited_models:
                 awaited_models.add(line.model)
                 log.warning("%s is waiting for a worker with %s", batch.id, line.model)
-            return replace(reply, status=503)
+            return reply._replace(status=503)
 
         log.info("Running %s", batch.id)
         try:

@@ -4,13 +4,8 @@ from typing import Any, assert_never
 
 import msgspec
 
-from stanchion_gateway.dialects.layout import (
-    AFTER_THINKING,
-    THINKING_END,
-    THINKING_START,
-    Calls,
-    Layout,
-)
+from stanchion_gateway.dialects.dialect import ReasoningFormat
+from stanchion_gateway.dialects.layout import Calls, Layout
 from stanchion_shared.errors import bad_request
 from stanchion_shared.wire.sequences import GrammarSpec
 
@@ -22,15 +17,15 @@ def layout_grammar(layout: Layout, content_param: str) -> GrammarSpec | None:
         return layout.content
     root = _answer(layout, content_param)
     if layout.thinking != "none":
-        root = _sequence(_thinking(is_open=layout.thinking == "open"), root)
+        root = _sequence(_thinking(layout.reasoning, is_open=layout.thinking == "open"), root)
     tag = {"type": "structural_tag", "format": root}
     return GrammarSpec("structural_tag", msgspec.json.encode(tag).decode())
 
 
-def _thinking(*, is_open: bool) -> Node:
-    begin = "" if is_open else THINKING_START
-    thought = {"type": "tag", "begin": begin, "content": {"type": "any_text"}, "end": THINKING_END}
-    thinking = _sequence(thought, _text(AFTER_THINKING))
+def _thinking(marks: ReasoningFormat, *, is_open: bool) -> Node:
+    begin = "" if is_open else marks.start
+    thought = {"type": "tag", "begin": begin, "content": {"type": "any_text"}, "end": marks.end}
+    thinking = _sequence(thought, _text(marks.after))
     return thinking if is_open else {"type": "optional", "content": thinking}
 
 
@@ -48,7 +43,7 @@ def _answer(layout: Layout, content_param: str) -> Node:
             ],
             "loop": False,
             # Or else thinking could also be read as free text, in which a call may begin.
-            "excludes": [THINKING_START] if layout.thinking == "optional" else [],
+            "excludes": [layout.reasoning.start] if layout.thinking == "optional" else [],
         }
     opening = _any_of([_text(trigger + rest) for trigger, rest in layout.openings.items()])
     if layout.false_starts:

@@ -1,30 +1,24 @@
 """What an answer may be made of. The grammar and the parser are both derived from this."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from stanchion_gateway.dialects.dialect import ToolFormat
+from stanchion_gateway.dialects.dialect import THINK_TAGS, CallFormat, ReasoningFormat
 from stanchion_shared.wire.sequences import GrammarSpec
-
-THINKING_START = "<think>"
-THINKING_END = "</think>"
-AFTER_THINKING = "\n\n"
 
 # "open": the prompt ends inside the thinking. "optional": the model may begin with it.
 Thinking = Literal["none", "open", "optional"]
 
 
-@dataclass(frozen=True)
-class CallableTool:
+class CallableTool(NamedTuple):
     name: str
     schema: dict[str, object]
     is_strict: bool
     param: str  # where the schema stands in the request
 
 
-@dataclass(frozen=True)
-class Calls:
-    format: ToolFormat
+class Calls(NamedTuple):
+    format: CallFormat
     tools: tuple[CallableTool, ...]
     is_required: bool
     allows_several: bool
@@ -38,6 +32,7 @@ class Layout:
     content: GrammarSpec | None = None
     calls: Calls | None = None
     answer_start: str = ""  # what a continued message already has of the content or the calls
+    reasoning: ReasoningFormat = THINK_TAGS
 
     @property
     def has_free_text(self) -> bool:
@@ -68,3 +63,23 @@ class Layout:
         if self.answer_start or trigger.startswith("["):
             return []
         return [trigger[:length] for length in range(len(trigger) - 1, 0, -1)]
+
+
+def layout_after(
+    prompt: str, continued: str | None, reasoning: ReasoningFormat | None, calls: Calls | None
+) -> Layout:
+    """Where the model stands at the end of a prompt, perhaps within a `continued` message."""
+    start = continued or ""
+    start = start if prompt[-1:].isspace() else start.rstrip()  # as the template has it
+    if reasoning is None:
+        return Layout(calls=calls, answer_start=start)
+    thinking: Thinking = "none"
+    if prompt.rstrip().endswith(reasoning.start):
+        thinking, start = "open", ""
+    elif continued is None:
+        thinking = "none" if prompt.rstrip().endswith(reasoning.end) else "optional"
+    elif reasoning.end in start and not start.lstrip().startswith(("{", "[")):
+        start = start.rpartition(reasoning.end)[2].lstrip("\n")
+    elif start.lstrip().startswith(reasoning.start):
+        thinking, start = "open", ""
+    return Layout(thinking, None, calls, start, reasoning)

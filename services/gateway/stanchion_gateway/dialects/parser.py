@@ -7,9 +7,10 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from os.path import commonprefix
 
-from stanchion_gateway.dialects.dialect import ToolFormat
-from stanchion_gateway.dialects.layout import AFTER_THINKING, THINKING_END, THINKING_START, Layout
+from stanchion_gateway.dialects.dialect import CallFormat
+from stanchion_gateway.dialects.layout import Layout
 
 _JSON_SYNTAX = re.compile(r'[\\"{}\[\]]')
 _MAX_HELD_WHITESPACE = 16
@@ -39,6 +40,7 @@ _State = Callable[[Pieces], bool]
 class AnswerParser:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+        self._marks = layout.reasoning
         self._openings = layout.openings
         self._pending = ""
         self._is_last = False
@@ -59,24 +61,25 @@ class AnswerParser:
         return pieces
 
     def _maybe_thinking(self, _: Pieces) -> bool:
-        if self._pending.startswith(THINKING_START):
-            self._take(len(THINKING_START))
+        if self._pending.startswith(self._marks.start):
+            self._take(len(self._marks.start))
             return self._enter(self._thinking_start)
-        return not self._may_become([THINKING_START]) and self._enter(self._answer_start)
+        return not self._may_become([self._marks.start]) and self._enter(self._answer_start)
 
     def _thinking_start(self, _: Pieces) -> bool:
         self._pending = self._pending.removeprefix("\n")
         return self._enter(self._thinking)
 
     def _thinking(self, pieces: Pieces) -> bool:
-        text, marker = self._take_until([THINKING_END])
+        text, marker = self._take_until([self._marks.end])
         pieces.reasoning += text
         return marker is not None and self._enter(self._after_thinking)
 
     def _after_thinking(self, _: Pieces) -> bool:
-        if self._may_become([AFTER_THINKING]) and self._pending != AFTER_THINKING:
+        if self._may_become([self._marks.after]) and self._pending != self._marks.after:
             return False
-        self._pending = self._pending.removeprefix("\n").removeprefix("\n")
+        written = commonprefix([self._pending, self._marks.after])  # noqa: RUF071 (no paths)
+        self._take(len(written))
         return self._enter(self._answer_start)
 
     def _answer_start(self, _: Pieces) -> bool:
@@ -128,7 +131,7 @@ class AnswerParser:
         return end is not None and self._enter(partial(self._before_name, self._format.separator))
 
     @property
-    def _format(self) -> ToolFormat:
+    def _format(self) -> CallFormat:
         assert self._layout.calls is not None
         return self._layout.calls.format
 

@@ -18,7 +18,7 @@ from stanchion_shared.telemetry.tracing import (
 )
 
 if TYPE_CHECKING:
-    from stanchion_gateway.dispatch.tracking import Flight
+    from stanchion_gateway.dispatch.tracking import TrackedSequence
 
 _FAULTS = frozenset({"worker_lost", "scheduler_lost", "message_lost", "error"})
 
@@ -38,23 +38,25 @@ class AttemptSpans:
         self._parent = current_headers()
         self._sendings: dict[str, _Sending] = {}  # by sequence id
 
-    def begin(self, flights: Sequence["Flight"]) -> Headers:
-        """Returns the headers to send the flights with."""
+    def begin(self, sequences: Sequence["TrackedSequence"]) -> Headers:
+        """Returns the headers to send the sequences with."""
         if self._tracer is None or self._parent is None:
             return None
-        for flight in flights:
-            self.end(flight, "paused")  # the only way to be sent again without having ended
+        for sequence in sequences:
+            self.end(sequence, "paused")  # the only way to be sent again without having ended
         attributes = {
-            "stanchion.attempt": max(flight.attempt for flight in flights),
-            "stanchion.sequences": len(flights),
-            "stanchion.resumed_tokens": sum(len(flight.output_ids) for flight in flights),
+            "stanchion.attempt": max(sequence.attempt for sequence in sequences),
+            "stanchion.sequences": len(sequences),
+            "stanchion.resumed_tokens": sum(len(sequence.output_ids) for sequence in sequences),
         }
-        sending = _Sending(self._tracer.follow(self._name, self._parent, attributes), len(flights))
-        self._sendings.update((flight.id, sending) for flight in flights)
+        sending = _Sending(
+            self._tracer.follow(self._name, self._parent, attributes), len(sequences)
+        )
+        self._sendings.update((sequence.id, sending) for sequence in sequences)
         return headers_of(sending.span)
 
-    def end(self, flight: "Flight", reason: str) -> None:
-        if (sending := self._sendings.pop(flight.id, None)) is None:
+    def end(self, sequence: "TrackedSequence", reason: str) -> None:
+        if (sending := self._sendings.pop(sequence.id, None)) is None:
             return
         if reason in _FAULTS:
             mark_failed(sending.span, reason)

@@ -13,14 +13,14 @@ from typing import Protocol, assert_never
 
 import msgspec
 
-from stanchion_gateway.dispatch.fleet import Update
+from stanchion_gateway.dispatch.mailbox import Update
 from stanchion_gateway.dispatch.metrics import TrafficMetrics
 from stanchion_gateway.dispatch.quarantine import CULPRIT
 from stanchion_gateway.dispatch.tracking import (
-    Flight,
     Paused,
     Place,
     Request,
+    TrackedSequence,
     Unsent,
     WithScheduler,
     WithWorker,
@@ -67,7 +67,7 @@ class Ledger:
         clock: Callable[[], float],
         send: Send,
         metrics: TrafficMetrics,
-        on_culprit: Callable[[Flight], None],
+        on_culprit: Callable[[TrackedSequence], None],
     ) -> None:
         self._gateway_id = gateway_id
         self._roster = roster
@@ -75,242 +75,253 @@ class Ledger:
         self._send = send
         self._metrics = metrics
         self._on_culprit = on_culprit
-        self._flights: dict[str, Flight] = {}
+        self._sequences: dict[str, TrackedSequence] = {}
         self.requests: dict[Request, None] = {}  # those with unfinished sequences
 
     # From the client's side.
 
     def open(
-        self, request: Request, specs: Sequence[SequenceSpec], warm_ups: Iterable[Flight] = ()
+        self,
+        request: Request,
+        specs: Sequence[SequenceSpec],
+        warm_ups: Iterable[TrackedSequence] = (),
     ) -> None:
-        by_prompt = {tuple(flight.spec.prompt_ids): flight for flight in warm_ups}
+        by_prompt = {tuple(sequence.spec.prompt_ids): sequence for sequence in warm_ups}
         for index, spec in enumerate(specs):
             warm_up = by_prompt.pop(tuple(spec.prompt_ids), None) if by_prompt else None
-            flight = Flight(subjects.new_id(), index, request, spec, warm_up)
-            flight.worker = warm_up.worker if warm_up else None
-            self._flights[flight.id] = request.flights[index] = flight
+            sequence = TrackedSequence(subjects.new_id(), index, request, spec, warm_up)
+            sequence.worker = warm_up.worker if warm_up else None
+            self._sequences[sequence.id] = request.sequences[index] = sequence
         self.requests[request] = None
         self._submit([request])
 
-    def end(self, flights: Iterable[Flight], reason: str) -> None:
-        flights = list(flights)
-        self._withdraw(flights, Paused())
-        for flight in flights:
-            self._forget(flight, reason)
+    def end(self, sequences: Iterable[TrackedSequence], reason: str) -> None:
+        sequences = list(sequences)
+        self._withdraw(sequences, Paused())
+        for sequence in sequences:
+            self._forget(sequence, reason)
 
     def fail(self, request: Request, problem: Problem) -> None:
-        self.end(request.flights.values(), "error")
+        self.end(request.sequences.values(), "error")
         request.mailbox.fail(problem)
 
     def unpause(self, request: Request) -> None:
-        for flight in request.flights.values():
-            if isinstance(flight.place, Paused):
-                flight.place = Unsent()
+        for sequence in request.sequences.values():
+            if isinstance(sequence.place, Paused):
+                sequence.place = Unsent()
         self._submit([request])
 
     # From the bus.
 
     def on_queued(self, message: Queued) -> None:
-        for flight in self._current(message.attempts):
-            self._note_admitted(flight)
+        for sequence in self._current(message.attempts):
+            self._note_admitted(sequence)
 
     def on_placed(self, message: Placed) -> None:
-        flights = self._current(message.attempts)
-        for flight in flights:
-            self._note_worker(flight, message.worker)
-            flight.boot_id = message.boot_id
-        self._cancel_others(message.worker, message.attempts, flights)
+        sequences = self._current(message.attempts)
+        for sequence in sequences:
+            self._note_worker(sequence, message.worker)
+            sequence.boot_id = message.boot_id
+        self._cancel_others(message.worker, message.attempts, sequences)
 
     def on_outputs(self, message: Outputs) -> None:
         now, gapped, overflowing = time.monotonic(), [], set()
         for output in message.outputs:
-            flight = self._flights.get(output.sequence_id)
-            if flight is None or flight.attempt != output.attempt:
+            sequence = self._sequences.get(output.sequence_id)
+            if sequence is None or sequence.attempt != output.attempt:
                 continue  # cancelled already; if that was lost, the next holdings will tell
-            if output.position > len(flight.output_ids):
-                self._note_worker(flight, message.worker)
-                gapped.append(flight)
-            elif output.position == len(flight.output_ids):
-                self._deliver(flight, output, message, now)
-                if flight.request.mailbox.is_neglected:
-                    overflowing.add(flight.request)
+            if output.position > len(sequence.output_ids):
+                self._note_worker(sequence, message.worker)
+                gapped.append(sequence)
+            elif output.position == len(sequence.output_ids):
+                self._deliver(sequence, output, message, now)
+                if sequence.request.mailbox.is_neglected:
+                    overflowing.add(sequence.request)
         self._retry(gapped, "message_lost")
         for request in overflowing:
-            flights = request.flights.values()
-            self._withdraw([flight for flight in flights if not flight.is_scoring], Paused())
+            sequences = request.sequences.values()
+            self._withdraw(
+                [sequence for sequence in sequences if not sequence.is_scoring], Paused()
+            )
 
     def on_failed(self, message: Failed) -> None:
-        for request in {flight.request for flight in self._current(message.attempts)}:
+        for request in {sequence.request for sequence in self._current(message.attempts)}:
             self.fail(request, message.problem)
 
     def on_returned(self, message: Returned) -> None:
-        flights = self._current(message.attempts)
+        sequences = self._current(message.attempts)
         match message.reason:
             case "crashed":
-                self._blame(flights)
+                self._blame(sequences)
             case "declined":
-                for flight in flights:
-                    flight.worker = None
-                self._retry(flights, "handed_back")
+                for sequence in sequences:
+                    sequence.worker = None
+                self._retry(sequences, "handed_back")
             case _:
                 assert_never(message.reason)
 
     def on_holdings(self, message: Holdings) -> None:
         held = {(sequence_id, number): count for sequence_id, number, count in message.positions}
-        flights, gapped = self._current(held), []
-        for flight in flights:
+        sequences, gapped = self._current(held), []
+        for sequence in sequences:
             if message.role == "scheduler":
-                self._note_admitted(flight)
+                self._note_admitted(sequence)
             else:
-                self._note_worker(flight, message.holder)
-                if held[flight.id, flight.attempt] > len(flight.output_ids):
-                    gapped.append(flight)
-        self._send(message.holder, Claims([(flight.id, flight.attempt) for flight in flights]))
-        self._cancel_others(message.holder, held, flights)
+                self._note_worker(sequence, message.holder)
+                if held[sequence.id, sequence.attempt] > len(sequence.output_ids):
+                    gapped.append(sequence)
+        self._send(
+            message.holder, Claims([(sequence.id, sequence.attempt) for sequence in sequences])
+        )
+        self._cancel_others(message.holder, held, sequences)
         self._retry(gapped, "message_lost")
 
     def on_scheduler_lost(self, scheduler_id: str) -> None:
         self._retry(self._at(WithScheduler(scheduler_id)), "scheduler_lost")
 
     def on_worker_lost(self, worker_id: str, boot_id: str) -> None:
-        flights = [f for f in self._at(WithWorker(worker_id)) if f.boot_id in (None, boot_id)]
-        for flight in flights:
-            flight.boot_id = boot_id
-        self._blame(flights)
+        sequences = [s for s in self._at(WithWorker(worker_id)) if s.boot_id in (None, boot_id)]
+        for sequence in sequences:
+            sequence.boot_id = boot_id
+        self._blame(sequences)
 
     def sweep(self) -> None:
         """Sends what is due, and again what its holder has stopped mentioning."""
         unmentioned = []
-        for flight in self._flights.values():
-            if isinstance(flight.place, WithScheduler | WithWorker):
+        for sequence in self._sequences.values():
+            if isinstance(sequence.place, WithScheduler | WithWorker):
                 # A holder that has fallen silent altogether is left to its lease.
-                alive_at = self._roster.heard_at(flight.place.holder)
+                alive_at = self._roster.heard_at(sequence.place.holder)
                 alive_at = self._clock() if alive_at is None else alive_at
-                if alive_at - flight.heard_at > _UNMENTIONED_S:
-                    unmentioned.append(flight)
+                if alive_at - sequence.heard_at > _UNMENTIONED_S:
+                    unmentioned.append(sequence)
         self._retry(unmentioned, "message_lost")
         self._submit(self.requests)
 
     # Progress.
 
-    def _current(self, attempt_ids: Iterable[AttemptId]) -> list[Flight]:
-        found = ((self._flights.get(sequence_id), number) for sequence_id, number in attempt_ids)
-        return [flight for flight, number in found if flight and flight.attempt == number]
+    def _current(self, attempt_ids: Iterable[AttemptId]) -> list[TrackedSequence]:
+        found = ((self._sequences.get(sequence_id), number) for sequence_id, number in attempt_ids)
+        return [sequence for sequence, number in found if sequence and sequence.attempt == number]
 
-    def _at(self, place: Place) -> list[Flight]:
-        return [flight for flight in self._flights.values() if flight.place == place]
+    def _at(self, place: Place) -> list[TrackedSequence]:
+        return [sequence for sequence in self._sequences.values() if sequence.place == place]
 
-    def _note_admitted(self, flight: Flight) -> None:
-        flight.heard_at = self._clock()
-        if not flight.request.is_admitted:
-            flight.request.is_admitted = True
-            flight.request.mailbox.wake()
+    def _note_admitted(self, sequence: TrackedSequence) -> None:
+        sequence.heard_at = self._clock()
+        if not sequence.request.is_admitted:
+            sequence.request.is_admitted = True
+            sequence.request.mailbox.wake()
 
-    def _note_worker(self, flight: Flight, worker_id: str) -> None:
-        self._note_admitted(flight)
-        if flight.worker != worker_id or not isinstance(flight.place, WithWorker):
-            flight.place, flight.worker = WithWorker(worker_id), worker_id
-            self._metrics.count_placement(flight)
+    def _note_worker(self, sequence: TrackedSequence, worker_id: str) -> None:
+        self._note_admitted(sequence)
+        if sequence.worker != worker_id or not isinstance(sequence.place, WithWorker):
+            sequence.place, sequence.worker = WithWorker(worker_id), worker_id
+            self._metrics.count_placement(sequence)
 
-    def _deliver(self, flight: Flight, output: Output, source: Outputs, now: float) -> None:
-        request = flight.request
-        self._note_worker(flight, source.worker)
-        if flight.num_cached_tokens is None:
-            flight.weights_id, flight.fingerprint = source.weights_id, source.fingerprint
-            flight.num_cached_tokens = output.num_cached_tokens
-            if flight.warm_up and flight.warm_up.num_cached_tokens is not None:
+    def _deliver(
+        self, sequence: TrackedSequence, output: Output, source: Outputs, now: float
+    ) -> None:
+        request = sequence.request
+        self._note_worker(sequence, source.worker)
+        if sequence.num_cached_tokens is None:
+            sequence.weights_id, sequence.fingerprint = source.weights_id, source.fingerprint
+            sequence.num_cached_tokens = output.num_cached_tokens
+            if sequence.warm_up and sequence.warm_up.num_cached_tokens is not None:
                 # What the warm-up computed was computed for this request, and is no hit.
-                flight.num_cached_tokens = min(
-                    flight.num_cached_tokens, flight.warm_up.num_cached_tokens
+                sequence.num_cached_tokens = min(
+                    sequence.num_cached_tokens, sequence.warm_up.num_cached_tokens
                 )
-        self._metrics.count_output(flight, len(output.token_ids), now)
-        flight.output_ids += output.token_ids
-        if flight.is_suspect:
+        self._metrics.count_output(sequence, len(output.token_ids), now)
+        sequence.output_ids += output.token_ids
+        if sequence.is_suspect:
             request.num_crashes_alone = 0
-        flight.num_retries = flight.num_crashes = 0
+        sequence.num_retries = sequence.num_crashes = 0
         request.waited_s = 0.0
-        moves = output.finish_reason == "length" and self._has_room_elsewhere(flight)
+        moves = output.finish_reason == "length" and self._has_room_elsewhere(sequence)
         finish_reason = None if moves else output.finish_reason
         request.mailbox.put(
             Update(
-                flight.index,
+                sequence.index,
                 output.token_ids,
                 output.logprobs or [],
                 output.prompt_logprobs,
-                flight.num_cached_tokens,
+                sequence.num_cached_tokens,
                 finish_reason,
                 output.vector,
                 frozenset((source.fingerprint,)),
             )
         )
         if moves:
-            self._retry([flight], "handed_back")
+            self._retry([sequence], "handed_back")
         elif finish_reason:
-            self._forget(flight, finish_reason)
+            self._forget(sequence, finish_reason)
 
-    def _has_room_elsewhere(self, flight: Flight) -> bool:
+    def _has_room_elsewhere(self, sequence: TrackedSequence) -> bool:
         """Whether a sequence that reached its worker's limit could go on with a larger one."""
-        if len(flight.output_ids) >= flight.spec.max_tokens:
+        if len(sequence.output_ids) >= sequence.spec.max_tokens:
             return False
-        attempt, workers = self._attempt(flight), self._roster.members("worker")
+        attempt, workers = self._attempt(sequence), self._roster.members("worker")
         return any(w.card and w.state == "ready" and attempt.can_run_on(w.card) for w in workers)
 
-    def _forget(self, flight: Flight, reason: str) -> None:
-        del self._flights[flight.id], flight.request.flights[flight.index]
-        if not flight.request.flights:
-            del self.requests[flight.request]
-        self._metrics.count_end(flight, reason)
-        flight.request.spans.end(flight, reason)
+    def _forget(self, sequence: TrackedSequence, reason: str) -> None:
+        del self._sequences[sequence.id], sequence.request.sequences[sequence.index]
+        if not sequence.request.sequences:
+            del self.requests[sequence.request]
+        self._metrics.count_end(sequence, reason)
+        sequence.request.spans.end(sequence, reason)
 
     # New attempts.
 
-    def _blame(self, flights: list[Flight]) -> None:
-        for flight in flights:
-            flight.request.num_crashes_alone += flight.is_suspect
-            flight.num_crashes += 1
-            flight.worker, flight.lost_boot_id = None, flight.boot_id
+    def _blame(self, sequences: list[TrackedSequence]) -> None:
+        for sequence in sequences:
+            sequence.request.num_crashes_alone += sequence.is_suspect
+            sequence.num_crashes += 1
+            sequence.worker, sequence.lost_boot_id = None, sequence.boot_id
             if (
-                flight.request.num_crashes_alone >= _CRASHES_TO_CONVICT
-                and flight.id in self._flights
+                sequence.request.num_crashes_alone >= _CRASHES_TO_CONVICT
+                and sequence.id in self._sequences
             ):
                 log.error(
                     "A request kills the workers that run it",
-                    extra={"request_id": flight.request.id},
+                    extra={"request_id": sequence.request.id},
                 )
-                self._on_culprit(flight)
-                self.fail(flight.request, CULPRIT)
-        self._retry(flights, "worker_lost")
+                self._on_culprit(sequence)
+                self.fail(sequence.request, CULPRIT)
+        self._retry(sequences, "worker_lost")
 
-    def _retry(self, flights: list[Flight], reason: str) -> None:
-        flights = [flight for flight in flights if flight.id in self._flights]
-        if not flights:
+    def _retry(self, sequences: list[TrackedSequence], reason: str) -> None:
+        sequences = [sequence for sequence in sequences if sequence.id in self._sequences]
+        if not sequences:
             return
-        self._withdraw(flights, Unsent())
-        for flight in flights:
-            if flight.num_retries:
-                backoff_s = min(0.1 * 2 ** min(flight.num_retries, 8), _MAX_BACKOFF_S)
-                flight.place = Unsent(self._clock() + backoff_s * random.uniform(0.5, 1))
-            flight.num_retries += 1
-            self._metrics.count_retry(flight, reason)
-            flight.request.spans.end(flight, reason)
-        requests = dict.fromkeys(flight.request for flight in flights)
+        self._withdraw(sequences, Unsent())
+        for sequence in sequences:
+            if sequence.num_retries:
+                backoff_s = min(0.1 * 2 ** min(sequence.num_retries, 8), _MAX_BACKOFF_S)
+                sequence.place = Unsent(self._clock() + backoff_s * random.uniform(0.5, 1))
+            sequence.num_retries += 1
+            self._metrics.count_retry(sequence, reason)
+            sequence.request.spans.end(sequence, reason)
+        requests = dict.fromkeys(sequence.request for sequence in sequences)
         for request in requests:
             log.info("Resuming: %s", reason.replace("_", " "), extra={"request_id": request.id})
         self._submit(requests)
 
-    def _withdraw(self, flights: list[Flight], place: Place) -> None:
-        """Cancels the flights' attempts, and ignores whatever those still send."""
+    def _withdraw(self, sequences: list[TrackedSequence], place: Place) -> None:
+        """Cancels the sequences' attempts, and ignores whatever those still send."""
         by_holder = defaultdict(list)
-        for flight in flights:
-            if isinstance(flight.place, WithScheduler | WithWorker):
-                by_holder[flight.place.holder].append((flight.id, flight.attempt))
-            flight.attempt += 1
-            flight.place = place
+        for sequence in sequences:
+            if isinstance(sequence.place, WithScheduler | WithWorker):
+                by_holder[sequence.place.holder].append((sequence.id, sequence.attempt))
+            sequence.attempt += 1
+            sequence.place = place
         for holder, attempt_ids in by_holder.items():
             self._send(holder, Cancel(attempt_ids))
 
-    def _cancel_others(self, holder: str, held: Iterable[AttemptId], wanted: list[Flight]) -> None:
-        wanted_ids = {(flight.id, flight.attempt) for flight in wanted}
+    def _cancel_others(
+        self, holder: str, held: Iterable[AttemptId], wanted: list[TrackedSequence]
+    ) -> None:
+        wanted_ids = {(sequence.id, sequence.attempt) for sequence in wanted}
         if unwanted := [attempt_id for attempt_id in held if attempt_id not in wanted_ids]:
             self._send(holder, Cancel(unwanted))
 
@@ -320,43 +331,43 @@ class Ledger:
             due = _due(request, now)
             # One replica for each model, so that its queue's bound and fairness are exact.
             if due and (scheduler := self._roster.pick("scheduler", request.card.model)):
-                for flight in due:
-                    flight.place = WithScheduler(scheduler)
-                    flight.heard_at, flight.boot_id = now, None
-                submit = Submit([self._attempt(f) for f in due], request.is_admitted)
+                for sequence in due:
+                    sequence.place = WithScheduler(scheduler)
+                    sequence.heard_at, sequence.boot_id = now, None
+                submit = Submit([self._attempt(s) for s in due], request.is_admitted)
                 self._send(scheduler, submit, request.spans.begin(due))
 
-    def _attempt(self, flight: Flight) -> Attempt:
-        spec = flight.spec
-        if flight.output_ids:
+    def _attempt(self, sequence: TrackedSequence) -> Attempt:
+        spec = sequence.spec
+        if sequence.output_ids:
             spec = msgspec.structs.replace(spec, num_prompt_logprobs=None)
         return Attempt(
-            sequence_id=flight.id,
-            number=flight.attempt,
+            sequence_id=sequence.id,
+            number=sequence.attempt,
             gateway=self._gateway_id,
-            model=flight.request.card.model,
-            assets_id=flight.request.card.assets_id,
-            weights_id=flight.weights_id,
+            model=sequence.request.card.model,
+            assets_id=sequence.request.card.assets_id,
+            weights_id=sequence.weights_id,
             spec=spec,
-            output_ids=flight.output_ids,
-            tenant=flight.request.tenant,
-            request_id=flight.request.id,
+            output_ids=sequence.output_ids,
+            tenant=sequence.request.tenant,
+            request_id=sequence.request.id,
             features=spec.features,
-            preferred_worker=flight.worker,
-            preferred_fingerprint=flight.fingerprint,
-            avoided_boot_id=flight.lost_boot_id,
-            is_suspect=flight.is_suspect,
-            is_background=flight.request.is_background,
+            preferred_worker=sequence.worker,
+            preferred_fingerprint=sequence.fingerprint,
+            avoided_boot_id=sequence.lost_boot_id,
+            is_suspect=sequence.is_suspect,
+            is_background=sequence.request.is_background,
         )
 
 
-def _due(request: Request, now: float) -> list[Flight]:
-    """The unsent flights whose time has come, among the first that fit the window."""
+def _due(request: Request, now: float) -> list[TrackedSequence]:
+    """The unsent sequences whose time has come, among the first that fit the window."""
     due, size = [], 0
-    for flight in request.flights.values():
-        if isinstance(flight.place, Unsent) and flight.place.not_before <= now:
-            due.append(flight)
-        size += flight.size
+    for sequence in request.sequences.values():
+        if isinstance(sequence.place, Unsent) and sequence.place.not_before <= now:
+            due.append(sequence)
+        size += sequence.size
         if size >= _MAX_SIZE_IN_FLIGHT:
             break
     return due

@@ -1,11 +1,26 @@
 """What a request's sequences have yielded and its client has not yet read."""
 
 import asyncio
+from dataclasses import dataclass, field
 
-from stanchion_gateway.dispatch.fleet import Update
 from stanchion_shared.errors import Problem, RequestError
+from stanchion_shared.wire.sequences import FinishReason, TokenLogprobs
 
 _MAX_UNREAD_TOKENS = 4096
+
+
+@dataclass(slots=True)
+class Update:
+    """What a sequence has yielded since it was last read. Nothing is ever repeated."""
+
+    index: int  # into the specs that the generation was started with
+    token_ids: list[int]  # a final stop token included
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # one per token, if asked for
+    prompt_logprobs: list[TokenLogprobs] | None = None  # in the first update; from token 1 on
+    num_cached_tokens: int = 0
+    finish_reason: FinishReason | None = None
+    vector: bytes = b""  # an encoder's result, in the sequence's only update
+    fingerprints: frozenset[str] = frozenset()  # of the workers that computed it
 
 
 class Mailbox:

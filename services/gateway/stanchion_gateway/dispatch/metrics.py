@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.registry import Collector
 
-from stanchion_gateway.dispatch.tracking import Flight
+from stanchion_gateway.dispatch.tracking import TrackedSequence
 from stanchion_shared.wire.messages import Heartbeat, Load, Traffic
 
 log = logging.getLogger(__name__)
@@ -111,26 +111,26 @@ class TrafficMetrics:
         self._tallies: dict[str, _Tally] = {}
         self._logged_at = time.monotonic()
 
-    def count_placement(self, flight: Flight) -> None:
-        if not flight.placed_at and not flight.request.is_warm_up:
-            flight.placed_at = time.monotonic()
-            waited_s = flight.placed_at - flight.request.started_at
-            self._queue.labels(flight.request.card.model).observe(waited_s)
+    def count_placement(self, sequence: TrackedSequence) -> None:
+        if not sequence.placed_at and not sequence.request.is_warm_up:
+            sequence.placed_at = time.monotonic()
+            waited_s = sequence.placed_at - sequence.request.started_at
+            self._queue.labels(sequence.request.card.model).observe(waited_s)
 
-    def count_output(self, flight: Flight, num_tokens: int, now: float) -> None:
-        if flight.request.is_warm_up:
+    def count_output(self, sequence: TrackedSequence, num_tokens: int, now: float) -> None:
+        if sequence.request.is_warm_up:
             return
-        model = flight.request.card.model
+        model = sequence.request.card.model
         if (tally := self._tallies.get(model)) is None:
             tally = _Tally(self._generated.labels(model), self._token_gap.labels(model))
             self._tallies[model] = tally
         tally.generated.inc(num_tokens)
         tally.num_generated_tokens += num_tokens
         self.traffic.num_generated_tokens += num_tokens
-        if flight.output_ids:
-            tally.token_gap.observe(now - flight.last_token_at)
+        if sequence.output_ids:
+            tally.token_gap.observe(now - sequence.last_token_at)
         else:
-            num_prompt, num_cached = len(flight.spec.prompt_ids), flight.num_cached_tokens or 0
+            num_prompt, num_cached = len(sequence.spec.prompt_ids), sequence.num_cached_tokens or 0
             tally.num_prompt_tokens += num_prompt
             tally.num_cached_tokens += num_cached
             self.traffic.num_prompt_tokens += num_prompt
@@ -138,26 +138,26 @@ class TrafficMetrics:
             self._prompt_tokens.labels(model).inc(num_prompt)
             self._queries.labels(model).inc(num_prompt)
             self._hits.labels(model).inc(num_cached)
-            self._first_token.labels(model).observe(now - flight.request.started_at)
-            self._prefill.labels(model).observe(max(now - flight.placed_at, 0))
-            flight.first_token_at = now
-        flight.last_token_at = now
+            self._first_token.labels(model).observe(now - sequence.request.started_at)
+            self._prefill.labels(model).observe(max(now - sequence.placed_at, 0))
+            sequence.first_token_at = now
+        sequence.last_token_at = now
 
-    def count_end(self, flight: Flight, reason: str) -> None:
-        if flight.request.is_warm_up:
+    def count_end(self, sequence: TrackedSequence, reason: str) -> None:
+        if sequence.request.is_warm_up:
             return
-        model, num_tokens = flight.request.card.model, len(flight.output_ids)
+        model, num_tokens = sequence.request.card.model, len(sequence.output_ids)
         self._ends.labels(model, reason).inc()
-        self._duration.labels(model).observe(time.monotonic() - flight.request.started_at)
-        self._prompt_length.labels(model).observe(len(flight.spec.prompt_ids))
+        self._duration.labels(model).observe(time.monotonic() - sequence.request.started_at)
+        self._prompt_length.labels(model).observe(len(sequence.spec.prompt_ids))
         self._length.labels(model).observe(num_tokens)
         if num_tokens > 1:
-            decode_s = flight.last_token_at - flight.first_token_at
+            decode_s = sequence.last_token_at - sequence.first_token_at
             self._decode.labels(model).observe(decode_s)
             self._per_token.labels(model).observe(decode_s / (num_tokens - 1))
 
-    def count_retry(self, flight: Flight, reason: str) -> None:
-        self._retries.labels(flight.request.card.model, reason).inc()
+    def count_retry(self, sequence: TrackedSequence, reason: str) -> None:
+        self._retries.labels(sequence.request.card.model, reason).inc()
 
     def observe_fleet(self, loads: Mapping[str, Load], workers: Sequence[Heartbeat]) -> None:
         now = time.monotonic()

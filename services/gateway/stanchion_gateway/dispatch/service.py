@@ -1,4 +1,4 @@
-"""The gateway as the bus sees it, and the fleet as the HTTP side sees it."""
+"""The gateway as the bus sees it, and the fleet as the pipeline sees it."""
 
 import asyncio
 import contextlib
@@ -7,12 +7,11 @@ from collections.abc import AsyncIterator, Sequence
 
 from stanchion_gateway.dispatch.attempt_spans import AttemptSpans
 from stanchion_gateway.dispatch.catalogue import Catalogue, total_load
-from stanchion_gateway.dispatch.fleet import Generation, ServedModel, in_background
+from stanchion_gateway.dispatch.generation import Generation
 from stanchion_gateway.dispatch.ledger import Ledger
 from stanchion_gateway.dispatch.metrics import TrafficMetrics
 from stanchion_gateway.dispatch.quarantine import CULPRIT, QuarantineList, request_digest
-from stanchion_gateway.dispatch.running import RunningRequest
-from stanchion_gateway.dispatch.tracking import Flight, Paused, Request, WithWorker
+from stanchion_gateway.dispatch.tracking import Paused, Request, TrackedSequence, WithWorker
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_shared.bus import Bus, Envelope
 from stanchion_shared.errors import Problem, RequestError, bad_request, unavailable
@@ -109,10 +108,6 @@ class GatewayService(Service):
 
     # The fleet.
 
-    @property
-    def is_ready(self) -> bool:
-        return self.state == "ready"
-
     def missing(self) -> list[str]:
         reasons = super().missing()
         if self.roster.pick("scheduler", "") is None:
@@ -141,13 +136,13 @@ class GatewayService(Service):
             for model in self._catalogue.cards
         }
 
-    async def model(self, name: str | None) -> ServedModel:
+    async def model(self, name: str | None) -> tuple[Card, ModelAssets]:
         waited_s = 0.0
         while True:
             card = self._find_card(name)
             fetch = self._assets.get(card.assets_id) if card else None
             if card and fetch and fetch.done() and not fetch.cancelled():
-                return ServedModel(card, fetch.result())
+                return card, fetch.result()
             if waited_s > self._queue_timeout_s or self.state == "stopped":
                 raise self._no_worker()
             await asyncio.sleep(_POLL_S)
@@ -155,17 +150,15 @@ class GatewayService(Service):
             waited_s += 0.0 if is_loading else _POLL_S
 
     async def generate(
-        self, model: ServedModel, specs: Sequence[SequenceSpec], *, tenant: str, request_id: str
+        self, card: Card, specs: Sequence[SequenceSpec], id_: str, tenant: str, is_background: bool
     ) -> Generation:
-        card = model.card
         if any(self._quarantine.holds(card.model, spec) for spec in specs):
             raise RequestError(CULPRIT)
-        request = Request(request_id, card, tenant, time.monotonic())
-        warm_up = Request(request_id, card, tenant, request.started_at, is_warm_up=True)
-        request.is_background = in_background.get()
-        request.spans = AttemptSpans(self.tracer)
+        spans = AttemptSpans(self.tracer)
+        request = Request(id_, card, tenant, time.monotonic(), is_background, spans)
+        warm_up = Request(id_, card, tenant, request.started_at, is_background, is_warm_up=True)
         warm_up.spans = AttemptSpans(self.tracer, "warm-up")
-        generation = RunningRequest(self._ledger, request, warm_up)
+        generation = Generation(self._ledger, request, warm_up)
         try:
             warm_ups = await self._compile(specs, warm_up)
             self._ledger.open(request, specs, warm_ups)
@@ -215,20 +208,22 @@ class GatewayService(Service):
 
     # Grammars.
 
-    async def _compile(self, specs: Sequence[SequenceSpec], warm_up: Request) -> list[Flight]:
+    async def _compile(
+        self, specs: Sequence[SequenceSpec], warm_up: Request
+    ) -> list[TrackedSequence]:
         """Returns the warm-ups that it started, if the compile was slow."""
         if (grammar := specs[0].grammar) is None:
             return []
-        warm_ups: list[Flight] = []
+        warm_ups: list[TrackedSequence] = []
 
         def start_warm_up() -> None:
             prompts = {tuple(s.prompt_ids): s for s in specs if s.num_prompt_logprobs is None}
-            if prompts and not in_background.get():  # bulk work has no wait worth hiding
+            if prompts and not warm_up.is_background:  # bulk work has no wait worth hiding
                 only_prompts = [
                     SequenceSpec(s.prompt_ids, 0, cache_salt=s.cache_salt) for s in prompts.values()
                 ]
                 self._ledger.open(warm_up, only_prompts)
-                warm_ups.extend(warm_up.flights.values())
+                warm_ups.extend(warm_up.sequences.values())
 
         timer = asyncio.get_running_loop().call_later(_WARM_UP_AFTER_S, start_warm_up)
         try:
@@ -237,8 +232,8 @@ class GatewayService(Service):
         finally:
             timer.cancel()
         # Those still queued have nothing left to overlap, and count against the queue's bound.
-        flights = warm_up.flights.values()
-        self._ledger.end([f for f in flights if not isinstance(f.place, WithWorker)], "abort")
+        sequences = warm_up.sequences.values()
+        self._ledger.end([s for s in sequences if not isinstance(s.place, WithWorker)], "abort")
         return warm_ups
 
     @contextlib.asynccontextmanager
@@ -271,7 +266,7 @@ class GatewayService(Service):
         request.mailbox.quiet_s += TICK_S
         if request.mailbox.quiet_s >= _KEEP_ALIVE_S:
             request.mailbox.wake()
-        places = (flight.place for flight in request.flights.values())
+        places = (sequence.place for sequence in request.sequences.values())
         if self.bus.is_connected and (
             request.card.model in self._catalogue.loading
             or any(isinstance(place, WithWorker | Paused) for place in places)
@@ -291,8 +286,8 @@ class GatewayService(Service):
         message = f"No worker took the request within {self._queue_timeout_s:g} s: {cause}"
         return unavailable(message, code="queue_timeout")
 
-    def _convict(self, flight: Flight) -> None:
-        digest = request_digest(flight.request.card.model, flight.spec)
+    def _convict(self, sequence: TrackedSequence) -> None:
+        digest = request_digest(sequence.request.card.model, sequence.spec)
         self._quarantine.add(digest)
         self.send_to_all("gateway", Quarantine(digest))
 

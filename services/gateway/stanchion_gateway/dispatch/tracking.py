@@ -39,23 +39,25 @@ class Request:
     card: Card
     tenant: str
     started_at: float
-    is_warm_up: bool = False  # only fills the cache while a grammar compiles
     is_background: bool = False
     spans: AttemptSpans = field(default_factory=AttemptSpans)
+    is_warm_up: bool = False  # only fills the cache while a grammar compiles
     mailbox: Mailbox = field(default_factory=Mailbox)
-    flights: dict[int, "Flight"] = field(default_factory=dict)  # the unfinished, by index
+    sequences: dict[int, "TrackedSequence"] = field(
+        default_factory=dict
+    )  # the unfinished, by index
     is_admitted: bool = False
     num_crashes_alone: int = 0  # by its suspects, since the last token
     waited_s: float = 0.0  # with no sequence at a worker, since the last token
 
 
 @dataclass(eq=False, slots=True)
-class Flight:
+class TrackedSequence:
     id: str
     index: int
     request: Request
     spec: SequenceSpec
-    warm_up: "Flight | None" = None
+    warm_up: "TrackedSequence | None" = None
     output_ids: list[int] = field(default_factory=list)
     num_cached_tokens: int | None = None  # None until the first output
     placed_at: float = 0.0  # when a worker first took it

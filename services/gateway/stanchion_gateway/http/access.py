@@ -30,22 +30,17 @@ def tenants_of(keys: Sequence[SecretStr]) -> set[str]:
     return {_tenant(_digest(key.get_secret_value().encode())) for key in keys} or {""}
 
 
-def vouch_for(scope: Scope, tenant: str) -> None:
-    """For a request that the gateway makes of itself, on behalf of a key that it has checked."""
-    scope[_TENANT] = tenant
-
-
 class RequireApiKey:
     def __init__(self, app: ASGIApp, keys: Sequence[SecretStr]) -> None:
         self._app = app
         self._digests = [_digest(key.get_secret_value().encode()) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan" and scope["path"] not in OPEN_PATHS and _TENANT not in scope:
+        if scope["type"] != "lifespan" and scope["path"] not in OPEN_PATHS:
             digest = _digest(_presented_key(scope))
             # Digests have one length and all are compared, so the time taken reveals nothing.
             if not sum(hmac.compare_digest(digest, known) for known in self._digests):
-                refusal = error_response(_UNAUTHORIZED, {"www-authenticate": "Bearer"})
+                refusal = error_response(scope, _UNAUTHORIZED, {"www-authenticate": "Bearer"})
                 return await refusal(scope, receive, send)
             scope[_TENANT] = _tenant(digest)
         return await self._app(scope, receive, send)

@@ -4,40 +4,30 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from stanchion_gateway.batches.archive import Archive
-from stanchion_gateway.dispatch.fleet import Fleet
 from stanchion_gateway.http.access import RequireApiKey
 from stanchion_gateway.http.batch_routes import batch_routes
 from stanchion_gateway.http.errors import handle_errors
 from stanchion_gateway.http.file_routes import file_routes
-from stanchion_gateway.http.model_routes import text_routes
 from stanchion_gateway.http.openapi import describe_bodies
-from stanchion_gateway.http.origins import RefuseForeignPages
+from stanchion_gateway.http.origins import CheckHostAndOrigin
 from stanchion_gateway.http.page import page_routes
-from stanchion_gateway.http.pooling_routes import pooling_routes
-from stanchion_gateway.http.priority import ReadPriority
 from stanchion_gateway.http.status_routes import status_routes
-from stanchion_gateway.settings import GatewaySettings
+from stanchion_gateway.http.task_routes import task_routes
+from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_shared import __version__
 from stanchion_shared.service.metrics_page import RenderMetrics
 
 
-def create_app(
-    fleet: Fleet,
-    settings: GatewaySettings,
-    render_metrics: RenderMetrics,
-    archive: Archive | None = None,
-) -> FastAPI:
+def create_app(pipeline: Pipeline, render_metrics: RenderMetrics, archive: Archive) -> FastAPI:
+    fleet, settings = pipeline.fleet, pipeline.settings
     app = FastAPI(title="Stanchion", version=__version__, redoc_url=None)
-    app.include_router(text_routes(fleet, settings))
-    if archive is not None:
-        app.include_router(file_routes(archive, settings))
-        app.include_router(batch_routes(archive, fleet, settings))
-    app.include_router(pooling_routes(fleet, settings))
+    app.include_router(task_routes(pipeline))
+    app.include_router(file_routes(archive, settings))
+    app.include_router(batch_routes(archive, fleet, settings))
     app.include_router(status_routes(fleet, render_metrics))
     app.include_router(page_routes(fleet))
     describe_bodies(app, has_keys=bool(settings.api_key))
     handle_errors(app)
-    app.add_middleware(ReadPriority)
     if settings.api_key:
         app.add_middleware(RequireApiKey, keys=settings.api_key)
     if settings.allowed_origins:  # added later and so asked sooner: a preflight carries no key
@@ -49,5 +39,5 @@ def create_app(
             allow_credentials=settings.allow_credentials,
             expose_headers=["retry-after", "x-request-id", "x-stanchion-warning"],
         )
-    app.add_middleware(RefuseForeignPages, settings=settings)
+    app.add_middleware(CheckHostAndOrigin, settings=settings)
     return app

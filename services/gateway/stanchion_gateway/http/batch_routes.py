@@ -6,17 +6,16 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, field_validator
 
 from stanchion_gateway.batches.archive import Archive
-from stanchion_gateway.batches.lines import ENDPOINTS
 from stanchion_gateway.batches.records import Batch, Status, now
 from stanchion_gateway.dispatch.fleet import Fleet
 from stanchion_gateway.http.access import tenant_of
-from stanchion_gateway.http.body import read_body
-from stanchion_gateway.http.errors import json_response
+from stanchion_gateway.http.body import json_response, read_body
 from stanchion_gateway.http.listing import list_page
 from stanchion_gateway.http.openapi import takes
-from stanchion_gateway.json_input import parse_json, validate
-from stanchion_gateway.protocols.openai.choices import Json
-from stanchion_gateway.protocols.openai.options import PositiveCount, Shape
+from stanchion_gateway.json_input import parse_json
+from stanchion_gateway.protocols.adapter import Json
+from stanchion_gateway.protocols.registry import BATCH_PATHS
+from stanchion_gateway.protocols.validation import PositiveCount, Shape, validate
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_shared.errors import Problem, RequestError, bad_request
 
@@ -38,8 +37,8 @@ class BatchRequest(Shape):
     @field_validator("endpoint")
     @classmethod
     def _check_endpoint(cls, endpoint: str) -> str:
-        if endpoint not in ENDPOINTS:
-            raise ValueError(f"must be one of {', '.join(ENDPOINTS)}")
+        if endpoint not in BATCH_PATHS:
+            raise ValueError(f"must be one of {', '.join(BATCH_PATHS)}")
         return endpoint
 
 

@@ -1,23 +1,22 @@
-"""Carries a job's answers to its client, and ends the job when the client leaves."""
+"""Carries a task's answer to its client, and ends the task when the client leaves."""
 
 import asyncio
 import logging
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from stanchion_gateway.dispatch.fleet import Fleet
-from stanchion_gateway.http.errors import INTERNAL_ERROR
 from stanchion_gateway.pipeline.answer import Delta
-from stanchion_gateway.pipeline.generation import Run, start
-from stanchion_gateway.pipeline.observation import current_exchange
-from stanchion_gateway.protocols.openai.choices import Writer, encode
+from stanchion_gateway.pipeline.events import Run
+from stanchion_gateway.pipeline.observation import current_observation
+from stanchion_gateway.pipeline.stages import Pipeline
+from stanchion_gateway.pipeline.tasks import Caller
+from stanchion_gateway.protocols.adapter import Generate, Work, Writer
+from stanchion_gateway.protocols.errors import INTERNAL_ERROR
+from stanchion_gateway.protocols.replies import whole_reply
 from stanchion_shared.errors import RequestError
-from stanchion_shared.telemetry.logs import current_request_id
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _KEEP_ALIVE = b": keep-alive\n\n"
 _STREAM_HEADERS = {
@@ -27,81 +26,67 @@ _STREAM_HEADERS = {
 }
 
 
-class WhileConnected(Response, ABC):
-    """A response that does its work as it is sent, where a disconnect interrupts it."""
+class Delivery(Response):
+    """A response that does all its waiting as it is sent, where a disconnect interrupts it."""
+
+    def __init__(self, pipeline: Pipeline, work: Work, caller: Caller) -> None:
+        super().__init__()
+        self._pipeline = pipeline
+        self._work = work
+        self._caller = caller
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = asyncio.create_task(self._deliver(scope, receive, send))
+        delivery = asyncio.create_task(self._deliver(scope, receive, send))
         watch = asyncio.create_task(_wait_for_disconnect(receive))
         try:
-            await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([delivery, watch], return_when=asyncio.FIRST_COMPLETED)
         finally:
             watch.cancel()
-            work.cancel()
-            await asyncio.wait([work])
-        if not work.cancelled():
-            work.result()
-
-    @abstractmethod
-    async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None: ...
-
-
-class Delivery(WhileConnected):
-    """All the waiting, from `prepare` on, happens in here."""
-
-    def __init__(self, fleet: Fleet, prepare: Callable[[], Awaitable[Writer]]) -> None:
-        super().__init__()
-        self._fleet = fleet
-        self._prepare = prepare
+            delivery.cancel()
+            await asyncio.wait([delivery])
+        if not delivery.cancelled():
+            delivery.result()
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
-        writer = await self._prepare()
-        exchange, job = current_exchange(), writer.job
-        exchange.job, exchange.request_id = job, writer.id
-        current_request_id.set(writer.id)
-        headers = {"x-request-id": writer.id}
-        if job.warnings:
-            headers["x-stanchion-warning"] = " ".join(job.warnings)
-        try:
-            async with start(self._fleet, job, writer.id) as run:
-                exchange.run = run
-                if job.request.stream:
-                    return await _stream(run, writer, headers, send)
-                answers = await run.read_all()
-        except RequestError as error:
-            raise RequestError(writer.explain(error.problem)) from None
-
-        def spell() -> bytes:
-            return encode(writer.reply(answers, run.usage()))
-
-        # The logprobs of a batch of long prompts take too long to spell on the event loop.
-        has_logprobs = job.specs[0].sampling.num_top_logprobs is not None
-        body = await asyncio.to_thread(spell) if has_logprobs else spell()
-        return await Response(body, 200, headers, "application/json")(scope, receive, send)
+        pipeline, work = self._pipeline, self._work
+        if isinstance(work, Generate) and work.task.is_streamed:
+            writer = work.writer(await pipeline.plan(work.task, self._caller))
+            async with pipeline.start(writer.plan, writer.id) as run:
+                await _stream(run, writer, send)
+        else:
+            status, request_id, body, warning = await whole_reply(pipeline, work, self._caller)
+            response = Response(body, status, _headers(request_id, warning), "application/json")
+            await response(scope, receive, send)
 
 
-async def _stream(run: Run, writer: Writer, headers: dict[str, str], send: Send) -> None:
+def _headers(request_id: str, warning: str) -> dict[str, str]:
+    named = {"x-request-id": request_id, "x-stanchion-warning": warning}
+    return {name: value for name, value in named.items() if value}
+
+
+async def _stream(run: Run, writer: Writer, send: Send) -> None:
     # The status waits for the first news, so that an early failure still gets its own.
     deltas = await run.read()
-    raw_headers = [(k.encode(), v.encode()) for k, v in (_STREAM_HEADERS | headers).items()]
+    headers = _STREAM_HEADERS | _headers(writer.id, writer.plan.warning)
+    raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
     await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
     try:
         while not run.is_finished:
-            if events := await _spell(deltas, run, writer) if deltas else _KEEP_ALIVE:
+            if events := await _render(deltas, run, writer) if deltas else _KEEP_ALIVE:
                 await send({"type": "http.response.body", "body": events, "more_body": True})
             deltas = await run.read()
-        events = await _spell(deltas, run, writer) + writer.last_events(run.usage())
+        events = await _render(deltas, run, writer) + writer.last_events(run.usage())
     except RequestError as error:
-        current_exchange().problem = error.problem
-        events = writer.error_events(writer.explain(error.problem))
+        current_observation().problem = error.problem
+        events = writer.error_events(error.problem)
     except Exception:
-        logger.exception("A request failed in mid-stream")
-        current_exchange().problem = INTERNAL_ERROR
+        log.exception("A request failed in mid-stream")
+        current_observation().problem = INTERNAL_ERROR
         events = writer.error_events(INTERNAL_ERROR)
     await send({"type": "http.response.body", "body": events})
 
 
-async def _spell(deltas: list[Delta], run: Run, writer: Writer) -> bytes:
+async def _render(deltas: list[Delta], run: Run, writer: Writer) -> bytes:
     if any(delta.prompt_logprobs for delta in deltas):  # a whole prompt's, at once
         return await asyncio.to_thread(writer.events, deltas, run.usage)
     return writer.events(deltas, run.usage)

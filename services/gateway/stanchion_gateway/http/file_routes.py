@@ -9,12 +9,11 @@ from pydantic import Field
 from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.batches.records import File, now
 from stanchion_gateway.http.access import tenant_of
-from stanchion_gateway.http.errors import json_response
+from stanchion_gateway.http.body import json_response
 from stanchion_gateway.http.listing import list_page
 from stanchion_gateway.http.upload import Upload
-from stanchion_gateway.json_input import validate
-from stanchion_gateway.protocols.openai.choices import Json
-from stanchion_gateway.protocols.openai.options import Shape
+from stanchion_gateway.protocols.adapter import Json
+from stanchion_gateway.protocols.validation import Shape, validate
 from stanchion_gateway.settings import GatewaySettings
 
 _UNFINISHED_UPLOAD_S = 24 * 3600

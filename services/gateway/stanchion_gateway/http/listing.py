@@ -6,10 +6,9 @@ from typing import Annotated, Literal
 from fastapi import Request, Response
 from pydantic import Field
 
-from stanchion_gateway.http.errors import json_response
-from stanchion_gateway.json_input import validate
-from stanchion_gateway.protocols.openai.choices import Json
-from stanchion_gateway.protocols.openai.options import Shape
+from stanchion_gateway.http.body import json_response
+from stanchion_gateway.protocols.adapter import Json
+from stanchion_gateway.protocols.validation import Shape, validate
 from stanchion_shared.errors import RequestError
 
 

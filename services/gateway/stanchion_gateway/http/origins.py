@@ -18,7 +18,7 @@ from stanchion_shared.errors import Problem
 _EVERY_HOST = ("*", "0.0.0.0", "::")  # Compose lists the address that it publishes on
 
 
-class RefuseForeignPages:
+class CheckHostAndOrigin:
     def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
         self._app = app
         self._origins = set(settings.allowed_origins)
@@ -30,7 +30,7 @@ class RefuseForeignPages:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         problem = self._objection(Headers(scope=scope)) if scope["type"] == "http" else None
-        await (error_response(problem) if problem else self._app)(scope, receive, send)
+        await (error_response(scope, problem) if problem else self._app)(scope, receive, send)
 
     def _objection(self, headers: Headers) -> Problem | None:
         host, origin = headers.get("host"), headers.get("origin")

@@ -7,8 +7,8 @@ from importlib import resources
 from fastapi import APIRouter, Response
 
 from stanchion_gateway.dispatch.fleet import Fleet
-from stanchion_gateway.http.errors import json_response
-from stanchion_gateway.protocols.openai.choices import Json
+from stanchion_gateway.http.body import json_response
+from stanchion_gateway.protocols.adapter import Json
 from stanchion_shared import __version__
 from stanchion_shared.wire.messages import Heartbeat
 

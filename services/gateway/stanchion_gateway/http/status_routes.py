@@ -5,11 +5,13 @@ import time
 from fastapi import APIRouter, Response
 
 from stanchion_gateway.dispatch.fleet import Fleet
-from stanchion_gateway.http.errors import error_object, json_response
-from stanchion_gateway.protocols.openai.choices import Json
+from stanchion_gateway.http.body import json_response
+from stanchion_gateway.protocols.adapter import Json
+from stanchion_gateway.protocols.errors import error_body
 from stanchion_shared import __version__
 from stanchion_shared.errors import Problem, RequestError
-from stanchion_shared.service.metrics_page import CONTENT_TYPE, RenderMetrics
+from stanchion_shared.service.metrics_page import RenderMetrics
+from stanchion_shared.service.probes import Probes
 from stanchion_shared.wire.cards import Card
 
 
@@ -26,27 +28,11 @@ def status_routes(fleet: Fleet, render_metrics: RenderMetrics) -> APIRouter:
             "max_model_len": card.context_length,
         }
 
-    @router.get("/health")
-    @router.get("/ping")
-    @router.post("/ping")
-    async def health() -> Response:
-        """200 while a request could be served, or else 503 and what is missing."""
-        return _verdict(fleet.missing())
-
-    @router.get("/ready")
-    async def ready() -> Response:
-        """200 once the gateway has started, until it begins to drain."""
-        return _verdict([] if fleet.is_ready else ["the gateway is starting or draining"])
-
-    @router.get("/live")
-    async def live() -> Response:
-        """200 while the process answers."""
-        return _verdict([])
-
-    @router.get("/metrics", response_class=Response)
-    async def metrics() -> Response:
-        """Prometheus metrics."""
-        return Response(await render_metrics(), media_type=CONTENT_TYPE)
+    probes = Probes("gateway", fleet, render_metrics, _as_error)
+    for handler in (probes.health, probes.ready, probes.live):
+        router.get(f"/{handler.__name__}")(handler)
+    router.get("/metrics", response_class=Response)(probes.metrics)
+    router.get("/ping")(router.post("/ping")(probes.health))
 
     @router.get("/version")
     async def version() -> Response:
@@ -81,10 +67,5 @@ def status_routes(fleet: Fleet, render_metrics: RenderMetrics) -> APIRouter:
     return router
 
 
-def _verdict(missing: list[str]) -> Response:
-    if not missing:
-        return json_response({"status": "ok"})
-    problem = Problem(503, "unavailable", f"Not serving: {'; '.join(missing)}.")
-    return json_response(
-        {"status": "unavailable", "missing": missing, "error": error_object(problem)}, 503
-    )
+def _as_error(missing: list[str]) -> Json:
+    return error_body(Problem(503, "unavailable", f"Not serving: {'; '.join(missing)}."))

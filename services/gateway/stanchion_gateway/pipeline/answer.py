@@ -1,12 +1,13 @@
-"""Turns one sequence's tokens into its answer."""
+"""The text stage: turns one sequence's tokens into its answer."""
 
 from dataclasses import dataclass, field, replace
 from io import StringIO
 from typing import Literal
 
 from stanchion_gateway.dialects.parser import AnswerParser, CallPiece, Pieces
-from stanchion_gateway.dispatch.fleet import Update
-from stanchion_gateway.pipeline.plan import Job
+from stanchion_gateway.dispatch.mailbox import Update
+from stanchion_gateway.pipeline.plan import Plan
+from stanchion_gateway.pipeline.tasks import Chat
 from stanchion_gateway.text.detokenizer import Detokenizer
 from stanchion_gateway.text.stop_strings import StopStrings
 from stanchion_shared.wire.sequences import TokenLogprobs
@@ -73,32 +74,34 @@ class _Transcript:
 class Answer:
     """Takes tokens one at a time, so the result does not depend on how they were grouped."""
 
-    def __init__(self, job: Job, index: int) -> None:
-        request, layout, codec = job.request, job.layout, job.codec
-        self._job = job
+    def __init__(self, plan: Plan, index: int) -> None:
+        task, layout, codec = plan.task, plan.layout, plan.model.codec
+        self._plan = plan
         self._index = index
-        self._spec = spec = job.specs[index]
-        shows_controls = not request.skip_special_tokens and spec.grammar is None
+        self._spec = spec = plan.specs[index]
+        shows_controls = not task.skip_special_tokens and spec.grammar is None
         self._detokenizer = Detokenizer(
-            codec.spellings if shows_controls else codec.vocabulary.token_bytes
+            codec.literal_bytes if shows_controls else codec.vocabulary.token_bytes
         )
         self._parser = AnswerParser(layout) if layout.calls or layout.thinking != "none" else None
         # The parser must know where the given text stops, but only a call is sent from its start.
         given = self._parser.feed(layout.answer_start) if self._parser else Pieces()
         self._given_calls = given.calls
         self._num_withheld = len(layout.answer_start) - len(given.content) if self._parser else 0
-        self._stops = (
-            StopStrings(job.stop_strings, keep_match=request.include_stop_str_in_output)
-            if job.stop_strings
-            else None
-        )
+        # A stop string may cut free text only. A constrained answer ends with its grammar.
+        stops = list(filter(None, task.stop)) if layout.has_free_text else []
+        keep_match = task.include_stop_str_in_output
+        self._stops = StopStrings(stops, keep_match=keep_match) if stops else None
         # The model's own end a grammar, whatever the request says.
         self._stop_token_ids = (spec.stop_token_ids if layout.has_free_text else ()) + (
             codec.eos_token_ids if spec.grammar else ()
         )
         # SentencePiece starts a text with a space that is not part of it.
-        self._drops_space = job.starts_new_text and codec.vocabulary.adds_prefix_space
-        self._transcript = _Transcript(index, keeps_tokens=not request.stream)
+        is_new_turn = isinstance(task.prompt, Chat) and task.prompt.ending != "continued"
+        self._drops_space = (
+            is_new_turn and layout.has_free_text and codec.vocabulary.adds_prefix_space
+        )
+        self._transcript = _Transcript(index, keeps_tokens=not task.is_streamed)
         self._has_calls = False
         self.num_tokens = 0
         self.num_reasoning_tokens = 0
@@ -160,11 +163,11 @@ class Answer:
         self._add_text(self._detokenizer.flush(), delta, is_last=True)
         if delta.finish_reason:
             return
-        if stop_token_id not in self._job.codec.eos_token_ids:
+        if stop_token_id not in self._plan.model.codec.eos_token_ids:
             delta.stop_reason = stop_token_id
         if reason == "stop" and self._has_calls:
             reason = "tool_calls"
-        elif reason == "stop" and stop_token_id is None and self._job.layout.has_free_text:
+        elif reason == "stop" and stop_token_id is None and self._plan.layout.has_free_text:
             # Free text satisfies its grammar wherever it is cut, but it has been cut.
             reason = "length" if self.num_tokens == self._spec.max_tokens else reason
         delta.finish_reason = reason

@@ -1,28 +1,101 @@
-"""What the routes learn about the request in hand, kept for its span, count and log line."""
+"""Gives a request, or a batch's line, a span, a count and a log line."""
 
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from stanchion_gateway.pipeline.encoder_plan import PoolingJob
-from stanchion_gateway.pipeline.generation import Run
-from stanchion_gateway.pipeline.plan import Job
+from opentelemetry import trace
+from prometheus_client import CollectorRegistry, Counter
+
+from stanchion_gateway.pipeline.encoder_plan import EncoderPlan
+from stanchion_gateway.pipeline.events import Run
+from stanchion_gateway.pipeline.genai_attributes import describe_plan, describe_run
+from stanchion_gateway.pipeline.plan import Plan
 from stanchion_shared.errors import Problem
+from stanchion_shared.telemetry.logs import current_request_id
+from stanchion_shared.telemetry.tracing import Tracer, mark_failed
+
+log = logging.getLogger(__name__)
+
+CLIENT_CLOSED_REQUEST = 499
 
 
 @dataclass(slots=True)
-class Exchange:
+class Observation:
     request_id: str = ""
-    job: Job | None = None
-    pooling_job: PoolingJob | None = None
+    plan: Plan | EncoderPlan | None = None
     run: Run | None = None
     problem: Problem | None = None
     status: int | None = None  # None until the response begins
     is_complete: bool = False  # whether all of the response was sent
 
+    def outcome(self) -> tuple[int, str]:
+        """A stream that fails has already said 200, and counts as what it would have said."""
+        if self.problem:
+            return self.problem.status, self.problem.code
+        if self.status in (None, CLIENT_CLOSED_REQUEST) or not self.is_complete:
+            return CLIENT_CLOSED_REQUEST, "client_closed_request"
+        return self.status or 200, ""
 
-observed_exchange: ContextVar[Exchange] = ContextVar("exchange")
+
+_current: ContextVar[Observation] = ContextVar("observation")
 
 
-def current_exchange() -> Exchange:
+def current_observation() -> Observation:
     """For a request that is not observed, one that nobody reads."""
-    return observed_exchange.get(None) or Exchange()
+    return _current.get(None) or Observation()
+
+
+@contextmanager
+def serving(plan: Plan | EncoderPlan, request_id: str) -> Iterator[None]:
+    """Names the request in its observation, and in whatever the block logs."""
+    seen, token = current_observation(), current_request_id.set(request_id)
+    seen.plan, seen.request_id = plan, request_id
+    try:
+        yield
+    finally:
+        current_request_id.reset(token)
+
+
+class Observer:
+    def __init__(self, tracer: Tracer, registry: CollectorRegistry) -> None:
+        self._tracer = tracer
+        text = "POST requests ended, by outcome and error code"
+        self._requests = Counter("stanchion_requests", text, ["status", "code"], registry=registry)
+
+    @contextmanager
+    def observe(self, path: str, headers: Mapping[str, str]) -> Iterator[Observation]:
+        seen, started_at = Observation(), time.monotonic()
+        span, token = self._tracer.begin_trace("POST", headers), _current.set(seen)
+        with trace.use_span(span, True, record_exception=False, set_status_on_exception=False):
+            try:
+                yield seen
+            finally:
+                _current.reset(token)
+                self._report(seen, path[:100], span, time.monotonic() - started_at)
+
+    def _report(self, seen: Observation, path: str, span: trace.Span, elapsed_s: float) -> None:
+        status, code = seen.outcome()
+        self._requests.labels(status, code).inc()
+        log.log(
+            logging.WARNING if status >= 500 else logging.DEBUG,
+            "POST %r ended with %s after %.3f s",
+            *(path, f"{status} {code}".strip(), elapsed_s),
+            extra={"request_id": seen.request_id, "fields": {"status": status, "code": code}},
+        )
+        if not span.is_recording():
+            return
+        span.set_attributes({"http.request.method": "POST", "url.path": path})
+        if seen.status is not None:
+            span.set_attribute("http.response.status_code", seen.status)
+        if seen.plan:
+            describe_plan(span, seen.plan, seen.request_id)
+        if seen.run:
+            describe_run(span, seen.run)
+        if status >= 500:
+            mark_failed(span, code)
+        elif code:
+            span.set_attribute("error.type", code)  # the client's doing, so the span has not failed

@@ -1,33 +1,81 @@
-"""Runs a pooling job on the fleet, as any other sequences run, and writes its reply."""
+"""The pipeline: takes each kind of task through its stages.
 
-import time
-from contextlib import closing
-from typing import Any
+Prompt and constraint (`plan`, off the event loop), dispatch (the fleet), text (`answer`), events.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 
 import numpy as np
 
 from stanchion_gateway.dispatch.fleet import Fleet
-from stanchion_gateway.pipeline.encoder_plan import PoolingJob
-from stanchion_gateway.pipeline.vectors import Vectors
+from stanchion_gateway.pipeline.encoder_plan import EncoderPlan, Vectors, plan_encoding
+from stanchion_gateway.pipeline.events import Run
+from stanchion_gateway.pipeline.model import Model
+from stanchion_gateway.pipeline.observation import current_observation, serving
+from stanchion_gateway.pipeline.plan import Plan, plan_generation
+from stanchion_gateway.pipeline.prompt import encode_prompt
+from stanchion_gateway.pipeline.tasks import (
+    Caller,
+    GenerationTask,
+    PoolingTask,
+    PromptTask,
+    ScoreTask,
+)
+from stanchion_gateway.settings import GatewaySettings
+from stanchion_gateway.text.codec import Codecs
+from stanchion_shared.errors import RequestError
+
+log = logging.getLogger(__name__)
 
 
-async def compute(fleet: Fleet, job: PoolingJob, *, tenant: str, request_id: str) -> Vectors:
-    """Whatever still runs is freed on cancellation."""
-    packed = [b""] * len(job.specs)
-    generation = await fleet.generate(job.model, job.specs, tenant=tenant, request_id=request_id)
-    with closing(generation):
-        while not generation.is_finished:
-            for update in await generation.read():
-                packed[update.index] = update.vector
-    return np.frombuffer(b"".join(packed), "<f4").reshape(len(packed), -1)
+class Pipeline:
+    """Whatever a task still has running is freed when it ends, on cancellation too."""
 
+    def __init__(self, fleet: Fleet, settings: GatewaySettings) -> None:
+        self.fleet = fleet
+        self.settings = settings
+        self._codecs = Codecs()
 
-def reply(job: PoolingJob, vectors: Vectors, request_id: str) -> dict[str, Any]:
-    return {
-        "id": request_id,
-        "object": "list",
-        "created": int(time.time()),
-        "model": job.model.card.model,
-        **job.write(vectors),
-        "usage": {"prompt_tokens": job.num_tokens, "total_tokens": job.num_tokens},
-    }
+    async def model(self, name: str | None) -> Model:
+        card, assets = await self.fleet.model(name or None)
+        return Model(card, await self._codecs.get(card.assets_id, assets), self.settings)
+
+    async def tokenize(self, task: PromptTask) -> tuple[Model, list[int]]:
+        model = await self.model(task.model)
+        return model, await asyncio.to_thread(encode_prompt, model, task)
+
+    async def plan(self, task: GenerationTask, caller: Caller) -> Plan:
+        return await asyncio.to_thread(plan_generation, await self.model(task.model), task, caller)
+
+    @asynccontextmanager
+    async def start(self, plan: Plan, request_id: str) -> AsyncIterator[Run]:
+        """Enters once the grammar has compiled and the request is admitted."""
+        with serving(plan, request_id):
+            if plan.warning:
+                log.warning("%s", plan.warning)
+            try:
+                generation = await self.fleet.generate(
+                    plan.model.card, plan.specs, request_id, *plan.caller
+                )
+            except RequestError as error:
+                raise RequestError(plan.blame_grammar(error.problem)) from None
+            with closing(generation):
+                current_observation().run = run = Run(self.fleet, plan, generation)
+                yield run
+
+    async def encode(
+        self, task: PoolingTask | ScoreTask, caller: Caller, request_id: str
+    ) -> tuple[EncoderPlan, Vectors]:
+        """The workers' rows, which the plan's `finish` turns into the task's results."""
+        plan = await asyncio.to_thread(plan_encoding, await self.model(task.model), task)
+        packed = [b""] * len(plan.specs)
+        with serving(plan, request_id):
+            generation = await self.fleet.generate(plan.card, plan.specs, request_id, *caller)
+            with closing(generation):
+                while not generation.is_finished:
+                    for update in await generation.read():
+                        packed[update.index] = update.vector
+        return plan, np.frombuffer(b"".join(packed), "<f4").reshape(len(packed), -1)

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from stanchion_gateway.dialects.dialect import ToolFormat
+from stanchion_gateway.dialects.dialect import CallFormat, Dialect
 from stanchion_gateway.json_input import parse_json
 from stanchion_gateway.text.chat_template import ChatTemplate, TemplateRefusal
 from stanchion_shared.errors import RequestError
@@ -72,7 +72,7 @@ def probe_template(template: ChatTemplate) -> ToolSupport:
 def add_tools(
     messages: list[Plain],
     tools: list[Plain],
-    tool_format: ToolFormat,
+    dialect: Dialect,
     support: ToolSupport,
     *,
     json_format: GrammarSpec | None,
@@ -87,10 +87,10 @@ def add_tools(
         messages = [
             fitted
             for message in messages
-            for fitted in _fit(message, tool_format, support, max_depth)
+            for fitted in _fit(message, dialect.calls, support, max_depth)
         ]
     else:
-        messages = _write_out_history(messages, tool_format)
+        messages = _write_out_history(messages, dialect)
     if not tools or (support.lists_tools and json_format is None):
         return messages, tools or None
     answer = _describe_answer(json_format)
@@ -98,7 +98,7 @@ def add_tools(
         return _instruct(messages, answer), tools
     instructions = _INSTRUCTIONS.format(
         tools="\n".join(_to_text(tool["function"]) for tool in tools),
-        example=tool_format.spell([("function_name", '{"parameter": "value"}')]),
+        example=dialect.calls.render([("function_name", '{"parameter": "value"}')]),
     )
     return _instruct(messages, f"{instructions}\n\n{answer}"), None
 
@@ -119,10 +119,10 @@ def _instruct(messages: list[Plain], instructions: str) -> list[Plain]:
 
 
 def _fit(
-    message: Plain, tool_format: ToolFormat, support: ToolSupport, max_depth: int
+    message: Plain, call_format: CallFormat, support: ToolSupport, max_depth: int
 ) -> list[Plain]:
     if "tool_call_id" in message:
-        message = message | {"tool_call_id": tool_format.fit_call_id(message["tool_call_id"])}
+        message = message | {"tool_call_id": call_format.fit_call_id(message["tool_call_id"])}
     if "tool_calls" not in message:
         return [message]
     calls = []
@@ -130,13 +130,13 @@ def _fit(
         given = call["function"]["arguments"]
         arguments = _to_text(given) if support.wants_text_arguments else _parse(given, max_depth)
         function = call["function"] | {"arguments": arguments}
-        calls.append(call | {"id": tool_format.fit_call_id(call["id"]), "function": function})
-    if tool_format.allows_several:
+        calls.append(call | {"id": call_format.fit_call_id(call["id"]), "function": function})
+    if call_format.allows_several:
         return [message | {"tool_calls": calls}]
     return [message | {"tool_calls": [call]} for call in calls]
 
 
-def _write_out_history(messages: list[Plain], tool_format: ToolFormat) -> list[Plain]:
+def _write_out_history(messages: list[Plain], dialect: Dialect) -> list[Plain]:
     written: list[Plain] = []
     joined: dict[int, list[str]] = {}  # many templates insist that turns alternate
     follows_result = False
@@ -144,14 +144,14 @@ def _write_out_history(messages: list[Plain], tool_format: ToolFormat) -> list[P
         is_result = message["role"] == "tool"
         content = message["content"]
         if is_result:
-            content = f"<tool_response>\n{content}\n</tool_response>"
+            content = dialect.result.format(content)
         if follows_result and message["role"] in ("tool", "user"):
             joined.setdefault(len(written) - 1, [written[-1]["content"]]).append(content)
         elif is_result:
             written.append({"role": "user", "content": content})
         elif "tool_calls" in message:
             functions = [call["function"] for call in message["tool_calls"]]
-            calls = tool_format.spell([(f["name"], _to_text(f["arguments"])) for f in functions])
+            calls = dialect.calls.render([(f["name"], _to_text(f["arguments"])) for f in functions])
             rest = {name: value for name, value in message.items() if name != "tool_calls"}
             written.append(rest | {"content": f"{content}\n{calls}" if content else calls})
         else:

@@ -1,9 +1,33 @@
-"""The wire format of /v1/chat/completions."""
+"""/v1/chat/completions."""
+
+from functools import partial
 
 from stanchion_gateway.dialects.parser import CallPiece
 from stanchion_gateway.pipeline.answer import Delta
-from stanchion_gateway.protocols.openai.choices import ChoicesWriter, Json
+from stanchion_gateway.protocols.adapter import Endpoint, Generate, Json
+from stanchion_gateway.protocols.openai.choices import ChoicesWriter
+from stanchion_gateway.protocols.openai.conversation import CHAT_NAMES, ChatOptions, Conversation
 from stanchion_gateway.protocols.openai.logprobs import chat_logprobs
+from stanchion_gateway.protocols.validation import PositiveCount
+from stanchion_shared.errors import bad_request
+
+
+class ChatRequest(ChatOptions, Conversation):
+    max_tokens: PositiveCount | None = None
+    max_completion_tokens: PositiveCount | None = None
+
+    def translate(self, max_depth: int) -> Generate:
+        if self.top_logprobs and not self.logprobs:
+            message = "top_logprobs needs logprobs; set logprobs to true."
+            raise bad_request(message, param="top_logprobs")
+        task = self._task(max_depth)(
+            prompt=self.chat(),
+            add_special_tokens=self.add_special_tokens,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            names=CHAT_NAMES,
+        )
+        return Generate(task, partial(ChatWriter, self))
 
 
 class ChatWriter(ChoicesWriter):
@@ -35,7 +59,7 @@ class ChatWriter(ChoicesWriter):
     def _logprobs(self, delta: Delta) -> Json | None:
         if not delta.logprobs:
             return None
-        return {"content": chat_logprobs(self.job, delta), "refusal": None}
+        return {"content": chat_logprobs(self.request, self.plan, delta), "refusal": None}
 
 
 def _call(piece: CallPiece) -> Json:
@@ -43,3 +67,8 @@ def _call(piece: CallPiece) -> Json:
         return {"function": {"arguments": piece.arguments}}
     function = {"name": piece.name, "arguments": piece.arguments}
     return {"id": piece.id, "type": "function", "function": function}
+
+
+ENDPOINT = Endpoint(
+    paths=["/v1/chat/completions"], bodies=[ChatRequest], in_batches=True, name="chat_completions"
+)

@@ -1,36 +1,80 @@
-"""The wire format of /v1/completions."""
+"""/v1/completions."""
 
 from collections import defaultdict
+from functools import partial
+from typing import ClassVar
+
+from pydantic import field_validator
 
 from stanchion_gateway.pipeline.answer import Delta
-from stanchion_gateway.pipeline.plan import Job, split_prompts
-from stanchion_gateway.protocols.openai.choices import ChoicesWriter, Json
+from stanchion_gateway.pipeline.plan import Plan
+from stanchion_gateway.protocols.adapter import Endpoint, Generate, Json
+from stanchion_gateway.protocols.openai.choices import ChoicesWriter
 from stanchion_gateway.protocols.openai.logprobs import CompletionLogprobs
-from stanchion_gateway.protocols.openai.options import CompletionRequest
+from stanchion_gateway.protocols.openai.options import GenerationRequest, Prompts, split_prompts
+from stanchion_gateway.protocols.validation import Count, Unsupported
+
+
+class CompletionRequest(GenerationRequest):
+    unsupported: ClassVar[dict[str, Unsupported]] = GenerationRequest.unsupported | {
+        "suffix": Unsupported("write the model's fill-in-the-middle tokens into the prompt"),
+        "tools": Unsupported("use /v1/chat/completions"),
+    }
+
+    prompt: Prompts
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    logprobs: Count | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _read_switch(cls, value: object) -> object:
+        """Clients written for chat send a boolean."""
+        return (0 if value else None) if isinstance(value, bool) else value
+
+    def translate(self, max_depth: int) -> Generate:
+        limit = self.max_completion_tokens
+        task = self._task(max_depth)(
+            prompt=split_prompts(self.prompt or ""),
+            add_special_tokens=self.add_special_tokens,
+            max_tokens=self.max_tokens if limit is None else limit,
+            default_max_tokens=16,  # OpenAI's
+            logprobs=self.logprobs,
+            scores_prompt=self.echo,
+        )
+        return Generate(task, partial(CompletionWriter, self))
 
 
 class CompletionWriter(ChoicesWriter):
     id_prefix = "cmpl-"
     reply_object = chunk_object = "text_completion"
+    request: CompletionRequest
 
-    def __init__(self, job: Job, request: CompletionRequest) -> None:
-        super().__init__(job)
-        self._request = request
-        self._prompts = split_prompts(request)
-        self._logprobs = defaultdict[int, CompletionLogprobs](lambda: CompletionLogprobs(job))
+    def __init__(self, request: CompletionRequest, plan: Plan) -> None:
+        super().__init__(request, plan)
+        self._logprobs = defaultdict[int, CompletionLogprobs](
+            partial(CompletionLogprobs, request, plan)
+        )
 
     def choice(self, answer: Delta) -> Json:
         return self.chunk_choice(answer, is_first=True)
 
     def chunk_choice(self, delta: Delta, *, is_first: bool) -> Json:
-        echoed = self._prompt_text(delta.index) if is_first and self._request.echo else None
+        echoed = self._prompt_text(delta.index) if is_first and self.request.echo else None
         logprobs = None
-        if self._request.logprobs is not None:
-            logprobs = self._logprobs[delta.index].spell(delta, echoed)
+        if self.request.logprobs is not None:
+            logprobs = self._logprobs[delta.index].render(delta, echoed)
         return {"text": (echoed or "") + delta.content, "logprobs": logprobs}
 
     def _prompt_text(self, index: int) -> str:
-        prompt = self._prompts[index // self._request.n]
-        if isinstance(prompt, str) and not self._request.truncate_prompt_tokens:
+        prompt = split_prompts(self.request.prompt)[index // self.request.n]
+        if isinstance(prompt, str) and not self.request.truncate_prompt_tokens:
             return prompt
-        return self.job.codec.decode(self.job.specs[index].prompt_ids)
+        return self.plan.model.codec.decode(self.plan.specs[index].prompt_ids)
+
+
+ENDPOINT = Endpoint(
+    paths=["/v1/completions"], bodies=[CompletionRequest], in_batches=True, name="completions"
+)

@@ -1,16 +1,22 @@
-"""The shapes of requests: OpenAI's to embed, vLLM's to score, Jina's and Cohere's to rank."""
+"""The routes of encoders: OpenAI's to embed, vLLM's to score, Jina's and Cohere's to rank."""
 
+import base64
+import time
+from abc import abstractmethod
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, StrictInt
 
-from stanchion_gateway.protocols.openai.options import (
+from stanchion_gateway.pipeline.encoder_plan import EncoderPlan, Vectors
+from stanchion_gateway.pipeline.tasks import PoolingTask, ScoreTask
+from stanchion_gateway.protocols.adapter import Encode, Endpoint, Json
+from stanchion_gateway.protocols.openai.options import ModelRequest, Prompts, split_prompts
+from stanchion_gateway.protocols.validation import (
     FAIL_FAST,
     Count,
-    ModelRequest,
     PositiveCount,
     Texts,
-    TokenIds,
     Unsupported,
 )
 
@@ -32,6 +38,18 @@ class EncoderRequest(ModelRequest):
         description="False leaves out the model's own normalisation or sigmoid.",
     )
 
+    @abstractmethod
+    def _results(self, rows: Vectors) -> Json: ...
+
+    def _common(self, operation: str) -> tuple[str | None, str, int | None, bool]:
+        """The fields of `EncoderTask`."""
+        return self.model, operation, self.truncate_prompt_tokens, self.use_activation
+
+    def _write(self, request_id: str, plan: EncoderPlan, rows: Vectors) -> Json:
+        head = {"id": request_id, "object": "list", "created": int(time.time())}
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), plan.num_tokens)
+        return {**head, "model": plan.card.model, **self._results(rows), "usage": usage}
+
 
 class EmbeddingRequest(EncoderRequest):
     unsupported: ClassVar[dict[str, Unsupported]] = ModelRequest.unsupported | {
@@ -40,19 +58,54 @@ class EmbeddingRequest(EncoderRequest):
         "endianness": Unsupported("vectors are little-endian", ("little", "native")),
     }
 
-    input: str | Texts | TokenIds | Annotated[list[TokenIds], FAIL_FAST]
+    input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveCount | None = None
     add_special_tokens: bool = True
+
+    def translate(self, max_depth: int) -> Encode:
+        return self._pool("embeddings", "embed")
+
+    def _pool(self, operation: str, work: Literal["embed", "classify", "pool"]) -> Encode:
+        task = PoolingTask(
+            *self._common(operation),
+            work=work,
+            inputs=split_prompts(self.input),
+            dimensions=self.dimensions,
+            add_special_tokens=self.add_special_tokens,
+        )
+        return Encode(task, self._write)
+
+    def _results(self, rows: Vectors, kind: str = "embedding", key: str = "embedding") -> Json:
+        if self.encoding_format == "base64":
+            values = [base64.b64encode(row.tobytes()).decode() for row in rows.astype("<f4")]
+        else:
+            values = rows.tolist()
+        return _listed(kind, key, values)
 
 
 class PoolingRequest(EmbeddingRequest):
     task: Literal["embed", "classify", "score"] | None = None
 
+    def translate(self, max_depth: int) -> Encode:
+        return self._pool("pooling", "classify" if self.task == "score" else self.task or "pool")
+
+    def _results(self, rows: Vectors, kind: str = "pooling", key: str = "data") -> Json:
+        return super()._results(rows, kind, key)
+
 
 class ScoreRequest(EncoderRequest):
     text_1: str | Texts = Field(validation_alias=AliasChoices("text_1", "queries"))
     text_2: str | Texts = Field(validation_alias=AliasChoices("text_2", "documents"))
+
+    def translate(self, max_depth: int) -> Encode:
+        firsts, seconds = ([t] if isinstance(t, str) else t for t in (self.text_1, self.text_2))
+        names = "text_1", "text_2"
+        task = ScoreTask(*self._common("score"), firsts=firsts, seconds=seconds, names=names)
+        return Encode(task, self._write)
+
+    def _results(self, rows: Vectors) -> Json:
+        return _listed("score", "score", rows[:, 0].tolist())
 
 
 class RerankRequest(EncoderRequest):
@@ -66,3 +119,53 @@ class RerankRequest(EncoderRequest):
     top_n: Count = Field(0, description="0 returns every document.")
     return_documents: bool = True
     max_tokens_per_doc: PositiveCount | None = None
+
+    def translate(self, max_depth: int) -> Encode:
+        task = ScoreTask(
+            *self._common("rerank"),
+            firsts=[self.query],
+            seconds=self.documents,
+            names=("query", "documents"),
+            max_second_tokens=self.max_tokens_per_doc,
+            cuts_unasked=True,  # as Jina and Cohere do, so their clients have no way to ask
+        )
+        return Encode(task, self._write)
+
+    def _results(self, rows: Vectors) -> Json:
+        best_first = sorted(enumerate(rows[:, 0].tolist()), key=lambda scored: -scored[1])
+        results = [{"index": i, "relevance_score": s} for i, s in best_first[: self.top_n or None]]
+        if self.return_documents:
+            for result in results:
+                result["document"] = {"text": self.documents[result["index"]]}
+        return {"results": results}
+
+
+def _listed(kind: str, key: str, values: list[Any]) -> Json:
+    return {"data": [{"object": kind, "index": i, key: value} for i, value in enumerate(values)]}
+
+
+_endpoint = partial(Endpoint, tag="Embeddings and reranking")
+ENDPOINTS = (
+    _endpoint(
+        paths=["/v1/embeddings"], bodies=[EmbeddingRequest], in_batches=True, name="embeddings"
+    ),
+    _endpoint(
+        paths=["/pooling"],
+        bodies=[PoolingRequest],
+        name="pooling",
+        description="Any encoder's output for each input: an embedding, or a value for each label.",
+    ),
+    _endpoint(
+        paths=["/v1/score", "/score"],
+        bodies=[ScoreRequest],
+        name="score",
+        description="A cross-encoder's score for each pair, or the cosine of an embedding "
+        "model's vectors.",
+    ),
+    _endpoint(
+        paths=["/v2/rerank", "/v1/rerank", "/rerank"],
+        bodies=[RerankRequest],
+        name="rerank",
+        description="The documents by their score against the query, best first.",
+    ),
+)

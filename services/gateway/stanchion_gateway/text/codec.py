@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Sequence
 
-from stanchion_gateway.dispatch.fleet import ServedModel
 from stanchion_gateway.text.chat_template import ChatTemplate
 from stanchion_gateway.text.tokenizer import Tokenizer
 from stanchion_shared.errors import bad_request
@@ -23,21 +22,21 @@ class Codec:
             for name, source in assets.chat_templates.items()
         }
         controls = self.vocabulary.control_tokens
-        # As `Vocabulary.token_bytes`, with the control tokens spelled out.
-        self.spellings = [
+        # As `Vocabulary.token_bytes`, with the control tokens' text.
+        self.literal_bytes = [
             controls[token_id].encode() if token_id in controls else piece
             for token_id, piece in enumerate(self.vocabulary.token_bytes)
         ]
-        self.max_token_bytes = max(map(len, self.spellings))
+        self.max_token_bytes = max(map(len, self.literal_bytes))
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """A whole text, control tokens included."""
-        text = b"".join([self.spellings[i] for i in token_ids]).decode(errors="replace")
+        text = b"".join([self.literal_bytes[i] for i in token_ids]).decode(errors="replace")
         return text.removeprefix(" ") if self.vocabulary.adds_prefix_space else text
 
     def token_text(self, token_id: int) -> str:
         """A token on its own. Part of a character is written in OpenAI's way: `bytes:\\xe6`."""
-        piece = self.spellings[token_id]
+        piece = self.literal_bytes[token_id]
         try:
             return piece.decode()
         except UnicodeDecodeError:
@@ -59,12 +58,11 @@ class Codecs:
     def __init__(self) -> None:
         self._builds: dict[str, asyncio.Future[Codec]] = {}
 
-    async def get(self, model: ServedModel) -> Codec:
-        key = model.card.assets_id
-        build = self._builds.pop(key, None)
+    async def get(self, assets_id: str, assets: ModelAssets) -> Codec:
+        build = self._builds.pop(assets_id, None)
         if build is None or (build.done() and build.exception()):
-            build = asyncio.get_running_loop().run_in_executor(None, Codec, model.assets)
-        self._builds[key] = build
+            build = asyncio.get_running_loop().run_in_executor(None, Codec, assets)
+        self._builds[assets_id] = build
         if len(self._builds) > _MAX_CACHED_CODECS:
             del self._builds[next(iter(self._builds))]
         return await asyncio.shield(build)  # one client's leaving must not fail the others

@@ -1,4 +1,4 @@
-"""Keeps the control tokens that a template writes apart from text that only spells them.
+"""Keeps the control tokens that a template writes apart from text that only looks like them.
 
 A template's own are given secret aliases before it runs, and only aliases become control tokens.
 So nothing that it does to a client's text, such as deleting or joining parts, can make one.
@@ -14,10 +14,10 @@ _NEVER = "(?!)"
 
 
 class ControlText:
-    def __init__(self, spellings: Sequence[str]) -> None:
-        self._spellings = spellings
-        self._numbers = {text: number for number, text in enumerate(spellings)}
-        longest_first = sorted(spellings, key=len, reverse=True)
+    def __init__(self, tokens: Sequence[str]) -> None:
+        self._tokens = tokens
+        self._numbers = {text: number for number, text in enumerate(tokens)}
+        longest_first = sorted(tokens, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or _NEVER)
         self._alias_prefix = f"<{secrets.token_hex(12)}:"
         self._alias_pattern = re.compile(rf"{self._alias_prefix}(\d+)>")
@@ -41,7 +41,7 @@ class ControlText:
         return self._pattern.sub(replace, text)
 
     def unalias(self, text: str) -> str:
-        return self._alias_pattern.sub(self._spelling, text)
+        return self._alias_pattern.sub(self._token, text)
 
     def shield(self, value: Any) -> Any:
         """A copy of a client's JSON value, with a placeholder for each control token's text."""
@@ -52,10 +52,10 @@ class ControlText:
         return map_strings(lambda text: self._pattern.sub(replace, text), value)
 
     def unshield(self, text: str) -> str:
-        return self._placeholder_pattern.sub(self._spelling, text)
+        return self._placeholder_pattern.sub(self._token, text)
 
-    def _spelling(self, match: re.Match[str]) -> str:
-        return self._spellings[int(match[1])]
+    def _token(self, match: re.Match[str]) -> str:
+        return self._tokens[int(match[1])]
 
 
 def map_strings(change: Callable[[str], str], value: Any) -> Any:

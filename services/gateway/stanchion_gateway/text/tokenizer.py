@@ -6,12 +6,13 @@ from functools import cached_property
 import msgspec
 import tokenizers
 
+from stanchion_gateway.dialects.detection import DIALECTS
 from stanchion_gateway.text.control_text import ControlText
 
-# DeepSeek does not mark its turn tokens as special, so the spelling counts as well as the mark.
-_CONTROL_SPELLING = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+# DeepSeek does not mark its turn tokens as special, so their form counts as well as the mark.
+_CONTROL_FORM = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 # These cannot forge a turn, and templates look for them in earlier answers.
-_THINKING_TAGS = ("<think>", "</think>")
+_THINKING_TAGS = {tag for each in DIALECTS for tag in (each.reasoning.start, each.reasoning.end)}
 _PIECE_CHARACTERS = 2**15
 _SEAM_TOKENS = 256  # more than cutting a text in two can add
 
@@ -25,7 +26,7 @@ class Tokenizer:
         controls = [
             token
             for token in self._tokenizer.get_added_tokens_decoder().values()
-            if (token.special or _CONTROL_SPELLING.fullmatch(token.content))
+            if (token.special or _CONTROL_FORM.fullmatch(token.content))
             and token.content not in _THINKING_TAGS
         ]
         self.controls = ControlText([token.content for token in controls])
@@ -83,7 +84,7 @@ class Tokenizer:
         return self._with_one_start(token_ids, add_special_tokens)
 
     def _with_one_start(self, token_ids: list[int], was_added: bool) -> list[int]:
-        """A text that spells its own start token gets no second one, which would harm answers."""
+        """A text that has its own start token gets no second one, which would harm answers."""
         is_doubled = was_added and token_ids[:2] == [self._start_id] * 2
         return token_ids[1:] if is_doubled else token_ids
 

@@ -1,60 +1,26 @@
-"""What the three wire formats have in common."""
+"""The envelope of chat and plain completions."""
 
-import secrets
-import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import msgspec
-
-from stanchion_gateway.http.errors import error_object
 from stanchion_gateway.pipeline.answer import Delta
-from stanchion_gateway.pipeline.generation import Usage
-from stanchion_gateway.pipeline.plan import Job
+from stanchion_gateway.pipeline.events import Usage
+from stanchion_gateway.pipeline.plan import Plan
+from stanchion_gateway.protocols.adapter import Json, Writer, encode
+from stanchion_gateway.protocols.errors import error_body
+from stanchion_gateway.protocols.openai.options import GenerationRequest
 from stanchion_shared.errors import Problem
-
-Json = dict[str, Any]
-encode = msgspec.json.Encoder().encode
-
-
-class Writer(ABC):
-    """Spells one job's answers, as a whole reply or as server-sent events."""
-
-    id_prefix: ClassVar[str]
-
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.id = self.id_prefix + secrets.token_hex(16)
-        self.created = int(time.time())
-
-    @abstractmethod
-    def reply(self, answers: list[Delta], usage: Usage) -> Json: ...
-
-    @abstractmethod
-    def events(self, deltas: list[Delta], usage: Callable[[], Usage]) -> bytes:
-        """Empty if the deltas hold nothing to send yet."""
-
-    @abstractmethod
-    def last_events(self, usage: Usage) -> bytes: ...
-
-    @abstractmethod
-    def error_events(self, problem: Problem) -> bytes: ...
-
-    def explain(self, problem: Problem) -> Problem:
-        """Lets a format that is translated into another name its own fields."""
-        return problem
 
 
 class ChoicesWriter(Writer):
-    """The envelope of chat and plain completions."""
-
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        options = job.request.stream_options
+    def __init__(self, request: GenerationRequest, plan: Plan) -> None:
+        super().__init__(plan)
+        self.request = request
+        options = request.stream_options
         self._includes_usage = options.include_usage
         self._repeats_usage = options.include_usage and options.continuous_usage_stats
         self._started: set[int] = set()
@@ -92,7 +58,7 @@ class ChoicesWriter(Writer):
         return chunk + b"data: [DONE]\n\n"
 
     def error_events(self, problem: Problem) -> bytes:
-        return b"data: " + encode({"error": error_object(problem)}) + b"\n\ndata: [DONE]\n\n"
+        return b"data: " + encode(error_body(problem)) + b"\n\ndata: [DONE]\n\n"
 
     def _is_worth_sending(self, delta: Delta) -> bool:
         return bool(
@@ -102,7 +68,7 @@ class ChoicesWriter(Writer):
             or delta.finish_reason
             or delta.logprobs
             or delta.prompt_logprobs
-            or self.job.request.return_token_ids
+            or self.request.return_token_ids
         )
 
     def _complete(self, choice: Json, delta: Delta, is_first: bool) -> Json:
@@ -110,10 +76,10 @@ class ChoicesWriter(Writer):
         choice["finish_reason"] = delta.finish_reason
         if delta.stop_reason is not None:
             choice["stop_reason"] = delta.stop_reason
-        if self.job.request.return_token_ids:
+        if self.request.return_token_ids:
             choice["token_ids"] = delta.token_ids
             if is_first:
-                choice["prompt_token_ids"] = self.job.specs[delta.index].prompt_ids
+                choice["prompt_token_ids"] = self.plan.specs[delta.index].prompt_ids
         return choice
 
     def _note_workers(self, deltas: list[Delta]) -> None:
@@ -126,7 +92,7 @@ class ChoicesWriter(Writer):
         return b"data: " + encode(self._head(self.chunk_object))[:-1] + b',"choices":['
 
     def _head(self, kind: str) -> Json:
-        card = self.job.model.card
+        card = self.plan.model.card
         return {
             "id": self.id,
             "object": kind,

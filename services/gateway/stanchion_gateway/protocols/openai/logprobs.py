@@ -1,20 +1,25 @@
-"""Logprobs in OpenAI's two spellings."""
+"""Logprobs in OpenAI's two forms: a chat's list, and a plain completion's columns."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from stanchion_gateway.pipeline.answer import Delta
-from stanchion_gateway.pipeline.plan import Job
-from stanchion_gateway.protocols.openai.choices import Json
+from stanchion_gateway.pipeline.plan import Plan
+from stanchion_gateway.protocols.adapter import Json
+from stanchion_gateway.protocols.openai.options import GenerationRequest
+from stanchion_gateway.text.codec import Codec
 from stanchion_gateway.text.detokenizer import Detokenizer
 from stanchion_shared.wire.sequences import TokenLogprobs
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-def chat_logprobs(job: Job, delta: Delta) -> list[Json]:
+def chat_logprobs(request: GenerationRequest, plan: Plan, delta: Delta) -> list[Json]:
+    codec = plan.model.codec
+
     def entry(token_id: int, logprob: float) -> Json:
-        piece = job.codec.spellings[token_id]
-        return {"token": _name(job, token_id), "logprob": _finite(logprob), "bytes": list(piece)}
+        name, piece = _name(request, codec, token_id), codec.literal_bytes[token_id]
+        return {"token": name, "logprob": _finite(logprob), "bytes": list(piece)}
 
     return [
         entry(token_id, logprobs.logprob) | {"top_logprobs": [entry(*top) for top in logprobs.top]}
@@ -25,21 +30,21 @@ def chat_logprobs(job: Job, delta: Delta) -> list[Json]:
 class CompletionLogprobs:
     """One choice's, which has to count characters from chunk to chunk."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, request: GenerationRequest, plan: Plan) -> None:
+        codec, skips = plan.model.codec, request.skip_special_tokens
+        self._plan = plan
+        self._name = partial(_name, request, codec)
         self._offset = 0
-        self._prompt_text = Detokenizer(job.codec.spellings)
+        self._prompt_text = Detokenizer(codec.literal_bytes)
         self._answer_text = Detokenizer(
-            job.codec.vocabulary.token_bytes
-            if job.request.skip_special_tokens
-            else job.codec.spellings
+            codec.vocabulary.token_bytes if skips else codec.literal_bytes
         )
 
-    def spell(self, delta: Delta, echoed: str | None) -> Json:
+    def render(self, delta: Delta, echoed: str | None) -> Json:
         """With `echoed`, the prompt's text, the prompt's tokens come first."""
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         if echoed is not None:
-            prompt_ids = self._job.specs[delta.index].prompt_ids
+            prompt_ids = self._plan.specs[delta.index].prompt_ids
             # Nothing predicts the first token.
             self._add(
                 columns, prompt_ids, [None, *(delta.prompt_logprobs or ())], self._prompt_text
@@ -59,7 +64,7 @@ class CompletionLogprobs:
         text: Detokenizer,
     ) -> None:
         for token_id, entry in zip(token_ids, entries, strict=True):
-            columns["tokens"].append(_name(self._job, token_id))
+            columns["tokens"].append(self._name(token_id))
             columns["token_logprobs"].append(entry and _finite(entry.logprob))
             columns["top_logprobs"].append(entry and self._top(token_id, entry))
             columns["text_offset"].append(self._offset)
@@ -69,14 +74,14 @@ class CompletionLogprobs:
         """The likeliest tokens and the chosen one. Of two that read alike, the likelier stays."""
         top: dict[str, float] = {}
         for other_id, logprob in [*entry.top, (token_id, entry.logprob)]:
-            top.setdefault(_name(self._job, other_id), _finite(logprob))
+            top.setdefault(self._name(other_id), _finite(logprob))
         return top
 
 
-def _name(job: Job, token_id: int) -> str:
-    if job.request.return_tokens_as_token_ids:
-        return f"token_id:{token_id}"
-    return job.codec.token_text(token_id)
+def _name(request: GenerationRequest, codec: Codec, token_id: int) -> str:
+    return (
+        f"token_id:{token_id}" if request.return_tokens_as_token_ids else codec.token_text(token_id)
+    )
 
 
 def _finite(logprob: float) -> float:

@@ -1,116 +1,42 @@
-"""The shapes of requests. What depends on the model or on a setting is checked in planning."""
+"""The fields that every request for generated text has, and the task that they make."""
 
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from functools import partial
+from typing import Annotated, ClassVar, Literal, cast
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    StrictInt,
-    field_validator,
-    model_validator,
+from pydantic import Field, field_validator
+
+from stanchion_gateway.pipeline.tasks import GenerationTask, Prompt
+from stanchion_gateway.protocols.adapter import Body
+from stanchion_gateway.protocols.openai.constraints import ConstraintFields
+from stanchion_gateway.protocols.validation import (
+    FAIL_FAST,
+    NUMERIC,
+    Count,
+    PositiveCount,
+    Shape,
+    Texts,
+    TokenIds,
+    Unsupported,
+    unsupported_field,
 )
-
-from stanchion_gateway.json_input import unsupported_field
 from stanchion_shared.errors import bad_request
 
-
-def _refuse_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("must be a number")
-    return value
-
-
-_NUMERIC = BeforeValidator(_refuse_boolean)
-FAIL_FAST = Field(fail_fast=True)  # or a long list of wrong items makes as many errors
-Count = Annotated[int, Field(ge=0), _NUMERIC]
-PositiveCount = Annotated[int, Field(ge=1), _NUMERIC]
-Penalty = Annotated[float, Field(ge=-2, le=2), _NUMERIC]
-Bias = Annotated[float, Field(ge=-100, le=100), _NUMERIC]
-Temperature = Annotated[float, Field(ge=0, le=2), _NUMERIC]
-TopP = Annotated[float, Field(ge=0, le=1), _NUMERIC]
-TokenIds = Annotated[list[StrictInt], FAIL_FAST]
-Texts = Annotated[list[str], FAIL_FAST]
-Schema = dict[str, Any] | bool
-ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
-
-_UNLIMITED: tuple[object, ...] = (-1, [])  # how other servers' clients ask for no limit
-TOKEN_LIMITS = ("max_new_tokens", "max_gen_len", "n_predict", "num_predict")
+Penalty = Annotated[float, Field(ge=-2, le=2), NUMERIC]
+Bias = Annotated[float, Field(ge=-100, le=100), NUMERIC]
+Probability = Annotated[float, Field(ge=0, le=1), NUMERIC]
+Prompts = str | Texts | TokenIds | Annotated[list[TokenIds], FAIL_FAST]
 
 
-class Unsupported(NamedTuple):
-    """A field that would change the answer and is not implemented."""
-
-    advice: str
-    harmless: tuple[object, ...] = ()  # besides false and empty values...
-    counts_when_empty: bool = False  # ...unless even those ask for something
+def split_prompts(given: Prompts) -> list[Prompt]:
+    is_one = isinstance(given, str) or (given and isinstance(given[0], int))
+    return cast(list[Prompt], [given] if is_one else given)
 
 
-class Shape(BaseModel):
-    """Null means absent, and unknown fields are ignored."""
-
-    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
-    unsupported: ClassVar[dict[str, Unsupported]] = {}
-    synonyms: ClassVar[dict[str, str]] = {}  # other servers' names for our fields
-
-    @model_validator(mode="before")
-    @classmethod
-    def _screen(cls, given: object) -> object:
-        if not isinstance(given, dict):
-            return given
-        for name, field in cls.unsupported.items():
-            is_used = given.get(name) is not None if field.counts_when_empty else given.get(name)
-            if is_used and given[name] not in field.harmless:
-                raise unsupported_field(name, field.advice)
-        present = {name: value for name, value in given.items() if value is not None}
-        for name, ours in cls.synonyms.items():
-            value = present.pop(name, [])
-            if value not in _UNLIMITED and present.setdefault(ours, value) != value:
-                message = f"{name} and {ours} mean the same but differ; send only {ours}."
-                raise bad_request(message, param=name)
-        return present
-
-
-class NamedSchema(Shape):
-    name: str = "answer"
-    schema_: Schema = Field(alias="schema")
-
-
-class ResponseFormat(Shape):
-    model_config = ConfigDict(extra="allow")  # a structural tag is passed on whole
-
-    type: Literal["text", "json_object", "json_schema", "structural_tag"]
-    json_schema: NamedSchema | None = None
-    schema_: Schema | None = Field(default=None, alias="schema")  # as llama.cpp's clients send it
-
-
-# vLLM's, and true of every answer here.
-_HARMLESS_OPTIONS = {"disable_any_whitespace", "disable_fallback"}
-
-
-class StructuredOutputs(Shape):
-    json_: Schema | str | None = Field(default=None, alias="json")
-    json_object: bool = False
-    regex: str | None = None
-    choice: Texts | None = None
-    grammar: str | None = None
-    structural_tag: dict[str, Any] | str | None = None
-    whitespace_pattern: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_misspelling(cls, given: object) -> object:
-        """Ignoring an unknown field here would answer a constrained request without constraint."""
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        if not isinstance(given, dict):
-            return given
-        used = {name for name, value in given.items() if value}
-        if used - _HARMLESS_OPTIONS and all(given.get(name) is None for name in known):
-            raise ValueError(
-                "must have json, json_object, regex, choice, grammar or structural_tag"
-            )
-        return given
+def synonyms_with(max_tokens: str, *others: str) -> dict[str, str]:
+    """For a body whose limit on tokens has that name, and also answers to the others."""
+    limits = ("max_new_tokens", "max_gen_len", "n_predict", "num_predict", *others)
+    rest = {"min_new_tokens": "min_tokens", "stop_sequences": "stop"}
+    return dict.fromkeys(limits, max_tokens) | rest
 
 
 class StreamOptions(Shape):
@@ -118,7 +44,7 @@ class StreamOptions(Shape):
     continuous_usage_stats: bool = False
 
 
-class ModelRequest(Shape):
+class ModelRequest(Body):
     unsupported: ClassVar[dict[str, Unsupported]] = {
         "extra_body": Unsupported(
             "put its fields at the top of the body, as the openai client does"
@@ -128,30 +54,8 @@ class ModelRequest(Shape):
     model: str | None = Field(None, description="May be left out if one model is served.")
 
 
-class ConstraintFields(Shape):
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs = StructuredOutputs()
-    # vLLM's older fields.
-    guided_json: Schema | str | None = None
-    guided_regex: str | None = None
-    guided_choice: Texts | None = None
-    guided_grammar: str | None = None
-    structural_tag: dict[str, Any] | str | None = None
-    # llama.cpp's and SGLang's.
-    json_schema: Schema | str | None = None
-    regex: str = ""
-    grammar: str = ""
-    ebnf: str = ""
-
-
 class GenerationRequest(ConstraintFields, ModelRequest):
-    """What chat and plain completions have in common."""
-
-    synonyms: ClassVar[dict[str, str]] = {
-        **dict.fromkeys((*TOKEN_LIMITS, "max_output_tokens"), "max_tokens"),
-        "min_new_tokens": "min_tokens",
-        "stop_sequences": "stop",
-    }
+    synonyms: ClassVar[dict[str, str]] = synonyms_with("max_tokens", "max_output_tokens")
     unsupported: ClassVar[dict[str, Unsupported]] = ModelRequest.unsupported | {
         **dict.fromkeys(
             ("generation_config", "options", "parameters", "sampling_params"),
@@ -187,20 +91,20 @@ class GenerationRequest(ConstraintFields, ModelRequest):
     }
 
     n: PositiveCount = 1
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63), _NUMERIC] | None = None
-    temperature: Temperature | None = None
-    top_p: TopP | None = None
-    top_k: Annotated[int, Field(ge=-1), _NUMERIC] | None = None
-    min_p: Annotated[float, Field(ge=0, le=1), _NUMERIC] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63), NUMERIC] | None = None
+    temperature: Annotated[float, Field(ge=0, le=2), NUMERIC] | None = None
+    top_p: Probability | None = None
+    top_k: Annotated[int, Field(ge=-1), NUMERIC] | None = None
+    min_p: Probability | None = None
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100), _NUMERIC] | None = None
-    logit_bias: Annotated[dict[str, Bias], FAIL_FAST] = {}
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100), NUMERIC] | None = None
+    logit_bias: Annotated[dict[str, Bias], FAIL_FAST] = Field({})
 
     min_tokens: Count = 0
     ignore_eos: bool = False
-    stop: str | Texts = []
-    stop_token_ids: TokenIds = []
+    stop: str | Texts = Field([])
+    stop_token_ids: TokenIds = Field([])
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     truncate_prompt_tokens: PositiveCount | Literal[-1] | None = None
@@ -218,139 +122,37 @@ class GenerationRequest(ConstraintFields, ModelRequest):
         # Not among `unsupported`, since 0 asks for something here.
         raise unsupported_field("prompt_logprobs", "use echo with logprobs on /v1/completions")
 
-
-class CompletionRequest(GenerationRequest):
-    unsupported: ClassVar[dict[str, Unsupported]] = GenerationRequest.unsupported | {
-        "suffix": Unsupported("write the model's fill-in-the-middle tokens into the prompt"),
-        "tools": Unsupported("use /v1/chat/completions"),
-    }
-
-    prompt: str | Texts | TokenIds | Annotated[list[TokenIds], FAIL_FAST]
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    logprobs: Count | None = None
-    echo: bool = False
-    add_special_tokens: bool = True
-
-    @field_validator("logprobs", mode="before")
-    @classmethod
-    def _read_switch(cls, value: object) -> object:
-        """Clients written for chat send a boolean."""
-        return (0 if value else None) if isinstance(value, bool) else value
-
-
-class ContentPart(Shape):
-    type: str = "text"
-    text: str | None = None
-    refusal: str | None = None
-
-
-# Text is tried first and alone, since trying it as a part takes a hundred times as long.
-Part = Annotated[str | ContentPart, Field(union_mode="left_to_right")]
-Content = str | Annotated[list[Part], FAIL_FAST]
-Role = Literal["system", "developer", "user", "assistant", "tool"]
+    def _task(self, max_depth: int) -> partial[GenerationTask]:
+        """Each protocol adds the prompt, and what it has fields of its own for."""
+        return partial(
+            GenerationTask,
+            model=self.model,
+            constraint=self.constraint(max_depth),
+            n=self.n,
+            seed=self.seed,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias={_token_id(key): bias for key, bias in self.logit_bias.items()},
+            stop=[self.stop] if isinstance(self.stop, str) else self.stop,
+            min_tokens=self.min_tokens,
+            ignore_eos=self.ignore_eos,
+            stop_token_ids=self.stop_token_ids,
+            include_stop_str_in_output=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            cache_salt=self.cache_salt,
+            is_streamed=self.stream,
+        )
 
 
-class FunctionCall(Shape):
-    name: str
-    arguments: str | dict[str, Any] = "{}"
-
-
-class ToolCall(Shape):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: FunctionCall
-
-
-class Message(Shape):
-    unsupported: ClassVar[dict[str, Unsupported]] = {"function_call": Unsupported("use tool_calls")}
-
-    role: Role
-    content: Content | None = None
-    name: str | None = None
-    refusal: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: Annotated[list[ToolCall], FAIL_FAST] = []
-    tool_call_id: str | None = None
-
-
-class Function(Shape):
-    name: ToolName
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-
-
-class Tool(Shape):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class FunctionName(Shape):
-    name: str
-
-
-class NamedTool(Shape):
-    type: Literal["function"] = "function"
-    function: FunctionName
-
-
-class AllowedTools(Shape):
-    mode: Literal["auto", "required"]
-    tools: Annotated[list[NamedTool], FAIL_FAST]
-
-
-class ToolSubset(Shape):
-    type: Literal["allowed_tools"]
-    allowed_tools: AllowedTools
-
-
-class Conversation(ConstraintFields):
-    """The fields that decide a chat's prompt."""
-
-    messages: Annotated[list[Message], Field(min_length=1), FAIL_FAST]
-    tools: Annotated[list[Tool], FAIL_FAST] = []
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | ToolSubset = "auto"
-    parallel_tool_calls: bool = True
-    documents: Annotated[list[dict[str, Any]], FAIL_FAST] | None = None
-    reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
-
-
-class ChatRequest(GenerationRequest, Conversation):
-    unsupported: ClassVar[dict[str, Unsupported]] = GenerationRequest.unsupported | {
-        "audio": Unsupported("only text is generated"),
-        "chat_template": Unsupported("start the worker with --chat-template"),
-        "echo": Unsupported("use /v1/completions"),
-        "function_call": Unsupported("use tool_choice", ("none", "auto")),
-        "functions": Unsupported("use tools"),
-        "mm_processor_kwargs": Unsupported("image, audio and video input are not served"),
-        "modalities": Unsupported("only text is generated", (["text"],)),
-        "verbosity": Unsupported("ask for it in the prompt", ("medium",)),
-        "web_search_options": Unsupported(
-            "offer a search function in tools", counts_when_empty=True
-        ),
-    }
-
-    max_tokens: PositiveCount | None = None
-    max_completion_tokens: PositiveCount | None = None
-    logprobs: bool = False
-    top_logprobs: Count | None = None
-
-
-class TokenizeTextRequest(ModelRequest):
-    prompt: str
-    add_special_tokens: bool = True
-    return_token_strs: bool = False
-
-
-class TokenizeChatRequest(ModelRequest, Conversation):
-    return_token_strs: bool = False
-
-
-class DetokenizeRequest(ModelRequest):
-    tokens: TokenIds
+def _token_id(key: str) -> int:
+    try:
+        return int(key)
+    except ValueError:
+        message = f"The keys of logit_bias must be token ids, got {key[:40]!r}."
+        raise bad_request(message, param="logit_bias") from None

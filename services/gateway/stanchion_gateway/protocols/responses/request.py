@@ -1,35 +1,49 @@
-"""A request to /v1/responses, and the chat request that it amounts to."""
+"""A request to /v1/responses, and its task."""
 
-import re
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated, ClassVar, Literal, TypeVar
 
-import msgspec
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
-from stanchion_gateway.json_input import missing_field, validate
-from stanchion_gateway.pipeline.chat_prompt import content_text
-from stanchion_gateway.protocols.openai.options import (
-    FAIL_FAST,
-    TOKEN_LIMITS,
-    ChatRequest,
+from stanchion_gateway.pipeline.tasks import FieldNames, Message, ToolCall, ToolChoice
+from stanchion_gateway.protocols.adapter import Endpoint, Generate
+from stanchion_gateway.protocols.openai.constraints import Asked
+from stanchion_gateway.protocols.openai.conversation import (
+    ChatOptions,
     Content,
-    Count,
     Function,
     FunctionName,
-    ModelRequest,
-    PositiveCount,
     Role,
-    Schema,
-    Shape,
-    Temperature,
-    Texts,
-    TopP,
-    Unsupported,
+    content_text,
+    neutral_role,
 )
-from stanchion_shared.errors import Problem, bad_request
+from stanchion_gateway.protocols.openai.options import synonyms_with
+from stanchion_gateway.protocols.responses.writer import ResponsesWriter, TextFormat
+from stanchion_gateway.protocols.validation import (
+    FAIL_FAST,
+    PositiveCount,
+    Shape,
+    Texts,
+    Unsupported,
+    missing_field,
+    unsupported_field,
+)
+from stanchion_shared.errors import bad_request
+
+Value = TypeVar("Value")
 
 _STATELESS = "responses are not stored, so send the whole conversation in input"
-_CHAT_NAMES = {"messages": "input", "response_format": "text.format"}
+_NAMES = FieldNames(prompt="input", logprobs="top_logprobs")
+_ECHOED = (
+    "instructions",
+    "max_output_tokens",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "metadata",
+)
+_THINKING, _TEXT, _CALLS = range(3)
 
 
 class InputItem(Shape):
@@ -61,13 +75,6 @@ class ChosenSubset(Shape):
     tools: Annotated[list[ChosenFunction], FAIL_FAST]
 
 
-class TextFormat(Shape):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    name: str = "answer"
-    schema_: Schema | None = Field(default=None, alias="schema")
-    strict: bool | None = None
-
-
 class TextOptions(Shape):
     format: TextFormat = TextFormat()
     verbosity: str | None = None
@@ -77,14 +84,14 @@ class ReasoningOptions(Shape):
     effort: str | None = None
 
 
-class ResponsesRequest(ModelRequest):
+class ResponsesRequest(ChatOptions):
     """A chat's other fields, such as `seed` and `top_k`, work here too."""
 
-    model_config = ConfigDict(extra="allow")
-    synonyms: ClassVar[dict[str, str]] = dict.fromkeys(
-        (*TOKEN_LIMITS, "max_completion_tokens", "max_tokens"), "max_output_tokens"
+    synonyms: ClassVar[dict[str, str]] = synonyms_with(
+        "max_output_tokens", "max_completion_tokens", "max_tokens"
     )
-    unsupported: ClassVar[dict[str, Unsupported]] = ModelRequest.unsupported | {
+    unsupported: ClassVar[dict[str, Unsupported]] = {
+        **{k: v for k, v in ChatOptions.unsupported.items() if k not in ("instructions", "text")},
         **dict.fromkeys(("system", "system_prompt"), Unsupported("use instructions")),
         "background": Unsupported("wait for the response, or stream it"),
         "context_management": Unsupported("shorten the input instead"),
@@ -98,104 +105,101 @@ class ResponsesRequest(ModelRequest):
     input: str | Annotated[list[InputItem], Field(min_length=1), FAIL_FAST]
     instructions: str | None = None
     max_output_tokens: PositiveCount | None = None
-    temperature: Temperature | None = None
-    top_p: TopP | None = None
-    top_logprobs: Count | None = None
     include: Texts = Field(default_factory=list)
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     tools: Annotated[list[FunctionTool], FAIL_FAST] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | ChosenFunction | ChosenSubset = "auto"
-    parallel_tool_calls: bool = True
     metadata: Annotated[dict[str, str], FAIL_FAST] = Field(default_factory=dict)
-    stream: bool = False
+
+    def translate(self, max_depth: int) -> Generate:
+        chat = self._chat(self._messages(), [tool.neutral() for tool in self.tools], self._choice())
+        if self.reasoning.effort is not None:
+            _refuse_both("reasoning.effort", "reasoning_effort", self.reasoning_effort)
+            chat = chat._replace(reasoning_effort=self.reasoning.effort)
+        verbosity = self.unsupported["verbosity"]
+        if self.text.verbosity and self.text.verbosity not in verbosity.harmless:
+            raise unsupported_field("verbosity", verbosity.advice)
+        wants_logprobs = self.logprobs or "message.output_text.logprobs" in self.include
+        task = self._task(max_depth)(
+            prompt=chat,
+            add_special_tokens=self.add_special_tokens,
+            max_tokens=self.max_output_tokens,
+            logprobs=self.top_logprobs or (0 if wants_logprobs else None),
+            names=_NAMES,
+        )
+        dumped = self.model_dump(include=set(_ECHOED))
+        echoed = {name: dumped[name] for name in _ECHOED}
+        return Generate(task, partial(ResponsesWriter, self, echoed, self.text.format))
+
+    def _asked(self) -> Iterator[Asked]:
+        form = self.text.format
+        if form.type == "json_schema" or form.schema_ is not None:
+            yield "text.format", "json_schema", _required(form.schema_, "text.format.schema")
+        elif form.type == "json_object":
+            yield "text.format", "json_object", True
+        if form.type != "text" or form.schema_ is not None:
+            _refuse_both("text.format", "response_format", self.response_format)
+        yield from super()._asked()
+
+    def _choice(self) -> ToolChoice:
+        match given := self.tool_choice:
+            case ChosenFunction():
+                return ToolChoice("required", [given.name], allows_several=False)
+            case ChosenSubset():
+                return ToolChoice(given.mode, [tool.name for tool in given.tools])
+            case _:
+                return ToolChoice(given)
+
+    def _messages(self) -> list[Message]:
+        messages = [Message("system", self.instructions)] if self.instructions else []
+        if isinstance(self.input, str):
+            return [*messages, Message("user", self.input)]
+        # Thinking, text and calls are separate items here, but in that order they are one turn.
+        reached = None  # the last of them in the turn that the messages end with
+
+        def turn(part: int) -> Message:
+            nonlocal reached
+            if reached is None or (reached >= part and part != _CALLS):
+                messages.append(Message("assistant"))
+            reached = part
+            return messages[-1]
+
+        for index, item in enumerate(self.input):
+            param = f"input[{index}]"
+            text = content_text(item.content or "", f"{param}.content")
+            if item.type == "function_call_output":
+                output, reached = content_text(item.output, f"{param}.output"), None
+                messages.append(Message("tool", output, call_id=item.call_id))
+            elif item.type == "function_call":
+                name = _required(item.name, f"{param}.name")
+                turn(_CALLS).calls.append(ToolCall(item.call_id, name, item.arguments))
+            elif item.type == "reasoning":
+                turn(_THINKING).reasoning = text
+            elif (role := _required(item.role, f"{param}.role")) == "assistant":
+                turn(_TEXT).content = text
+            else:
+                _required(item.content, f"{param}.content")
+                messages.append(Message(neutral_role(role), text))
+                reached = None
+        return messages
 
 
-def as_chat(request: ResponsesRequest) -> ChatRequest:
-    wants_logprobs = "message.output_text.logprobs" in request.include
-    shared = {"temperature", "top_p", "top_logprobs", "parallel_tool_calls", "stream"}
-    fields = {
-        **request.model_dump(include=shared),
-        "messages": _messages(request),
-        "max_completion_tokens": request.max_output_tokens,
-        "logprobs": wants_logprobs or bool(request.top_logprobs) or None,
-        "response_format": _response_format(request.text.format),
-        "verbosity": request.text.verbosity,
-        "reasoning_effort": request.reasoning.effort,
-        "tools": [{"function": tool.model_dump(exclude_unset=True)} for tool in request.tools],
-        "tool_choice": _tool_choice(request.tool_choice),
-    }
-    given = {name: value for name, value in fields.items() if value is not None}
-    extra = request.model_extra or {}
-    for name, ours in (
-        ("response_format", "text.format"),
-        ("reasoning_effort", "reasoning.effort"),
-    ):
-        if name in extra and name in given:
-            raise bad_request(f"{ours} and {name} mean the same; send only {ours}.", param=ours)
-    return validate(ChatRequest, extra | given)
+def _refuse_both(ours: str, other: str, others_value: object) -> None:
+    if others_value is not None:
+        raise bad_request(f"{ours} and {other} mean the same; send only {ours}.", param=ours)
 
 
-def rename_fields(problem: Problem) -> Problem:
-    """Restates a chat's problem in the fields that the client sent."""
-    if problem.param is None:
-        return problem
-    param = re.sub(r"^(tools\[\d+\])\.function", r"\1", problem.param)
-    param = _CHAT_NAMES.get(param, param)
-    message = re.sub(rf"^{re.escape(problem.param)}", param, problem.message)
-    return msgspec.structs.replace(problem, param=param, message=message)
-
-
-def _messages(request: ResponsesRequest) -> list[dict[str, Any]]:
-    messages: list[dict[str, Any]] = []
-    if request.instructions:
-        messages.append({"role": "system", "content": request.instructions})
-    if isinstance(request.input, str):
-        return [*messages, {"role": "user", "content": request.input}]
-
-    def assistant_turn(*taken: str) -> dict[str, Any]:
-        """Thinking, text and calls are separate items here, but one message in a chat."""
-        if not messages or messages[-1]["role"] != "assistant" or messages[-1].keys() & taken:
-            messages.append({"role": "assistant"})
-        return messages[-1]
-
-    for index, item in enumerate(request.input):
-        param = f"input[{index}]"
-        text = content_text(item.content or "", f"{param}.content")
-        if item.type == "function_call_output":
-            output = content_text(item.output, f"{param}.output")
-            messages.append({"role": "tool", "content": output, "tool_call_id": item.call_id})
-        elif item.type == "function_call":
-            function = {"name": _required(item.name, f"{param}.name"), "arguments": item.arguments}
-            call = {"id": item.call_id, "function": function}
-            assistant_turn().setdefault("tool_calls", []).append(call)
-        elif item.type == "reasoning":
-            assistant_turn("reasoning", "content", "tool_calls")["reasoning"] = text
-        elif _required(item.role, f"{param}.role") == "assistant":
-            assistant_turn("content", "tool_calls")["content"] = text
-        else:
-            _required(item.content, f"{param}.content")
-            messages.append({"role": item.role, "content": text})
-    return messages
-
-
-def _response_format(form: TextFormat) -> dict[str, Any] | None:
-    if form.type != "json_schema" and form.schema_ is None:
-        return None if form.type == "text" else {"type": form.type}
-    schema = _required(form.schema_, "text.format.schema")
-    return {"type": "json_schema", "json_schema": {"schema": schema}}
-
-
-def _tool_choice(choice: str | ChosenFunction | ChosenSubset) -> object:
-    if isinstance(choice, ChosenFunction):
-        return {"function": {"name": choice.name}}
-    if isinstance(choice, ChosenSubset):
-        subset = {"mode": choice.mode, "tools": [_tool_choice(tool) for tool in choice.tools]}
-        return {"type": "allowed_tools", "allowed_tools": subset}
-    return choice
-
-
-def _required(value: object, param: str) -> object:
+def _required(value: Value | None, param: str) -> Value:
     if value is None:
         raise missing_field(param)
     return value
+
+
+ENDPOINT = Endpoint(
+    paths=["/v1/responses"],
+    bodies=[ResponsesRequest],
+    in_batches=True,
+    name="responses",
+    description="Stateless: nothing is stored, so each request carries the whole conversation.",
+)

@@ -1,4 +1,4 @@
-"""The wire format of /v1/responses."""
+"""The replies and events of /v1/responses."""
 
 import secrets
 import time
@@ -7,19 +7,17 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import msgspec
+from pydantic import Field
 
 from stanchion_gateway.dialects.parser import CallPiece
-from stanchion_gateway.http.errors import error_object
 from stanchion_gateway.pipeline.answer import Delta
-from stanchion_gateway.pipeline.generation import Usage
-from stanchion_gateway.pipeline.plan import Job
-from stanchion_gateway.protocols.openai.choices import Json, Writer, encode
+from stanchion_gateway.pipeline.events import Usage
+from stanchion_gateway.pipeline.plan import Plan
+from stanchion_gateway.protocols.adapter import Json, Writer, encode
+from stanchion_gateway.protocols.errors import error_body
 from stanchion_gateway.protocols.openai.logprobs import chat_logprobs
-from stanchion_gateway.protocols.responses.request import (
-    ResponsesRequest,
-    TextFormat,
-    rename_fields,
-)
+from stanchion_gateway.protocols.openai.options import GenerationRequest
+from stanchion_gateway.protocols.validation import Schema, Shape
 from stanchion_shared.errors import Problem
 
 _Kind = Literal["reasoning", "message", "function_call"]
@@ -29,6 +27,13 @@ _TEXT_EVENTS = {
     "message": "response.output_text",
     "function_call": "response.function_call_arguments",
 }
+
+
+class TextFormat(Shape):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str = "answer"
+    schema_: Schema | None = Field(default=None, alias="schema")
+    strict: bool | None = None
 
 
 @dataclass
@@ -48,7 +53,7 @@ class _Item:
             return {"type": "reasoning_text", "text": text}
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": self.logprobs}
 
-    def spell(self, status: str) -> Json:
+    def render(self, status: str) -> Json:
         item = {"id": self.id, "type": self.kind, "status": status}
         if self.call:
             arguments = "".join(self.texts)
@@ -62,9 +67,11 @@ class ResponsesWriter(Writer):
 
     id_prefix = "resp_"
 
-    def __init__(self, job: Job, request: ResponsesRequest) -> None:
-        super().__init__(job)
-        self._request = request
+    def __init__(
+        self, request: GenerationRequest, echoed: Json, form: TextFormat, plan: Plan
+    ) -> None:
+        super().__init__(plan)
+        self._request, self._echoed, self._format = request, echoed, form
         self._output: list[Json] = []
         self._item: _Item | None = None
         self._unsent_logprobs: list[Json] = []
@@ -90,7 +97,7 @@ class ResponsesWriter(Writer):
 
     def error_events(self, problem: Problem) -> bytes:
         # The API has the fields at the top, but the openai client raises only on `error`.
-        error = error_object(problem)
+        error = error_body(problem)["error"]
         self._emit(
             "error", **{name: error[name] for name in ("code", "message", "param")}, error=error
         )
@@ -101,14 +108,11 @@ class ResponsesWriter(Writer):
         self._emit("response.failed", response=self._response() | failure)
         return self._take_events()
 
-    def explain(self, problem: Problem) -> Problem:
-        return rename_fields(problem)
-
     def _add(self, delta: Delta) -> None:
         if delta.reasoning:
             self._write(self._current("reasoning"), delta.reasoning)
         if delta.logprobs:
-            self._unsent_logprobs += chat_logprobs(self.job, delta)
+            self._unsent_logprobs += chat_logprobs(self._request, self.plan, delta)
         if delta.content:
             self._write(self._current("message"), delta.content)
         for piece in delta.calls:
@@ -131,7 +135,9 @@ class ResponsesWriter(Writer):
         item_id, index = f"{_ID_PREFIXES[kind]}_{secrets.token_hex(16)}", len(self._output)
         place = {"item_id": item_id, "output_index": index} | ({} if call else {"content_index": 0})
         self._item = item = _Item(kind, item_id, place, call)
-        self._emit("response.output_item.added", output_index=index, item=item.spell("in_progress"))
+        self._emit(
+            "response.output_item.added", output_index=index, item=item.render("in_progress")
+        )
         if not call:
             self._emit("response.content_part.added", **place, part=item.part())
         return item
@@ -155,9 +161,9 @@ class ResponsesWriter(Writer):
                 own = {"logprobs": item.logprobs}
             self._emit(done, **item.place, text=text, **own)
             self._emit("response.content_part.done", **item.place, part=item.part())
-        spelled = item.spell(status)
-        self._emit("response.output_item.done", output_index=len(self._output), item=spelled)
-        self._output.append(spelled)
+        rendered = item.render(status)
+        self._emit("response.output_item.done", output_index=len(self._output), item=rendered)
+        self._output.append(rendered)
 
     def _take_logprobs(self, item: _Item) -> list[Json]:
         taken, self._unsent_logprobs = self._unsent_logprobs, []
@@ -174,14 +180,13 @@ class ResponsesWriter(Writer):
         return b"".join(events)
 
     def _response(self, usage: Usage | None = None) -> Json:
-        request, sampling = self._request, self.job.specs[0].sampling
-        echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
-        response = request.model_dump(include=echoed | {"tools", "tool_choice"}) | {
+        sampling = self.plan.specs[0].sampling
+        response = self._echoed | {
             "id": self.id,
             "object": "response",
             "created_at": self.created,
             "completed_at": int(time.time()) if self._status == "completed" else None,
-            "model": self.job.model.card.model,
+            "model": self.plan.model.card.model,
             "status": self._status,
             "error": None,
             "incomplete_details": None,
@@ -198,8 +203,8 @@ class ResponsesWriter(Writer):
         return response
 
     def _text_format(self) -> Json:
-        form = self._request.text.format
-        if form.type == "text" and (constraint := self.job.constraint) and constraint.is_json:
+        form = self._format
+        if form.type == "text" and (constraint := self.plan.constraint) and constraint.is_json:
             # It was asked for in one of chat's fields.
             source = constraint.grammar.source
             schema = msgspec.json.decode(source) if source else None

@@ -1,20 +1,16 @@
-"""Runs a job on the fleet and reads its answers."""
+"""The last stage: what a running task yields, which is deltas, usage, or a `RequestError`."""
 
-import logging
-import re
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
 
-from stanchion_gateway.dispatch.fleet import Fleet, Generation
+from stanchion_gateway.dispatch.fleet import Fleet
+from stanchion_gateway.dispatch.generation import Generation
 from stanchion_gateway.pipeline.answer import Answer, Delta
-from stanchion_gateway.pipeline.plan import Job
+from stanchion_gateway.pipeline.plan import Plan
 from stanchion_shared.errors import Problem, RequestError
 from stanchion_shared.wire.sequences import GrammarSpec
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -26,12 +22,12 @@ class Usage:
 
 
 class Run:
-    def __init__(self, fleet: Fleet, job: Job, generation: Generation) -> None:
+    def __init__(self, fleet: Fleet, plan: Plan, generation: Generation) -> None:
         self._fleet = fleet
-        self._job = job
+        self._plan = plan
         self._generation = generation
-        self._answers = [Answer(job, index) for index in range(len(job.specs))]
-        self._unfinished = set(range(len(job.specs)))
+        self._answers = [Answer(plan, index) for index in range(len(plan.specs))]
+        self._unfinished = set(range(len(plan.specs)))
         self.finish_reasons: list[str] = []  # in the order in which the answers ended
 
     @property
@@ -52,21 +48,21 @@ class Run:
             self.finish_reasons.append(delta.finish_reason)
             if update.finish_reason is None:
                 self._generation.stop(update.index)
-            elif delta.finish_reason != "length" and self._job.specs[update.index].grammar:
+            elif delta.finish_reason != "length" and self._plan.specs[update.index].grammar:
                 await self._check(self._answers[update.index].whole())
         return deltas
 
     async def read_all(self) -> list[Delta]:
-        """Each answer whole, in the order of the job's specs."""
+        """Each answer whole, in the order of the plan's specs."""
         while not self.is_finished:
             await self.read()
         return [answer.whole() for answer in self._answers]
 
     def usage(self) -> Usage:
         """A prompt counts once, however many choices it has."""
-        answers, n = self._answers, self._job.request.n
+        answers, n = self._answers, self._plan.task.n
         return Usage(
-            num_prompt_tokens=sum(len(spec.prompt_ids) for spec in self._job.specs[::n]),
+            num_prompt_tokens=sum(len(spec.prompt_ids) for spec in self._plan.specs[::n]),
             # One choice computes the prompt and the others reuse it, which is no cache hit.
             num_cached_tokens=sum(
                 min(answer.num_cached_tokens for answer in answers[start : start + n])
@@ -87,7 +83,7 @@ class Run:
                 raise RequestError(Problem(500, "schema_violation", message, param))
 
     def _promises(self, answer: Delta) -> Iterator[tuple[GrammarSpec, str, str]]:
-        constraint, layout = self._job.constraint, self._job.layout
+        constraint, layout = self._plan.constraint, self._plan.layout
         calls = layout.calls
         if constraint and constraint.is_json and not answer.calls:
             yield constraint.grammar, layout.answer_start + answer.content, constraint.param
@@ -96,31 +92,3 @@ class Run:
             if tool := strict_tools.get(call.name or ""):
                 schema = msgspec.json.encode(tool.schema).decode()
                 yield GrammarSpec("json_schema", schema), call.arguments, tool.param
-
-
-@asynccontextmanager
-async def start(fleet: Fleet, job: Job, request_id: str) -> AsyncIterator[Run]:
-    """Whatever still runs on leaving the block is freed, on cancellation too."""
-    for warning in job.warnings:
-        logger.warning("%s", warning)
-    try:
-        generation = await fleet.generate(
-            job.model, job.specs, tenant=job.tenant, request_id=request_id
-        )
-    except RequestError as error:
-        raise RequestError(_blame_grammar(error.problem, job)) from None
-    try:
-        yield Run(fleet, job, generation)
-    finally:
-        generation.close()
-
-
-def _blame_grammar(problem: Problem, job: Job) -> Problem:
-    """The grammar service does not know which field a grammar came from."""
-    if problem.status != 400 or problem.param is not None or job.specs[0].grammar is None:
-        return problem
-    if job.layout.calls and (label := re.search(r"tools\[\d+\][\w.]*parameters", problem.message)):
-        return msgspec.structs.replace(problem, param=label[0])
-    return msgspec.structs.replace(
-        problem, param=job.constraint.param if job.constraint else "tools"
-    )

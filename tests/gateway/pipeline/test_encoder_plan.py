@@ -1,13 +1,15 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import tokenizers
 
-from stanchion_gateway.pipeline import vectors as replies
 from stanchion_gateway.pipeline.encoder_inputs import share_room
-from stanchion_gateway.protocols.pooling import EmbeddingRequest, ScoreRequest
+from stanchion_gateway.pipeline.encoder_plan import plan_encoding
+from stanchion_gateway.pipeline.tasks import PoolingTask, ScoreTask
 from stanchion_shared.wire.cards import EncoderTraits
+from tests.gateway.fake_fleet import pipeline_model, served_model
 
 
 def test_a_pair_is_cut_as_the_tokenizers_library_cuts_it():
@@ -19,16 +21,20 @@ def test_a_pair_is_cut_as_the_tokenizers_library_cuts_it():
         assert share_room(first, second, room) == (token_ids.count(0), token_ids.count(1))
 
 
+def results(task, traits, rows):
+    model = replace(pipeline_model(), card=served_model(encoder=traits).card)
+    return plan_encoding(model, task).finish(np.array(rows, np.float32))
+
+
 def test_a_shortened_embedding_has_unit_length():
     traits = EncoderTraits("embed", 3, activation="normalize", can_shorten=True)
-    request = EmbeddingRequest(input="a", dimensions=2)
-    [item] = replies.vectors(request, traits, np.array([[3, 4, 12]], np.float32))["data"]
-    assert item["embedding"] == pytest.approx([0.6, 0.8])
+    task = PoolingTask(model=None, operation="", work="embed", inputs=["a"], dimensions=2)
+    assert results(task, traits, [[3, 4, 12]])[0] == pytest.approx([0.6, 0.8])
 
 
 @pytest.mark.filterwarnings("error")
 def test_the_sigmoid_takes_any_logit():
     traits = EncoderTraits("score", 1, activation="sigmoid")
-    logits = np.array([[-200], [0], [np.log(3)], [200]], np.float32)
-    scores = replies.activate(logits, ScoreRequest(text_1="a", text_2="b"), traits)
+    task = ScoreTask(model=None, operation="", firsts=["a"], seconds=["b"] * 4, names=("", ""))
+    scores = results(task, traits, [[-200], [0], [np.log(3)], [200]])
     assert scores[:, 0] == pytest.approx([0, 0.5, 0.75, 1])

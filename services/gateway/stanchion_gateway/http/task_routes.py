@@ -1,0 +1,46 @@
+"""The routes of every protocol's endpoints."""
+
+from fastapi import APIRouter, Request, Response
+
+from stanchion_gateway.http.access import tenant_of
+from stanchion_gateway.http.body import read_body
+from stanchion_gateway.http.delivery import Delivery
+from stanchion_gateway.http.openapi import takes
+from stanchion_gateway.pipeline.stages import Pipeline
+from stanchion_gateway.pipeline.tasks import Caller
+from stanchion_gateway.protocols.adapter import Endpoint
+from stanchion_gateway.protocols.registry import ENDPOINTS
+from stanchion_gateway.protocols.replies import read_work
+from stanchion_shared.errors import bad_request
+
+BACKGROUND_HEADER = (b"x-stanchion-priority", b"background")  # marks a request as bulk work
+
+
+def task_routes(pipeline: Pipeline) -> APIRouter:
+    router = APIRouter()
+
+    def add(endpoint: Endpoint) -> None:
+        async def serve(http: Request) -> Response:
+            source = await read_body(http, pipeline.settings.max_body_bytes)
+            caller = Caller(tenant_of(http.scope), BACKGROUND_HEADER in http.scope["headers"])
+            return Delivery(pipeline, await read_work(pipeline, endpoint, source), caller)
+
+        for path in endpoint.paths:
+            router.post(
+                path,
+                name=endpoint.name,
+                tags=[endpoint.tag],
+                description=endpoint.description,
+                openapi_extra=takes(*endpoint.bodies),
+            )(serve)
+
+    for endpoint in ENDPOINTS:
+        add(endpoint)
+
+    @router.post("/v1/load_lora_adapter", include_in_schema=False)
+    @router.post("/v1/unload_lora_adapter", include_in_schema=False)
+    async def lora_adapter() -> Response:
+        message = "LoRA is not supported; merge the adapter into the model and serve that."
+        raise bad_request(message, code="unsupported_parameter")
+
+    return router

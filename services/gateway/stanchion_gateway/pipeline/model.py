@@ -1,0 +1,52 @@
+"""A served model as every stage sees it, and its refusal of what it cannot do."""
+
+from dataclasses import dataclass
+
+from stanchion_gateway.settings import GatewaySettings
+from stanchion_gateway.text.codec import Codec
+from stanchion_shared.errors import RequestError, bad_request
+from stanchion_shared.wire.cards import Card, EncoderTraits
+
+_WORDS = {
+    "generate": "generate text",
+    "embed": "make embeddings",
+    "classify": "classify texts",
+    "score": "score or rerank texts",
+    "pool": "pool texts into vectors",
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    card: Card
+    codec: Codec
+    settings: GatewaySettings
+
+    def require_generator(self) -> None:
+        if self.card.encoder is not None:
+            raise self._refusal("generate")
+
+    def require_encoder(self, work: str) -> EncoderTraits:
+        if (traits := self.card.encoder) is None:
+            raise self._refusal(work)
+        is_able = {
+            "embed": traits.task == "embed",
+            "classify": traits.task == "score",
+            "score": traits.task == "embed" or traits.width == 1,
+            "pool": True,
+        }
+        if not is_able[work]:
+            raise self._refusal(work)
+        return traits
+
+    def _refusal(self, work: str) -> RequestError:
+        if (traits := self.card.encoder) is None:
+            nature = "a text generation model; use /v1/chat/completions or /v1/completions"
+        elif traits.task == "embed":
+            nature = "an embedding model; use /v1/embeddings"
+        elif traits.width == 1:
+            nature = "a reranking model; use /v1/rerank or /v1/score"
+        else:
+            nature = f"a classifier with {traits.width} labels; use /pooling"
+        message = f"The model {self.card.model} cannot {_WORDS[work]}. It is {nature}."
+        return bad_request(message, param="model", code="unsupported_task")

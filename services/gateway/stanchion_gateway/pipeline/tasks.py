@@ -1,0 +1,144 @@
+"""What can be asked of a model, in no protocol's terms."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from stanchion_shared.wire.sequences import GrammarSpec
+
+Prompt = str | list[int]
+
+
+class Caller(NamedTuple):
+    tenant: str = ""  # an opaque name for the API key; empty if the server has no keys
+    is_background: bool = False  # its work gives way to others', and may wait without limit
+
+
+class FieldNames(NamedTuple):
+    """What a protocol calls the fields that an error may blame. The others have a task's names."""
+
+    prompt: str = "prompt"
+    logprobs: str = "logprobs"
+    stop: str = "stop"
+    tool_name: str = "tools[{}].name"
+    tool_schema: str = "tools[{}].parameters"
+
+
+class Constraint(NamedTuple):
+    grammar: GrammarSpec
+    param: str  # the field to blame if the grammar is refused
+
+    @property
+    def is_json(self) -> bool:
+        return self.grammar.kind in ("json_schema", "json_object")
+
+
+class Tool(NamedTuple):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ToolChoice(NamedTuple):
+    mode: Literal["none", "auto", "required"] = "auto"
+    names: Sequence[str] | None = None  # None allows every tool
+    allows_several: bool = True
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str | dict[str, Any]
+
+
+@dataclass(slots=True)
+class Message:
+    role: str  # "system", "user", "assistant" or "tool"
+    content: str = ""
+    name: str | None = None
+    reasoning: str | None = None
+    calls: list[ToolCall] = field(default_factory=list)
+    call_id: str | None = None  # of the call that a tool's message answers
+
+
+class Chat(NamedTuple):
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    # The prompt ends by opening the model's turn, after the last message, or inside that.
+    ending: Literal["new_turn", "closed", "continued"] = "new_turn"
+    reasoning_effort: str | None = None
+    documents: list[dict[str, Any]] | None = None
+    template_variables: Mapping[str, Any] = {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptTask:
+    """Asks only for the tokens of one prompt."""
+
+    model: str | None  # None names the only one
+    prompt: Chat | list[Prompt]
+    add_special_tokens: bool = False
+    constraint: Constraint | None = None
+    names: FieldNames = field(default_factory=FieldNames)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationTask(PromptTask):
+    """Asks for `n` answers to each prompt. What is None is left to the model's defaults."""
+
+    n: int = 1
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] = field(default_factory=dict)
+
+    max_tokens: int | None = None
+    default_max_tokens: int | None = None  # if the model has none; otherwise the context
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None  # -1 keeps what fits
+
+    logprobs: int | None = None  # how many alternatives to report beside each token
+    scores_prompt: bool = False  # so that the prompt's tokens get them too
+    is_streamed: bool = False
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True)
+class EncoderTask:
+    model: str | None
+    operation: str  # its name in traces
+    truncate_prompt_tokens: int | None = None
+    use_activation: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingTask(EncoderTask):
+    """Asks for a vector for each input."""
+
+    work: Literal["embed", "classify", "pool"]
+    inputs: list[Prompt]
+    dimensions: int | None = None
+    add_special_tokens: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreTask(EncoderTask):
+    """Asks for a score for each second text, against its own first text or the only one."""
+
+    firsts: list[str]
+    seconds: list[str]
+    names: tuple[str, str]  # of those two, in the protocol
+    max_second_tokens: int | None = None
+    cuts_unasked: bool = False  # with a warning, where a long text would be refused

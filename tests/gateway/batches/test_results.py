@@ -1,0 +1,56 @@
+"""A batch's line is served as a request to its endpoint would be, but in the background."""
+
+import json
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from stanchion_gateway.batches.lines import RequestLine
+from stanchion_gateway.batches.results import answer_observed
+from stanchion_gateway.pipeline.observation import Observer
+from stanchion_gateway.pipeline.stages import Pipeline
+from stanchion_gateway.settings import GatewaySettings
+from stanchion_shared.telemetry.logs import current_request_id
+from stanchion_shared.telemetry.tracing import Tracer
+from tests.gateway.fake_fleet import FakeFleet
+from tests.gateway.serving import CHAT, COMPLETIONS, HELLO, RESPONSES
+
+
+async def answer(fleet, url, **body):
+    """The reply, and the status and code under which it was counted."""
+    registry = CollectorRegistry()
+    observer = Observer(Tracer("gateway", "id"), registry)
+    pipeline = Pipeline(fleet, GatewaySettings(max_body_bytes=1000))
+    line = RequestLine(1, 0, "a", url, json.dumps(body).encode(), None)
+    reply = await answer_observed(observer, pipeline, "tenant", line)
+    [count] = [s for f in registry.collect() for s in f.samples if s.name.endswith("_total")]
+    return reply, (count.labels["status"], count.labels["code"])
+
+
+@pytest.mark.parametrize(
+    ("url", "body"),
+    [(CHAT, {"messages": HELLO}), (COMPLETIONS, {"prompt": "Hi"}), (RESPONSES, {"input": "Hi"})],
+)
+async def test_a_line_runs_in_the_background_for_its_tenant(url, body):
+    reply, counted = await answer(fleet := FakeFleet(), url, **body)
+    assert (reply.status, counted) == (200, ("200", ""))
+    assert json.loads(reply.body)["id"] == reply.request_id
+    assert (fleet.tenant, fleet.is_background) == ("tenant", True)
+    assert current_request_id.get() == ""
+
+
+@pytest.mark.parametrize(
+    ("prompt", "status", "code"),
+    [
+        ("", 400, "invalid_value"),
+        ("a" * 1000, 413, "request_too_large"),
+        ("Hi", 500, "internal_error"),
+    ],
+    ids=["bad", "large", "bug"],
+)
+async def test_a_line_that_fails_gets_its_error_and_is_counted(prompt, status, code):
+    fleet = FakeFleet()
+    fleet.admission = KeyError("a bug")
+    reply, counted = await answer(fleet, COMPLETIONS, prompt=prompt)
+    assert (reply.status, json.loads(reply.body)["error"]["code"]) == (status, code)
+    assert counted == (str(status), code)
