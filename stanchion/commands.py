@@ -83,7 +83,8 @@ async def node(settings: WorkerSettings) -> None:
     from stanchion_worker.ranks.node import Node
 
     host = Node(settings)
-    http = HttpServer(host.probe_app(), listen(settings.host, settings.probe_port, "--probe-port"))
+    probes = Probes("node", host, partial(render_local, []))  # the first host has the metrics
+    http = HttpServer(probes.app(), listen(settings.host, settings.probe_port, "--probe-port"))
     try:
         # Nothing to drain: the first host hands the streams back when a rank goes.
         await run_until_signal([host.keep_ranks_alive()], partial(asyncio.sleep, 0), 0)

@@ -4,11 +4,6 @@ import asyncio
 import signal
 from functools import partial
 
-from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import JSONResponse, PlainTextResponse, Response
-from starlette.routing import Route
-
 from stanchion_shared.errors import StartupError
 from stanchion_shared.process.children import describe_exit, signal_child, start_linked_child
 from stanchion_shared.process.framing import receive_frame
@@ -31,22 +26,13 @@ class Node:
         except* StartupError as errors:
             raise errors.exceptions[0] from None
 
-    def probe_app(self) -> Starlette:
+    @property
+    def state(self) -> str:
         """Ready only within a whole group, so that a rolling update takes one group at a time."""
+        return "loading" if self.missing() else "ready"
 
-        async def ready(_: Request) -> Response:
-            is_ready = len(self._loaded) == len(self._settings.local_ranks)
-            status, code = ("ready", 200) if is_ready else ("loading", 503)
-            return JSONResponse({"status": status}, code)
-
-        async def live(_: Request) -> Response:
-            return JSONResponse({"status": "ok"})
-
-        async def metrics(_: Request) -> Response:
-            return PlainTextResponse()  # the first host has the group's
-
-        routes = {"/health": ready, "/ready": ready, "/live": live, "/metrics": metrics}
-        return Starlette(routes=[Route(path, answer) for path, answer in routes.items()])
+    def missing(self) -> list[str]:
+        return [f"rank {r} is loading" for r in self._settings.local_ranks if r not in self._loaded]
 
     async def _run(self, rank: int, is_first: bool) -> str:
         variables = rank_variables(self._settings)
