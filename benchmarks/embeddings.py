@@ -20,8 +20,8 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from stanchion_shared.process.machine import available_cores
-from tests.encoder import samples
-from tests.encoder.samples import EMBEDDER, QUERY, RERANKER
+from tests.harness import encoder_samples as samples
+from tests.harness.encoder_samples import EMBEDDER, QUERY, RERANKER
 from tests.harness.stack import Stack
 
 BATCH_SIZE = 32  # sentence-transformers' default, and the texts in one request

@@ -1,4 +1,4 @@
-// The Python module. Its types are spelled out in stanchion_worker/_kernels.pyi.
+// The Python module. Its types are declared in stanchion_worker/_kernels.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -179,7 +179,15 @@ void bind_operations(nb::module_& module) {
   nb::class_<LogitRows, Operation>(module, "LogitRows").def(nb::init<>());
   nb::class_<LayerNorm, Operation>(module, "LayerNorm")
       .def(nb::init<SharedProcessor, std::vector<float>, std::vector<float>, float>());
-  nb::class_<Gelu, Operation>(module, "Gelu").def(nb::init<SharedProcessor>());
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("relu", Activation::kRelu)
+      .value("relu2", Activation::kRelu2);
+  nb::class_<Activate, Operation>(module, "Activate")
+      .def(nb::init<SharedProcessor, Activation, bool>());
+  nb::class_<ScaledSum, Operation>(module, "ScaledSum").def(nb::init<SharedProcessor, float>());
   nb::class_<FullAttention, Operation>(module, "FullAttention")
       .def(nb::init<SharedProcessor, int>());
 

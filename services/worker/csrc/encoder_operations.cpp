@@ -30,18 +30,6 @@ void LayerNorm::run(const Step&, const Inputs& inputs, Rows& out) {
   });
 }
 
-int Gelu::output_width(const std::vector<int>& input_widths) const {
-  require(input_widths.size() == 1, "an activation takes one input");
-  return input_widths[0];
-}
-
-void Gelu::run(const Step&, const Inputs& inputs, Rows& out) {
-  const Rows& x = *inputs[0];
-  out.resize(x.count());
-  for_each_row(processor_->threads, x.count(),
-               [&](int row) { processor_->kernels.gelu(x[row], x.width(), out[row]); });
-}
-
 int FullAttention::output_width(const std::vector<int>& input_widths) const {
   require(input_widths.size() == 1 && num_heads_ > 0 && input_widths[0] % (3 * num_heads_) == 0,
           "attention takes a query, a key and a value for each head");

@@ -1,4 +1,4 @@
-// The operations that only encoders use.
+// A layer norm, and attention with no cache.
 #pragma once
 
 #include "processor.h"
@@ -19,17 +19,6 @@ class LayerNorm final : public Operation {
   int width_;
   std::vector<float> weight_, bias_;  // padded
   float epsilon_;
-};
-
-class Gelu final : public Operation {
- public:
-  explicit Gelu(std::shared_ptr<Processor> processor) : processor_(std::move(processor)) {}
-
-  int output_width(const std::vector<int>& input_widths) const override;
-  void run(const Step& step, const Inputs& inputs, Rows& out) override;
-
- private:
-  std::shared_ptr<Processor> processor_;
 };
 
 // Takes queries, keys and values side by side. Each token sees the whole of its own chunk.

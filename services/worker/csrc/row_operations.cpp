@@ -1,5 +1,6 @@
 #include "row_operations.h"
 
+#include <functional>
 #include <numeric>
 
 namespace stanchion {
@@ -69,6 +70,43 @@ void SliceNorms::run(const Step&, const Inputs& inputs, Rows& out) {
     }
     for (size_t i = 0; i < biases_.size(); ++i) out[row][i] += biases_[i];
     std::copy(x[row] + width_, x[row] + x.width(), out[row] + width_);
+  });
+}
+
+int Activate::output_width(const std::vector<int>& input_widths) const {
+  require(input_widths.size() == 1 && !(gated_ && input_widths[0] % 2),
+          "an activation takes one input, of two equal halves if it is gated");
+  return input_widths[0] / (gated_ ? 2 : 1);
+}
+
+void Activate::run(const Step&, const Inputs& inputs, Rows& out) {
+  const Rows& x = *inputs[0];
+  const int width = out.width();
+  out.resize(x.count());
+  for_each_row(processor_->threads, x.count(), [&](int row) {
+    processor_->kernels.activations[int(function_)](x[row], width, out[row]);
+    if (!gated_) return;
+    std::transform(out[row], out[row] + width, x[row] + width, out[row], std::multiplies());
+  });
+}
+
+int ScaledSum::output_width(const std::vector<int>& input_widths) const {
+  require(!input_widths.empty() && std::ranges::min(input_widths) == std::ranges::max(input_widths),
+          "a sum takes inputs of one width");
+  return input_widths[0];
+}
+
+void ScaledSum::run(const Step&, const Inputs& inputs, Rows& out) {
+  const int count = inputs[0]->count(), width = out.width();
+  for (const auto& x : inputs) require(x->count() == count, "a sum takes inputs of the same rows");
+  out.resize(count);
+  for_each_row(processor_->threads, count, [&, factor = factor_](int row) {
+    float* sums = out[row];
+    std::copy_n((*inputs[0])[row], width, sums);
+    for (size_t i = 1; i < inputs.size(); ++i) {
+      std::transform(sums, sums + width, (*inputs[i])[row], sums, std::plus());
+    }
+    std::transform(sums, sums + width, sums, [factor](float sum) { return sum * factor; });
   });
 }
 

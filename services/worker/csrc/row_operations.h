@@ -64,6 +64,35 @@ class SliceNorms final : public Operation {
   float epsilon_;
 };
 
+// If gated, the result for a row's first half multiplies its second half.
+class Activate final : public Operation {
+ public:
+  Activate(std::shared_ptr<Processor> processor, Activation function, bool gated)
+      : processor_(std::move(processor)), function_(function), gated_(gated) {}
+
+  int output_width(const std::vector<int>& input_widths) const override;
+  void run(const Step& step, const Inputs& inputs, Rows& out) override;
+
+ private:
+  std::shared_ptr<Processor> processor_;
+  Activation function_;
+  bool gated_;
+};
+
+// The sum of one input or several, in their order, times a factor.
+class ScaledSum final : public Operation {
+ public:
+  ScaledSum(std::shared_ptr<Processor> processor, float factor)
+      : processor_(std::move(processor)), factor_(factor) {}
+
+  int output_width(const std::vector<int>& input_widths) const override;
+  void run(const Step& step, const Inputs& inputs, Rows& out) override;
+
+ private:
+  std::shared_ptr<Processor> processor_;
+  float factor_;
+};
+
 class LogitRows final : public Operation {
  public:
   int output_width(const std::vector<int>& input_widths) const override;

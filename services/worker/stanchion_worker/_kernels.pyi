@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stanchion_worker.operations import AttentionSpec, Router
+from stanchion_worker.operations import CacheGroup, Router
 from stanchion_worker.plan import Draw, StepPlan
 
 SOURCE_DIGEST: str
@@ -65,7 +65,7 @@ class PagedAttention:
 
 class PagedLatents:
     def __init__(
-        self, processor: Processor, spec: AttentionSpec, block_size: int, format: Format, /
+        self, processor: Processor, group: CacheGroup, block_size: int, format: Format, /
     ) -> None: ...
     @property
     def block_bytes(self) -> int: ...
@@ -133,8 +133,18 @@ class LayerNorm(Operation):
         self, processor: Processor, weight: Sequence[float], bias: Sequence[float], eps: float, /
     ) -> None: ...
 
-class Gelu(Operation):
-    def __init__(self, processor: Processor, /) -> None: ...
+class Activation(enum.Enum):
+    silu = 0
+    gelu = 1
+    gelu_tanh = 2
+    relu = 3
+    relu2 = 4
+
+class Activate(Operation):
+    def __init__(self, processor: Processor, function: Activation, gated: bool, /) -> None: ...
+
+class ScaledSum(Operation):
+    def __init__(self, processor: Processor, factor: float, /) -> None: ...
 
 class FullAttention(Operation):
     def __init__(self, processor: Processor, num_heads: int, /) -> None: ...

@@ -7,28 +7,23 @@ A model only passes these along and never looks inside, so its calls can be reco
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from stanchion_worker.weights.weight import Weight
+
 Rows = TypeVar("Rows")
+Unary = Callable[[Rows], Rows]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 
 
 @dataclass(frozen=True)
 class Projection:
-    weight: Tensor  # [outputs, inputs]
+    weight: Weight
     bias: Tensor | None = None
-    scales: Tensor | None = None  # [outputs], in float32; given exactly if the weight is int8
-
-    def select(self, outputs: Tensor) -> "Projection":
-        bias, scales = (None if x is None else x[outputs] for x in (self.bias, self.scales))
-        return Projection(self.weight[outputs], bias, scales)
-
-    def dequantised(self, dtype: torch.dtype) -> "Projection":
-        if self.scales is None:
-            return self
-        return Projection((self.weight * self.scales[:, None]).to(dtype), self.bias)
+    name: str = ""  # of its module in the checkpoint, which is how an adapter refers to it
 
 
 @dataclass(frozen=True)
@@ -63,9 +58,8 @@ class Router:
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
-    """Causal attention with grouped queries and rotary positions, in every layer."""
+    """Causal attention with grouped queries and rotary positions, in one layer."""
 
-    num_layers: int
     num_heads: int
     num_kv_heads: int
     head_size: int
@@ -83,34 +77,61 @@ class AttentionSpec:
 
     @property
     def cached_values_per_token(self) -> int:
-        return (1 if self.latent_size else 2) * self.num_layers * self.num_kv_heads * self.head_size
+        return (1 if self.latent_size else 2) * self.num_kv_heads * self.head_size
+
+    def rope_table(self, positions: Tensor) -> Tensor:
+        """[positions, rotated size]: cosines, then sines."""
+        angles = torch.outer(positions.float(), positions.float().new_tensor(self.rope_frequencies))
+        return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheGroup(AttentionSpec):
+    """Layers that attend alike, and so share one storage. One block table serves every group."""
+
+    num_layers: int
 
 
 class Linear(Protocol[Rows]):
-    def __call__(self, x: Rows, residual: Rows | None = None) -> Rows:
+    def __call__(self, x: Rows, residual: Rows | None = None, /) -> Rows:
         """`x @ weight.T + bias + residual`."""
 
 
 class Operations(Protocol[Rows]):
-    def embedding(self, table: Tensor) -> Callable[[], Rows]:
+    def embedding(self, table: Weight) -> Callable[[], Rows]:
         """Looks up the step's tokens."""
 
-    def tied_embedding(self, table: Tensor) -> tuple[Callable[[], Rows], Linear[Rows]]:
+    def tied_embedding(self, table: Projection) -> tuple[Callable[[], Rows], Linear[Rows]]:
         """An embedding and an output layer that share one copy of the table."""
 
-    def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Rows], Rows]: ...
+    def given_rows(self, supply: Callable[[], Tensor], width: int) -> Callable[[], Rows]:
+        """Rows that the host makes for each step, in float32."""
 
-    def slice_norms(self, norms: Sequence[Norm], epsilon: float) -> Callable[[Rows], Rows]:
+    def layer_norm(self, norm: Norm, epsilon: float) -> Unary[Rows]: ...
+
+    def rms_norm(self, weight: Tensor, epsilon: float) -> Unary[Rows]: ...
+
+    def slice_norms(self, norms: Sequence[Norm], epsilon: float) -> Unary[Rows]:
         """An RMS norm of each of the first few slices of a row. The rest stays as it is."""
 
     def linear(self, *parts: Projection) -> Linear[Rows]:
         """Several projections of one input, with their outputs side by side."""
 
-    def swiglu(self, gate: Projection, up: Projection) -> Callable[[Rows], Rows]:
+    def swiglu(self, gate: Projection, up: Projection) -> Unary[Rows]:
         """`silu(gate(x)) * up(x)`."""
 
-    def attention(self, layer: int) -> Callable[[Rows], Rows]:
-        """Takes queries, keys and values side by side; rotates, caches and attends."""
+    def activation(self, kind: Activation, is_gated: bool = False) -> Unary[Rows]:
+        """If gated, the result for a row's first half multiplies its second half."""
+
+    def scale(self, factor: float) -> Unary[Rows]: ...
+
+    def add(self, x: Rows, y: Rows) -> Rows: ...
+
+    def bidirectional_attention(self, num_heads: int) -> Unary[Rows]:
+        """Takes queries, keys and values side by side. A token sees all of its own chunk."""
+
+    def attention(self, layer: int) -> Unary[Rows]:
+        """Takes the same; rotates, caches and attends as that layer's `AttentionSpec` says."""
 
     def latent_attention(
         self, layer: int, key_up: Tensor, value_up: Tensor
@@ -127,15 +148,13 @@ class Operations(Protocol[Rows]):
     def logit_rows(self, x: Rows) -> Rows:
         """Keeps only the rows whose logits the step asks for."""
 
-    def collective(
-        self, exchange: Callable[[Tensor], Tensor], width: int | None = None
-    ) -> Callable[[Rows], Rows]:
+    def collective(self, exchange: Unary[Tensor], width: int | None = None) -> Unary[Rows]:
         """Applies a function that talks to other ranks. `width` is its output's, if another."""
 
     def torch_model(self, model: nn.Module, width: int) -> Callable[[], Rows]:
         """Takes over a model in torch, to call with the step's tokens, positions and logit rows."""
 
-    def on_tensors(self, apply: Callable[[Rows], Rows], width: int) -> Callable[[Tensor], Tensor]:
+    def on_tensors(self, apply: Unary[Rows], width: int) -> Unary[Tensor]:
         """Lets such a model call an operation, on rows of this width."""
 
 
@@ -146,9 +165,3 @@ def joined_bias(parts: Sequence[Projection | Norm]) -> Tensor | None:
     return torch.cat(
         [torch.zeros(len(p.weight)) if p.bias is None else p.bias.float() for p in parts]
     )
-
-
-def joined_scales(parts: Sequence[Projection]) -> Tensor | None:
-    """The parts' scales end to end, if all are int8. If only some are, they must be dequantised."""
-    scales = [part.scales for part in parts if part.scales is not None]
-    return torch.cat(scales) if len(scales) == len(parts) else None

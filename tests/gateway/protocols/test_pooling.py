@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.encoder.samples import EMBEDDER, LONG, PAIRS, QUERY, RECORDED, RERANKER, TEXTS
+from tests.harness.encoder_samples import EMBEDDER, LONG, PAIRS, QUERY, RECORDED, RERANKER, TEXTS
 from tests.harness.fleet import FAKE, open_fleet
 from tests.harness.servers import MODEL, wait_until
 from tests.harness.stack import Process

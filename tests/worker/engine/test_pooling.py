@@ -4,6 +4,7 @@ import pytest
 from stanchion_shared.wire.messages import Attempt
 from stanchion_shared.wire.sequences import POOLING, PoolingSpec, SequenceSpec
 from stanchion_worker.engine.pooling import EncoderEngine
+from stanchion_worker.runner import DeviceError
 from tests.harness.builders import card
 
 RAISES, NOT_FINITE, BREAKS_DEVICE = 7, 8, 9
@@ -15,13 +16,11 @@ class Rig:
     def __init__(self):
         self.steps = []
         limits = card(context_length=16, max_step_tokens=10)
-        self.engine = EncoderEngine(
-            self.encode, limits, 10, device_errors=(OSError,), on_suspect=self.steps.append
-        )
+        self.engine = EncoderEngine(self.encode, limits, 10, self.steps.append)
 
     def encode(self, specs):
         self.steps.append([len(spec.prompt_ids) for spec in specs])
-        for token_id, error in ((RAISES, ValueError), (BREAKS_DEVICE, OSError)):
+        for token_id, error in ((RAISES, ValueError), (BREAKS_DEVICE, DeviceError)):
             if any(token_id in spec.prompt_ids for spec in specs):
                 raise error
         rows = [[np.nan if NOT_FINITE in s.prompt_ids else len(s.prompt_ids)] for s in specs]
@@ -94,7 +93,7 @@ def test_a_bad_sequence_fails_alone(token_ids, status):
 def test_a_broken_device_ends_the_engine():
     rig = Rig()
     rig.admit("a", [BREAKS_DEVICE])
-    with pytest.raises(OSError, match=r"^$"):
+    with pytest.raises(DeviceError, match=r"^$"):
         rig.engine.step()
 
 

@@ -8,8 +8,10 @@ from torch.nn import functional
 
 from stanchion_worker import _kernels
 from stanchion_worker.backends.cpu.startup import INSTRUCTION_SET_VARIABLE
-from stanchion_worker.models.config import read_config
+from stanchion_worker.models.dry_run import DryRun
+from stanchion_worker.models.loading import read_spec
 from stanchion_worker.plan import Chunk, StepPlan
+from stanchion_worker.runner import RunnerOptions
 from tests.architectures import YARN, reference_logprobs, tiny_model, write_model
 from tests.worker.backends.stepping import (
     assert_any_batching_gives,
@@ -34,6 +36,11 @@ VARIANTS = {
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 0},
     ),
+    "qwen2-some-windows": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1},
+    ),
+    "llama-gelu": ("llama", {"hidden_act": "gelu"}),
     "mistral-no-window": ("mistral", {"sliding_window": None}),
     "qwen3-moe-unnormalised": ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": []}),
     "deepseek-plain-queries": (
@@ -47,6 +54,10 @@ VARIANTS = {
         },
     ),
 }
+
+
+def spec_of(folder):
+    return read_spec(RunnerOptions(folder=folder))
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +94,7 @@ def test_portable_attention_holds_few_scores_and_one_copy_of_the_keys(folders, n
     torch.testing.assert_close(logits_of(runner, TOKENS[:100]), expected, atol=1e-4, rtol=0)
     num_scores, num_key_heads = map(max, zip(*sizes, strict=True))
     assert num_scores <= 9000
-    assert num_key_heads == read_config(folders[name]).attention_spec().num_kv_heads
+    assert num_key_heads == spec_of(folders[name]).layers[0].num_kv_heads
 
 
 def with_config(folder, **changes):
@@ -104,9 +115,9 @@ def test_yarn_without_an_original_length_stretches_the_stated_one(tmp_path):
 def test_rope_scaling_added_beside_rope_parameters_keeps_their_theta(tmp_path):
     theta = {"rope_theta": 1e6}
     folder = write_model(tmp_path, "qwen3", rope_parameters=YARN | theta)
-    expected = read_config(folder).attention_spec()
+    expected = spec_of(folder).layers
     with_config(folder, rope_parameters={"rope_type": "default"} | theta, rope_scaling=YARN)
-    assert read_config(folder).attention_spec() == expected
+    assert spec_of(folder).layers == expected
 
 
 def test_latents_in_int16_are_closer_than_those_in_float16(tmp_path):
@@ -169,5 +180,26 @@ def test_nan_in_the_routing_spoils_only_its_own_sequence(tmp_path, backend):
 def test_weights_are_counted_as_transformers_has_them(folders, name):
     model_type, overrides = (MAIN | VARIANTS)[name]
     matrices = [x for x in tiny_model(model_type, **overrides).parameters() if x.ndim > 1]
-    config = read_config(folders[name])
-    assert config.num_layer_weights + config.num_table_weights == sum(x.numel() for x in matrices)
+    assert sum(spec_of(folders[name]).num_weights.values()) == sum(x.numel() for x in matrices)
+
+
+def test_a_linear_layer_carries_the_name_of_its_module(folders):
+    names = []
+
+    class Naming(DryRun):
+        def linear(self, *parts):
+            names.extend(part.name for part in parts)
+
+        swiglu = linear
+
+    spec_of(folders["qwen3"]).build(Naming())
+    modules = tiny_model("qwen3").named_modules()
+    assert sorted(names) == sorted(name for name, x in modules if isinstance(x, torch.nn.Linear))
+
+
+def test_a_mistral_that_alternates_its_window_is_not_given_it_in_every_layer(tmp_path):
+    kinds = ["full_attention", "sliding_attention", "full_attention"]
+    folder = with_config(write_model(tmp_path, "mistral"), layer_types=kinds)
+    assert [layer.window for layer in spec_of(folder).layers] == [None, 70, None]
+    within = read_spec(RunnerOptions(folder=folder, max_model_len=70))
+    assert {layer.window for layer in within.layers} == {None}

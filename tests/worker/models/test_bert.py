@@ -11,11 +11,11 @@ import transformers
 from stanchion_shared.errors import StartupError
 from stanchion_shared.wire.sequences import PoolingSpec, SequenceSpec
 from stanchion_worker import _kernels
-from stanchion_worker.encoder.cpu_operations import CpuOperations
-from stanchion_worker.encoder.operations import PortableOperations
-from stanchion_worker.models.families.bert import Bert
+from stanchion_worker.backends.builtin import choose_backend
+from stanchion_worker.backends.cpu import startup
+from stanchion_worker.encoder_runner import EncoderRunner
 from stanchion_worker.models.sentence_transformers import describe, is_encoder
-from stanchion_worker.weights.reader import Checkpoint
+from stanchion_worker.runner import RunnerOptions
 
 SIZES = {
     "vocab_size": 50,
@@ -61,12 +61,12 @@ def write_stages(folder, pooling, *more):
 
 
 def load(folder, backend, num_threads=1):
-    operations = (
-        PortableOperations(torch.device("cpu"))
-        if backend == "portable"
-        else CpuOperations(backend, num_threads, "float32")
-    )
-    return Bert(describe(folder), Checkpoint(folder), operations, 256)
+    """`backend` is the portable one, or an instruction set of the cpu one."""
+    options = RunnerOptions(folder=folder, device="cpu", num_threads=num_threads)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv(startup.INSTRUCTION_SET_VARIABLE, backend)
+        choice = choose_backend("portable" if backend == "portable" else "cpu", options)
+        return EncoderRunner(describe(folder), *choice)
 
 
 def run_reference(model, spec):
@@ -88,7 +88,12 @@ def test_embeddings_match_transformers(tmp_path, pooling):
 
 @pytest.mark.parametrize(
     ("family", "fields"),
-    [("Bert", {}), ("Roberta", {"type_vocab_size": 1}), ("XLMRoberta", {"type_vocab_size": 1})],
+    [
+        ("Bert", {}),
+        ("Bert", {"hidden_act": "relu"}),
+        ("Roberta", {"type_vocab_size": 1}),
+        ("XLMRoberta", {"type_vocab_size": 1}),
+    ],
 )
 def test_classifiers_match_transformers(tmp_path, family, fields):
     model = write(tmp_path, f"{family}ForSequenceClassification", num_labels=3, **fields)
@@ -102,9 +107,45 @@ def test_the_kernels_give_the_same_bits_in_any_batch(tmp_path, architecture):
     write(tmp_path, architecture)
     for backend in _kernels.instruction_sets():
         model, on_two_threads = load(tmp_path, backend), load(tmp_path, backend, 2)
+        assert "by torch" not in model.arithmetic
         alone = np.concatenate([model.encode([spec]) for spec in SPECS])
         assert np.array_equal(model.encode(SPECS), alone)
         assert np.array_equal(on_two_threads.encode(SPECS[::-1])[::-1], alone)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "operation"),
+    [
+        ("LayerNorm", "layer_norm"),
+        ("Activate", "activation"),
+        ("FullAttention", "bidirectional_attention"),
+    ],
+)
+def test_a_kernel_that_fails_the_self_check_is_replaced(
+    tmp_path, monkeypatch, caplog, kernel, operation
+):
+    write(tmp_path, "BertForSequenceClassification")
+    monkeypatch.setattr(_kernels, kernel, lambda processor, *_: _kernels.ScaledSum(processor, 1))
+    actual = load(tmp_path, "generic").encode(SPECS)
+    (warning,) = caplog.messages
+    assert f"{operation} failed its self-check" in warning
+    np.testing.assert_allclose(actual, load(tmp_path, "portable").encode(SPECS), atol=1e-4)
+
+
+def test_the_layers_are_one_native_program(tmp_path, monkeypatch):
+    write(tmp_path, "BertForSequenceClassification")
+    run, calls = _kernels.Program.run, []
+    monkeypatch.setattr(_kernels.Program, "run", lambda *given: calls.append(run(*given)))
+    runner = load(tmp_path, "generic")
+    calls.clear()
+    runner.encode(SPECS)
+    assert len(calls) == 1
+
+
+def test_an_unknown_activation_is_refused(tmp_path):
+    write(tmp_path, "BertModel", hidden_act="mish")
+    with pytest.raises(StartupError, match=r"'mish' \(hidden_act\)"):
+        load(tmp_path, "portable")
 
 
 def write_config(folder, **fields):
@@ -127,7 +168,7 @@ def test_a_cross_encoder_has_a_sigmoid_unless_it_says_otherwise(tmp_path, fields
     ("fields", "pooling", "stages", "words"),
     [
         ({"model_type": "qwen3"}, {"pooling_mode": "mean"}, [], "type is 'qwen3'"),
-        ({"hidden_act": "relu"}, {"pooling_mode": "mean"}, [], "hidden_act"),
+        ({"position_embedding_type": "relative_key"}, {"pooling_mode": "mean"}, [], "position_emb"),
         ({}, {"pooling_mode": "mean"}, ["Dense"], "lists Dense"),
         ({}, {"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True}, [], "cls and max"),
         ({}, None, [], "Pooling/config.json is missing"),

@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stanchion_shared.errors import StartupError
-from tests.checkpoints import write_llama, write_qwen2
+from tests.architectures import write_model
+from tests.checkpoints import write_llama
 from tests.worker.backends.stepping import load
 
 TENSOR = "model.layers.1.mlp.up_proj.weight"
@@ -24,7 +25,11 @@ def assert_refused(folder, complaint):
     [
         ({"architectures": ["Novel"], "model_type": "novel"}, "cannot be served.*`novel`"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "rope type 'dynamic'"),
-        ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"hidden_act": "mish"}, "activation 'mish'"),
+        (
+            {"architectures": ["MistralForCausalLM"], "layer_types": ["full_attention"]},
+            "lacks layer 1",
+        ),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_key_value_heads": 4}, "6 heads of size 32 over 4"),
@@ -39,21 +44,15 @@ def test_unsupported_or_mismatched_config(tmp_path, changes, complaint):
     assert_refused(tmp_path, complaint)
 
 
-def test_a_window_in_only_some_layers_is_refused_unless_the_context_fits_in_it(tmp_path):
-    folder = write_qwen2(tmp_path, use_sliding_window=True, max_window_layers=1)
-    assert_refused(folder, "give --max-model-len 32")
-    assert load("portable", folder, max_model_len=32).traits.context_length == 32
-
-
-def test_a_mistral_that_alternates_its_window_is_not_given_it_in_every_layer(tmp_path):
-    path = write_llama(tmp_path) / "config.json"
-    ministral = {
-        "architectures": ["MistralForCausalLM"],
-        "sliding_window": 32,
-        "layer_types": ["full_attention", "sliding_attention"],
-    }
-    path.write_text(json.dumps(json.loads(path.read_text()) | ministral))
-    assert_refused(tmp_path, "give --max-model-len 32")
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"hidden_act": "gelu"}, "experts with gelu"),
+        ({"n_group": 5}, "4 of 12 experts from 2 of 5"),
+    ],
+)
+def test_experts_that_would_be_computed_wrongly(tmp_path, changes, complaint):
+    assert_refused(write_model(tmp_path, "deepseek_v3", **changes), complaint)
 
 
 @pytest.mark.parametrize(

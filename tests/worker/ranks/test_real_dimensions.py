@@ -14,10 +14,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from stanchion_worker.models.loading import read_blueprint
+from stanchion_worker.models.loading import read_spec
 from stanchion_worker.runner import RunnerOptions
 from stanchion_worker.shard import Shard
-from stanchion_worker.weights import reader as checkpoint
+from stanchion_worker.weights import safetensors_source
 
 _LLAMA = {"model_type": "llama", "vocab_size": 128_256, "num_key_value_heads": 8}
 MODELS = {
@@ -108,7 +108,7 @@ class Scales:
             self.num_bytes += value.nbytes
         elif dataclasses.is_dataclass(value):
             self._weigh(vars(value).values())
-        elif isinstance(value, Iterable):
+        elif isinstance(value, Iterable) and not isinstance(value, str):
             for item in value:
                 self._weigh(item)
 
@@ -122,15 +122,18 @@ def test_every_tensor_is_read_and_a_rank_holds_its_share(tmp_path, monkeypatch, 
     tensors = describe(name, tmp_path)
     for num_ranks in sizes:
         file, scales = MetaFile(tensors), Scales()
-        monkeypatch.setattr(checkpoint, "safe_open", lambda *_, file=file, **__: nullcontext(file))
+        monkeypatch.setattr(
+            safetensors_source, "safe_open", lambda *_, file=file, **__: nullcontext(file)
+        )
         shard = Shard(num_ranks - 1, num_ranks)
-        blueprint = read_blueprint(RunnerOptions(folder=tmp_path, shard=shard))
-        blueprint.build(scales)
+        spec = read_spec(RunnerOptions(folder=tmp_path, shard=shard))
+        file.unread = set(tensors)
+        spec.build(scales)
 
         share = 0
         for key, (shape, _) in tensors.items():
             num_parts = min(num_ranks, 8) if re.search(r"\.[kv]_proj", key) else num_ranks
             share += torch.Size(shape).numel() // (1 if ON_EVERY_RANK.search(key) else num_parts)
         assert (file.unread, scales.num_values) == (set(), share)
-        cache_kib = 2 * blueprint.attention.cached_values_per_token / 2**10
+        cache_kib = 2 * sum(x.cached_values_per_token for x in spec.layers) / 2**10
         print(f"\n| {name} | {num_ranks} | {scales.num_bytes / 2**30:.1f} | {cache_kib:.0f} |")

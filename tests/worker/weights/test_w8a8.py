@@ -1,6 +1,7 @@
 """Int8 checkpoints give the model that their weights stand for, or are refused by name."""
 
 import json
+import math
 import shutil
 from functools import partial
 
@@ -12,7 +13,11 @@ from transformers import AutoModelForCausalLM
 from stanchion_shared.errors import StartupError
 from stanchion_worker import _kernels
 from stanchion_worker.backends.cpu.startup import INSTRUCTION_SET_VARIABLE
-from stanchion_worker.weights.reader import Checkpoint
+from stanchion_worker.models.loading import read_spec
+from stanchion_worker.runner import RunnerOptions
+from stanchion_worker.weights.loading import open_weights
+from stanchion_worker.weights.w8a8 import W8A8
+from stanchion_worker.weights.weight import ALL
 from tests.architectures import reference_logprobs, write_model
 from tests.checkpoints import write_llama
 from tests.quantised import write_compressed_tensors, write_msmodelslim
@@ -43,18 +48,28 @@ def root(tmp_path_factory):
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_layer_is_read_as_int8_and_equals_its_float_twin(root, name):
-    checkpoint = Checkpoint(root / name)
+    weights = open_weights(root / name)
     twin = load_file(root / f"{name}-twin" / "model.safetensors")
     modules = [key.removesuffix(".weight") for key in twin if key.endswith("proj.weight")]
-    assert checkpoint.dtype == torch.bfloat16
-    assert checkpoint.num_int8_weights > 0.5 * sum(twin[f"{m}.weight"].numel() for m in modules)
+    assert weights.dtype == torch.bfloat16
+    num_int8 = sum(math.prod(x.shape) for x in weights.source.entries.values() if x.type == "I8")
+    assert num_int8 > 0.5 * sum(twin[f"{m}.weight"].numel() for m in modules)
     for module in modules:
         weight = twin[f"{module}.weight"]
-        read = checkpoint.projection(module, tuple(weight.shape), has_bias=f"{module}.bias" in twin)
-        torch.testing.assert_close(read.dequantised(torch.float32).weight.float(), weight)
-        if read.bias is not None:
+        read = weights.weight(module, weight.shape)
+        torch.testing.assert_close(read.dequantised(torch.float32), weight)
+        read_bias = weights.bias(module, weight.shape, ALL, f"{module}.bias" in twin)
+        if read_bias is not None:
             bias = twin.get(f"{module}.bias", torch.zeros(len(weight)))
-            torch.testing.assert_close(read.bias, bias, atol=1e-4, rtol=0)
+            torch.testing.assert_close(read_bias, bias, atol=1e-4, rtol=0)
+
+
+def test_the_int8_product_is_self_checked_and_its_weights_counted_apart(root):
+    int8, floats = (
+        read_spec(RunnerOptions(folder=root / x)) for x in ("compressed-qwen2", "qwen2")
+    )
+    assert int8.operations - floats.operations == {"int8_linear"}
+    assert int8.num_weights[W8A8] == floats.multiplications_per_token
 
 
 def logprobs_with_rounded_activations(twin):

@@ -21,20 +21,6 @@ inline void layer_norm(const float* x, const float* weight, const float* bias, i
   }
 }
 
-// max(x, 0) - |x| erfc(|x| / sqrt 2) / 2, with erfc to 1.5e-7 by Abramowitz and Stegun's 7.1.26.
-inline void gelu(const float* x, int width, float* out) {
-  for (int i = 0; i < width; i += kLanes) {
-    Floats values = load_first(x + i, width - i), size = magnitude(values);
-    Floats t = 1.0f / multiply_add(size, splat(0.3275911f * 0.70710678f), splat(1.0f));
-    Floats series = multiply_add(t, splat(1.061405429f), splat(-1.453152027f));
-    series = multiply_add(series, t, splat(1.421413741f));
-    series = multiply_add(series, t, splat(-0.284496736f));
-    series = multiply_add(series, t, splat(0.254829592f));
-    Floats erfc = series * t * power_of_two(size * size * (-0.5f * kLog2E));
-    store(out + i, (values + size - size * erfc) * 0.5f);
-  }
-}
-
 // out[r, :] = sum over k of factors[r][k] * matrix[k, :]. `out` is as wide as `matrix`.
 inline void multiply_queries(const float* const* factors, int depth, const float* matrix, int width,
                              float* out) {

@@ -10,6 +10,9 @@ namespace stanchion {
 enum class Format { kFloat32, kBFloat16, kFloat16, kInt16, kInt8, kW8A8 };
 inline constexpr int kNumFormats = 6;
 
+enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kRelu2 };
+inline constexpr int kNumActivations = 5;
+
 // Rows of activations and of weights are stored padded to a multiple of this many values.
 inline constexpr int kRowUnit = 64;
 inline constexpr int kMaxPanelWidth = 48;
@@ -103,6 +106,7 @@ struct Kernels {
   void (*widen)(const void* values, Format format, int count, float* out);
   void (*spread)(const float* group, int count, float* out);  // see kernels/integers.h
 
+  void (*activations[kNumActivations])(const float* x, int width, float* out);
   void (*rms_norm)(const float* x, const float* weight, int width, float epsilon, float* out);
   // `rotation` holds `head_size / 2` cosines and then as many sines.
   void (*rotate)(const float* head, const float* rotation, int head_size, float scale, float* out);
@@ -114,7 +118,6 @@ struct Kernels {
 
   void (*layer_norm)(const float* x, const float* weight, const float* bias, int width,
                      float epsilon, float* out);
-  void (*gelu)(const float* x, int width, float* out);
   void (*attend_to_all)(const HeadAttention&);
 
   // Pads with minus infinity to whole blocks. Returns whether every logit is finite.

@@ -9,6 +9,7 @@
 //        the division of work can change a bit of it.
 #pragma once
 
+#include "kernels/activations.h"
 #include "kernels/integers.h"
 #include "kernels/prefetcher.h"
 
@@ -185,11 +186,6 @@ struct IntegerProduct {
     }
   }
 };
-
-inline Floats silu(Floats x) {
-  Floats decay = power_of_two(magnitude(x) * -kLog2E);
-  return (x < 0 ? x * decay : x) / (1 + decay);
-}
 
 inline int output_width(const TileProduct& product) {
   return product.gated ? kPanelWidth / 2 : kPanelWidth;

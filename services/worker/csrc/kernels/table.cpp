@@ -1,4 +1,5 @@
 // Compiled once per instruction set, with STANCHION_ISA naming it.
+#include "kernels/activations.h"
 #include "kernels/attention.h"
 #include "kernels/elementwise.h"
 #include "kernels/encoder.h"
@@ -18,6 +19,8 @@ extern constinit const Kernels kKernels = {
                  kW8A8Kernels},
     .widen = widen,
     .spread = spread,
+    .activations = {activate<silu>, activate<gelu>, activate<gelu_tanh>, activate<relu>,
+                    activate<relu2>},
     .rms_norm = rms_norm,
     .rotate = rotate,
     .float32_attention = kAttentionKernels<FloatPages<float>>,
@@ -26,7 +29,6 @@ extern constinit const Kernels kKernels = {
     .merge = merge,
     .finish = finish,
     .layer_norm = layer_norm,
-    .gelu = gelu,
     .attend_to_all = attend_to_all,
     .copy_logits = copy_logits,
     .apply_mask = apply_mask,

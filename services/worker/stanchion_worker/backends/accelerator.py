@@ -35,16 +35,12 @@ class AcceleratorBackend(PortableBackend):
         """`fallbacks` names the operations that stay portable all the same."""
         super().__init__(geometry, device)
         self._runtime = torch.get_device_module(device)
-        spec = geometry.attention
-        if spec.latent_size or (spec.window and not self.has_windows):
+        if any(x.latent_size or (x.window and not self.has_windows) for x in geometry.layers):
             fallbacks = {*fallbacks, "attention"}
         self._in_use = self.kernels - fallbacks
         self._dtype = geometry.weight_dtype
         is_auto = geometry.cache_type == "auto"
         self._cache_dtype = self._dtype if is_auto else getattr(torch, geometry.cache_type)
-        self.bytes_per_weight = self._dtype.itemsize
-        values_per_block = geometry.block_size * geometry.attention.cached_values_per_token
-        self.block_bytes = values_per_block * self._cache_dtype.itemsize
         self.arithmetic = ", ".join(
             [
                 f"{self._library()} on {self._runtime.get_device_name(device)}",
@@ -75,7 +71,7 @@ class AcceleratorBackend(PortableBackend):
 
     def _release_cache(self) -> None:
         """Undoes `prepare`."""
-        self._cache = None
+        del self._cache
 
     def _run_largest_step(self, model: Callable[[], Tensor]) -> int:
         """Every row yields logits, and is drawn from in the costliest way. Returns its blocks."""

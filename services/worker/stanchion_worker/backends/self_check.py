@@ -1,8 +1,9 @@
 """Compares each of a backend's operations with the portable one, before weights are packed."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence, Set
-from typing import Any, Generic
+from dataclasses import replace
+from itertools import product
+from typing import Any, Generic, get_args
 
 import numpy as np
 import torch
@@ -12,8 +13,8 @@ from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.backends.base import Backend, Geometry
 from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.operations import (
+    Activation,
     FeedForward,
-    Linear,
     Norm,
     Operations,
     Projection,
@@ -21,19 +22,13 @@ from stanchion_worker.operations import (
     Rows,
 )
 from stanchion_worker.plan import BlockCopy, Chunk, Draw, StepPlan
+from stanchion_worker.weights.w8a8 import W8A8
+from stanchion_worker.weights.weight import Floats
 
 OPERATIONS = (
-    "embedding",
-    "tied_embedding",
-    "rms_norm",
-    "slice_norms",
-    "linear",
-    "int8_linear",
-    "swiglu",
-    "experts",
-    "attention",
-    "logit_rows",
-    "sample",
+    *("embedding", "tied_embedding", "layer_norm", "rms_norm", "slice_norms"),
+    *("linear", "int8_linear", "swiglu", "experts", "activation", "scale", "add"),
+    *("bidirectional_attention", "attention", "logit_rows", "sample"),
 )
 
 # Builds the backend under test, with the named operations left to the portable one.
@@ -50,16 +45,11 @@ def find_faults(
     make_backend: BackendFactory, geometry: Geometry, tolerance: float
 ) -> dict[str, str]:
     """What is wrong, by operation. `tolerance` is relative to an output's largest value."""
-    geometry = dataclasses.replace(
-        geometry,
-        attention=dataclasses.replace(
-            geometry.attention, num_layers=2, window=geometry.attention.window and _WINDOW
-        ),
-        max_step_tokens=_STEP_TOKENS,
-    )
+    specs = dict.fromkeys(replace(x, window=x.window and _WINDOW) for x in geometry.layers)
+    geometry = replace(geometry, layers=(*specs, *specs), max_step_tokens=_STEP_TOKENS)
     faults = {}
     for name in OPERATIONS:
-        if name in geometry.unused_operations:
+        if name not in (geometry.operations or OPERATIONS):
             continue
         reference = PortableBackend(geometry, torch.device("cpu"))
         try:
@@ -79,15 +69,15 @@ def _compare_outputs(
     name: str, backend: Backend[Any], reference: Backend[Any], geometry: Geometry, tolerance: float
 ) -> str | None:
     num_blocks = _LONG_PROMPT // geometry.block_size + 4
-    run, run_reference = (
-        each.prepare(_Probes(each, geometry).model(name), num_blocks)
-        for each in (backend, reference)
-    )
-    for plan in _plans(geometry.block_size, num_blocks):
-        actual, expected = run(plan).cpu(), run_reference(plan)
-        error = float((actual - expected).abs().max() / expected.abs().max())
-        if not error <= tolerance:
-            return f"it differs from the reference by {error:.2g}, more than {tolerance:.2g}"
+    models = (_Probes(each, geometry).models(name) for each in (backend, reference))
+    for model, reference_model in zip(*models, strict=True):
+        run = backend.prepare(model, num_blocks)
+        run_reference = reference.prepare(reference_model, num_blocks)
+        for plan in _plans(geometry.block_size, num_blocks):
+            actual, expected = run(plan).cpu(), run_reference(plan)
+            error = float((actual - expected).abs().max() / expected.abs().max())
+            if not error <= tolerance:
+                return f"it differs from the reference by {error:.2g}, more than {tolerance:.2g}"
     return None
 
 
@@ -113,67 +103,70 @@ class _Probes(Generic[Rows]):
         self._geometry = geometry
         self._generator = torch.Generator().manual_seed(0)
 
-    def model(self, name: str) -> Callable[[], Rows]:
-        ops, spec = self._ops, self._geometry.attention
-        if name == "int8_linear":
-            return self._int8_linear()
-        if name == "attention" and spec.latent_size:
-            return self._latent_attention(spec.latent_size)
-        width = _WIDTH
-        if name == "attention":
-            width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size
-        table = self._matrix(_VOCAB_SIZE, width)
-        embed = ops.embedding(table)
-        apply: Callable[[Rows], Rows]
+    def models(self, name: str) -> list[Callable[[], Rows]]:
+        ops, layers = self._ops, self._geometry.layers
         match name:
             case "embedding":
-                return embed
+                return [self._feed(lambda x: x)]
             case "tied_embedding":
-                embed, apply = ops.tied_embedding(table)
+                embed, head = ops.tied_embedding(Projection(Floats(self._matrix(_VOCAB_SIZE))))
+                return [lambda: head(embed())]
+            case "layer_norm":
+                return [self._feed(ops.layer_norm(self._norm(_WIDTH), 1e-5))]
             case "rms_norm":
-                apply = ops.rms_norm(self._random(width), 1e-5)
+                return [self._feed(ops.rms_norm(self._random(_WIDTH), 1e-5))]
             case "slice_norms":
-                norms = [Norm(self._random(size), self._random(size)) for size in (24, 24, 70)]
-                apply = ops.slice_norms(norms, 1e-5)
-            case "experts":
-                experts = self._experts()
-                return lambda: experts(embed(), residual=embed())
+                norms = [self._norm(size) for size in (24, 24, 70)]
+                return [self._feed(ops.slice_norms(norms, 1e-5))]
             case "linear":
-                linear = ops.linear(self._projection(40), self._projection(width - 40))
-                return lambda: linear(embed(), residual=embed())
+                linear = ops.linear(self._projection(40), self._projection(_WIDTH - 40))
+                return [self._feed(linear, _WIDTH, _WIDTH)]
+            case "int8_linear":
+                return [self._int8_linear()]
             case "swiglu":
-                apply = ops.swiglu(self._projection(50), self._projection(50))
-            case "attention":
-                apply = ops.attention(1)
-            case _:
-                apply = ops.logit_rows
-        return lambda: apply(embed())
+                return [self._feed(ops.swiglu(self._projection(50), self._projection(50)))]
+            case "experts":
+                return [self._feed(self._experts(), _WIDTH, _WIDTH)]
+            case "activation":
+                variants = product(get_args(Activation), (False, True))
+                return [self._feed(ops.activation(*each)) for each in variants]
+            case "scale":
+                return [self._feed(ops.scale(0.3))]
+            case "add":
+                return [self._feed(ops.add, _WIDTH, _WIDTH)]
+            case "bidirectional_attention":
+                return [self._feed(ops.bidirectional_attention(2), 3 * 2 * 40)]
+            case "attention":  # the second layer of each group
+                return [self._attention(layer) for layer in range(len(layers) // 2, len(layers))]
+        return [self._feed(ops.logit_rows)]
+
+    def _feed(self, apply: Callable[..., Rows], *widths: int) -> Callable[[], Rows]:
+        tables = (self._matrix(_VOCAB_SIZE, width) for width in widths or [_WIDTH])
+        inputs = [self._ops.embedding(Floats(table)) for table in tables]
+        return lambda: apply(*(embed() for embed in inputs))
 
     def _int8_linear(self) -> Callable[[], Rows]:
         """Its inputs are whole steps of one scale, so that any way of rounding them is exact."""
         table = (self._random(_VOCAB_SIZE, _WIDTH) * 40).round().clamp(-127, 127)
         table[:, ::8] = 127
-        embed = self._ops.embedding((table / 128).to(self._geometry.weight_dtype))
-        weight = (self._random(_WIDTH, _WIDTH) * 50).clamp(-128, 127).to(torch.int8)
-        scales = self._random(_WIDTH).abs() / 256
-        linear = self._ops.linear(Projection(weight, self._random(_WIDTH), scales))
-        return lambda: linear(embed(), residual=embed())
+        embed = self._ops.embedding(Floats(table / 128))
+        values = (self._random(_WIDTH, _WIDTH) * 50).clamp(-128, 127).to(torch.int8)
+        weight = W8A8(values, self._random(_WIDTH).abs() / 256)
+        linear = self._ops.linear(Projection(weight, self._random(_WIDTH)))
+        return lambda: linear(embed(), embed())
 
-    def _latent_attention(self, latent_size: int) -> Callable[[], Rows]:
-        spec, size = self._geometry.attention, 16
-        query_size = size + spec.head_size - latent_size
-        queries, latents = (
-            self._ops.embedding(self._matrix(_VOCAB_SIZE, width))
-            for width in (spec.num_heads * query_size, spec.head_size)
-        )
+    def _attention(self, layer: int) -> Callable[[], Rows]:
+        spec, size = self._geometry.layers[layer], 16
+        if not (rank := spec.latent_size):
+            width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size
+            return self._feed(self._ops.attention(layer), width)
         key_up, value_up = (
-            self._matrix(spec.num_heads * size, latent_size).view(-1, size, latent_size) / 16
-            for _ in range(2)
+            self._matrix(2 * spec.num_heads * size, rank).view(2, -1, size, rank) / 16
         )
-        attend = self._ops.latent_attention(1, key_up, value_up)
-        return lambda: attend(queries(), latents())
+        attend = self._ops.latent_attention(layer, key_up, value_up)
+        return self._feed(attend, spec.num_heads * (size + spec.head_size - rank), spec.head_size)
 
-    def _experts(self) -> Linear[Rows]:
+    def _experts(self) -> Callable[..., Rows]:
         router = Router(
             weight=self._random(6, _WIDTH) / 16,
             num_chosen=2,
@@ -183,7 +176,7 @@ class _Probes(Generic[Rows]):
             num_chosen_groups=2,
             normalises=True,
         )
-        downs = (Projection(self._matrix(_WIDTH, 24) / 8) for _ in range(6))
+        downs = (Projection(Floats(self._matrix(_WIDTH, 24) / 8)) for _ in range(6))
         return self._ops.experts(
             router, [FeedForward(self._projection(24), self._projection(24), d) for d in downs]
         )
@@ -191,11 +184,14 @@ class _Probes(Generic[Rows]):
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator)
 
-    def _matrix(self, num_rows: int, num_columns: int) -> Tensor:
+    def _matrix(self, num_rows: int, num_columns: int = _WIDTH) -> Tensor:
         return self._random(num_rows, num_columns).to(self._geometry.weight_dtype)
 
     def _projection(self, num_outputs: int) -> Projection:
-        return Projection(self._matrix(num_outputs, _WIDTH) / 8, self._random(num_outputs))
+        return Projection(Floats(self._matrix(num_outputs) / 8), self._random(num_outputs))
+
+    def _norm(self, size: int) -> Norm:
+        return Norm(self._random(size), self._random(size))
 
 
 def _compare_samples(backend: Backend[Any], reference: Backend[Any]) -> str | None:

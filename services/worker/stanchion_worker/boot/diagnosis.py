@@ -17,7 +17,7 @@ from stanchion_shared.errors import StartupError
 from stanchion_shared.process.children import link_to_parent
 from stanchion_shared.process.framing import frame
 from stanchion_shared.wire.findings import Finding
-from stanchion_worker.backends.base import Geometry
+from stanchion_worker.backends.base import BLOCK_UNIT, Geometry
 from stanchion_worker.backends.builtin import choose_backend, why_absent
 from stanchion_worker.models.rope import RopeParameters, rope_frequencies
 from stanchion_worker.operations import AttentionSpec
@@ -25,7 +25,6 @@ from stanchion_worker.runner import Device, RunnerOptions
 
 # Llama-3.1-8B's. A worker repeats the self-check at start with those of its own model.
 _HEADS = AttentionSpec(
-    num_layers=1,
     num_heads=32,
     num_kv_heads=8,
     head_size=128,
@@ -70,10 +69,9 @@ def _self_check(device: Device) -> Iterator[Finding]:
     logging.getLogger("stanchion_worker").addHandler(warnings)
     options, make_backend = choose_backend("auto", RunnerOptions(folder=Path(), device=device))
     geometry = Geometry(
-        attention=_HEADS,
+        layers=(_HEADS,),
         weight_dtype=torch.bfloat16,
-        cache_type="auto",
-        block_size=options.block_size or 16,
+        block_size=options.block_size or BLOCK_UNIT,
         context_length=8192,
         max_step_tokens=options.max_step_tokens,
     )

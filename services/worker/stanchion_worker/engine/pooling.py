@@ -11,6 +11,7 @@ from stanchion_shared.wire.cards import Card
 from stanchion_shared.wire.messages import Attempt, AttemptId, Output
 from stanchion_shared.wire.sequences import SequenceSpec
 from stanchion_worker.engine.commands import Report
+from stanchion_worker.runner import DeviceError
 
 log = logging.getLogger(__name__)
 
@@ -19,19 +20,12 @@ Encode = Callable[[Sequence[SequenceSpec]], NDArray[np.float32]]
 
 class EncoderEngine:
     def __init__(
-        self,
-        encode: Encode,
-        card: Card,
-        vocab_size: int,
-        *,
-        device_errors: tuple[type[Exception], ...],
-        on_suspect: Callable[[AttemptId], None],
+        self, encode: Encode, card: Card, vocab_size: int, on_suspect: Callable[[AttemptId], None]
     ) -> None:
-        """One of `device_errors` ends the engine. Any other error fails one sequence."""
+        """A `DeviceError` ends the engine. Any other error fails one sequence."""
         self._encode = encode
         self._card = card
         self._vocab_size = vocab_size
-        self._device_errors = device_errors
         self._on_suspect = on_suspect
         self._waiting: dict[AttemptId, Attempt] = {}
         self._outputs: list[Output] = []
@@ -94,7 +88,7 @@ class EncoderEngine:
     def _compute(self, batch: list[Attempt]) -> None:
         try:
             vectors = self._encode([attempt.spec for attempt in batch])
-        except self._device_errors:
+        except DeviceError:
             raise
         except Exception as error:
             if len(batch) == 1:

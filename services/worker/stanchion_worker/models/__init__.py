@@ -1,1 +1,1 @@
-"""Architectures, written once against the operations that every backend supplies."""
+"""Families of models, written once against the operations that every backend supplies."""

@@ -3,60 +3,76 @@
 So the ranks' loads are equal wherever the tokens are routed, and one sum ends the layer.
 """
 
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from stanchion_shared.errors import StartupError
+from stanchion_worker.models.decoder import Decoder
 from stanchion_worker.models.scope import Scope
-from stanchion_worker.operations import FeedForward, Linear, Router, Rows
+from stanchion_worker.operations import Activation, FeedForward, Linear, Router, Rows
+
+_ACTIVATIONS: dict[str, Activation] = {  # by transformers' names
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "relu2": "relu2",
+}
 
 
-def dense(scope: Scope[Rows], inner_size: int) -> Linear[Rows]:
-    weights = _read(scope, inner_size)
-    gate_up, down = scope.ops.swiglu(weights.gate, weights.up), scope.ops.linear(weights.down)
-
-    def apply(x: Rows, residual: Rows | None = None) -> Rows:
-        return down(gate_up(x), residual)
-
-    return apply
-
-
-def mixture_of_experts(scope: Scope[Rows]) -> Linear[Rows]:
-    config, inner_size = scope.config, scope.config.moe_intermediate_size
-    routed = scope.ops.experts(
-        _router(scope),
-        (_read(scope.child(f"experts.{i}"), inner_size) for i in range(config.num_routed_experts)),
-    )
-    if not config.n_shared_experts:
-        return routed
-    shared = dense(scope.child("shared_experts"), config.n_shared_experts * inner_size)
-
-    def apply(x: Rows, residual: Rows | None = None) -> Rows:
-        return routed(x, shared(x, residual))
-
-    return apply
+def activation_named(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise StartupError(
+            f"activation {name!r} (hidden_act) is not supported; use a model with one of "
+            + ", ".join(_ACTIVATIONS)
+        )
+    return _ACTIVATIONS[name]
 
 
-def _router(scope: Scope[Rows]) -> Router:
-    config, name = scope.config, f"{scope.prefix}.gate"
-    num_experts, is_sigmoid = config.num_routed_experts, config.scoring_func == "sigmoid"
-    return Router(
-        weight=scope.weights.exact_matrix(name, num_experts, config.hidden_size),
-        num_chosen=config.num_experts_per_tok,
-        is_sigmoid=is_sigmoid,
-        choice_bias=(
-            scope.weights.vector(f"{name}.e_score_correction_bias", num_experts)
-            if is_sigmoid
-            else None
-        ),
-        num_groups=config.n_group,
-        num_chosen_groups=config.topk_group,
-        normalises=bool(config.norm_topk_prob),
-        gain=config.routed_scaling_factor,
-    )
+def gated_mlp(scope: Scope[Rows], config: Decoder, inner_size: int) -> Linear[Rows]:
+    ops, kind = scope.ops, activation_named(config.hidden_act)
+    weights = _read(scope, config, inner_size)
+    down = ops.linear(weights.down)
+    if kind == "silu":
+        swiglu = ops.swiglu(weights.gate, weights.up)
+        return lambda x, residual=None: down(swiglu(x), residual)
+    gate_up, activate = ops.linear(weights.gate, weights.up), ops.activation(kind, True)
+    return lambda x, residual=None: down(activate(gate_up(x)), residual)
 
 
-def _read(scope: Scope[Rows], inner_size: int) -> FeedForward:
-    hidden, has_bias = scope.config.hidden_size, scope.config.mlp_bias
-    own = scope.split.shard.part(inner_size)
+def routed_experts(
+    scope: Scope[Rows], config: Decoder, num_experts: int, inner_size: int, **routing: Any
+) -> Linear[Rows]:
+    """`routing` has the fields of `Router`, except for its weight."""
+    if activation_named(config.hidden_act) != "silu":
+        raise StartupError(f"experts with {config.hidden_act} are not supported; they need silu")
+    exact = replace(scope.weights, dtype=torch.float32)
+    weight = exact.weight(f"{scope.prefix}gate", (num_experts, config.hidden_size))
+    router = Router(weight=weight.dequantised(torch.float32), **routing)
+    group_size, rest = divmod(num_experts, router.num_groups)
+    if (
+        rest
+        or router.num_chosen_groups > router.num_groups
+        or (router.num_chosen_groups < router.num_groups and group_size < 2)
+        or router.num_chosen > router.num_chosen_groups * group_size
+    ):
+        raise StartupError(
+            f"config.json chooses {router.num_chosen} of {num_experts} experts from "
+            f"{router.num_chosen_groups} of {router.num_groups} groups; the groups must be "
+            "equal, hold at least two experts each, and offer enough to choose from"
+        )
+    experts = (_read(scope.child(f"experts.{i}"), config, inner_size) for i in range(num_experts))
+    return scope.ops.experts(router, experts)
+
+
+def _read(scope: Scope[Rows], config: Decoder, inner_size: int) -> FeedForward:
+    shape, own = (inner_size, config.hidden_size), scope.shard.part(inner_size)
     return FeedForward(
-        scope.projection("gate_proj", inner_size, hidden, rows=own, has_bias=has_bias),
-        scope.projection("up_proj", inner_size, hidden, rows=own, has_bias=has_bias),
-        scope.projection("down_proj", hidden, inner_size, columns=own, has_bias=has_bias),
+        scope.projection("gate_proj", shape, rows=own, has_bias=config.mlp_bias),
+        scope.projection("up_proj", shape, rows=own, has_bias=config.mlp_bias),
+        scope.projection("down_proj", shape[::-1], columns=own, has_bias=config.mlp_bias),
     )

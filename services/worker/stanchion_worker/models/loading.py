@@ -1,41 +1,55 @@
-"""Chooses between the built-in decoder and transformers' own code for a model."""
+"""Chooses between a built-in family and transformers' own code for a model."""
 
+import pkgutil
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
 
-from stanchion_worker.models.config import context_length, read_config
+import msgspec
+
 from stanchion_worker.models.decoder import Decoder
-from stanchion_worker.models.spec import Blueprint
+from stanchion_worker.models.dry_run import DryRun
+from stanchion_worker.models.families import DECODERS
+from stanchion_worker.models.scope import Scope
+from stanchion_worker.models.spec import ModelSpec, context_length
 from stanchion_worker.runner import RunnerOptions
-from stanchion_worker.weights.reader import Checkpoint
+from stanchion_worker.weights.json_files import read_as
+from stanchion_worker.weights.loading import open_weights
+
+_REMEDY = "give a model in Hugging Face's layout"
 
 
-def read_blueprint(options: RunnerOptions) -> Blueprint:
-    config = read_config(options.folder)
-    checkpoint = Checkpoint(options.folder, options.dtype)
-    if config is None:
+class _Config(msgspec.Struct):
+    architectures: list[str] | None = None
+
+
+def read_family(folder: Path) -> Decoder | None:
+    path = folder / "config.json"
+    names = read_as(path, _Config, _REMEDY).architectures
+    name = DECODERS.get(names[0]) if names else None
+    return read_as(path, pkgutil.resolve_name(name), _REMEDY) if name else None
+
+
+def read_spec(options: RunnerOptions) -> ModelSpec:
+    family, weights = read_family(options.folder), open_weights(options.folder, options.dtype)
+    if family is None:
         # Not at the top: transformers' modelling code takes seconds to import.
-        from stanchion_worker.models.fallback.loading import read_foreign_blueprint
+        from stanchion_worker.models.fallback.loading import read_fallback_spec
 
-        return read_foreign_blueprint(options, checkpoint)
-    attention = config.attention_spec(options.shard)
-    uneven_window = max(filter(None, config.windows)) if len(config.windows) > 1 else None
-    length = context_length(config.num_positions, options.max_model_len, uneven_window)
-    if attention.window and attention.window >= length:
-        attention = replace(attention, window=None)  # which more kernels can serve
-    uses = {"experts": config.num_routed_experts, "int8_linear": checkpoint.layout}
-    num_int8_weights = min(checkpoint.num_int8_weights, config.num_layer_weights)
-    num_heads = config.num_hidden_layers * config.num_attention_heads
-    return Blueprint(
-        attention=attention,
-        weight_dtype=checkpoint.dtype,
-        vocab_size=config.vocab_size,
+        return read_fallback_spec(options, weights)
+    length = context_length(family.num_positions, options.max_model_len)
+    scope = Scope(needs := DryRun(), weights, options.shard)
+    family.build(scope)()
+    head_weights = len(options.shard.part(family.vocab_size)) * family.hidden_size
+    # A window that holds the whole context is none, which more kernels can serve.
+    layers = (replace(x, window=None) if (x.window or 0) >= length else x for x in scope.layers)
+    return ModelSpec(
+        layers=tuple(layers),
+        weight_dtype=weights.dtype,
+        vocab_size=family.vocab_size,
         context_length=length,
-        num_float_weights=config.num_layer_weights + config.num_table_weights - num_int8_weights,
-        num_int8_weights=num_int8_weights,
-        multiplications_per_token=config.num_active_weights,
-        multiplications_per_key=2 * num_heads * attention.head_size,
-        is_static=not config.num_routed_experts,
-        unused_operations=frozenset(name for name, is_used in uses.items() if not is_used),
-        build=partial(Decoder, config, checkpoint, shard=options.shard),
+        num_weights=needs.num_weights,
+        multiplications_per_token=needs.num_multiplications - head_weights,
+        is_static="experts" not in needs.operations,
+        operations={*needs.operations, "sample"},
+        build=lambda ops: family.build(Scope(ops, weights, options.shard)),
     )

@@ -1,7 +1,6 @@
-"""Rotary position embedding: its frequencies, and the table that backends rotate by."""
+"""The frequencies of rotary position embedding, in each way of scaling them."""
 
 import math
-from collections.abc import Sequence
 
 import msgspec
 import torch
@@ -19,7 +18,7 @@ class RopeParameters(msgspec.Struct, frozen=True):
     factor: float = 1.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
-    original_max_position_embeddings: int = 0  # unstated; `ModelConfig.rope` fills it in
+    original_max_position_embeddings: int = 0  # unstated; `Decoder.rope` fills it in
     # YaRN's
     beta_fast: float | None = None
     beta_slow: float | None = None
@@ -88,9 +87,3 @@ def _yarn_ramp(rope: RopeParameters, theta: float, head_size: int) -> torch.Tens
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, head_size - 1)
     return ((torch.arange(head_size // 2) - first) / (last - first or 0.001)).clamp(0, 1)
-
-
-def rope_table(frequencies: Sequence[float], positions: torch.Tensor) -> torch.Tensor:
-    """[positions, head_size]: cosines, then sines."""
-    angles = torch.outer(positions.float(), torch.tensor(frequencies, device=positions.device))
-    return torch.cat([angles.cos(), angles.sin()], dim=1)

@@ -1,42 +1,27 @@
 """Reads what kind of encoder a checkpoint holds, as sentence-transformers would."""
 
 import logging
+import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, cast, get_args
+from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 
 import msgspec
 
 from stanchion_shared.errors import StartupError
 from stanchion_shared.wire.cards import EncoderTraits
-from stanchion_worker.checkpoint.model_files import read_json, read_text
+from stanchion_worker.checkpoint.model_files import read_json
+from stanchion_worker.models.families import ENCODERS
+from stanchion_worker.weights.json_files import read_as
+
+if TYPE_CHECKING:  # it loads torch
+    from stanchion_worker.models.families.bert import Bert
 
 log = logging.getLogger(__name__)
 
 Pooling = Literal["cls", "mean", "max", "mean_sqrt_len_tokens", "lasttoken"]
 
-MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
 _FORMER_POOLING_NAMES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
-
-
-class BertConfig(msgspec.Struct, frozen=True):
-    model_type: str
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    max_position_embeddings: int
-    type_vocab_size: int = 2
-    layer_norm_eps: float = 1e-12
-    pad_token_id: int = 1
-    hidden_act: Literal["gelu"] = "gelu"
-    position_embedding_type: Literal["absolute"] | None = "absolute"
-    is_decoder: bool = False
-
-    @property
-    def first_position(self) -> int:
-        return 0 if self.model_type == "bert" else self.pad_token_id + 1
 
 
 class Module(msgspec.Struct, frozen=True):
@@ -51,22 +36,18 @@ class Module(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Description:
-    config: BertConfig
+class EncoderSpec:
+    family: "Bert"
     traits: EncoderTraits
     pooling: Pooling
     max_length: int  # what the model's authors chose
-
-    @property
-    def num_positions(self) -> int:
-        return self.config.max_position_embeddings - self.config.first_position
 
 
 def is_encoder(folder: Path) -> bool:
     """Also true of encoders that `describe` refuses, which must not be served as generators."""
     config = read_json(folder / "config.json")
     return (
-        config.get("model_type") in MODEL_TYPES
+        str(config.get("model_type")) in ENCODERS
         or _is_classifier(folder)
         or (folder / "modules.json").exists()
     )
@@ -77,18 +58,17 @@ def _is_classifier(folder: Path) -> bool:
     return any(str(name).endswith("ForSequenceClassification") for name in architectures)
 
 
-def describe(folder: Path) -> Description:
+def describe(folder: Path) -> EncoderSpec:
     given = read_json(folder / "config.json")
-    if given.get("model_type") not in MODEL_TYPES or given.get("is_decoder"):
+    if str(given.get("model_type")) not in ENCODERS or given.get("is_decoder"):
         raise StartupError(
-            f"Embedding and reranking need an encoder of type {', '.join(MODEL_TYPES)}; "
+            f"Embedding and reranking need an encoder of type {', '.join(ENCODERS)}; "
             f"this model's type is {given.get('model_type')!r}"
         )
-    try:
-        config = msgspec.convert(given, BertConfig)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"{folder / 'config.json'} is not supported: {error}") from None
-    stages = {module.name: module for module in _read_modules(folder)}
+    kind = pkgutil.resolve_name(ENCODERS[given["model_type"]])
+    family = read_as(folder / "config.json", kind, "such an encoder is not supported")
+    path = folder / "modules.json"
+    stages = {each.name: each for each in read_as(path, list[Module])} if path.exists() else {}
     if unknown := stages.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise StartupError(
             f"modules.json lists {', '.join(sorted(unknown))}; only Transformer, Pooling and "
@@ -112,25 +92,17 @@ def describe(folder: Path) -> Description:
         pooling = _read_pooling(folder, stages.get("Pooling"))
         traits = EncoderTraits(
             "embed",
-            config.hidden_size,
+            family.hidden_size,
             lowercases,
             "normalize" if "Normalize" in stages else None,
             bool(given.get("is_matryoshka") or given.get("matryoshka_dimensions")),
         )
     limits = (
-        config.max_position_embeddings - config.first_position,
+        family.num_positions,
         text_settings.get("max_seq_length")
         or read_json(folder / "tokenizer_config.json").get("model_max_length"),
     )
-    return Description(config, traits, pooling, int(min(filter(None, limits))))
-
-
-def _read_modules(folder: Path) -> list[Module]:
-    path = folder / "modules.json"
-    try:
-        return msgspec.json.decode(read_text(path), type=list[Module]) if path.exists() else []
-    except msgspec.DecodeError as error:
-        raise StartupError(f"Cannot read {path} ({error}); download the model again") from None
+    return EncoderSpec(family, traits, pooling, int(min(filter(None, limits))))
 
 
 def _read_pooling(folder: Path, stage: Module | None) -> Pooling:

@@ -1,18 +1,105 @@
-"""Which quantised layout a checkpoint has. Any but W8A8 is refused by name."""
+"""Int8 weights for int8 inputs, as compressed-tensors and msmodelslim lay them out."""
 
-from pathlib import Path
-from typing import Any, Literal, NoReturn
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
 
 import msgspec
+import torch
+from torch import Tensor
 
 from stanchion_shared.errors import StartupError
-from stanchion_worker.checkpoint.model_files import read_text
+from stanchion_worker.weights.reader import WeightReader, refuse
+from stanchion_worker.weights.source import FLOAT_TYPES
+from stanchion_worker.weights.weight import ALL, Weight
 
-Layout = Literal["compressed-tensors", "msmodelslim"]
-
-_DESCRIPTIONS = "quant_model_description*.json"  # often named after the scheme
 _LABELS = ("FLOAT", "W8A8", "W8A8_DYNAMIC")
 _CACHE_SCHEMES = ("kv_cache_type", "kv_quant_type", "fa_quant_type")
+_ANY_TYPE = [*FLOAT_TYPES, "I8"]
+# The products that read each norm's output, by their names from the norm's parent.
+_READERS = {
+    "input_layernorm": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "post_attention_layernorm": ("mlp.gate_proj", "mlp.up_proj"),
+}
+
+
+@dataclass(frozen=True)
+class W8A8(Weight):
+    values: Tensor
+    scales: Tensor  # [outputs], in float32
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def part(self, rows: slice | Tensor, columns: slice = ALL) -> Weight:
+        return W8A8(self.values[rows, columns], self.scales[rows])
+
+    def dequantised(self, dtype: torch.dtype) -> Tensor:
+        return (self.values * self.scales[:, None]).to(dtype)
+
+
+class W8A8Reader(WeightReader):
+    """Takes msmodelslim's fixed rounding of the inputs back out; backends find their own.
+
+    It computes `(round(x / input_scale + input_offset) @ weight.T + quant_bias) * deq_scale`.
+    """
+
+    def weight(self, module: str, shape: tuple[int, int]) -> Weight:
+        if not self._is_int8(module):
+            return super().weight(module, shape)
+        values, size = self.source.read(f"{module}.weight", shape, ["I8"]), shape[0]
+        if f"{module}.deq_scale" in self.source:
+            input_scale = self._per_output(f"{module}.input_scale", 1).float()
+            return W8A8(values, self._deq_scale(module, size) / input_scale)
+        for name in (f"{module}.weight_offset", f"{module}.weight_zero_point"):
+            if name in self.source and self._per_output(name, size, _ANY_TYPE).any():
+                raise StartupError(
+                    f"{name} is not zero, and asymmetric weights are not supported; "
+                    "quantise the model symmetrically"
+                )
+        return W8A8(values, self._per_output(f"{module}.weight_scale", size).float().clone())
+
+    def bias(
+        self, module: str, shape: tuple[int, int], rows: slice, is_expected: bool
+    ) -> Tensor | None:
+        if not (self._is_int8(module) and f"{module}.deq_scale" in self.source):
+            # Smoothing can leave a bias on a layer that had none.
+            return super().bias(module, shape, rows, is_expected or f"{module}.bias" in self.source)
+        offset = self._per_output(f"{module}.input_offset", 1, _ANY_TYPE).double()
+        folded = self._per_output(f"{module}.quant_bias", shape[0], ["I32"])[rows]
+        sums = self.source.read(f"{module}.weight", shape, ["I8"])[rows].sum(1, dtype=torch.int32)
+        return ((folded + offset * sums) * self._deq_scale(module, shape[0])[rows]).float()
+
+    def norm_module(self, module: str) -> str:
+        """msmodelslim can keep a norm twice: smoothed for int8 products, as it was for others."""
+        if f"{module}.module.weight" not in self.source:
+            return module
+        parent, _, name = module.rpartition(".")
+        readers = [f"{parent}.{reader}" for reader in _READERS.get(name, ())]
+        is_known = readers and all(f"{reader}.weight" in self.source for reader in readers)
+        kinds = set(map(self._is_int8, readers or ["lm_head"]))
+        if not (is_known or module == "model.norm") or len(kinds) > 1:
+            raise StartupError(
+                f"{module} has a smoothed copy, which is supported only in front of dense "
+                "projections that are all int8 or all floats; quantise the model again that way"
+            )
+        return f"{module}.module" if kinds.pop() else module
+
+    def _is_int8(self, module: str) -> bool:
+        entry = self.source.entries.get(f"{module}.weight")
+        return entry is not None and entry.type == "I8"
+
+    def _deq_scale(self, module: str, size: int) -> Tensor:
+        """An int64 has a float32's bits in its low half."""
+        scale = self._per_output(f"{module}.deq_scale", size, ["F32", "I64"])
+        return scale.int().view(torch.float32) if scale.dtype == torch.int64 else scale
+
+    def _per_output(self, name: str, size: int, types: Container[str] = FLOAT_TYPES) -> Tensor:
+        """[size], from a row, a column, or one value for all."""
+        stored = self.source.entries[name].shape if name in self.source else None
+        shape = stored if stored in ((), (1,), (size,)) else (size, 1)
+        return self.source.read(name, shape, types).flatten().expand(size)
 
 
 class _Numbers(msgspec.Struct):
@@ -36,68 +123,39 @@ class _CompressedTensors(msgspec.Struct):
     transform_config: dict[str, Any] | None = None
 
 
-class _Config(msgspec.Struct):
-    quantization_config: dict[str, Any] | None = None
-    compression_config: dict[str, Any] | None = None  # its name in early compressed-tensors
-
-
-def read_layout(folder: Path) -> Layout | None:
-    # msmodelslim may leave the source model's `quantization_config` behind, so its file decides.
-    description = min(folder.glob(_DESCRIPTIONS), default=None)
-    path = description or folder / "config.json"
-    try:
-        if description:
-            _check_description(msgspec.json.decode(read_text(path), type=dict[str, Any]))
-            return "msmodelslim"
-        config = msgspec.json.decode(read_text(path), type=_Config)
-        settings = config.quantization_config or config.compression_config
-        if not settings:
-            return None
-        if (method := settings.get("quant_method", "an unnamed method")) != "compressed-tensors":
-            _refuse(method)
-        _check_compressed_tensors(msgspec.convert(settings, _CompressedTensors))
-    except msgspec.DecodeError as error:
-        raise StartupError(f"cannot read {path} ({error}); download the model again") from error
-    return "compressed-tensors"
-
-
-def _check_description(labels: dict[str, Any]) -> None:
+def msmodelslim(labels: dict[str, Any]) -> type[WeightReader]:
     for name, label in labels.items():
         is_tensor = "." in name
         if (is_tensor and label not in _LABELS) or (name in _CACHE_SCHEMES and label):
-            _refuse(f"msmodelslim's {label} ({name})")
+            refuse(f"msmodelslim's {label} ({name})")
+    return W8A8Reader
 
 
-def _check_compressed_tensors(settings: _CompressedTensors) -> None:
+def compressed_tensors(fields: dict[str, Any]) -> type[WeightReader]:
+    settings = msgspec.convert(fields, _CompressedTensors)
     for group in settings.config_groups.values():
         weights, inputs = group.weights, group.input_activations
         scheme = f"compressed-tensors' W{_name(weights)}A{_name(inputs)}"
         if weights is None or (_name(weights), _name(inputs)) != ("8", "8"):
-            _refuse(scheme)
+            refuse(scheme)
         if not weights.symmetric:
-            _refuse(f"{scheme} with asymmetric weights")
+            refuse(f"{scheme} with asymmetric weights")
         if weights.strategy not in ("channel", "tensor"):
-            _refuse(f"{scheme} with weights scaled by {weights.strategy}")
+            refuse(f"{scheme} with weights scaled by {weights.strategy}")
         if group.output_activations:
-            _refuse(f"{scheme} with output_activations")
+            refuse(f"{scheme} with output_activations")
     if settings.format != "int-quantized":
-        _refuse(f"compressed-tensors' format {settings.format}")
+        refuse(f"compressed-tensors' format {settings.format}")
     if settings.kv_cache_scheme:
-        _refuse("compressed-tensors' kv_cache_scheme")
+        refuse("compressed-tensors' kv_cache_scheme")
     if settings.transform_config:
-        _refuse("compressed-tensors' transform_config")
+        refuse("compressed-tensors' transform_config")
     if (sparsity := (settings.sparsity_config or {}).get("format", "dense")) != "dense":
-        _refuse(f"compressed-tensors' sparsity format {sparsity}")
+        refuse(f"compressed-tensors' sparsity format {sparsity}")
+    return W8A8Reader
 
 
 def _name(numbers: _Numbers | None) -> str:
     if numbers is None:
         return "16"
     return f"{numbers.num_bits}" if numbers.type == "int" else f"{numbers.num_bits}({numbers.type})"
-
-
-def _refuse(scheme: str) -> NoReturn:
-    raise StartupError(
-        f"checkpoints quantised with {scheme} are not supported; use an int8 W8A8 checkpoint, or "
-        "the 16-bit one, with --quantization int8 if memory is short"
-    )

@@ -18,17 +18,16 @@ from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cuda.backend import CudaBackend
 from stanchion_worker.operations import AttentionSpec, Projection
 from stanchion_worker.plan import Chunk, StepPlan
+from stanchion_worker.weights.weight import Floats
 from tests.worker.backends.accelerators import runtime_stand_in
 
 STEPS = [[1], [1, 3, 17], [16], [1] * 5, [2, 33]]  # the lengths of their chunks
 
 
 def launch_everything(dtype):
-    spec = AttentionSpec(
-        num_layers=1, num_heads=32, num_kv_heads=8, head_size=128, rope_frequencies=(1.0,) * 64
-    )
+    spec = AttentionSpec(num_heads=32, num_kv_heads=8, head_size=128, rope_frequencies=(1.0,) * 64)
     geometry = Geometry(
-        attention=spec,
+        layers=(spec,),
         weight_dtype=dtype,
         cache_type="auto",
         block_size=16,
@@ -36,9 +35,9 @@ def launch_everything(dtype):
         max_step_tokens=64,
     )
     backend = CudaBackend(geometry, torch.device("cpu"), set())
-    embed, attend = backend.embedding(torch.zeros(1, 48 * 128)), backend.attention(0)
+    embed, attend = backend.embedding(Floats(torch.zeros(1, 48 * 128))), backend.attention(0)
     norm = backend.rms_norm(torch.ones(4096), 1e-5)
-    swiglu = backend.swiglu(*[Projection(torch.zeros(14336, 1))] * 2)
+    swiglu = backend.swiglu(*[Projection(Floats(torch.zeros(14336, 1)))] * 2)
     run = backend.prepare(lambda: swiglu(norm(attend(embed()))[:, :1]), 4)
     for lengths in STEPS:
         run(StepPlan([0] * sum(lengths), [Chunk(0, n, [0, 1, 2]) for n in lengths], [], []))

@@ -8,6 +8,7 @@ from tests.architectures import YARN, write_model
 from tests.quantised import write_msmodelslim
 from tests.worker.backends.accelerators import scenarios, torch_npu_stand_in
 from tests.worker.backends.stepping import load, logits_after_reuse, logits_of, random_tokens
+from tests.worker.models import layered_family
 
 OPTIONS = {"dtype": "float16", "kv_cache_bytes": 2**22, "max_step_tokens": 32}
 SMALL = {"num_hidden_layers": 2, "num_attention_heads": 2}
@@ -29,7 +30,7 @@ def errors_against_portable(runner, folder):
     ],
 )
 @pytest.mark.slow
-def test_tritons_attention_serves_a_window_and_a_foreign_model(
+def test_tritons_attention_serves_a_window_and_the_transformers_fallback(
     gpu, tmp_path, model_type, overrides
 ):
     folder = write_model(tmp_path, model_type, **SMALL | overrides)
@@ -63,3 +64,20 @@ def test_deepseek_in_w8a8_runs_on_the_devices_int8_product(request, tmp_path, ca
     # Activations in float16 round to other integers now and then. Other weights would give 4.
     assert errors_against_portable(runner, folder).median() < 0.2
     assert bool(torch_npu_stand_in.calls["npu_quant_matmul"]) == (kind == "npu")
+
+
+@pytest.mark.parametrize(
+    ("kind", "window", "is_fused"), [("gpu", 20, True), ("npu", 0, True), ("npu", 20, False)]
+)
+def test_layers_that_differ_get_the_devices_attention_if_it_can_serve_them_all(
+    request, tmp_path, monkeypatch, caplog, kind, window, is_fused
+):
+    layered_family.install(monkeypatch)
+    size = {"size": 128} if kind == "npu" else {}
+    local = layered_family.LOCAL | size | {"heads": 1, "kv_heads": 1, "window": window}
+    folder = layered_family.write(tmp_path, [local, layered_family.GLOBAL | size], num_layers=2)
+    choose, device = choose_cuda if kind == "gpu" else choose_npu, request.getfixturevalue(kind)
+    runner = scenarios.load_on(choose, device, folder, enforce_eager=True, **OPTIONS)
+    assert not caplog.messages
+    assert ("attention by torch" not in runner.traits.arithmetic) == is_fused
+    assert errors_against_portable(runner, folder).max() < 0.03

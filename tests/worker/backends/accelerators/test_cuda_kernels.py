@@ -13,6 +13,7 @@ from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.constraints.masks import pack
 from stanchion_worker.operations import AttentionSpec, Projection
 from stanchion_worker.plan import Chunk, Draw, DrawFailure, StepPlan
+from stanchion_worker.weights.weight import Floats
 from tests.worker.backends.accelerators.scenarios import CUDA_TYPES, IS_INTERPRETED, ragged_plans
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -21,14 +22,14 @@ NUM_BLOCKS = 300
 
 def backends(gpu, dtype, heads=(2, 1, 16), block_size=16, cache_type="auto"):
     num_heads, num_kv_heads, head_size = heads
+    spec = AttentionSpec(
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
+        head_size=head_size,
+        rope_frequencies=tuple(0.8**index for index in range(head_size // 2)),
+    )
     geometry = Geometry(
-        attention=AttentionSpec(
-            num_layers=2,
-            num_heads=num_heads,
-            num_kv_heads=num_kv_heads,
-            head_size=head_size,
-            rope_frequencies=tuple(0.8**index for index in range(head_size // 2)),
-        ),
+        layers=(spec, spec),
         weight_dtype=dtype,
         cache_type=cache_type,
         block_size=block_size,
@@ -51,7 +52,7 @@ def attention_runs(pair, heads, dtype, scale=1.0):
     table = (noise(64, (heads[0] + 2 * heads[1]) * heads[2]) * scale).to(dtype)
 
     def prepared(backend):
-        embed, attend = backend.embedding(table), backend.attention(1)
+        embed, attend = backend.embedding(Floats(table)), backend.attention(1)
         return backend.prepare(lambda: attend(embed()), NUM_BLOCKS)
 
     return [prepared(backend) for backend in pair]
@@ -65,7 +66,7 @@ def test_norm_and_swiglu(gpu, dtype, num_rows, width):
     expected = portable.rms_norm(weight, 1e-5)(x.float())
     assert_close(cuda.rms_norm(weight, 1e-5)(x.to(gpu)), expected, dtype)
 
-    x, parts = noise(num_rows, 8).to(dtype), noise(2, width, 8).to(dtype)
+    x, parts = noise(num_rows, 8).to(dtype), [Floats(x) for x in noise(2, width, 8).to(dtype)]
     expected = portable.swiglu(*map(Projection, parts))(x.float())
     assert_close(cuda.swiglu(*map(Projection, parts))(x.to(gpu)), expected, dtype)
 
@@ -84,7 +85,7 @@ def test_attention_over_ragged_steps_and_shared_blocks(gpu, dtype, heads, block_
     cuda, portable = backends(gpu, dtype, heads, block_size, cache_type)
     run, run_reference = attention_runs((cuda, portable), heads, dtype)
     with torch.inference_mode():
-        cuda._attention._cache.fill_(torch.nan)  # so that reading an unwritten slot shows
+        cuda._cache.storages[0]._cache.fill_(torch.nan)  # so that reading an unwritten slot shows
     num_steps, max_tokens = (4, 70) if IS_INTERPRETED else (12, 200)
     rng = random.Random(heads[0])
     for plan in ragged_plans(rng, block_size, NUM_BLOCKS, num_steps, max_tokens):

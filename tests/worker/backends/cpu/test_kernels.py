@@ -1,5 +1,7 @@
 """Each native operation against float64 or portable arithmetic, at sizes that fit no tile."""
 
+from typing import get_args
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +10,9 @@ from stanchion_worker import _kernels
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cpu.backend import CpuBackend
 from stanchion_worker.backends.portable.backend import PortableBackend
-from stanchion_worker.operations import AttentionSpec
+from stanchion_worker.operations import Activation, AttentionSpec
 from stanchion_worker.plan import Chunk, StepPlan
+from stanchion_worker.weights.weight import Floats
 
 # Format: (the checkpoint's type, the error allowed relative to a row's largest output).
 FORMATS = {
@@ -127,16 +130,36 @@ def test_rms_norm_matches_float64(processor, width):
     assert relative_error(actual, expected) < 1e-6
 
 
+@pytest.mark.parametrize("kind", get_args(Activation))
+@pytest.mark.parametrize(("width", "is_gated"), [(1, False), (77, False), (2, True), (154, True)])
+def test_activations_match_portable_and_keep_nan_to_itself(processor, kind, width, is_gated):
+    x = torch.randn(70, width) * torch.logspace(-2, 4, 70)[:, None]
+    x[0, 0] = torch.nan
+    _, portable = attention_backends("generic", "auto", 1, 1, 16)
+    operation = _kernels.Activate(processor, _kernels.Activation[kind], is_gated)
+    actual, expected = apply(operation, x), portable.activation(kind, is_gated)(x.double())
+    size = x.abs().amax(1, keepdim=True).nan_to_num(1) ** (1 + is_gated)
+    torch.testing.assert_close(
+        actual.double() / size, expected / size, atol=1e-6, rtol=1e-6, equal_nan=True
+    )
+    np.testing.assert_array_equal(torch.cat([apply(operation, row[None]) for row in x]), actual)
+
+
+def test_adding_and_scaling_round_as_float32_does(processor):
+    x, y = torch.randn(2, 70, 77)
+    assert torch.equal(apply(_kernels.ScaledSum(processor, 1), x, y), x + y)
+    assert torch.equal(apply(_kernels.ScaledSum(processor, 0.3), x), x * 0.3)
+
+
 def attention_backends(instruction_set, cache_type, num_heads, num_kv_heads, head_size):
     spec = AttentionSpec(
-        num_layers=1,
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_size=head_size,
         rope_frequencies=tuple(0.5**i for i in range(head_size // 2)),
     )
     geometry = Geometry(
-        attention=spec,
+        layers=(spec,),
         weight_dtype=torch.float32,
         cache_type=cache_type,
         block_size=32,
@@ -150,7 +173,7 @@ def attention_backends(instruction_set, cache_type, num_heads, num_kv_heads, hea
 
 
 def attention_over(backend, qkv_table):
-    embed, attend = backend.embedding(qkv_table), backend.attention(0)
+    embed, attend = backend.embedding(Floats(qkv_table)), backend.attention(0)
     return backend.prepare(lambda: attend(embed()), 24)
 
 
@@ -194,6 +217,10 @@ def test_mismatched_shapes_are_refused_when_recorded(processor):
         _kernels.Program().append(operation, [_kernels.Rows(1, 5)], _kernels.Rows(1, 8))
     with pytest.raises(ValueError, match="wrong width"):
         _kernels.Program().append(operation, [_kernels.Rows(1, 4)], _kernels.Rows(1, 9))
+    with pytest.raises(ValueError, match="one width"):
+        _kernels.ScaledSum(processor, 1).output_width([4, 5])
+    with pytest.raises(ValueError, match="equal halves"):
+        _kernels.Activate(processor, _kernels.Activation.relu, True).output_width([5])
     with pytest.raises(ValueError, match="same inputs"):
         linear(processor, "float32", torch.zeros(8, 4), torch.zeros(8, 5))
 

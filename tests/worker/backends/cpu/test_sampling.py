@@ -10,13 +10,10 @@ from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cpu.backend import CpuBackend
 from stanchion_worker.backends.draws import NOT_FINITE, NOTHING_ALLOWED
 from stanchion_worker.backends.portable.backend import PortableBackend
-from stanchion_worker.operations import AttentionSpec
 from stanchion_worker.plan import Draw, DrawFailure, Sample
 
 GEOMETRY = Geometry(
-    attention=AttentionSpec(
-        num_layers=1, num_heads=1, num_kv_heads=1, head_size=16, rope_frequencies=(1.0,) * 8
-    ),
+    layers=(),
     weight_dtype=torch.float32,
     cache_type="auto",
     block_size=16,

@@ -1,6 +1,7 @@
 """Choosing a backend, sizing its pool, and the self-check."""
 
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -9,8 +10,10 @@ import torch
 from stanchion_shared.errors import StartupError
 from stanchion_shared.process import machine
 from stanchion_worker import _kernels
+from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cpu import startup
 from stanchion_worker.backends.self_check import OPERATIONS
+from stanchion_worker.runner import RunnerOptions
 from tests.checkpoints import write_llama
 from tests.worker.backends.stepping import load, logits_of, random_tokens
 
@@ -59,6 +62,12 @@ def test_a_head_size_that_the_kernel_refuses_falls_back(tmp_path, caplog):
     assert "attention failed its self-check" in warning
     expected = logits_of(load("portable", folder), TOKENS)
     torch.testing.assert_close(actual, expected, atol=5e-3, rtol=0)
+
+
+def test_every_operation_passes_the_self_check_whatever_the_model(instruction_set, caplog):
+    geometry = Geometry(layers=(), weight_dtype=torch.bfloat16, context_length=1, max_step_tokens=1)
+    startup.checked_backend(geometry, RunnerOptions(folder=Path()))
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)

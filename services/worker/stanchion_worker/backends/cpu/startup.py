@@ -17,7 +17,7 @@ INSTRUCTION_SET_VARIABLE = "STANCHION_INSTRUCTION_SET"
 
 
 def checked_backend(geometry: Geometry, options: RunnerOptions) -> CpuBackend:
-    instruction_set = choose_instruction_set()
+    instruction_set = _choose_instruction_set()
 
     def make_backend(geometry: Geometry, fallbacks: Set[str]) -> CpuBackend:
         return CpuBackend(
@@ -39,7 +39,7 @@ def checked_backend(geometry: Geometry, options: RunnerOptions) -> CpuBackend:
     return make_backend(geometry, faults.keys())
 
 
-def choose_instruction_set() -> str:
+def _choose_instruction_set() -> str:
     usable = _kernels.instruction_sets()
     wanted = os.environ.get(INSTRUCTION_SET_VARIABLE) or usable[0]
     if wanted not in usable:

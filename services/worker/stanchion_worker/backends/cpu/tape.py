@@ -16,7 +16,7 @@ Segment = Callable[[_kernels.Step], None]
 
 
 @dataclass(frozen=True, eq=False)
-class Activation:
+class Handle:
     """Stands for the rows that one operation will produce."""
 
     width: int
@@ -37,16 +37,18 @@ Operation = _kernels.Operation | TorchOperation
 @dataclass(frozen=True)
 class _Call:
     operation: Operation
-    inputs: tuple[Activation, ...]
-    output: Activation
+    inputs: tuple[Handle, ...]
+    output: Handle
 
 
 class Tape:
     def __init__(self) -> None:
         self._calls: list[_Call] = []
 
-    def record(self, operation: Operation, *inputs: Activation) -> Activation:
-        output = Activation(operation.output_width([x.width for x in inputs]))
+    def record(self, operation: Operation, *given: Handle | None) -> Handle:
+        """None stands for an optional input that is left out."""
+        inputs = tuple(filter(None, given))
+        output = Handle(operation.output_width([x.width for x in inputs]))
         self._calls.append(_Call(operation, inputs, output))
         return output
 
@@ -54,7 +56,7 @@ class Tape:
         """Removes the last call, and returns its operation."""
         return self._calls.pop().operation
 
-    def compile(self, result: Activation, max_rows: int) -> tuple[list[Segment], _kernels.Rows]:
+    def compile(self, result: Handle, max_rows: int) -> tuple[list[Segment], _kernels.Rows]:
         """The segments to run in order, and the buffer in which they leave `result`."""
         buffers = self._assign_buffers(result, max_rows)
         segments: list[Segment] = []
@@ -69,12 +71,13 @@ class Tape:
                 program = _kernels.Program()
                 segments.append(program.run)
             program.append(call.operation, inputs, out)
+        self._calls = []
         return segments, buffers[result]
 
-    def _assign_buffers(self, result: Activation, max_rows: int) -> dict[Activation, _kernels.Rows]:
+    def _assign_buffers(self, result: Handle, max_rows: int) -> dict[Handle, _kernels.Rows]:
         """Reuses a buffer after its last reader, so that all layers share a few warm ones."""
         last_reader = {x: call for call in self._calls for x in call.inputs}
-        buffers: dict[Activation, _kernels.Rows] = {}
+        buffers: dict[Handle, _kernels.Rows] = {}
         free: defaultdict[int, list[_kernels.Rows]] = defaultdict(list)
         for call in self._calls:
             width = call.output.width

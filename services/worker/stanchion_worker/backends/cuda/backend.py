@@ -1,7 +1,7 @@
 """Triton kernels between torch's own products. A step waits for the device once, for its tokens."""
 
 import logging
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Self
 
@@ -18,7 +18,7 @@ from stanchion_worker.backends.cuda.layout import Inputs, lay_out
 from stanchion_worker.backends.cuda.run_ahead import RunAhead
 from stanchion_worker.backends.cuda.transfers import start_download, upload
 from stanchion_worker.backends.device_errors import check_alive, summary
-from stanchion_worker.operations import Projection
+from stanchion_worker.operations import Projection, Unary
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 
 logger = logging.getLogger(__name__)
@@ -31,12 +31,8 @@ class CudaBackend(AcceleratorBackend):
     name = "cuda"
     kernels = frozenset({"rms_norm", "swiglu", "attention", "sample"})
     has_windows = True
-
-    def __init__(self, geometry: Geometry, device: torch.device, fallbacks: Set[str]) -> None:
-        super().__init__(geometry, device, fallbacks)
-        self._captures_graphs = False
-        self._attention: TritonAttention | None = None
-        self._run_ahead: RunAhead | None = None
+    _captures_graphs = False
+    _run_ahead: RunAhead | None = None
 
     @classmethod
     def checked(cls, geometry: Geometry, device: torch.device, *, captures_graphs: bool) -> Self:
@@ -45,53 +41,43 @@ class CudaBackend(AcceleratorBackend):
         backend._captures_graphs = captures_graphs and geometry.is_static
         return backend
 
-    def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
+    def rms_norm(self, weight: Tensor, epsilon: float) -> Unary[Tensor]:
         if "rms_norm" not in self._in_use:
             return super().rms_norm(weight, epsilon)
         return partial(_rms_norm, weight.to(self.device), epsilon)
 
-    def swiglu(self, gate: Projection, up: Projection) -> Callable[[Tensor], Tensor]:
+    def swiglu(self, gate: Projection, up: Projection) -> Unary[Tensor]:
         if "swiglu" not in self._in_use:
             return super().swiglu(gate, up)
         project = self.linear(gate, up)
         return lambda x: _swiglu(project(x))
 
-    def attention(self, layer: int) -> Callable[[Tensor], Tensor]:
-        if "attention" not in self._in_use:
-            return super().attention(layer)
-
-        def apply(qkv: Tensor) -> Tensor:
-            if self._attention is None:
-                raise RuntimeError("the cache has not been allocated")
-            return self._attention(layer, qkv)
-
-        return apply
-
     @torch.inference_mode()
     def prepare(self, model: Callable[[], Tensor], num_blocks: int) -> Callable[[StepPlan], Tensor]:
-        if "attention" not in self._in_use:
+        if "attention" not in self._in_use or not self._geometry.layers:
             return super().prepare(model, num_blocks)
-        geometry = self._geometry
-        attention = TritonAttention(geometry, num_blocks, self._cache_dtype, self.device)
-        self._attention = attention
+        self._allocate(TritonAttention, num_blocks)
+        geometry, cache = self._geometry, self._cache
+        # One layout serves every group, so its tiles fit the one with the most queries for a key.
+        narrow = min(each.narrow_tokens for each in cache.storages)
+        wide = min(each.wide_tokens for each in cache.storages)
 
         def compute(inputs: Inputs) -> Tensor:
             self._token_ids, self._logit_rows = inputs.token_ids, inputs.logit_rows
             self._step_positions = inputs.positions
-            attention.begin(inputs)
+            cache.begin(inputs)
             return model()
 
         graphs = self._capture(compute) if self._captures_graphs else None
 
         def run(plan: StepPlan) -> Tensor:
-            attention.copy(plan.copies)
+            for storage in cache.storages:
+                storage.copy(plan.copies)
             if not plan.chunks:
                 return torch.empty(0, 0)
             if graphs is not None and graphs.covers(plan):
                 return graphs.replay(plan)
-            layout = lay_out(
-                plan, geometry.block_size, attention.narrow_tokens, attention.wide_tokens
-            )
+            layout = lay_out(plan, geometry.block_size, narrow, wide)
             return compute(layout.views(upload(layout.words, self.device))).float()
 
         if graphs is None:
@@ -120,7 +106,7 @@ class CudaBackend(AcceleratorBackend):
 
     def _release_cache(self) -> None:
         super()._release_cache()
-        self._attention = self._run_ahead = None
+        self._run_ahead = None
 
     def _capture(self, compute: Callable[[Inputs], Tensor]) -> DecodeGraphs | None:
         try:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stanchion_worker.backends.slots import blocks_of, positions_of, slots_of
 from stanchion_worker.plan import StepPlan
 
 _ALIGNMENT = 4  # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
@@ -41,26 +42,30 @@ class Layout:
 
 def lay_out(plan: StepPlan, block_size: int, narrow_tokens: int, wide_tokens: int) -> Layout:
     """A chunk that fits one narrow tile gets it. Longer ones are cut into wide tiles."""
-    positions, slots, tables, offsets = _addresses(plan, block_size)
+    positions, slots = positions_of(plan.chunks), slots_of(plan.chunks, block_size)
+    tables: list[int] = []
     narrow: list[int] = []
     wide: list[int] = []
     row = 0
-    for chunk, offset in zip(plan.chunks, offsets, strict=True):
+    for chunk in plan.chunks:
         tiles = narrow if chunk.num_tokens <= narrow_tokens else wide
         for first in range(0, chunk.num_tokens, wide_tokens):
             count = min(wide_tokens, chunk.num_tokens - first)
-            tiles += row + first, count, chunk.start + first, offset
+            tiles += row + first, count, chunk.start + first, len(tables)
+        tables += blocks_of(chunk, block_size)
         row += chunk.num_tokens
     return _packed(plan.token_ids, positions, slots, plan.logit_rows, narrow, wide, tables)
 
 
 def lay_out_padded(plan: StepPlan, block_size: int, num_rows: int) -> Layout:
     """Its sizes depend on `num_rows` alone: every row is a narrow tile, and yields logits."""
-    positions, slots, tables, offsets = _addresses(plan, block_size)
+    positions, slots = positions_of(plan.chunks), slots_of(plan.chunks, block_size)
+    tables: list[int] = []
     tiles: list[int] = []
-    for chunk, offset in zip(plan.chunks, offsets, strict=True):
+    for chunk in plan.chunks:
         for position in range(chunk.start, chunk.start + chunk.num_tokens):
-            tiles += len(tiles) // len(_EMPTY_TILE), 1, position, offset
+            tiles += len(tiles) // len(_EMPTY_TILE), 1, position, len(tables)
+        tables += blocks_of(chunk, block_size)
     num_spare = num_rows - len(positions)
     return _packed(
         plan.token_ids + [0] * num_spare,
@@ -71,23 +76,6 @@ def lay_out_padded(plan: StepPlan, block_size: int, num_rows: int) -> Layout:
         [],
         tables,
     )
-
-
-def _addresses(
-    plan: StepPlan, block_size: int
-) -> tuple[list[int], list[int], list[int], list[int]]:
-    """Each row's position and slot, the block tables end to end, and where each chunk's starts."""
-    positions: list[int] = []
-    slots: list[int] = []
-    tables: list[int] = []
-    offsets: list[int] = []
-    for chunk in plan.chunks:
-        new, table = range(chunk.start, chunk.start + chunk.num_tokens), chunk.block_table
-        positions += new
-        slots += [table[p // block_size] * block_size + p % block_size for p in new]
-        offsets.append(len(tables))
-        tables += table[: -(-new.stop // block_size)]
-    return positions, slots, tables, offsets
 
 
 def _packed(*parts: list[int]) -> Layout:

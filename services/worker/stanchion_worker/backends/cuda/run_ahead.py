@@ -15,6 +15,7 @@ from torch import Tensor
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cuda.graphs import DecodeGraphs
 from stanchion_worker.backends.cuda.transfers import upload
+from stanchion_worker.backends.slots import blocks_of
 from stanchion_worker.plan import Chunk, Draw, StepPlan
 
 # A wrong guess delays the real step by a whole one, so arrivals and drafts pause the guessing.
@@ -77,23 +78,18 @@ class RunAhead:
         """Equal tokens at equal positions over equal blocks, with no step between: equal logits."""
         if plan.copies or not guess.token_ids:
             return None
-        row_by_block = {self._table(chunk)[-1]: row for row, chunk in enumerate(guess.chunks)}
+        tables = [blocks_of(chunk, self._block_size) for chunk in guess.chunks]
+        row_by_block = {table[-1]: row for row, table in enumerate(tables)}
         rows = []
         for chunk, token_id in zip(plan.chunks, plan.token_ids, strict=True):
-            table = self._table(chunk)
-            row = row_by_block.get(table[-1])
-            if row is None or (token_id, chunk.start, table) != (
-                guess.token_ids[row],
-                guess.chunks[row].start,
-                self._table(guess.chunks[row]),
-            ):
+            table = blocks_of(chunk, self._block_size)
+            if (row := row_by_block.get(table[-1])) is None:
+                return None
+            guessed = guess.token_ids[row], guess.chunks[row].start, tables[row]
+            if (token_id, chunk.start, table) != guessed:
                 return None
             rows.append(row)
         return rows
 
     def _capacity(self, chunk: Chunk) -> int:
         return min(len(chunk.block_table) * self._block_size, self._context_length)
-
-    def _table(self, chunk: Chunk) -> list[int]:
-        """The blocks that a decode reads."""
-        return chunk.block_table[: chunk.start // self._block_size + 1]

@@ -13,7 +13,8 @@ import torch_npu
 from torch import Tensor
 
 from stanchion_worker.backends.base import Geometry
-from stanchion_worker.models.rope import rope_table
+from stanchion_worker.backends.portable.attention import saturated
+from stanchion_worker.backends.slots import blocks_of, positions_of, slots_of
 from stanchion_worker.plan import Chunk, StepPlan
 
 BLOCK_SIZE = 128
@@ -58,14 +59,8 @@ class FusedAttention:
                 for cache in pair:
                     source = cache[copy.source, : copy.num_tokens]
                     cache[copy.destination, : copy.num_tokens].copy_(source)
-        positions, slots = [], []
-        for chunk in plan.chunks:
-            for position in range(chunk.start, chunk.start + chunk.num_tokens):
-                index, offset = divmod(position, BLOCK_SIZE)
-                positions.append(position)
-                slots.append(chunk.block_table[index] * BLOCK_SIZE + offset)
-        self._slots = self._integers(slots)
-        table = rope_table(self._spec.rope_frequencies, torch.tensor(positions))
+        self._slots = self._integers(slots_of(plan.chunks, BLOCK_SIZE))
+        table = self._spec.rope_table(torch.tensor(positions_of(plan.chunks)))
         # [1, tokens, 1, head_size]
         self._cos, self._sin = (
             half.repeat(1, 2)[None, :, None].to(self._device, self._activation_dtype)
@@ -74,13 +69,13 @@ class FusedAttention:
         self._calls = list(self._plan_calls(plan.chunks))
 
     def __call__(self, layer: int, qkv: Tensor) -> Tensor:
-        spec = self._spec
         key_cache, value_cache = self._caches[layer]
+        spec, dtype = self._spec, key_cache.dtype
         queries, keys, values = qkv.view(len(qkv), -1, spec.head_size).split_with_sizes(
             [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1
         )
         queries, keys, values = (
-            _narrowed(heads, key_cache.dtype)
+            (heads if heads.dtype == dtype else saturated(heads, dtype)).contiguous()
             for heads in (self._rotated(queries), self._rotated(keys), values)
         )
         torch_npu.npu_scatter_pa_kv_cache(
@@ -116,7 +111,7 @@ class FusedAttention:
         first_row = 0
         for group in self._groups(chunks):
             ends = list(accumulate(chunk.num_tokens for chunk in group))
-            tables = [chunk.block_table[: _num_blocks(chunk)] for chunk in group]
+            tables = [blocks_of(chunk, BLOCK_SIZE) for chunk in group]
             width = max(map(len, tables))
             yield _Call(
                 slice(first_row, first_row + ends[-1]),
@@ -131,27 +126,16 @@ class FusedAttention:
         group: list[Chunk] = []
         num_listed = 0
         for chunk in chunks:
-            num_listed += _num_blocks(chunk)
+            num_listed += (count := len(blocks_of(chunk, BLOCK_SIZE)))
             if group and (num_listed > self._num_blocks or len(group) == _MAX_CHUNKS):
                 yield group
-                group, num_listed = [], _num_blocks(chunk)
+                group, num_listed = [], count
             group.append(chunk)
         if group:
             yield group
 
     def _integers(self, values: list[int] | list[list[int]]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32).to(self._device)
-
-
-def _num_blocks(chunk: Chunk) -> int:
-    return -(-(chunk.start + chunk.num_tokens) // BLOCK_SIZE)
-
-
-def _narrowed(heads: Tensor, dtype: torch.dtype) -> Tensor:
-    if heads.dtype != dtype:
-        limit = torch.finfo(dtype).max
-        heads = heads.float().clamp(-limit, limit).to(dtype)
-    return heads.contiguous()
 
 
 def _check_limits(geometry: Geometry, dtype: torch.dtype) -> None:

@@ -1,14 +1,12 @@
 """torch-npu's norm, SwiGLU, attention and int8 product, between torch's own products."""
 
-from collections.abc import Callable
-
 import torch_npu
 from torch import Tensor
 
 from stanchion_worker.backends.accelerator import AcceleratorBackend
 from stanchion_worker.backends.npu.attention import FusedAttention
 from stanchion_worker.backends.npu.int8 import QuantMatmul
-from stanchion_worker.operations import Linear, Projection
+from stanchion_worker.operations import Linear, Projection, Unary
 
 
 class NpuBackend(AcceleratorBackend):
@@ -17,13 +15,13 @@ class NpuBackend(AcceleratorBackend):
     name = "npu"
     kernels = frozenset({"rms_norm", "swiglu", "attention", "int8_linear"})
 
-    def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
+    def rms_norm(self, weight: Tensor, epsilon: float) -> Unary[Tensor]:
         if "rms_norm" not in self._in_use:
             return super().rms_norm(weight, epsilon)
         gamma = self._held(weight)
         return lambda x: torch_npu.npu_rms_norm(x, gamma, epsilon=epsilon)[0] if len(x) else x
 
-    def swiglu(self, gate: Projection, up: Projection) -> Callable[[Tensor], Tensor]:
+    def swiglu(self, gate: Projection, up: Projection) -> Unary[Tensor]:
         if "swiglu" not in self._in_use:
             return super().swiglu(gate, up)
         project, width = self.linear(gate, up), len(up.weight)
@@ -31,7 +29,7 @@ class NpuBackend(AcceleratorBackend):
 
     def allocate_cache(self, num_blocks: int) -> None:
         if "attention" in self._in_use:
-            self._cache = FusedAttention(self._geometry, num_blocks, self._cache_dtype, self.device)
+            self._allocate(FusedAttention, num_blocks)
         else:
             super().allocate_cache(num_blocks)
 

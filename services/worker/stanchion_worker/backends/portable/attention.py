@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stanchion_worker.backends.base import Geometry
-from stanchion_worker.models.rope import rope_table
+from stanchion_worker.backends.slots import blocks_of, positions_of, slots_of
 from stanchion_worker.plan import StepPlan
 
 # Torch may hold all of a call's scores, and the pool is sized from a step with short contexts.
@@ -17,7 +17,8 @@ _MAX_SCORES = 2**26
 @dataclass(frozen=True)
 class _Context:
     rows: slice  # of the step
-    slots: Tensor  # from the first visible one to the chunk's end; unwritten ones are never read
+    blocks: Tensor
+    slots: slice  # of those blocks: from the first visible one to the last that is written
     visible: Tensor  # [rows, slots]
 
 
@@ -30,62 +31,53 @@ class PagedAttention:
         self._device = device
         num_heads = 1 if spec.latent_size else 2 * spec.num_kv_heads
         # Slots come first, so that a pool that is little used touches few pages.
-        self._cache = torch.empty(
-            (num_blocks * self._block_size, spec.num_layers, num_heads, spec.head_size),
-            dtype=dtype,
-            device=device,
-        )
+        shape = num_blocks, self._block_size, spec.num_layers, num_heads, spec.head_size
+        self._blocks = torch.empty(shape, dtype=dtype, device=device)
+        self._cache = self._blocks.flatten(0, 1)
 
     def begin(self, plan: StepPlan) -> None:
         """Makes the plan's copies, and works out what all layers share."""
         size = self._block_size
         for copy in plan.copies:
-            source = self._cache.narrow(0, copy.source * size, copy.num_tokens)
-            self._cache.narrow(0, copy.destination * size, copy.num_tokens).copy_(source)
+            slots = slice(copy.num_tokens)
+            self._blocks[copy.destination, slots] = self._blocks[copy.source, slots]
         self._contexts: list[_Context] = []
-        new_positions, new_slots, row = [], [], 0
+        row = 0
         for chunk in plan.chunks:
             end = chunk.start + chunk.num_tokens
             window = self._spec.window or end
-            positions = torch.arange(max(chunk.start + 1 - window, 0), end, device=self._device)
-            blocks = torch.tensor(chunk.block_table, device=self._device)
-            slots = blocks[positions // size] * size + positions % size
-            own = positions[-chunk.num_tokens :, None]
+            first = max(chunk.start + 1 - window, 0)
+            positions = torch.arange(first, end, device=self._device)
+            blocks = torch.tensor(blocks_of(chunk, size)[first // size :], device=self._device)
+            own, rows = positions[-chunk.num_tokens :, None], slice(row, row + chunk.num_tokens)
+            slots = slice(first % size, first % size + end - first)
             visible = (positions <= own) & (positions > own - window)
-            self._contexts.append(_Context(slice(row, row + chunk.num_tokens), slots, visible))
-            new_positions.append(own[:, 0])
-            new_slots.append(slots[-chunk.num_tokens :])
-            row += chunk.num_tokens
-        if plan.chunks:
-            self._new_slots = torch.cat(new_slots)
-            table = rope_table(self._spec.rope_frequencies, torch.cat(new_positions))
-            self._cos, self._sin = table[:, None].chunk(2, dim=-1)
+            self._contexts.append(_Context(rows, blocks, slots, visible))
+            row = rows.stop
+        self._new_slots = torch.tensor(slots_of(plan.chunks, size), device=self._device)
+        table = self._spec.rope_table(torch.tensor(positions_of(plan.chunks), device=self._device))
+        self._cos, self._sin = table[:, None].chunk(2, dim=-1)
 
-    def __call__(self, layer: int, qkv: Tensor) -> Tensor:
-        spec, cache = self._spec, self._cache[:, layer]
-        queries, keys, values = qkv.view(len(qkv), -1, spec.head_size).split_with_sizes(
-            [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1
-        )
-        queries = self._rotated(queries)
-        self._store(cache, torch.cat([self._rotated(keys), values], dim=1))
+    def __call__(self, layer: int, x: Tensor, latents: Tensor | None = None) -> Tensor:
+        """`x` is queries, keys and values; beside latents, only queries, by head."""
+        spec, size = self._spec, self._spec.latent_size
+        if latents is None:
+            queries, keys, values = x.view(len(x), -1, spec.head_size).split_with_sizes(
+                [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1
+            )
+            queries, new = self._rotated(queries), torch.cat([self._rotated(keys), values], dim=1)
+        else:
+            queries = torch.cat([x[..., :size], self._rotated(x[..., size:]) * spec.rope_gain], 2)
+            new = torch.cat([latents[:, None, :size], self._rotated(latents[:, None, size:])], 2)
+        self._cache[:, layer][self._new_slots] = saturated(new, self._cache.dtype)
         outputs = []
         for context in self._contexts:
-            keys, values = cache[context.slots].to(qkv.dtype).chunk(2, dim=1)
-            outputs.append(self._attend(queries, keys, values, context).flatten(1))
-        return torch.cat(outputs)
-
-    def attend_to_latents(self, layer: int, queries: Tensor, latents: Tensor) -> Tensor:
-        """Queries are [tokens, heads, head_size], and the result is as wide as a latent."""
-        spec, cache, size = self._spec, self._cache[:, layer], self._spec.latent_size
-        rotated = self._rotated(queries[..., size:]) * spec.rope_gain
-        queries, latents = torch.cat([queries[..., :size], rotated], dim=2), latents[:, None]
-        self._store(cache, torch.cat([latents[..., :size], self._rotated(latents[..., size:])], 2))
-        outputs = []
-        for context in self._contexts:
-            keys = cache[context.slots].to(queries.dtype)
+            entries = self._blocks[:, :, layer][context.blocks].flatten(0, 1)[context.slots]
+            entries = entries.to(x.dtype)
             # Values as wide as the keys let torch use a kernel that never holds all the scores.
-            outputs.append(self._attend(queries, keys, keys, context)[..., :size])
-        return torch.cat(outputs)
+            keys, values = (entries, entries) if size else entries.chunk(2, dim=1)
+            outputs.append(self._attend(queries, keys, values, context)[..., :size])
+        return torch.cat(outputs).flatten(1)
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, context: _Context) -> Tensor:
         """All are [tokens, heads, head_size].
@@ -94,12 +86,9 @@ class PagedAttention:
         """
         num_heads, (num_keys, num_kv_heads, _) = queries.shape[1], keys.shape
         group, num_rows = num_heads // num_kv_heads, max(_MAX_SCORES // (num_heads * num_keys), 1)
-        outputs = []
-        for rows, visible in zip(
-            torch.split(queries[context.rows], num_rows),
-            torch.split(context.visible, num_rows),
-            strict=True,
-        ):
+        own, outputs = queries[context.rows], []
+        for first in range(0, len(own), num_rows):
+            rows, visible = own[first : first + num_rows], context.visible[first : first + num_rows]
             attended = functional.scaled_dot_product_attention(
                 rows.transpose(0, 1).reshape(1, num_kv_heads, group * len(rows), -1),
                 keys.transpose(0, 1)[None],
@@ -110,11 +99,12 @@ class PagedAttention:
             outputs.append(attended.reshape(num_heads, len(rows), -1).transpose(0, 1))
         return torch.cat(outputs)
 
-    def _store(self, cache: Tensor, entries: Tensor) -> None:
-        limit = torch.finfo(cache.dtype).max
-        cache[self._new_slots] = entries.float().clamp(-limit, limit).to(cache.dtype)
-
     def _rotated(self, heads: Tensor) -> Tensor:
         low, high = heads.chunk(2, dim=-1)
         halves = [low * self._cos - high * self._sin, high * self._cos + low * self._sin]
         return torch.cat(halves, dim=-1).to(heads.dtype)
+
+
+def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    limit = torch.finfo(dtype).max
+    return x.float().clamp(-limit, limit).to(dtype)

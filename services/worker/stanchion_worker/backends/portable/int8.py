@@ -1,8 +1,13 @@
 """W8A8 by torch's integer product: each row of activations is rounded with a scale of its own."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from stanchion_worker.operations import Projection
+from stanchion_worker.weights.w8a8 import W8A8
 
 # On CUDA the product wants more than 16 rows, and inputs and outputs in multiples of 8.
 _MIN_ROWS = 17
@@ -28,3 +33,9 @@ class Int8Linear:
         if self._bias is not None:
             product += self._bias
         return product.to(x.dtype) if residual is None else product.to(x.dtype).add_(residual)
+
+
+def all_w8a8(parts: Sequence[Projection]) -> list[W8A8]:
+    """The parts' weights, if all are W8A8. If only some are, they must be dequantised."""
+    weights = [part.weight for part in parts if isinstance(part.weight, W8A8)]
+    return weights if len(weights) == len(parts) else []

@@ -1,1 +1,1 @@
-"""Any other model, run by its own code in transformers with our attention and products."""
+"""The transformers fallback: a model's own code there, with our attention and products."""

@@ -13,16 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from stanchion_shared.errors import StartupError
-from stanchion_worker.backends.base import Geometry
+from stanchion_worker.backends.base import BLOCK_UNIT, Geometry
 from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.models.fallback.float32 import compute_in_float32, project, sharing_copy
-from stanchion_worker.models.fallback.inspection import Survey, UnsuitableError
+from stanchion_worker.models.fallback.inspection import Inspection, UnsuitableError
 from stanchion_worker.models.fallback.own_pass import LOGITS, Expected, OwnPass, trace
 from stanchion_worker.models.fallback.paged_model import PagedModel
 from stanchion_worker.operations import Linear, Projection
 from stanchion_worker.plan import BlockCopy, Chunk, StepPlan
 
-_BLOCK_SIZE = 16
 _NUM_TOKENS = 11  # within a block
 _NUM_FAR_TOKENS = 5
 _NUM_TRIES = 3  # rounding can turn a router's near tie, but not on three texts in a row
@@ -49,11 +48,11 @@ class _Case:
 
 
 def compare_with_own_pass(
-    model: nn.Module, survey: Survey, context_length: int, num_positions: int
+    model: nn.Module, found: Inspection, context_length: int, num_positions: int
 ) -> Sample:
     """The far positions are the last of `num_positions`."""
-    own, paged = OwnPass(model), _PagedPass(model, survey)
-    choices = range(min(survey.vocab_size, _COMMON_TOKENS))
+    own, paged = OwnPass(model), _PagedPass(model, found)
+    choices = range(min(found.vocab_size, _COMMON_TOKENS))
     for seed in range(_NUM_TRIES):
         tokens = random.Random(seed).choices(choices, k=min(_NUM_TOKENS, context_length))
         with torch.inference_mode():
@@ -83,24 +82,22 @@ def check_backend(
 class _PagedPass(PortableBackend):
     """The model as it is served, except that it holds no weights of its own."""
 
-    def __init__(self, model: nn.Module, survey: Survey) -> None:
+    def __init__(self, model: nn.Module, found: Inspection) -> None:
         geometry = Geometry(
-            attention=survey.attention,
+            layers=found.layers,
             weight_dtype=torch.float32,
-            cache_type="float32",
-            block_size=_BLOCK_SIZE,
-            context_length=_BLOCK_SIZE,
-            max_step_tokens=2 * _BLOCK_SIZE,
+            context_length=BLOCK_UNIT,
+            max_step_tokens=2 * BLOCK_UNIT,
         )
         super().__init__(geometry, torch.device("cpu"))
         self._model = sharing_copy(model)
-        self._paged = PagedModel(self._model, survey, self)
+        self._paged = PagedModel(self._model, found, self)
         compute_in_float32(self._model)
         self.allocate_cache(num_blocks=2)
 
     def linear(self, *parts: Projection) -> Linear[Tensor]:
-        (projection,) = parts
-        return lambda x, residual=None: project(projection, x)
+        (part,) = parts
+        return lambda x, residual=None: project(part.weight, part.bias, x)
 
     def step(self, tokens: list[int], cases: list[_Case], *copies: BlockCopy) -> Iterator[str]:
         """Yields the differences, with the first module that shows each."""

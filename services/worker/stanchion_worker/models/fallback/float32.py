@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
-from stanchion_worker.models.fallback.paged_model import is_plain_linear, projection_of
-from stanchion_worker.operations import Projection
+from stanchion_worker.models.fallback.paged_model import is_plain_linear, matrix_of
+from stanchion_worker.weights.weight import Floats, Weight
 
 _TILE_WEIGHTS = 2**18  # few enough to stay in the CPU's cache between widening and multiplying
 
@@ -29,16 +29,17 @@ def compute_in_float32(model: nn.Module) -> None:
             module.register_forward_hook(lambda _module, _inputs, rows: rows.float())
             continue
         if is_plain_linear(module) and "forward" not in vars(module):  # unless it is handed over
-            module.forward = partial(project, projection_of(module))
+            module.forward = partial(project, Floats(matrix_of(module)), module.bias)
         for name, weight in list(module.named_parameters(recurse=False)):
             if weight.is_floating_point() and weight.dtype != torch.float32:
                 parametrize.register_parametrization(module, name, _Widened(), unsafe=True)
 
 
-def project(projection: Projection, x: Tensor) -> Tensor:
-    tiles = torch.split(projection.weight, max(_TILE_WEIGHTS // x.shape[-1], 1))
-    product = torch.cat([functional.linear(x, tile.float()) for tile in tiles], dim=-1)
-    return product if projection.bias is None else product + projection.bias
+def project(weight: Weight, bias: Any, x: Tensor) -> Tensor:
+    size = max(_TILE_WEIGHTS // x.shape[-1], 1)
+    tiles = (weight.part(slice(first, first + size)) for first in range(0, len(weight), size))
+    product = torch.cat([functional.linear(x, tile.dequantised(x.dtype)) for tile in tiles], dim=-1)
+    return product if bias is None else product.add_(bias)
 
 
 class _Widened(nn.Module):

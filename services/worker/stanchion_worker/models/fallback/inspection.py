@@ -15,8 +15,8 @@ class UnsuitableError(Exception):
 
 
 @dataclass(frozen=True)
-class Survey:
-    attention: AttentionSpec
+class Inspection:
+    layers: tuple[AttentionSpec, ...]
     vocab_size: int
     windows: set[int]
     called: set[str]  # whereas another module's weights may be read directly
@@ -24,7 +24,7 @@ class Survey:
 
 
 @torch.inference_mode()
-def survey(model: nn.Module, dtype: torch.dtype) -> Survey:
+def inspect_model(model: nn.Module, dtype: torch.dtype) -> Inspection:
     calls: list[AttentionCall] = []
     called: set[nn.Module] = set()
 
@@ -37,7 +37,8 @@ def survey(model: nn.Module, dtype: torch.dtype) -> Survey:
         logits = interface.run(model, attend_to_itself, positions + 10, positions)
     windows = {window for call in calls if (window := call.options.get("sliding_window"))}
     names = {name for name, module in model.named_modules() if module in called}
-    return Survey(_attention_spec(calls), logits.shape[1], windows, names, dtype)
+    layers = (_attention_spec(calls),) * len(calls)
+    return Inspection(layers, logits.shape[1], windows, names, dtype)
 
 
 def _attention_spec(calls: list[AttentionCall]) -> AttentionSpec:
@@ -55,7 +56,6 @@ def _attention_spec(calls: list[AttentionCall]) -> AttentionSpec:
         if shapes != (first.queries.shape, first.keys.shape, first.keys.shape) or head_size % 2:
             raise UnsuitableError("has attention heads of an odd size, or of several shapes")
     return AttentionSpec(
-        num_layers=len(calls),
         num_heads=num_heads,
         num_kv_heads=first.keys.shape[1],
         head_size=head_size,

@@ -10,33 +10,34 @@ import torch
 import transformers
 
 from stanchion_shared.errors import StartupError
-from stanchion_worker.models.config import context_length
+from stanchion_worker.backends.device_errors import summary
 from stanchion_worker.models.fallback.comparison import check_backend, compare_with_own_pass
-from stanchion_worker.models.fallback.inspection import Survey, UnsuitableError, survey
+from stanchion_worker.models.fallback.inspection import Inspection, UnsuitableError, inspect_model
 from stanchion_worker.models.fallback.interface import IMPLEMENTATION
 from stanchion_worker.models.fallback.paged_model import PagedModel
-from stanchion_worker.models.spec import Blueprint
+from stanchion_worker.models.spec import ModelSpec, context_length
 from stanchion_worker.runner import RunnerOptions
-from stanchion_worker.weights.reader import Checkpoint
+from stanchion_worker.weights.reader import WeightReader
+from stanchion_worker.weights.weight import Floats
 
 log = logging.getLogger(__name__)
 
 
-def read_foreign_blueprint(options: RunnerOptions, checkpoint: Checkpoint) -> Blueprint:
+def read_fallback_spec(options: RunnerOptions, weights: WeightReader) -> ModelSpec:
     name = "this model"
     try:
         config = _read_config(options)
         name = (config.architectures or [config.model_type])[0]
         if options.shard.num_ranks > 1:
             raise UnsuitableError("is not built in, which --tensor-parallel-size needs")
-        if checkpoint.layout:
-            raise UnsuitableError("is not built in, which a W8A8 checkpoint needs")
-        model = _read_model(config, checkpoint.dtype, options)
+        if type(weights) is not WeightReader:
+            raise UnsuitableError("is not built in, which a quantised checkpoint needs")
+        model = _read_model(config, weights.dtype, options)
         limit = _num_positions(config.get_text_config(), options.max_model_len)
+        length = context_length(limit, options.max_model_len)
         with _threads(options.num_threads):
-            found = survey(model, checkpoint.dtype)
-            window = _shortest_window(config.get_text_config(), found)
-            length = context_length(limit, options.max_model_len, window)
+            found = inspect_model(model, weights.dtype)
+            _check_windows(config.get_text_config(), found, length)
             # Code that takes a token's row in the step for its position goes as far as a step does.
             reach = min(max(length, options.max_step_tokens), limit)
             sample = compare_with_own_pass(model, found, length, reach)
@@ -45,23 +46,20 @@ def read_foreign_blueprint(options: RunnerOptions, checkpoint: Checkpoint) -> Bl
     except StartupError:
         raise
     except Exception as error:  # a model's code may raise anything
-        cause = str(error).strip().partition("\n")[0]
         raise StartupError(
             f"{name} cannot be served: transformers fails to run it as a causal model with paged "
-            f"attention ({type(error).__name__}: {cause})"
+            f"attention ({type(error).__name__}: {summary(error)})"
         ) from error
     log.info("%s is not built in, so it runs by its code in transformers", name)
-    spec, num_weights = found.attention, sum(x.numel() for x in model.parameters())
-    return Blueprint(
-        attention=spec,
-        weight_dtype=checkpoint.dtype,
+    return ModelSpec(
+        layers=found.layers,
+        weight_dtype=weights.dtype,
         vocab_size=found.vocab_size,
         context_length=length,
-        num_float_weights=num_weights,
+        num_weights={Floats: model.num_parameters()},
         multiplications_per_token=model.num_parameters(exclude_embeddings=True),
-        multiplications_per_key=2 * spec.num_layers * spec.num_heads * spec.head_size,
         is_static=False,
-        unused_operations=frozenset({"experts", "int8_linear"}),
+        operations={"embedding", "linear", "attention", "sample"},
         build=lambda ops: ops.torch_model(PagedModel(model, found, ops), found.vocab_size),
         check=partial(check_backend, name, sample, options.max_step_tokens),
     )
@@ -96,7 +94,7 @@ def _read_model(config: Any, dtype: torch.dtype, options: RunnerOptions) -> Any:
     model, report = loaded
     if missing := report["missing_keys"]:  # transformers would fill them with random numbers
         raise UnsuitableError(f"lacks the tensor {min(missing)}")
-    return model.eval()
+    return model.eval().requires_grad_(False)
 
 
 @contextmanager
@@ -117,10 +115,14 @@ def _num_positions(config: Any, max_model_len: int | None) -> int:
     return limit
 
 
-def _shortest_window(config: Any, found: Survey) -> int | None:
+def _check_windows(config: Any, found: Inspection, length: int) -> None:
     # Many models apply a window through the mask alone, which the interface never sees.
     windows = set(found.windows)
     if set(getattr(config, "layer_types", None) or ["unstated"]) != {"full_attention"}:
         names = "sliding_window", "attention_chunk_size"
         windows |= {window for name in names if (window := getattr(config, name, None))}
-    return min(windows, default=None)
+    if (shortest := min(windows, default=length)) < length:
+        raise StartupError(
+            f"this model's sliding-window attention is not supported; give --max-model-len "
+            f"{shortest}, within which it equals full attention"
+        )

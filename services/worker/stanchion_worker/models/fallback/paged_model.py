@@ -11,22 +11,23 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from stanchion_worker.models.fallback import interface
-from stanchion_worker.models.fallback.inspection import Survey
+from stanchion_worker.models.fallback.inspection import Inspection
 from stanchion_worker.operations import Operations, Projection
+from stanchion_worker.weights.weight import Floats
 
 
 class PagedModel(nn.Module):
-    def __init__(self, model: nn.Module, survey: Survey, ops: Operations[Any]) -> None:
+    def __init__(self, model: nn.Module, found: Inspection, ops: Operations[Any]) -> None:
         super().__init__()
         self._model = model
         self._picks_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
-        spec = survey.attention
+        spec = found.layers[0]
         self._scale = spec.scale
         width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size
-        self._layers = [ops.on_tensors(ops.attention(i), width) for i in range(spec.num_layers)]
+        self._layers = [ops.on_tensors(ops.attention(i), width) for i in range(len(found.layers))]
         for name, module in model.named_modules():
-            if is_plain_linear(module) and name in survey.called:
-                _hand_over(module, survey.dtype, ops)
+            if is_plain_linear(module) and name in found.called:
+                _hand_over(name, module, found.dtype, ops)
 
     def forward(self, token_ids: Tensor, positions: Tensor, logit_rows: Tensor) -> Tensor:
         layers = iter(self._layers)
@@ -46,19 +47,17 @@ def is_plain_linear(module: nn.Module) -> bool:
     return type(module) in (nn.Linear, Conv1D)
 
 
-def projection_of(module: Any) -> Projection:
-    weight = module.weight.detach()
-    bias = None if module.bias is None else module.bias.detach()
-    return Projection(weight.T if isinstance(module, Conv1D) else weight, bias)
+def matrix_of(module: Any) -> Tensor:
+    weight: Tensor = module.weight
+    return weight.T if isinstance(module, Conv1D) else weight
 
 
-def _hand_over(module: Any, dtype: torch.dtype, ops: Operations[Any]) -> None:
+def _hand_over(name: str, module: Any, dtype: torch.dtype, ops: Operations[Any]) -> None:
     """The module stays in place, since models ask their layers for sizes and types."""
-    projection = projection_of(module)
-    weight = projection.weight.to(dtype)
-    project = ops.on_tensors(ops.linear(Projection(weight, projection.bias)), weight.shape[1])
-    module.forward = partial(_by_rows, project)
-    module.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
+    weight = matrix_of(module)
+    linear = ops.linear(Projection(Floats(weight, dtype), module.bias, name))
+    module.forward = partial(_by_rows, ops.on_tensors(linear, weight.shape[1]))
+    module.weight = nn.Parameter(weight.new_empty(0, dtype=dtype), requires_grad=False)
 
 
 def _by_rows(project: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -1,1 +1,0 @@
-"""Models that turn a text, or a pair of texts, into one vector: embedders and rerankers."""

@@ -1,0 +1,78 @@
+"""Joins an encoder and a backend. A batch is its sequences end to end, with no padding."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stanchion_shared.wire.sequences import SequenceSpec
+from stanchion_worker.backends.base import Backend, Geometry
+from stanchion_worker.backends.device_errors import classified_errors
+from stanchion_worker.models.dry_run import DryRun
+from stanchion_worker.models.scope import Scope
+from stanchion_worker.models.sentence_transformers import EncoderSpec, Pooling
+from stanchion_worker.operations import Operations
+from stanchion_worker.plan import Chunk, StepPlan
+from stanchion_worker.runner import RunnerOptions
+from stanchion_worker.weights.loading import open_weights
+
+_POOLERS: dict[Pooling, Callable[[Tensor], Tensor]] = {
+    "cls": lambda rows: rows[0],
+    "mean": lambda rows: rows.mean(0),
+    "max": lambda rows: rows.amax(0),
+    "mean_sqrt_len_tokens": lambda rows: rows.sum(0) / len(rows) ** 0.5,
+    "lasttoken": lambda rows: rows[-1],
+}
+
+
+class EncoderRunner:
+    def __init__(
+        self,
+        spec: EncoderSpec,
+        options: RunnerOptions,
+        make_backend: Callable[[Geometry], Backend[Any]],
+    ) -> None:
+        family, weights = spec.family, open_weights(options.folder, options.dtype)
+        self._pooling = spec.pooling
+
+        def build(ops: Operations[Any]) -> Callable[[], Any]:
+            embedded = ops.given_rows(lambda: self._embedded, family.hidden_size)
+            stages = family.build(Scope(ops, weights), keeps_logit_rows=spec.pooling == "cls")
+            return lambda: reduce(lambda x, stage: stage(x), stages, embedded())
+
+        build(needs := DryRun())()
+        geometry = Geometry(
+            layers=(),
+            weight_dtype=weights.dtype,
+            context_length=family.num_positions,
+            max_step_tokens=options.max_step_tokens,
+            operations=needs.operations,
+        )
+        self.backend = make_backend(geometry)
+        self.arithmetic = f"{self.backend.arithmetic}, weights {weights.dtype}"
+        self._run = self.backend.prepare(build(self.backend), 0)
+        self._embed = family.embedding(weights)
+        is_scorer = spec.traits.task == "score"
+        self._head = family.classifier(weights, spec.traits.width) if is_scorer else lambda x: x
+
+    @torch.inference_mode()
+    def encode(self, specs: Sequence[SequenceSpec]) -> NDArray[np.float32]:
+        """`[sequences, width]`, before any activation."""
+        lengths = [len(spec.prompt_ids) for spec in specs]
+        first_rows = list(accumulate(lengths[:-1], initial=0))
+        token_ids = np.concatenate([spec.prompt_ids for spec in specs])
+        positions = np.arange(len(token_ids)) - np.repeat(first_rows, lengths)
+        second_starts = [(spec.pooling and spec.pooling.second_start) or np.inf for spec in specs]
+        is_second = positions >= np.repeat(second_starts, lengths)
+        self._embedded = self._embed(*map(torch.from_numpy, (token_ids, is_second, positions)))
+        chunks = [Chunk(0, length, []) for length in lengths]
+        with classified_errors(self.backend.device):
+            hidden = self._run(StepPlan(token_ids.tolist(), chunks, [], first_rows))
+        # One sequence at a time: torch's sums and products depend on the shape of their batch.
+        sequences = torch.split(hidden, 1 if self._pooling == "cls" else lengths)
+        return torch.stack([self._head(_POOLERS[self._pooling](x)) for x in sequences]).numpy()

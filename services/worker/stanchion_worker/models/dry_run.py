@@ -1,0 +1,54 @@
+"""Stands in for a backend, to learn what a model will need of one before any weight is read."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from stanchion_worker.operations import FeedForward, Projection, Router
+from stanchion_worker.weights.w8a8 import W8A8
+from stanchion_worker.weights.weight import Floats, Weight
+
+
+class DryRun:
+    def __init__(self) -> None:
+        self.operations = {"embedding", "linear"}  # which the others may be made of
+        self.num_weights: Counter[type[Weight]] = Counter()  # in matrices, by scheme
+        self.num_multiplications = 0  # for one token
+
+    def __getattr__(self, operation: str) -> Callable[..., Any]:
+        def note(*arguments: object, **_: object) -> Callable[..., None]:
+            self.operations.add(operation)
+            for each in arguments:
+                if isinstance(each, Projection):
+                    self.num_multiplications += self._hold(each.weight)
+            return lambda *_, **__: None
+
+        return note
+
+    def embedding(self, table: Weight) -> Callable[[], None]:
+        self._hold(table)
+        return lambda: None
+
+    def tied_embedding(self, table: Projection) -> Any:
+        self.operations.add("tied_embedding")
+        return [self.linear(table)] * 2
+
+    def latent_attention(self, layer: int, *matrices: Tensor) -> Any:
+        return self.attention(*(Projection(Floats(each)) for each in matrices))
+
+    def experts(self, router: Router, experts: Iterable[FeedForward]) -> Any:
+        """The first stands for all, of which a model may have tens of thousands."""
+        for part in vars(next(iter(experts))).values():
+            size = self._hold(part.weight, len(router.weight))
+            self.num_multiplications += router.num_chosen * size
+        self.operations |= {"experts", "swiglu"}
+        return self.linear(Projection(Floats(router.weight)))
+
+    def _hold(self, weight: Weight, copies: int = 1) -> int:
+        if isinstance(weight, W8A8):
+            self.operations.add("int8_linear")
+        self.num_weights[type(weight)] += copies * (size := math.prod(weight.shape))
+        return size
