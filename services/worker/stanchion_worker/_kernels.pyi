@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stanchion_worker.operations import CacheGroup, Router
+from stanchion_worker.operations import LayerGroup, Router
 from stanchion_worker.plan import Draw, StepPlan
 
 SOURCE_DIGEST: str
@@ -65,7 +65,7 @@ class PagedAttention:
 
 class PagedLatents:
     def __init__(
-        self, processor: Processor, group: CacheGroup, block_size: int, format: Format, /
+        self, processor: Processor, group: LayerGroup, block_size: int, format: Format, /
     ) -> None: ...
     @property
     def block_bytes(self) -> int: ...

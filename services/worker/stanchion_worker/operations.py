@@ -86,7 +86,7 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CacheGroup(AttentionSpec):
+class LayerGroup(AttentionSpec):
     """Layers that attend alike, and so share one storage. One block table serves every group."""
 
     num_layers: int

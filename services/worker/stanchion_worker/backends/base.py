@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from stanchion_worker.operations import AttentionSpec, CacheGroup, Operations, Rows
+from stanchion_worker.operations import AttentionSpec, LayerGroup, Operations, Rows
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.runner import CacheType
 from stanchion_worker.weights.weight import Weight
@@ -29,10 +29,10 @@ class Geometry:
     operations: Set[str] | None = None  # those that the self-check tries; None for all
 
     @property
-    def attention(self) -> CacheGroup:
-        """For a storage, which `CacheGroups` gives only layers that attend alike."""
+    def attention(self) -> LayerGroup:
+        """For a storage, which `KVStorage` gives only layers that attend alike."""
         (spec,) = set(self.layers)
-        return CacheGroup(**vars(spec), num_layers=len(self.layers))
+        return LayerGroup(**vars(spec), num_layers=len(self.layers))
 
 
 class Backend(Operations[Rows], Protocol[Rows]):

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from stanchion_shared.wire.sequences import TokenLogprobs
 from stanchion_worker import _kernels
 from stanchion_worker.backends.base import Geometry
-from stanchion_worker.backends.cache_groups import CacheGroups
 from stanchion_worker.backends.cpu.direct_calls import DirectCalls
 from stanchion_worker.backends.cpu.tape import Handle, Operation, Tape, TorchOperation
 from stanchion_worker.backends.draws import NOT_FINITE, NOTHING_ALLOWED, uniform
+from stanchion_worker.backends.kv_storage import KVStorage
 from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.backends.portable.int8 import all_w8a8
 from stanchion_worker.operations import (
@@ -73,7 +73,7 @@ class CpuBackend:
             ]
         )
         self._grouped = _kernels.GroupedProduct(self._processor)
-        self._cache = CacheGroups(native, _storage, self._processor, _format(cache_type))
+        self._cache = KVStorage(native, _storage, self._processor, _format(cache_type))
         native_bytes = sum(storage.block_bytes for storage in self._cache.storages)
         self.block_bytes = native_bytes + self._portable.block_bytes
 

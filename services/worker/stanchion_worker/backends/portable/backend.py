@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from stanchion_worker.backends.base import Geometry
-from stanchion_worker.backends.cache_groups import CacheGroups
+from stanchion_worker.backends.kv_storage import KVStorage
 from stanchion_worker.backends.portable.attention import PagedAttention
 from stanchion_worker.backends.portable.experts import Experts
 from stanchion_worker.backends.portable.int8 import Int8Linear, all_w8a8
@@ -42,7 +42,7 @@ _ACTIVATIONS: dict[Activation, Unary[Tensor]] = {
 
 class PortableBackend:
     name = "portable"
-    _cache: CacheGroups  # from `allocate_cache` on
+    _cache: KVStorage  # from `allocate_cache` on
 
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         self.device = device
@@ -203,7 +203,7 @@ class PortableBackend:
 
     def _allocate(self, storage: type, num_blocks: int) -> None:
         arguments = num_blocks, self._cache_dtype, self.device
-        self._cache = CacheGroups(self._geometry, storage, *arguments)
+        self._cache = KVStorage(self._geometry, storage, *arguments)
 
     def _positions(self) -> Tensor:
         return torch.tensor(positions_of(self._chunks), device=self.device)

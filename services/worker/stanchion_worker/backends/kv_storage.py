@@ -9,7 +9,7 @@ from torch import Tensor
 from stanchion_worker.backends.base import Geometry
 
 
-class CacheGroups:
+class KVStorage:
     def __init__(self, geometry: Geometry, make: Callable[..., Any], *arguments: Any) -> None:
         """`make` is given each group's geometry, and the arguments."""
         layers = geometry.layers
