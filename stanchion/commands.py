@@ -114,7 +114,7 @@ async def doctor(settings: DoctorSettings) -> None:
 
 
 async def bench(settings: BenchSettings) -> None:
-    from stanchion.bench.command import run_bench
+    from stanchion.bench.benchmark import run_bench
 
     if not await run_bench(settings):
         raise SystemExit(1)

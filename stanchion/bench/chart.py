@@ -3,7 +3,7 @@
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from stanchion.bench.figures import Comparison, Failure, Figures, Report, spell
+from stanchion.bench.report import Comparison, Failure, Figures, Report, spell
 
 # The chart brings its own background, so it stays legible where a page's theme is not the system's.
 _STYLE = """

@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator, Callable
 
 import msgspec
 
-from stanchion.bench.replies import Reply, ReplyReader, RequestFailedError
-from stanchion.bench.requests import Request
+from stanchion.bench.payloads import Request
+from stanchion.bench.reply_reader import Reply, ReplyReader, RequestFailedError
 from stanchion.bench.settings import Target
 from stanchion.bench.transport import Transport
 from stanchion_shared.errors import StartupError

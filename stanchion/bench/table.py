@@ -4,7 +4,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from stanchion.bench.figures import Comparison, Failure, Figures, Report, Spread, spell
+from stanchion.bench.report import Comparison, Failure, Figures, Report, Spread, spell
 
 _HEADINGS = ("median", "ratio", "first token", "gap", "per token", "cached")
 _BLANK = "-"

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import httptools
 
-from stanchion.bench.replies import RequestFailedError, explain
+from stanchion.bench.reply_reader import RequestFailedError, explain
 
 _CONNECT_TIMEOUT_S = 30
 

@@ -4,9 +4,9 @@ import asyncio
 import random
 
 from stanchion.bench.client import Client
-from stanchion.bench.figures import Comparison, Failure, Round, compare
 from stanchion.bench.progress import ProgressBar
-from stanchion.bench.replies import RequestFailedError
+from stanchion.bench.reply_reader import RequestFailedError
+from stanchion.bench.report import Comparison, Failure, Round, compare
 from stanchion.bench.settings import BenchSettings
 from stanchion.bench.workloads import Workload
 

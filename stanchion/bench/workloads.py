@@ -7,11 +7,11 @@ import random
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from stanchion.bench import chats, figures
+from stanchion.bench import conversations, report
 from stanchion.bench.client import Client
-from stanchion.bench.figures import Metric, Round
-from stanchion.bench.replies import Reply, RequestFailedError, gaps_between
-from stanchion.bench.requests import Request, completion, random_tokens
+from stanchion.bench.payloads import Request, completion, random_tokens
+from stanchion.bench.reply_reader import Reply, RequestFailedError, gaps_between
+from stanchion.bench.report import Metric, Round
 from stanchion.bench.settings import WorkloadName
 
 
@@ -47,7 +47,7 @@ def _chats(draw: Callable[[random.Random], Request], *, count: int, at_once: int
     async def play(client: Client, rng: random.Random) -> Round:
         return await _send_all(client, [draw(rng) for _ in range(count)], at_once)
 
-    return Workload(figures.OUTPUT_RATE, play)
+    return Workload(report.OUTPUT_RATE, play)
 
 
 async def _prefix(client: Client, rng: random.Random) -> Round:
@@ -106,15 +106,15 @@ def early_and_late_pace(reply: Reply, num_tokens: int) -> tuple[float, float]:
 
 
 WORKLOADS: dict[WorkloadName, Workload] = {
-    "single": _completions(figures.OUTPUT_RATE, count=1, tokens_in=32, tokens_out=256),
-    "batch": _completions(figures.OUTPUT_RATE, count=16, tokens_in=128, tokens_out=128),
-    "prefill": _completions(figures.PROMPT_RATE, count=1, tokens_in=2048, tokens_out=1),
-    "prefix": Workload(figures.REQUEST_RATE, _prefix),
-    "schema": _chats(chats.solve_equation, count=16, at_once=8),
-    "crowd": _completions(figures.OUTPUT_RATE, count=160, tokens_in=128, tokens_out=128),
-    "interference": Workload(figures.P99_GAP, _interference),
-    "repeat": Workload(figures.FIRST_TOKEN, _repeat),
-    "edit": _chats(chats.rename_in_text, count=2, at_once=1),
-    "keys": _chats(chats.fill_in_checklist, count=2, at_once=1),
-    "long": Workload(figures.LATE_PACE, _long),
+    "single": _completions(report.OUTPUT_RATE, count=1, tokens_in=32, tokens_out=256),
+    "batch": _completions(report.OUTPUT_RATE, count=16, tokens_in=128, tokens_out=128),
+    "prefill": _completions(report.PROMPT_RATE, count=1, tokens_in=2048, tokens_out=1),
+    "prefix": Workload(report.REQUEST_RATE, _prefix),
+    "schema": _chats(conversations.solve_equation, count=16, at_once=8),
+    "crowd": _completions(report.OUTPUT_RATE, count=160, tokens_in=128, tokens_out=128),
+    "interference": Workload(report.P99_GAP, _interference),
+    "repeat": Workload(report.FIRST_TOKEN, _repeat),
+    "edit": _chats(conversations.rename_in_text, count=2, at_once=1),
+    "keys": _chats(conversations.fill_in_checklist, count=2, at_once=1),
+    "long": Workload(report.LATE_PACE, _long),
 }

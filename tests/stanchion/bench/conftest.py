@@ -4,7 +4,7 @@ import os
 import pytest
 
 from stanchion import cli, flags
-from stanchion.bench.command import run_bench
+from stanchion.bench.benchmark import run_bench
 from stanchion.bench.settings import BenchSettings
 from tests.stanchion.bench.fake_server import FakeServer
 

@@ -9,8 +9,8 @@ from typing import Annotated
 import msgspec
 
 from stanchion.bench.client import Client
-from stanchion.bench.figures import OUTPUT_RATE, Round
-from stanchion.bench.requests import completion, random_tokens
+from stanchion.bench.payloads import completion, random_tokens
+from stanchion.bench.report import OUTPUT_RATE, Round
 from stanchion.bench.workloads import Workload
 from stanchion_gateway.batches.json_values import UnreadableFileError, ValueFinder
 from stanchion_shared.errors import StartupError

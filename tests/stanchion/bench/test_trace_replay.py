@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from stanchion.bench import trace
-from stanchion.bench.trace import Entry, read_trace, reusable_share
+from stanchion.bench import trace_replay
+from stanchion.bench.trace_replay import Entry, read_trace, reusable_share
 from stanchion_shared.errors import StartupError
 
 
@@ -48,8 +48,8 @@ async def test_speed_divides_the_times_from_the_first_request(bench, one, path, 
         async def sleep(self, seconds):
             waits.append(seconds)
 
-    monkeypatch.setattr(trace, "time", StoppedClock())
-    monkeypatch.setattr(trace, "asyncio", StoppedClock())
+    monkeypatch.setattr(trace_replay, "time", StoppedClock())
+    monkeypatch.setattr(trace_replay, "asyncio", StoppedClock())
     await bench(one.url, "--trace", path, "--trace-speed", 4)
     assert waits == [0, 0.25, 1]
 

@@ -2,10 +2,20 @@ from xml.etree import ElementTree
 
 import pytest
 
-from stanchion.bench import figures
 from stanchion.bench.chart import draw_chart
-from stanchion.bench.figures import Failure, Report, Round, Server, Spread, compare
-from stanchion.bench.replies import Reply, RequestFailedError
+from stanchion.bench.reply_reader import Reply, RequestFailedError
+from stanchion.bench.report import (
+    OUTPUT_RATE,
+    REQUEST_RATE,
+    Failure,
+    Report,
+    Round,
+    Server,
+    Spread,
+    compare,
+    p99,
+    spell,
+)
 from stanchion.bench.workloads import early_and_late_pace
 
 
@@ -19,19 +29,19 @@ def rounds_at(*rates):
 
 def test_ratio_is_of_medians_to_the_first_server():
     outcomes = {"a": rounds_at(10, 1000, 20), "b": rounds_at(60, 50, 2)}
-    a, b = compare("w", figures.OUTPUT_RATE, outcomes).results.values()
+    a, b = compare("w", OUTPUT_RATE, outcomes).results.values()
     assert (a.median, a.ratio, a.rounds) == (20, 1, [10, 1000, 20])
     assert (b.median, b.ratio) == (50, 2.5)
 
 
 def test_there_is_no_ratio_when_the_first_server_failed():
     outcomes = {"a": Failure("gone"), "b": rounds_at(60)}
-    assert compare("w", figures.OUTPUT_RATE, outcomes).results["b"].ratio is None
+    assert compare("w", OUTPUT_RATE, outcomes).results["b"].ratio is None
 
 
 def test_round_runs_from_first_request_to_last_finish():
     played = Round.of([reply([2, 3], 3, sent_at=1), reply([5, 6, 9], 5, sent_at=2, cached=50)])
-    result = compare("w", figures.REQUEST_RATE, {"a": [played]}).results["a"]
+    result = compare("w", REQUEST_RATE, {"a": [played]}).results["a"]
     assert (result.median, result.output_tokens_per_s, result.prompt_tokens_per_s) == (0.25, 1, 25)
     assert result.first_token_ms == Spread(2000, 3000, 3000)
     assert result.gap_ms == Spread(1000, 3000, 3000)
@@ -40,15 +50,15 @@ def test_round_runs_from_first_request_to_last_finish():
 
 
 def test_p99_keeps_the_one_stall_of_a_short_series():
-    assert figures.p99([1, 1, 900, 1]) == 900
-    assert figures.p99(list(range(1, 201))) == 198
+    assert p99([1, 1, 900, 1]) == 900
+    assert p99(list(range(1, 201))) == 198
 
 
 @pytest.mark.parametrize(
     ("value", "text"), [(0, "0.00"), (2.345678, "2.35"), (69.04, "69.0"), (12345.6, "12,346")]
 )
 def test_numbers_are_spelled_with_three_digits_or_more(value, text):
-    assert figures.spell(value) == text
+    assert spell(value) == text
 
 
 def test_pace_follows_running_counts_when_late_events_hold_more_tokens():
@@ -68,7 +78,7 @@ def test_pace_needs_a_streamed_answer():
 def test_chart_has_bars_in_proportion_and_none_for_a_failure():
     outcomes = {"a": rounds_at(80), "<b&>": rounds_at(20), "c": Failure("gone")}
     servers = [Server(name, "", "model") for name in outcomes]
-    report = Report("1", 1, 1, 0, servers, [compare("single", figures.OUTPUT_RATE, outcomes)])
+    report = Report("1", 1, 1, 0, servers, [compare("single", OUTPUT_RATE, outcomes)])
     svg = ElementTree.fromstring(draw_chart(report))
     first, second = (float(bar.get("width")) for bar in svg.findall("{*}rect[@fill]"))
     assert first == 4 * second

@@ -9,11 +9,11 @@ from rich.console import Console
 from stanchion import __version__
 from stanchion.bench.chart import draw_chart
 from stanchion.bench.client import Client, find_model
-from stanchion.bench.figures import Failure, Report, Server
 from stanchion.bench.progress import ProgressBar
+from stanchion.bench.report import Failure, Report, Server
 from stanchion.bench.settings import BenchSettings, Target, parse_targets
 from stanchion.bench.table import print_comparison, print_heading
-from stanchion.bench.trace import read_trace, replay
+from stanchion.bench.trace_replay import read_trace, replay
 from stanchion.bench.transport import Transport
 from stanchion.bench.turns import take_turns
 from stanchion.bench.workloads import WORKLOADS, Workload

@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from stanchion.bench.requests import Request, chat
+from stanchion.bench.payloads import Request, chat
 
 _STRING = {"type": "string"}
 _LONG_KEYS = (

@@ -1,6 +1,6 @@
 import pytest
 
-from stanchion.bench.replies import ReplyReader, RequestFailedError
+from stanchion.bench.reply_reader import ReplyReader, RequestFailedError
 from tests.stanchion.bench.fake_server import event, text_event, usage
 
 END = text_event("", "length") + event(choices=[], usage=usage(5, 7, 4)) + b"data: [DONE]\n\n"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from stanchion.bench.replies import Reply, gaps_between
+from stanchion.bench.reply_reader import Reply, gaps_between
 
 
 @dataclass(frozen=True)
