@@ -4,18 +4,15 @@ import os
 from pathlib import Path
 
 import msgspec
-from rich.console import Console
 
 from stanchion import __version__
 from stanchion.bench.chart import draw_chart
-from stanchion.bench.client import Client, find_model
-from stanchion.bench.progress import ProgressBar
+from stanchion.bench.client import Client, find_model, open_session
 from stanchion.bench.report import Failure, Report, Server
-from stanchion.bench.settings import BenchSettings, Target, parse_targets
-from stanchion.bench.table import print_comparison, print_heading
+from stanchion.bench.settings import BenchSettings, parse_targets
+from stanchion.bench.table import format_comparison, format_heading
 from stanchion.bench.trace_replay import read_trace, replay
-from stanchion.bench.transport import Transport
-from stanchion.bench.turns import take_turns
+from stanchion.bench.turns import progress_bar, take_turns
 from stanchion.bench.workloads import WORKLOADS, Workload
 from stanchion_shared.errors import StartupError
 
@@ -26,29 +23,33 @@ async def run_bench(settings: BenchSettings) -> bool:
     workloads = _choose_workloads(settings)
     for path in filter(None, [settings.json_file, settings.chart_file]):
         _check_writable(path)
-    bar = ProgressBar(len(workloads) * len(targets) * (settings.warmup_rounds + settings.rounds))
-    clients = [await _connect(target, settings, bar) for target in targets]
-
-    servers = [Server(each.target.name, each.target.url, each.model) for each in clients]
-    report = Report(
-        __version__, settings.seed, settings.rounds, settings.warmup_rounds, servers, workloads=[]
-    )
-    console = Console(markup=False, highlight=False, emoji=False)
-    print_heading(console, report)
-    for name, workload in workloads.items():
-        with bar.shown():
-            report.workloads.append(await take_turns(name, workload, clients, settings, bar))
-        print_comparison(console, report.workloads[-1])
-        _save(report, settings)  # now, so that an interrupted run keeps what it has finished
-
+    timeout_s = settings.timeout
+    async with open_session(settings) as session:
+        clients = [
+            Client(session, each, await find_model(session, each, timeout_s), timeout_s)
+            for each in targets
+        ]
+        report = await _measure(workloads, clients, settings)
     results = [result for each in report.workloads for result in each.results.values()]
     return not any(isinstance(result, Failure) for result in results)
 
 
-async def _connect(target: Target, settings: BenchSettings, bar: ProgressBar) -> Client:
-    api_key = settings.api_key.get_secret_value() if settings.api_key else None
-    transport = Transport(target.url, api_key, settings.timeout)
-    return Client(transport, target, await find_model(transport, target), bar.count_reply)
+async def _measure(
+    workloads: dict[str, Workload], clients: list[Client], settings: BenchSettings
+) -> Report:
+    servers = [Server(each.target.name, each.target.url, each.model) for each in clients]
+    report = Report(
+        __version__, settings.seed, settings.rounds, settings.warmup_rounds, servers, workloads=[]
+    )
+    print(format_heading(report), flush=True)
+    num_turns = len(workloads) * len(clients) * (settings.warmup_rounds + settings.rounds)
+    with progress_bar("turn", num_turns) as turns:
+        for name, workload in workloads.items():
+            report.workloads.append(await take_turns(name, workload, clients, settings, turns))
+            with turns.external_write_mode():
+                print(format_comparison(report.workloads[-1]), flush=True)
+            _save(report, settings)  # now, so that an interrupted run keeps what it has finished
+    return report
 
 
 def _choose_workloads(settings: BenchSettings) -> dict[str, Workload]:

@@ -7,7 +7,7 @@ from typing import Any
 # Ordinary tokens in every common vocabulary: special ones lie below or above.
 _TOKEN_IDS = range(1_000, 30_000)
 
-# Each server has defaults of its own, or takes them from the model, so all are spelled out.
+# Each server has defaults of its own, or takes them from the model, so all are stated.
 # There is no seed, since vLLM samples seeded requests on a slower path.
 _COMMON_FIELDS = {
     "temperature": 0.8,

@@ -79,7 +79,7 @@ class _Chunk(msgspec.Struct, gc=False):
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
-def explain(body: bytes) -> str:
+def error_message(body: bytes) -> str:
     """The message of an OpenAI error object, or else the start of the body."""
     try:
         text = str(msgspec.json.decode(body)["error"]["message"])
@@ -137,9 +137,11 @@ class ReplyReader:
         try:
             chunk = _decode_chunk(event)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise RequestFailedError(f"unreadable event ({error}): {explain(event)}") from None
+            raise RequestFailedError(
+                f"unreadable event ({error}): {error_message(event)}"
+            ) from None
         if chunk.error is not None:
-            raise RequestFailedError(f"the stream ended in an error: {explain(event)}")
+            raise RequestFailedError(f"the stream ended in an error: {error_message(event)}")
         if chunk.usage:
             self._usage = chunk.usage
         if not chunk.choices:

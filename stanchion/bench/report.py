@@ -45,24 +45,24 @@ FIRST_TOKEN = Metric(
     is_lower_better=True,
 )
 P99_GAP = Metric("ms, p99 gap", lambda r: 1000 * p99(r.gaps_s), is_lower_better=True)
-LATE_PACE = Metric("ms a late token", lambda r: r.details["late_ms"], is_lower_better=True)
+LATE_TOKEN_TIME = Metric("ms a late token", lambda r: r.details["late_ms"], is_lower_better=True)
 
 
-class Spread(msgspec.Struct, frozen=True):
+class Percentiles(msgspec.Struct, frozen=True):
     median: float
     p99: float
     max: float
 
 
-class Figures(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
+class Summary(msgspec.Struct, frozen=True, tag_field="status", tag="ok"):
     median: float
     ratio: float | None  # to the first server's median, unless that server failed
     rounds: list[float]
     output_tokens_per_s: float
     prompt_tokens_per_s: float
-    first_token_ms: Spread | None
-    gap_ms: Spread | None
-    per_token_ms: Spread | None
+    first_token_ms: Percentiles | None
+    gap_ms: Percentiles | None
+    per_token_ms: Percentiles | None
     num_requests: int
     num_prompt_tokens: int
     num_output_tokens: int
@@ -78,7 +78,12 @@ class Comparison(msgspec.Struct, frozen=True):
     workload: str
     unit: str
     is_lower_better: bool
-    results: dict[str, Figures | Failure]  # by server
+    results: dict[str, Summary | Failure]  # by server
+
+    @property
+    def heading(self) -> str:
+        direction = " (lower is better)" if self.is_lower_better else ""
+        return f"{self.workload}: {self.unit}{direction}"
 
 
 class Server(msgspec.Struct, frozen=True):
@@ -113,27 +118,27 @@ def p99(values: list[float]) -> float:
     return sorted(values)[math.ceil(len(values) * 99 / 100) - 1]
 
 
-def spell(value: float) -> str:
+def format_number(value: float) -> str:
     """At least three significant digits, and never an exponent."""
     decimals = max(0, 2 - math.floor(math.log10(value))) if value >= 1 else 2
     return f"{value:,.{decimals}f}"
 
 
-def _summarise(metric: Metric, rounds: list[Round], baseline: float | None) -> Figures:
+def _summarise(metric: Metric, rounds: list[Round], baseline: float | None) -> Summary:
     replies = [reply for each in rounds for reply in each.replies]
     median = _median_score(metric, rounds)
     num_prompt_tokens = sum(reply.num_prompt_tokens for reply in replies)
     # vLLM leaves the count out when it is zero, so only silence in every reply means unknown.
     cached = [reply.num_cached_tokens for reply in replies if reply.num_cached_tokens is not None]
-    return Figures(
+    return Summary(
         median=median,
         ratio=median / baseline if baseline else None,
         rounds=[metric.score(each) for each in rounds],
         output_tokens_per_s=_median_score(OUTPUT_RATE, rounds),
         prompt_tokens_per_s=_median_score(PROMPT_RATE, rounds),
-        first_token_ms=_spread(reply.first_token_s for reply in replies),
-        gap_ms=_spread(gap for each in rounds for gap in each.gaps_s),
-        per_token_ms=_spread(reply.per_token_s for reply in replies),
+        first_token_ms=_percentiles(reply.first_token_s for reply in replies),
+        gap_ms=_percentiles(gap for each in rounds for gap in each.gaps_s),
+        per_token_ms=_percentiles(reply.per_token_s for reply in replies),
         num_requests=len(replies),
         num_prompt_tokens=num_prompt_tokens,
         num_output_tokens=sum(reply.num_output_tokens for reply in replies),
@@ -149,6 +154,6 @@ def _median_score(metric: Metric, rounds: list[Round]) -> float:
     return statistics.median(map(metric.score, rounds))
 
 
-def _spread(seconds: Iterable[float | None]) -> Spread | None:
+def _percentiles(seconds: Iterable[float | None]) -> Percentiles | None:
     values = [1000 * value for value in seconds if value is not None]
-    return Spread(statistics.median(values), p99(values), max(values)) if values else None
+    return Percentiles(statistics.median(values), p99(values), max(values)) if values else None

@@ -1,4 +1,4 @@
-"""The settings of `stanchion bench`. Every command imports this file, so it imports little."""
+"""The settings of `stanchion bench`."""
 
 import re
 import secrets

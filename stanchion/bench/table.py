@@ -1,53 +1,45 @@
-"""Prints a report for a terminal."""
+"""A report as text for a terminal."""
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
+from tabulate import tabulate
 
-from stanchion.bench.report import Comparison, Failure, Figures, Report, Spread, spell
+from stanchion.bench.report import Comparison, Failure, Percentiles, Report, Summary, format_number
 
-_HEADINGS = ("median", "ratio", "first token", "gap", "per token", "cached")
+_COLUMNS = ("server", "median", "ratio", "first token", "gap", "per token", "cached")
 _BLANK = "-"
 
 
-def print_heading(console: Console, report: Report) -> None:
-    for server in report.servers:
-        console.print(f"{server.name}: {server.model} at {server.url}")
-    console.print(f"Seed {report.seed}. Times are in ms; a pair is median / p99.")
+def format_heading(report: Report) -> str:
+    servers = [f"{server.name}: {server.model} at {server.url}" for server in report.servers]
+    return "\n".join([*servers, f"Seed {report.seed}. Times are in ms; a pair is median / p99."])
 
 
-def print_comparison(console: Console, comparison: Comparison) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column("server", overflow="fold")
-    for heading in _HEADINGS:
-        table.add_column(heading, justify="right", overflow="fold")
-    notes = []
+def format_comparison(comparison: Comparison) -> str:
+    rows, notes = [], []
     for server, result in comparison.results.items():
         if isinstance(result, Failure):
-            table.add_row(server, "failed")
+            rows.append([server, "failed", *[""] * (len(_COLUMNS) - 2)])
             notes.append(f"{server} failed in {result.error}")
             continue
-        table.add_row(server, *_cells(result))
+        rows.append([server, *_cells(result)])
         if result.details:
-            details = (f"{name} {spell(value)}" for name, value in result.details.items())
+            details = (f"{name} {format_number(value)}" for name, value in result.details.items())
             notes.append(f"{server}: {', '.join(details)}")
-    direction = " (lower is better)" if comparison.is_lower_better else ""
-    console.print(f"\n{comparison.workload}: {comparison.unit}{direction}", style="bold")
-    console.print(table)
-    for note in notes:
-        console.print(note, soft_wrap=True)
+    table = tabulate(rows, _COLUMNS, stralign="right", colalign=["left"], disable_numparse=True)
+    return "\n".join(["", comparison.heading, table, *notes])
 
 
-def _cells(figures: Figures) -> list[str]:
+def _cells(summary: Summary) -> list[str]:
     return [
-        spell(figures.median),
-        _BLANK if figures.ratio is None else f"{figures.ratio:.2f}x",
-        _pair(figures.first_token_ms),
-        _pair(figures.gap_ms),
-        _BLANK if figures.per_token_ms is None else spell(figures.per_token_ms.median),
-        _BLANK if figures.cached_share is None else f"{figures.cached_share:.1%}",
+        format_number(summary.median),
+        _BLANK if summary.ratio is None else f"{summary.ratio:.2f}x",
+        _pair(summary.first_token_ms),
+        _pair(summary.gap_ms),
+        _BLANK if summary.per_token_ms is None else format_number(summary.per_token_ms.median),
+        _BLANK if summary.cached_share is None else f"{summary.cached_share:.1%}",
     ]
 
 
-def _pair(spread: Spread | None) -> str:
-    return _BLANK if spread is None else f"{spell(spread.median)} / {spell(spread.p99)}"
+def _pair(times: Percentiles | None) -> str:
+    return (
+        _BLANK if times is None else f"{format_number(times.median)} / {format_number(times.p99)}"
+    )

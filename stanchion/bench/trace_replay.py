@@ -62,7 +62,7 @@ def replay(entries: list[Entry], speed: float) -> Workload:
     delays_s = [(entry.timestamp - entries[0].timestamp) / 1000 / speed for entry in entries]
     share = reusable_share(entries)
 
-    async def play(client: Client, rng: random.Random) -> Round:
+    async def run(client: Client, rng: random.Random) -> Round:
         blocks = {hash_id: random_tokens(rng, _TOKENS_PER_BLOCK) for hash_id in hash_ids}
         requests = [
             completion(
@@ -79,4 +79,4 @@ def replay(entries: list[Entry], speed: float) -> Workload:
                 sends.append(group.create_task(client.send(request)))
         return Round.of([send.result() for send in sends], reusable_share=share)
 
-    return Workload(OUTPUT_RATE, play)
+    return Workload(OUTPUT_RATE, run)

@@ -18,7 +18,7 @@ from stanchion.bench.settings import WorkloadName
 @dataclass(frozen=True)
 class Workload:
     metric: Metric
-    play: Callable[[Client, random.Random], Awaitable[Round]]
+    run: Callable[[Client, random.Random], Awaitable[Round]]
 
 
 async def _send_all(client: Client, requests: list[Request], at_once: int) -> Round:
@@ -36,18 +36,18 @@ async def _send_all(client: Client, requests: list[Request], at_once: int) -> Ro
 
 
 def _completions(metric: Metric, *, count: int, tokens_in: int, tokens_out: int) -> Workload:
-    async def play(client: Client, rng: random.Random) -> Round:
+    async def run(client: Client, rng: random.Random) -> Round:
         requests = [completion(random_tokens(rng, tokens_in), tokens_out) for _ in range(count)]
         return await _send_all(client, requests, at_once=count)
 
-    return Workload(metric, play)
+    return Workload(metric, run)
 
 
 def _chats(draw: Callable[[random.Random], Request], *, count: int, at_once: int) -> Workload:
-    async def play(client: Client, rng: random.Random) -> Round:
+    async def run(client: Client, rng: random.Random) -> Round:
         return await _send_all(client, [draw(rng) for _ in range(count)], at_once)
 
-    return Workload(report.OUTPUT_RATE, play)
+    return Workload(report.OUTPUT_RATE, run)
 
 
 async def _prefix(client: Client, rng: random.Random) -> Round:
@@ -68,7 +68,7 @@ async def _interference(client: Client, rng: random.Random) -> Round:
     prefill = completion(random_tokens(rng, 8000), 1)
     arrivals: list[float] = []
     prefilling = None
-    async with asyncio.TaskGroup() as group, contextlib.aclosing(client.follow(decode)) as stream:
+    async with asyncio.TaskGroup() as group, contextlib.aclosing(client.stream(decode)) as stream:
         async for now in stream:
             arrivals.append(now)
             if prefilling is None:
@@ -84,11 +84,11 @@ async def _interference(client: Client, rng: random.Random) -> Round:
 async def _long(client: Client, rng: random.Random) -> Round:
     options = {"include_usage": True, "continuous_usage_stats": True}
     reply = await client.send(completion(random_tokens(rng, 32), 2048, stream_options=options))
-    early_s, late_s = early_and_late_pace(reply, num_tokens=256)
+    early_s, late_s = early_and_late_token_times(reply, num_tokens=256)
     return Round.of([reply], early_ms=1000 * early_s, late_ms=1000 * late_s)
 
 
-def early_and_late_pace(reply: Reply, num_tokens: int) -> tuple[float, float]:
+def early_and_late_token_times(reply: Reply, num_tokens: int) -> tuple[float, float]:
     """Seconds a token over the first and the last `num_tokens`, widened to whole arrivals."""
     times = reply.arrivals
     if len(times) < 2:
@@ -99,10 +99,10 @@ def early_and_late_pace(reply: Reply, num_tokens: int) -> tuple[float, float]:
     early_end = min(last, bisect.bisect_left(counts, counts[0] + num_tokens))
     late_start = max(0, bisect.bisect_right(counts, counts[last] - num_tokens) - 1)
 
-    def pace(start: int, end: int) -> float:
+    def per_token_s(start: int, end: int) -> float:
         return (times[end] - times[start]) / max(1, counts[end] - counts[start])
 
-    return pace(0, early_end), pace(late_start, last)
+    return per_token_s(0, early_end), per_token_s(late_start, last)
 
 
 WORKLOADS: dict[WorkloadName, Workload] = {
@@ -116,5 +116,5 @@ WORKLOADS: dict[WorkloadName, Workload] = {
     "repeat": Workload(report.FIRST_TOKEN, _repeat),
     "edit": _chats(conversations.rename_in_text, count=2, at_once=1),
     "keys": _chats(conversations.fill_in_checklist, count=2, at_once=1),
-    "long": Workload(report.LATE_PACE, _long),
+    "long": Workload(report.LATE_TOKEN_TIME, _long),
 }

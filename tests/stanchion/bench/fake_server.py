@@ -94,7 +94,8 @@ class FakeServer:
     async def _serve(self, reader, writer):
         with contextlib.closing(writer), contextlib.suppress(ConnectionError, EOFError):
             head = (await reader.readuntil(b"\r\n\r\n")).decode()
-            body = await reader.readexactly(int(re.search(r"Content-Length: (\d+)", head)[1]))
+            length = re.search(r"Content-Length: (\d+)", head)
+            body = await reader.readexactly(int(length[1]) if length else 0)
             answering = asyncio.create_task(self._route(Peer(writer), head, body))
             answering.add_done_callback(lambda _: writer.close())
             try:

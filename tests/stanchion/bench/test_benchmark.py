@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from stanchion.bench import turns
+from stanchion.bench.reply_reader import ReplyReader
 from stanchion.bench.settings import BenchSettings, Target, parse_targets
 from stanchion_shared.errors import StartupError
 from tests.harness.servers import free_port
@@ -51,6 +52,14 @@ async def test_report_is_printed_and_drawn(bench, one, tmp_path, capsys):
         assert word in drawn
 
 
+@pytest.mark.parametrize("is_terminal", [True, False])
+async def test_progress_is_shown_only_in_a_terminal(bench, one, capsys, monkeypatch, is_terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    await bench(f"a={one.url}", *SINGLE)
+    shown = capsys.readouterr().err
+    assert ("single, round 1, a" in shown) == (" replies" in shown) == is_terminal
+
+
 async def test_one_failed_request_voids_that_server_in_that_workload(bench, one, two, capsys):
     async def fail_once(peer, body):
         if len(two.bodies) == 2:
@@ -83,6 +92,14 @@ async def speak_another_protocol(peer, body):
     peer.write_raw(b"INFO {}\r\n")
 
 
+async def redirect(peer, body):
+    peer.write_raw(b"HTTP/1.1 307 X\r\nLocation: /elsewhere\r\nContent-Length: 0\r\n\r\n")
+
+
+async def hang_up(peer, body):
+    pass
+
+
 @pytest.mark.parametrize(
     ("answer", "message"),
     [
@@ -90,6 +107,8 @@ async def speak_another_protocol(peer, body):
         (report_usage(64, 128), "read 64 of 128 prompt tokens"),
         (drop_connection, "closed before the answer was complete"),
         (speak_another_protocol, "not HTTP"),
+        (hang_up, "closed before the answer was complete"),
+        (redirect, "HTTP 307"),
     ],
 )
 async def test_less_work_than_was_asked_for_is_a_failure(bench, one, answer, message):
@@ -113,6 +132,33 @@ async def test_silent_server_times_out(bench, one):
     assert "raise --timeout" in report["workloads"][0]["results"]["a"]["error"]
 
 
+async def test_stream_may_outlast_the_timeout_while_it_is_not_silent(bench, one):
+    async def answer(peer, body):
+        peer.open_stream()
+        for _ in range(30):
+            await peer.send(text_event("a"))
+            await asyncio.sleep(0.05)
+        await peer.send(text_event("", "length", usage=usage(32, 256)))
+        await peer.send(b"")
+
+    one.answer = answer
+    await bench(one.url, *SINGLE, "--timeout=1")
+
+
+async def test_malformed_chunk_does_not_hang_the_run(bench, one, monkeypatch):
+    has_begun = asyncio.Event()
+    monkeypatch.setattr(ReplyReader, "feed", lambda *_: has_begun.set())
+
+    async def answer(peer, body):
+        peer.open_stream()
+        await peer.send(text_event("a"))
+        await has_begun.wait()
+        peer.write_raw(b"no chunk\r\n")
+
+    one.answer = answer
+    await bench(one.url, *SINGLE, "--timeout=0.5", succeeds=False)
+
+
 async def test_unreachable_server_stops_the_run_before_it_starts(bench, one):
     url = f"http://127.0.0.1:{free_port()}"
     with pytest.raises(StartupError, match=f"Cannot read {url}/v1/models: no connection"):
@@ -125,6 +171,11 @@ async def test_api_key_is_presented_and_never_reported(bench, one):
     with pytest.raises(StartupError, match="HTTP 401: wrong key"):
         await bench(one.url, *SINGLE)
     assert "sesame" not in str(await bench(one.url, *SINGLE, "--api-key=sesame"))
+
+
+async def test_api_key_that_cannot_be_a_header_is_refused(bench, one):
+    with pytest.raises(StartupError, match="--api-key holds a line break"):
+        await bench(one.url, "--api-key=open\nsesame")
 
 
 async def test_unwritable_output_stops_the_run_before_it_starts(bench, one, tmp_path):

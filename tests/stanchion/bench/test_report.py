@@ -1,22 +1,17 @@
-from xml.etree import ElementTree
-
 import pytest
 
-from stanchion.bench.chart import draw_chart
 from stanchion.bench.reply_reader import Reply, RequestFailedError
 from stanchion.bench.report import (
     OUTPUT_RATE,
     REQUEST_RATE,
     Failure,
-    Report,
+    Percentiles,
     Round,
-    Server,
-    Spread,
     compare,
+    format_number,
     p99,
-    spell,
 )
-from stanchion.bench.workloads import early_and_late_pace
+from stanchion.bench.workloads import early_and_late_token_times
 
 
 def reply(arrivals, num_tokens, *, sent_at=0, cached=None, counts=()):
@@ -40,11 +35,11 @@ def test_there_is_no_ratio_when_the_first_server_failed():
 
 
 def test_round_runs_from_first_request_to_last_finish():
-    played = Round.of([reply([2, 3], 3, sent_at=1), reply([5, 6, 9], 5, sent_at=2, cached=50)])
-    result = compare("w", REQUEST_RATE, {"a": [played]}).results["a"]
+    measured = Round.of([reply([2, 3], 3, sent_at=1), reply([5, 6, 9], 5, sent_at=2, cached=50)])
+    result = compare("w", REQUEST_RATE, {"a": [measured]}).results["a"]
     assert (result.median, result.output_tokens_per_s, result.prompt_tokens_per_s) == (0.25, 1, 25)
-    assert result.first_token_ms == Spread(2000, 3000, 3000)
-    assert result.gap_ms == Spread(1000, 3000, 3000)
+    assert result.first_token_ms == Percentiles(2000, 3000, 3000)
+    assert result.gap_ms == Percentiles(1000, 3000, 3000)
     assert result.per_token_ms.median == 750
     assert result.cached_share == 0.25
 
@@ -57,29 +52,19 @@ def test_p99_keeps_the_one_stall_of_a_short_series():
 @pytest.mark.parametrize(
     ("value", "text"), [(0, "0.00"), (2.345678, "2.35"), (69.04, "69.0"), (12345.6, "12,346")]
 )
-def test_numbers_are_spelled_with_three_digits_or_more(value, text):
-    assert spell(value) == text
+def test_numbers_are_written_with_three_digits_or_more(value, text):
+    assert format_number(value) == text
 
 
-def test_pace_follows_running_counts_when_late_events_hold_more_tokens():
+def test_time_per_token_follows_running_counts_when_late_events_hold_more_tokens():
     speculating = reply([0, 1, 2, 3, 4], 11, counts=[1, 2, 3, 7, 11])
-    assert early_and_late_pace(speculating, num_tokens=2) == (1, 0.25)
+    assert early_and_late_token_times(speculating, num_tokens=2) == (1, 0.25)
 
 
-def test_pace_spreads_tokens_evenly_without_running_counts():
-    assert early_and_late_pace(reply([0, 1, 2, 5, 8], 10), num_tokens=4) == (0.5, 1.5)
+def test_time_per_token_spreads_tokens_evenly_without_running_counts():
+    assert early_and_late_token_times(reply([0, 1, 2, 5, 8], 10), num_tokens=4) == (0.5, 1.5)
 
 
-def test_pace_needs_a_streamed_answer():
+def test_time_per_token_needs_a_streamed_answer():
     with pytest.raises(RequestFailedError, match="came at once"):
-        early_and_late_pace(reply([1], 10), num_tokens=4)
-
-
-def test_chart_has_bars_in_proportion_and_none_for_a_failure():
-    outcomes = {"a": rounds_at(80), "<b&>": rounds_at(20), "c": Failure("gone")}
-    servers = [Server(name, "", "model") for name in outcomes]
-    report = Report("1", 1, 1, 0, servers, [compare("single", OUTPUT_RATE, outcomes)])
-    svg = ElementTree.fromstring(draw_chart(report))
-    first, second = (float(bar.get("width")) for bar in svg.findall("{*}rect[@fill]"))
-    assert first == 4 * second
-    assert {"single", "<b&>", "80.0", "0.25x", "failed"} <= set(svg.itertext())
+        early_and_late_token_times(reply([1], 10), num_tokens=4)
