@@ -5,6 +5,7 @@ dependencies of the service that it runs.
 """
 
 import argparse
+import importlib
 import pkgutil
 import sys
 from importlib.util import find_spec
@@ -13,8 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 import uvloop
 from pydantic_settings import BaseSettings
 
-from stanchion import __version__, commands, flags
-from stanchion.supervisor import supervise
+from stanchion import __version__, flags
 from stanchion_shared.errors import StartupError
 from stanchion_shared.process.children import follow_parent
 from stanchion_shared.process.supervision import EXIT_CANNOT_START
@@ -34,6 +34,13 @@ _COMMANDS = {
     "batch": ("answer a file of requests", "stanchion.offline.settings:BatchSettings"),
     "doctor": ("check this machine, NATS and Redis", "stanchion.doctor:DoctorSettings"),
     "bench": ("measure OpenAI-compatible servers", "stanchion.bench.settings:BenchSettings"),
+}
+# The setting that a command also takes without its flag, and what the help calls it.
+_POSITIONALS = {
+    "serve": ("model", "MODEL"),
+    "worker": ("model", "MODEL"),
+    "batch": ("input_file", "FILE"),
+    "bench": ("url", "[NAME=]URL"),
 }
 
 
@@ -66,35 +73,10 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
             help=summary,
             epilog="Every flag is also a variable: --nats-url is STANCHION_NATS_URL.",
         )
-        if [name] != arguments[:1]:
-            continue
-        if name in ("serve", "worker"):
-            subparser.add_argument("model", nargs="?", **_same_as("model", "MODEL"))
-        if name == "batch":
-            subparser.add_argument("input_file", nargs="?", **_same_as("input_file", "FILE"))
-            for short, field in (("-i", "input_file"), ("-o", "output_file")):
-                subparser.add_argument(short, dest=field, **_same_as(field, "FILE"))
-        if name == "bench":
-            subparser.add_argument(
-                "url",
-                nargs="*",
-                action="extend",
-                default=argparse.SUPPRESS,
-                metavar="[NAME=]URL",
-                help="the same as --url",
-            )
-        flags.add_flags(subparser, _settings_class(name))
+        if [name] == arguments[:1]:
+            flags.add_flags(subparser, _settings_class(name), *_POSITIONALS.get(name, ()))
     given = vars(parser.parse_args(arguments))
     return given.pop("command"), given
-
-
-def _same_as(field: str, metavar: str) -> dict[str, Any]:
-    return {
-        "action": flags.StoreOnce,
-        "default": argparse.SUPPRESS,
-        "metavar": metavar,
-        "help": f"the same as --{field.replace('_', '-')}",
-    }
 
 
 def _settings_class(command: str) -> type[BaseSettings]:
@@ -111,14 +93,24 @@ def _settings_class(command: str) -> type[BaseSettings]:
     return settings_class
 
 
+def _import_nats_without_aiohttp() -> None:
+    """nats-py would load it for WebSockets, which we never use, at 0.15 s and 9 MB a service."""
+    sys.modules["aiohttp"] = None  # type: ignore[assignment]
+    importlib.import_module("nats")
+    del sys.modules["aiohttp"]
+
+
 def _run(arguments: list[str]) -> None:
     name, given = parse(arguments)
     settings = flags.read_settings(_settings_class(name), given)
     if isinstance(settings, ServiceSettings):
         configure_logging(settings, name)
+    _import_nats_without_aiohttp()
+    from stanchion import commands, supervisor
+
     if name in ("serve", "worker") and (hosting := cast("ServeSettings", settings)).node_rank:
         uvloop.run(commands.node(hosting))
     elif name == "serve" and (serving := cast("ServeSettings", settings)).nats_url is not None:
-        uvloop.run(supervise(serving, flags.as_variables(given)))
+        uvloop.run(supervisor.supervise(serving, flags.as_variables(given)))
     else:
         uvloop.run(getattr(commands, name)(settings))

@@ -1,4 +1,7 @@
-"""Turns a settings class into command-line flags, and flags back into settings."""
+"""Turns a settings class into command-line flags, and flags back into settings.
+
+pydantic-settings can do so too, but for our lists and help each of its options must be overridden.
+"""
 
 import argparse
 import re
@@ -18,9 +21,10 @@ Settings = TypeVar("Settings", bound=BaseSettings)
 _PREFIX = "STANCHION_"
 # A repeated flag usually overrides a script's default. With these it asks for both values.
 _SUBJECTS = ("model", "served_model_name", "input_file", "output_file", "url")
+_SHORT_FLAGS = {"input_file": ["-i"], "output_file": ["-o"]}
 
 
-class StoreOnce(argparse.Action):
+class _StoreOnce(argparse.Action):
     def __call__(
         self,
         parser: argparse.ArgumentParser,
@@ -33,7 +37,12 @@ class StoreOnce(argparse.Action):
             raise StartupError(f"Two {subject}s were given, {first} and {value}; name one")
 
 
-def add_flags(parser: argparse.ArgumentParser, settings_class: type[BaseSettings]) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser,
+    settings_class: type[BaseSettings],
+    positional: str = "",
+    metavar: str = "",
+) -> None:
     for name, field in settings_class.model_fields.items():
         options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": _help(field)}
         kind = _without_none(field.annotation)
@@ -46,8 +55,12 @@ def add_flags(parser: argparse.ArgumentParser, settings_class: type[BaseSettings
             options.update(type=type(values[0]), metavar=f"{{{','.join(map(str, values))}}}")
         else:
             options["metavar"] = name.rpartition("_")[2].upper()
-            options["action"] = StoreOnce if name in _SUBJECTS else "store"
-        parser.add_argument(_flag(name), **options)
+            options["action"] = _StoreOnce if name in _SUBJECTS else "store"
+        parser.add_argument(*_SHORT_FLAGS.get(name, []), _flag(name), **options)
+        if name == positional:
+            nargs = "*" if "nargs" in options else "?"
+            options.update(nargs=nargs, metavar=metavar, help=f"the same as {_flag(name)}")
+            parser.add_argument(name, **options)
 
 
 def normalise(arguments: list[str]) -> list[str]:

@@ -59,6 +59,13 @@ def test_a_taken_port_gives_one_clear_line():
         )
 
 
+@pytest.mark.parametrize("service", ["gateway", "scheduler", "grammar", "worker"])
+def test_a_service_does_not_load_the_http_client_of_the_bench(service):
+    log = run(service, STANCHION_MODEL="m", PYTHONPROFILEIMPORTTIME="1").stderr
+    assert "nats.aio.transport" in log
+    assert "aiohttp.client" not in log
+
+
 def test_a_bad_variable_is_named():
     assert "STANCHION_PORT: " in only_error(run("serve", MODEL, STANCHION_PORT="tcp://10.0.0.1:80"))
 
