@@ -18,7 +18,7 @@ from stanchion_gateway.batches.json_values import UnreadableFileError
 from stanchion_gateway.batches.lines import Line, RequestLine, read_lines
 from stanchion_gateway.batches.pacing import BUSY_STATUSES, run_windowed
 from stanchion_gateway.batches.results import Post, Result, answer_line, settle
-from stanchion_gateway.protocols.replies import Reply
+from stanchion_gateway.protocols.adapter import Reply
 from stanchion_shared.errors import StartupError
 
 log = logging.getLogger(__name__)

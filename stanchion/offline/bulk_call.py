@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_gateway.pipeline.tasks import Caller, Chat
 from stanchion_gateway.protocols.chat import ChatRequest
 from stanchion_gateway.protocols.completions import CompletionRequest
-from stanchion_gateway.protocols.validation import validate
+from stanchion_gateway.protocols.shapes import validate
 from stanchion_shared.errors import Problem, RequestError, bad_request
 
 Body = dict[str, Any]
@@ -34,11 +34,9 @@ def prefix_order(bodies: list[Body]) -> list[int]:
 
     def key(position: int) -> str:
         body = bodies[position]
-        try:
-            prompt = body.get("messages", body.get("prompt"))
-            return json.dumps(prompt, sort_keys=True, default=_as_plain)
-        except (TypeError, ValueError, RecursionError):
-            return ""  # planning will say what is wrong with it
+        with suppress(RequestError):  # planning will say what is wrong with it
+            return _as_json(body.get("messages", body.get("prompt")), sort_keys=True)
+        return ""
 
     return sorted(range(len(bodies)), key=key)
 
@@ -122,19 +120,22 @@ class BulkCall:
 
     def _plan(self, position: int) -> Plan:
         """By way of JSON, so that a request is read exactly as the server would read it."""
-        try:
-            text = json.dumps(self._bodies[position], default=_as_plain)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise bad_request(f"The request cannot be read: {error}.") from None
         max_depth = self._model.settings.max_json_depth
-        body = parse_json(text, max_depth=max_depth)
-        request = (
-            validate(ChatRequest, body) if "messages" in body else validate(CompletionRequest, body)
-        )
+        body = parse_json(_as_json(self._bodies[position]), max_depth=max_depth)
+        shape: type[ChatRequest | CompletionRequest]
+        shape = ChatRequest if "messages" in body else CompletionRequest
+        request = validate(shape, body)
         if isinstance(ids := body.get("prompt"), list) and not all(type(t) is int for t in ids):
             raise bad_request("A prompt must be a string or a list of token ids.", param="prompt")
         task = request.translate(max_depth).task
         return plan_generation(self._model, task, Caller(is_background=True))
+
+
+def _as_json(value: object, *, sort_keys: bool = False) -> str:
+    try:
+        return json.dumps(value, sort_keys=sort_keys, default=_as_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise bad_request(f"The request cannot be read: {error}.") from None
 
 
 def _as_plain(value: Any) -> Any:

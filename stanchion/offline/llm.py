@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from stanchion import flags
 from stanchion.offline.bulk_call import Body, BulkCall
-from stanchion.offline.fleet_thread import FleetThread
+from stanchion.offline.local_fleet import FleetThread
 from stanchion.offline.outputs import RequestOutput
 from stanchion.offline.progress import Progress
 from stanchion.offline.sampling_params import NO_LOGITS_PROCESSORS, SamplingParams

@@ -1,12 +1,17 @@
-"""The four services of `stanchion serve`, on the running event loop and without a port."""
+"""The four services of `stanchion serve`, within this program and without a port."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import concurrent.futures
+import threading
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, TypeVar
+
+import uvloop
 
 from stanchion.settings import ServeSettings
 from stanchion.shutdown import first_of
-from stanchion_gateway.dispatch.service import GatewayService
+from stanchion_gateway.dispatch.fleet import Fleet
 from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_grammar.service import GrammarService
 from stanchion_scheduler.service import SchedulerService
@@ -15,12 +20,14 @@ from stanchion_shared.hints import MemoryHints
 from stanchion_shared.service.base import Service
 from stanchion_worker.service.worker import WorkerService
 
+Result = TypeVar("Result")
+
 
 @asynccontextmanager
 async def local_fleet(settings: ServeSettings) -> AsyncIterator[Pipeline]:
     """Enters once the model has loaded. It never joins a fleet on NATS, whatever is set."""
     bus, hints = EmbeddedBus(), MemoryHints()
-    gateway = GatewayService(bus, settings)
+    gateway = Fleet(bus, settings)
     services: list[Service] = [gateway]
     services += [SchedulerService(bus, hints, settings), GrammarService(bus, hints, settings)]
     services += [WorkerService(bus, settings) for _ in range(settings.workers)]
@@ -37,3 +44,47 @@ async def local_fleet(settings: ServeSettings) -> AsyncIterator[Pipeline]:
             await service.start()
         await first_of([loaded(), *(service.wait_for_failure() for service in services)], None)
         yield Pipeline(gateway, settings)
+
+
+class FleetThread:
+    """For callers that are not asynchronous. A child dies with the thread that started it."""
+
+    def __init__(self, settings: ServeSettings) -> None:
+        self._loop = uvloop.new_event_loop()
+        self._started: concurrent.futures.Future[Pipeline] = concurrent.futures.Future()
+        self._life = self._loop.create_task(self._live(settings))
+        self._thread = threading.Thread(target=self._run, name="stanchion", daemon=True)
+        self._thread.start()
+        try:
+            self.pipeline = self._started.result()
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        """Ctrl-C cancels the work and leaves the fleet running."""
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def close(self) -> None:
+        if not self._life.done():
+            self._loop.call_soon_threadsafe(self._life.cancel)
+        if threading.current_thread() is not self._thread:  # the collector runs on any thread
+            self._thread.join()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(asyncio.wait([self._life]))
+
+    async def _live(self, settings: ServeSettings) -> None:
+        try:
+            async with local_fleet(settings) as pipeline:
+                self._started.set_result(pipeline)
+                await asyncio.Event().wait()
+        except Exception as error:
+            if self._started.done():
+                raise
+            self._started.set_exception(error)

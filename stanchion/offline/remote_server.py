@@ -10,7 +10,7 @@ import msgspec
 from stanchion_gateway.batches.lines import RequestLine
 from stanchion_gateway.batches.results import Post
 from stanchion_gateway.http.task_routes import BACKGROUND_HEADER
-from stanchion_gateway.protocols.replies import Reply
+from stanchion_gateway.protocols.adapter import Reply
 from stanchion_shared.errors import StartupError
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from stanchion_gateway.protocols.completions import CompletionRequest
-from stanchion_gateway.protocols.validation import validate
+from stanchion_gateway.protocols.shapes import validate
 from stanchion_shared.errors import RequestError
 
 NO_LOGITS_PROCESSORS = (

@@ -83,7 +83,7 @@ async def render_metrics():
 @contextmanager
 def serve(**settings):
     fleet = FakeFleet()
-    archive = Archive(FolderStorage(Path(os.devnull)))  # which nothing is to be stored in
+    archive = Archive(FolderStorage(Path(os.devnull)), 2**30)  # which nothing is to be stored in
     app = create_app(Pipeline(fleet, GatewaySettings(**settings)), render_metrics, archive)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
     # The socket listens already, so a client need not wait for the server to start.

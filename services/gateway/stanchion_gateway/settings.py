@@ -12,8 +12,6 @@ from stanchion_gateway.dialects.detection import DIALECTS, REASONING_FORMATS
 from stanchion_gateway.json_input import DEFAULT_MAX_VALUES
 from stanchion_shared.settings import ServiceSettings
 
-MAX_STORED_BYTES = 4 * 2**30
-
 if TYPE_CHECKING:  # which cannot follow a list of values that is computed
     ToolCallParser = str
     ReasoningParser = str
@@ -87,7 +85,7 @@ class GatewaySettings(ServiceSettings):
     )
     max_file_bytes: int = Field(200 * 2**20, ge=1, description="largest uploaded file")
     max_stored_bytes: int = Field(
-        MAX_STORED_BYTES, ge=1, description="most that one key may keep in files and results"
+        4 * 2**30, ge=1, description="most that one key may keep in files and results"
     )
     file_ttl: int = Field(30 * 86400, ge=1, description="seconds that files and results are kept")
     max_batch_lines: int = Field(50_000, ge=1, description="most requests in an uploaded batch")

@@ -15,7 +15,7 @@ from stanchion.offline.settings import BatchSettings
 from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.batches.job import BatchJob
 from stanchion_gateway.http.access import tenants_of
-from stanchion_gateway.protocols.replies import Reply
+from stanchion_gateway.protocols.adapter import Reply
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.storage.folder import FolderStorage
 from stanchion_gateway.storage.jetstream import JetStreamStorage
@@ -39,13 +39,13 @@ def stored(tmp_path, monkeypatch):
 @pytest.fixture(params=["folder", "jetstream"])
 async def archive(request, stored):
     if request.param == "folder":
-        yield (archive := Archive(FolderStorage(stored / "folder")))
+        yield (archive := Archive(FolderStorage(stored / "folder"), 2**30))
         await archive.storage.close()
         return
     with Nats("--jetstream", "--store_dir", stored / "jetstream") as nats:
         bus = NatsBus(nats.url)
         await eventually(lambda: bus.is_connected)
-        yield Archive(JetStreamStorage(bus))
+        yield Archive(JetStreamStorage(bus), 2**30)
         await bus.close()
 
 

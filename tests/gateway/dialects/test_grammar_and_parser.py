@@ -11,7 +11,7 @@ from stanchion_gateway.dialects.detection import DIALECTS
 from stanchion_gateway.dialects.dialect import ReasoningFormat
 from stanchion_gateway.dialects.grammar import layout_grammar
 from stanchion_gateway.dialects.hermes import HERMES
-from stanchion_gateway.dialects.layout import CallableTool, Calls, Layout
+from stanchion_gateway.dialects.layout import CallableTool, Calls, Constraint, Layout
 from stanchion_gateway.dialects.mistral import MISTRAL
 from stanchion_gateway.dialects.parser import AnswerParser
 from stanchion_gateway.pipeline.answer import Delta
@@ -28,7 +28,7 @@ SCHEMAS = {
     },
 }
 TOOLS = tuple(CallableTool(name, schema, True, name) for name, schema in SCHEMAS.items())
-NAMED_THING = GrammarSpec("json_schema", '{"const": {"name": "say"}}')
+NAMED_THING = Constraint(GrammarSpec("json_schema", '{"const": {"name": "say"}}'), "thing")
 TRICKY_ARGUMENTS = json.dumps({"text": '}\n</tool_call>"]} [TOOL_CALLS] \\'})
 
 EOS = 0
@@ -42,7 +42,7 @@ def layout_of(call_format, *, required=False, several=True, **fields):
 
 
 def compiled(layout):
-    source = layout_grammar(layout, "response_format").source
+    source = layout_grammar(layout).source
     return xgrammar.GrammarCompiler(INFO, max_threads=1).compile_structural_tag(source)
 
 
@@ -114,7 +114,9 @@ def test_trigger_that_is_abandoned_for_a_constrained_answer_is_dropped(thinking)
 
 
 def test_array_keeps_the_bracket_that_it_shares_with_a_trigger():
-    layout = layout_of(MISTRAL.calls, content=GrammarSpec("json_schema", '{"type": "array"}'))
+    layout = layout_of(
+        MISTRAL.calls, content=Constraint(GrammarSpec("json_schema", '{"type": "array"}'), "array")
+    )
     assert read(layout, "[[1]]") == ("", "[[1]]", [])
 
 
@@ -139,7 +141,7 @@ def test_call_cut_anywhere_leaks_no_syntax(call_format):
     ],
 )
 def test_constraint_starts_after_the_thinking(thinking, start, content, answer):
-    layout = Layout(thinking, content)
+    layout = Layout(thinking, Constraint(content, "response_format"))
     assert read(layout, f"{start}Let me see.\n</think>\n\n{answer}") == ("Let me see.", answer, [])
     assert not allows(layout, f"{start}Let me see.")
     assert not allows(layout, f"{start}Let me see.</think>\n\n?")
@@ -159,7 +161,7 @@ def test_call_that_is_only_thought_of_is_not_made():
 
 def test_unconstrained_thinking_needs_no_grammar_and_may_be_cut_short():
     layout = Layout("optional")
-    assert layout_grammar(layout, "") is None
+    assert layout_grammar(layout) is None
     assert parse(layout, "<think>Hm</think>So <think>") == ("Hm", "So <think>", [])
     assert parse(layout, "<think>Hm </thi") == ("Hm </thi", "", [])
     assert parse(layout, "<th") == ("", "<th", [])

@@ -11,7 +11,7 @@ from stanchion_gateway.batches.records import Batch, File, now
 from stanchion_gateway.batches.result_log import ResultLog
 from stanchion_gateway.batches.results import Result
 from stanchion_gateway.batches.runner import BatchRunner
-from stanchion_gateway.protocols.replies import Reply
+from stanchion_gateway.protocols.adapter import Reply
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.storage.base import ABSENT, ConflictError
 from stanchion_gateway.storage.blobs import read_blob, write_blob
@@ -84,7 +84,7 @@ async def test_of_two_runners_only_one_can_commit_a_line(storage):
 
 
 async def test_a_runner_that_wakes_late_cannot_hide_published_results(storage):
-    archive = Archive(storage)
+    archive = Archive(storage, 2**30)
     file = await store_file(archive, b"results", ttl_s=3600)
     again = File(id=file.id, tenant="", expires_at=file.expires_at)
     await archive.publish(again, [("work.cleared", 7)])
@@ -92,7 +92,7 @@ async def test_a_runner_that_wakes_late_cannot_hide_published_results(storage):
 
 
 async def test_lines_without_a_model_wait_for_the_one_that_accepted_them(tmp_path, caplog):
-    archive, served, answered = Archive(FolderStorage(tmp_path)), ["second"], []
+    archive, served, answered = Archive(FolderStorage(tmp_path), 2**30), ["second"], []
 
     async def post(_, line):
         body = json.loads(line.body)
@@ -125,7 +125,7 @@ async def test_lines_without_a_model_wait_for_the_one_that_accepted_them(tmp_pat
 
 
 async def test_a_batch_out_of_time_accounts_for_every_line_and_then_expires(storage):
-    archive = Archive(storage)
+    archive = Archive(storage, 2**30)
     file = await store_file(archive, request_lines(3).encode(), ttl_s=0)
     kept = await store_file(archive, b"kept", ttl_s=3600)
     batch = Batch(
@@ -152,7 +152,7 @@ async def test_a_batch_out_of_time_accounts_for_every_line_and_then_expires(stor
 
 
 async def test_a_record_of_another_format_is_refused_and_kept(storage):
-    archive, file_id = Archive(storage), File.new_id()
+    archive, file_id = Archive(storage, 2**30), File.new_id()
     await storage.put(f"file.open.{file_id}", b'{"version": 2}')
     await archive.expire()
     with pytest.raises(RequestError, match="stored in format 2"):

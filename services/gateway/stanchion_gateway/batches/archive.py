@@ -5,7 +5,6 @@ from contextlib import asynccontextmanager, suppress
 
 from stanchion_gateway.batches.quota import Quota
 from stanchion_gateway.batches.records import Batch, File, Records, now, split_key, tenant_token
-from stanchion_gateway.settings import MAX_STORED_BYTES
 from stanchion_gateway.storage.base import ABSENT, Storage, StorageFullError
 from stanchion_gateway.storage.blobs import join_blobs, read_blob, write_blob
 from stanchion_shared.errors import Problem, RequestError
@@ -19,7 +18,7 @@ _STALLED = Problem(408, "upload_stalled", "The upload was silent for ten minutes
 
 
 class Archive:
-    def __init__(self, storage: Storage, max_stored_bytes: int = MAX_STORED_BYTES) -> None:
+    def __init__(self, storage: Storage, max_stored_bytes: int) -> None:
         self.storage = storage
         self.files = Records(storage, File)
         self.batches = Records(storage, Batch)

@@ -9,8 +9,7 @@ from stanchion_gateway.batches.json_values import UnreadableFileError
 from stanchion_gateway.batches.lines import Line, read_lines, split_lines
 from stanchion_gateway.batches.pacing import run_windowed
 from stanchion_gateway.batches.records import Batch, File, Status, now
-from stanchion_gateway.batches.result_log import ResultLog
-from stanchion_gateway.batches.result_saver import ResultSaver
+from stanchion_gateway.batches.result_log import ResultLog, ResultSaver
 from stanchion_gateway.batches.results import Post, settle, unanswered
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.storage.base import ConflictError, MissingDataError, StorageFullError
@@ -37,13 +36,14 @@ class BatchJob:
         self._post = post
         self._settings = settings
         self._runner = batch.runner
+        self._saver: ResultSaver | None = None  # while lines are being answered
 
     async def run(self) -> None:
         try:
             if not self._batch.num_lines:
                 await self._holding_claim(self._validate())
             if self._batch.may_compute:
-                await self._answer_lines()
+                await self._holding_claim(self._answer_lines(), computes=True)
             if not self._batch.has_ended:
                 await self._holding_claim(self._finish())
         except MissingDataError:
@@ -69,35 +69,17 @@ class BatchJob:
         return await self._update(begin)
 
     async def _answer_lines(self) -> None:
-        """Until all have a result, or the batch is cancelled or runs out of time."""
-        saver: ResultSaver | None = None
+        log = await ResultLog.open(self._archive.storage, self._batch.id)
+        saver = self._saver = ResultSaver(log, self._archive.quota, self._batch)
 
-        async def answer_all() -> None:
-            nonlocal saver
-            log = await ResultLog.open(self._archive.storage, self._batch.id)
-            opened = saver = ResultSaver(log, self._archive.quota, self._batch)
+        async def answer(line: Line) -> None:
+            await saver.wait_for_room()
+            await saver.add(await settle(line, self._post))
 
-            async def answer(line: Line) -> None:
-                await opened.wait_for_room()
-                await opened.add(await settle(line, self._post))
-
-            await saver.save()
-            await run_windowed(self._unsettled(log), answer, self._settings.batch_window)
-            while not await saver.save():  # noqa: ASYNC110
-                await asyncio.sleep(_RENEWAL_S)
-
-        def report(batch: Batch) -> None:
-            if saver is not None:
-                _copy_counts(saver.log, batch)
-                batch.paused_by = saver.obstacle
-
-        async def checkpoint() -> bool:
-            if saver is not None:
-                await saver.save()
-            await self._renew(report)
-            return self._batch.may_compute
-
-        await _supervise(answer_all(), checkpoint)
+        await saver.save()
+        await run_windowed(self._unsettled(log), answer, self._settings.batch_window)
+        while not await saver.save():  # noqa: ASYNC110
+            await asyncio.sleep(_RENEWAL_S)
 
     async def _finish(self) -> None:
         log = await ResultLog.open(self._archive.storage, self._batch.id)
@@ -171,16 +153,30 @@ class BatchJob:
 
         await self._update(fail)
 
-    async def _holding_claim(self, work: Coroutine[Any, Any, None]) -> None:
-        async def renew() -> bool:
-            await self._renew(lambda _: None)
-            return True
-
-        await _supervise(work, renew)
-
-    async def _renew(self, change: Callable[[Batch], None]) -> None:
+    async def _holding_claim(self, work: Coroutine[Any, Any, None], computes: bool = False) -> None:
+        """Work that `computes` is ended when the batch is cancelled or runs out of time."""
+        task = asyncio.create_task(work)
         try:
-            await self._update(change)
+            while not (await asyncio.wait([task], timeout=_RENEWAL_S))[0]:
+                await self._renew()
+                if computes and not self._batch.may_compute:
+                    return
+            task.result()
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+            self._saver = None
+
+    async def _renew(self) -> None:
+        def report(batch: Batch) -> None:
+            if self._saver:
+                _copy_counts(self._saver.log, batch)
+                batch.paused_by = self._saver.obstacle
+
+        if self._saver:
+            await self._saver.save()
+        try:
+            await self._update(report)
         except RequestError as error:
             if error.problem.status < 500:  # while the storage fails, no rival can claim it either
                 raise
@@ -193,21 +189,6 @@ class BatchJob:
 
         batches = self._archive.batches
         self._batch = await batches.update(self._batch.tenant, self._batch.id, if_ours)
-
-
-async def _supervise(
-    work: Coroutine[Any, Any, None], goes_on: Callable[[], Coroutine[Any, Any, bool]]
-) -> None:
-    """Runs `work` until it ends, or until `goes_on`, which is asked regularly, says no."""
-    task = asyncio.create_task(work)
-    try:
-        while not (await asyncio.wait([task], timeout=_RENEWAL_S))[0]:
-            if not await goes_on():
-                return
-        task.result()
-    finally:
-        task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
 
 
 def _copy_counts(log: ResultLog, batch: Batch) -> None:

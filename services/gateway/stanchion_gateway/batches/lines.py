@@ -7,19 +7,20 @@ import asyncio
 import hashlib
 from collections.abc import AsyncIterable, AsyncIterator, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 
 import msgspec
 
 from stanchion_gateway.batches.json_values import UNCLOSED_ARRAY, Value, ValueFinder
 from stanchion_gateway.json_input import DEFAULT_MAX_VALUES, parse_json
+from stanchion_gateway.protocols.adapter import INLINE_BYTES, offload
 from stanchion_gateway.protocols.registry import BATCH_PATHS
 from stanchion_shared.errors import RequestError, bad_request
 
 ID_PREFIX = "batch_req_"
 
 _MAX_DEPTH = 202  # the endpoint holds the body to its own, lower limit
-_INLINE_BYTES = 2**16  # a shorter line is read faster than a thread is woken
 _VALUES_AT_ONCE = 256
 
 CustomId = str | int
@@ -37,7 +38,8 @@ class _Placed:
 
     @property
     def name(self) -> str:
-        return _name(self.number, self.place)
+        line = f"Line {self.number}"
+        return f"Request {self.place + 1} of {line.lower()}" if self.place else line
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,15 +93,13 @@ async def read_lines(
     """With an `endpoint`, every line must be for it."""
     firsts: dict[bytes, int] = {}  # keys, by a digest of the custom_id, which may be long
     async for value in split_lines(chunks):
-        if len(value.text) <= _INLINE_BYTES:
-            line = _parse(value, endpoint, max_values)
-        else:
-            line = await asyncio.to_thread(_parse, value, endpoint, max_values)
+        parse = partial(_parse, value, endpoint, max_values)
+        line = await offload(parse, len(value.text) > INLINE_BYTES)
         if line.custom_id is not None:
             digest = hashlib.blake2b(repr(line.custom_id).encode(), digest_size=15).digest()
             if (first := firsts.setdefault(digest, line.key)) != line.key:
                 place, number = divmod(first, 1 << 32)
-                other = _name(number, place).lower()
+                other = _Placed(number, place).name.lower()
                 message = f"{line.name} repeats the custom_id of {other}; make it unique."
                 line = BrokenLine(line.number, line.place, None, "duplicate_custom_id", message)
         yield line
@@ -115,12 +115,8 @@ async def _off_the_loop(values: Iterator[Value]) -> AsyncIterator[Value]:
             return
 
 
-def _name(number: int, place: int) -> str:
-    return f"Request {place + 1} of line {number}" if place else f"Line {number}"
-
-
 def _parse(value: Value, endpoint: str | None, max_values: int) -> Line:
-    name, custom_id = _name(value.line, value.place), None
+    name, custom_id = _Placed(value.line, value.place).name, None
     try:
         if value.text == UNCLOSED_ARRAY:
             message = f"The array is not closed after line {value.line}; the file may be cut short."

@@ -12,9 +12,9 @@ from stanchion_gateway.batches.pacing import BUSY_STATUSES, pauses
 from stanchion_gateway.pipeline.observation import Observer, current_observation
 from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_gateway.pipeline.tasks import Caller
+from stanchion_gateway.protocols.adapter import Reply
 from stanchion_gateway.protocols.errors import INTERNAL_ERROR
 from stanchion_gateway.protocols.registry import BY_PATH
-from stanchion_gateway.protocols.replies import Reply, read_work, whole_reply
 from stanchion_shared.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ async def answer_line(pipeline: Pipeline, tenant: str, line: RequestLine) -> Rep
     """What the line's endpoint would reply to its body, as background work."""
     endpoint = BY_PATH[line.url]
     try:
-        work = await read_work(pipeline, endpoint, line.body)
-        return await whole_reply(pipeline, work, Caller(tenant, is_background=True))
+        work = await endpoint.read(line.body, pipeline.settings)
+        return await work.reply(pipeline, Caller(tenant, is_background=True))
     except RequestError as error:
         problem = error.problem
     except Exception:

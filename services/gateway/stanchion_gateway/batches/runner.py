@@ -13,7 +13,7 @@ from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.batches.job import BatchJob
 from stanchion_gateway.batches.lines import RequestLine
 from stanchion_gateway.batches.records import Batch
-from stanchion_gateway.protocols.replies import Reply
+from stanchion_gateway.protocols.adapter import Reply
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.storage.base import ConflictError
 from stanchion_shared.errors import RequestError

@@ -6,16 +6,16 @@ import msgspec
 
 from stanchion_gateway.dialects.dialect import ReasoningFormat
 from stanchion_gateway.dialects.layout import Calls, Layout
-from stanchion_shared.errors import bad_request
+from stanchion_gateway.field_errors import bad_field
 from stanchion_shared.wire.sequences import GrammarSpec
 
 Node = dict[str, Any]
 
 
-def layout_grammar(layout: Layout, content_param: str) -> GrammarSpec | None:
+def layout_grammar(layout: Layout) -> GrammarSpec | None:
     if layout.calls is None and (layout.content is None or layout.thinking == "none"):
-        return layout.content
-    root = _answer(layout, content_param)
+        return layout.content.grammar if layout.content else None
+    root = _answer(layout)
     if layout.thinking != "none":
         root = _sequence(_thinking(layout.reasoning, is_open=layout.thinking == "open"), root)
     tag = {"type": "structural_tag", "format": root}
@@ -29,8 +29,8 @@ def _thinking(marks: ReasoningFormat, *, is_open: bool) -> Node:
     return thinking if is_open else {"type": "optional", "content": thinking}
 
 
-def _answer(layout: Layout, content_param: str) -> Node:
-    options = [_content(layout.content, content_param)] if layout.content else []
+def _answer(layout: Layout) -> Node:
+    options = [_content(*layout.content)] if layout.content else []
     if layout.calls is None:
         return _any_of(options)
     calls = _calls(layout.calls)
@@ -88,7 +88,7 @@ def _content(grammar: GrammarSpec, param: str) -> Node:
         case "structural_tag":
             tag = msgspec.json.decode(grammar.source)
             if not isinstance(tag, dict) or not isinstance(node := tag.get("format"), dict):
-                raise bad_request(f"{param} must have an object named format.", param=param)
+                raise bad_field(param, "must have an object named format")
             return node
         case _:
             assert_never(grammar.kind)

@@ -10,6 +10,15 @@ from stanchion_shared.wire.sequences import GrammarSpec
 Thinking = Literal["none", "open", "optional"]
 
 
+class Constraint(NamedTuple):
+    grammar: GrammarSpec
+    param: str  # the field to blame if the grammar is refused
+
+    @property
+    def is_json(self) -> bool:
+        return self.grammar.kind in ("json_schema", "json_object")
+
+
 class CallableTool(NamedTuple):
     name: str
     schema: dict[str, object]
@@ -29,10 +38,14 @@ class Layout:
     """Thinking first, if any. Then free text and calls, or else constrained content or calls."""
 
     thinking: Thinking = "none"
-    content: GrammarSpec | None = None
+    content: Constraint | None = None
     calls: Calls | None = None
     answer_start: str = ""  # what a continued message already has of the content or the calls
     reasoning: ReasoningFormat = THINK_TAGS
+
+    @property
+    def is_json(self) -> bool:
+        return self.content is not None and self.content.is_json
 
     @property
     def has_free_text(self) -> bool:

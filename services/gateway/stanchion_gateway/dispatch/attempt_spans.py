@@ -9,16 +9,10 @@ from typing import TYPE_CHECKING
 
 from opentelemetry.trace import Span
 
-from stanchion_shared.telemetry.tracing import (
-    Headers,
-    Tracer,
-    current_headers,
-    headers_of,
-    mark_failed,
-)
+from stanchion_shared.telemetry import tracing
 
 if TYPE_CHECKING:
-    from stanchion_gateway.dispatch.tracking import TrackedSequence
+    from stanchion_gateway.dispatch.tracking import SequenceState
 
 _FAULTS = frozenset({"worker_lost", "scheduler_lost", "message_lost", "error"})
 
@@ -32,34 +26,33 @@ class _Sending:
 class AttemptSpans:
     """Made in the request's own task, whose span becomes their parent."""
 
-    def __init__(self, tracer: Tracer | None = None, name: str = "attempt") -> None:
+    def __init__(self, tracer: tracing.Tracer | None = None, name: str = "attempt") -> None:
         self._tracer = tracer
         self._name = name
-        self._parent = current_headers()
+        self._parent = tracing.current_headers()
         self._sendings: dict[str, _Sending] = {}  # by sequence id
 
-    def begin(self, sequences: Sequence["TrackedSequence"]) -> Headers:
+    def begin(self, sequences: Sequence["SequenceState"]) -> tracing.Headers:
         """Returns the headers to send the sequences with."""
         if self._tracer is None or self._parent is None:
             return None
         for sequence in sequences:
             self.end(sequence, "paused")  # the only way to be sent again without having ended
         attributes = {
-            "stanchion.attempt": max(sequence.attempt for sequence in sequences),
+            "stanchion.attempt": max(each.attempt for each in sequences),
             "stanchion.sequences": len(sequences),
-            "stanchion.resumed_tokens": sum(len(sequence.output_ids) for sequence in sequences),
+            "stanchion.resumed_tokens": sum(len(each.output_ids) for each in sequences),
         }
-        sending = _Sending(
-            self._tracer.follow(self._name, self._parent, attributes), len(sequences)
-        )
-        self._sendings.update((sequence.id, sending) for sequence in sequences)
-        return headers_of(sending.span)
+        span = self._tracer.follow(self._name, self._parent, attributes)
+        sending = _Sending(span, len(sequences))
+        self._sendings.update((each.id, sending) for each in sequences)
+        return tracing.headers_of(span)
 
-    def end(self, sequence: "TrackedSequence", reason: str) -> None:
+    def end(self, sequence: "SequenceState", reason: str) -> None:
         if (sending := self._sendings.pop(sequence.id, None)) is None:
             return
         if reason in _FAULTS:
-            mark_failed(sending.span, reason)
+            tracing.mark_failed(sending.span, reason)
         sending.num_unfinished -= 1
         if not sending.num_unfinished:
             sending.span.set_attribute("stanchion.end_reason", reason)

@@ -16,10 +16,12 @@ class Catalogue:
         self._seen_at: dict[str, float] = {}
         self.cards: dict[str, Card] = {}
         self.loading: set[str] = set()
+        self.ready: set[tuple[str, str]] = set()  # the model and assets of each worker that is
 
     def update(self, workers: list[Heartbeat]) -> None:
         self.loading = {w.model for w in workers if w.model and w.state == "loading"}
         ready = [w.card for w in workers if w.card and w.state == "ready"]
+        self.ready = {(card.model, card.assets_id) for card in ready}
         # Last wins: the longest sequences, and among equals the same card in every gateway.
         for card in sorted(ready, key=lambda card: (card.max_sequence_tokens, card.boot_id)):
             self.cards[card.model] = card

@@ -1,41 +1,316 @@
-"""What the rest of the gateway needs from the side that faces the bus."""
+"""The fleet as the pipeline sees it, which to the bus is the gateway's service."""
 
-from collections.abc import Sequence
-from typing import Protocol
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Sequence
 
-from stanchion_gateway.dispatch.generation import Generation
+from stanchion_gateway.dispatch.attempt_spans import AttemptSpans
+from stanchion_gateway.dispatch.catalogue import Catalogue, total_load
+from stanchion_gateway.dispatch.ledger import Ledger
+from stanchion_gateway.dispatch.mailbox import Update
+from stanchion_gateway.dispatch.metrics import TrafficMetrics
+from stanchion_gateway.dispatch.quarantine import CULPRIT, QuarantineList, request_digest
+from stanchion_gateway.dispatch.tracking import Paused, Request, SequenceState, WithWorker
+from stanchion_gateway.settings import GatewaySettings
+from stanchion_shared.bus import Bus, Envelope
+from stanchion_shared.errors import Problem, RequestError, bad_request, unavailable
+from stanchion_shared.service.base import Service
+from stanchion_shared.service.questions import compile_grammar, fetch_assets
+from stanchion_shared.service.roster import TICK_S
+from stanchion_shared.wire import messages
 from stanchion_shared.wire.cards import Card, ModelAssets
-from stanchion_shared.wire.messages import Heartbeat, Load, State
 from stanchion_shared.wire.sequences import GrammarSpec, SequenceSpec
 
+_WARM_UP_AFTER_S = 0.1
+_ADMISSION_S = 1.0  # with no word from a scheduler by then, the response begins regardless
+_KEEP_ALIVE_S = 3.0
+_GRAMMAR_S = 600.0  # a last resort: the grammar service has deadlines of its own
+_POLL_S = 0.02
+_STATE_WORDS = {"loading": "loading", "draining": "draining", "failed": "failing to load"}
 
-class Fleet(Protocol):
-    """Everything behind the gateway. Any coroutine here may raise `RequestError`."""
 
-    state: State  # the gateway's own
+class Generation:
+    """Failures behind the gateway show only as pauses."""
+
+    def __init__(self, ledger: Ledger, request: Request, warm_up: Request) -> None:
+        self._ledger = ledger
+        self._request = request
+        self._warm_up = warm_up
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether every sequence has been read to its end, or stopped."""
+        return not self._request.sequences and self._request.mailbox.is_empty
+
+    async def read(self) -> list[Update]:
+        """Waits for news, or a few quiet seconds. Raises `RequestError` if the request failed."""
+        mailbox = self._request.mailbox
+        if self._request.sequences:
+            await mailbox.wait()
+        was_full = mailbox.is_full
+        updates = mailbox.take()
+        if was_full:
+            self._ledger.unpause(self._request)
+        return updates
+
+    def stop(self, index: int) -> None:
+        """Ends one sequence early, as at a stop string. It yields no further update."""
+        self._request.mailbox.discard(index)
+        if sequence := self._request.sequences.get(index):
+            self._ledger.end([sequence], "stop")
+
+    def close(self) -> None:
+        """Frees whatever still runs. Must be called, and may be called twice."""
+        for request in (self._request, self._warm_up):
+            self._ledger.end(request.sequences.values(), "abort")
+
+
+class Fleet(Service):
+    """Any coroutine here may raise `RequestError`."""
+
+    role = "gateway"
+    watches = ("worker", "scheduler", "grammar", "gateway")
+
+    def __init__(self, bus: Bus, settings: GatewaySettings) -> None:
+        super().__init__(bus)
+        self._queue_timeout_s = settings.queue_timeout
+        self._catalogue = Catalogue(self.clock)
+        self._assets: dict[str, asyncio.Task[ModelAssets]] = {}
+        self._quarantine = QuarantineList(time.monotonic)
+        self._metrics = TrafficMetrics(self.registry)
+        self._ledger = Ledger(
+            self.id, self.roster, self.clock, self.send, self._metrics, self._convict
+        )
+
+    async def start(self) -> None:
+        await super().start()
+        self.enter("ready")
+
+    async def stop(self) -> None:
+        problem = unavailable("The server is shutting down", code="shutting_down").problem
+        for request in list(self._ledger.requests):
+            self._ledger.fail(request, problem)
+        await super().stop()
+
+    def heartbeat(self) -> messages.Heartbeat:
+        return messages.Heartbeat(self.id, self.role, self.state, traffic=self._metrics.traffic)
+
+    def receive(self, envelope: Envelope) -> None:
+        match message := envelope.message:
+            case messages.Outputs():
+                self._ledger.on_outputs(message)
+            case messages.Queued():
+                self._ledger.on_queued(message)
+            case messages.Placed():
+                self._ledger.on_placed(message)
+            case messages.Holdings():
+                self._ledger.on_holdings(message)
+            case messages.Returned():
+                self._ledger.on_returned(message)
+            case messages.Failed():
+                self._ledger.on_failed(message)
+            case messages.Quarantine():
+                self._quarantine.add(message.digest)
+
+    def on_peer_change(
+        self, before: messages.Heartbeat | None, after: messages.Heartbeat | None
+    ) -> None:
+        self._update_catalogue()
+        if before and before.role == "scheduler" and after is None:
+            self._ledger.on_scheduler_lost(before.sender)
+        elif before and before.card and after is None:
+            # A worker that has only lost its engine says itself whom that is to be blamed on.
+            self._ledger.on_worker_lost(before.sender, before.card.boot_id)
+        elif after and after.role == "scheduler":
+            self._ledger.sweep()
+
+    def tick(self) -> None:
+        self._update_catalogue()
+        self._ledger.sweep()
+        for request in list(self._ledger.requests):
+            self._count_waiting(request)
+        self._metrics.observe_fleet(self.loads(), self.roster.members("worker"))
+        self._metrics.paused.set(sum(r.mailbox.is_full for r in self._ledger.requests))
+
+    # For the pipeline and the status routes.
 
     def missing(self) -> list[str]:
-        """What keeps a request from being served now. Empty means healthy."""
+        reasons = super().missing()
+        if self.roster.pick("scheduler", "") is None:
+            reasons.append("no scheduler is running")
+        workers = self.roster.members("worker")
+        if not any(worker.state == "ready" for worker in workers):
+            states = {f"the worker for {w.model} is {_STATE_WORDS[w.state]}" for w in workers}
+            reasons += sorted(states) or ["no worker is running"]
+        return reasons
 
     def cards(self) -> list[Card]:
         """For each model, that of the worker that takes the longest sequences."""
+        return list(self._catalogue.cards.values())
 
-    def members(self) -> list[Heartbeat]:
-        """The latest word from every service that is alive."""
+    def members(self) -> list[messages.Heartbeat]:
+        return [member for role in self.watches for member in self.roster.members(role)]
 
-    def loads(self) -> dict[str, Load]:
-        """By model, summed over its workers and its queue."""
+    def loads(self) -> dict[str, messages.Load]:
+        workers, schedulers = self.roster.members("worker"), self.roster.members("scheduler")
+        return {
+            model: total_load(
+                [w.load for w in workers if w.model == model]
+                + [s.queues[model] for s in schedulers if model in s.queues]
+            )
+            for model in self._catalogue.cards
+        }
 
     async def model(self, name: str | None) -> tuple[Card, ModelAssets]:
         """None names the only model. Waits while a worker loads; an unknown name is a 404."""
+        waited_s = 0.0
+        while True:
+            card = self._find_card(name)
+            fetch = self._assets.get(card.assets_id) if card else None
+            if card and fetch and fetch.done() and not fetch.cancelled():
+                return card, fetch.result()
+            if waited_s > self._queue_timeout_s or self.state == "stopped":
+                raise self._no_worker()
+            await asyncio.sleep(_POLL_S)
+            is_loading = name in self._catalogue.loading if name else bool(self._catalogue.loading)
+            waited_s += 0.0 if is_loading else _POLL_S
 
     async def generate(
         self, card: Card, specs: Sequence[SequenceSpec], id_: str, tenant: str, is_background: bool
     ) -> Generation:
-        """Returns once the grammar, which all the specs share, has compiled and they are admitted.
-
-        So a refused schema or a full queue is raised here, before a response has begun.
-        """
+        """Returns once the specs' one grammar has compiled, and they are admitted."""
+        if any(self._quarantine.holds(card.model, spec) for spec in specs):
+            raise RequestError(CULPRIT)
+        spans = AttemptSpans(self.tracer)
+        request = Request(id_, card, tenant, time.monotonic(), is_background, spans)
+        warm_up = Request(id_, card, tenant, request.started_at, is_background, is_warm_up=True)
+        warm_up.spans = AttemptSpans(self.tracer, "warm-up")
+        generation = Generation(self._ledger, request, warm_up)
+        try:
+            warm_ups = await self._compile(specs, warm_up)
+            self._ledger.open(request, specs, warm_ups)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_ADMISSION_S):
+                    await request.mailbox.wait()
+            request.mailbox.raise_if_failed()
+        except BaseException:
+            generation.close()
+            raise
+        return generation
 
     async def check_answer(self, spec: GrammarSpec, text: str) -> str | None:
         """How a finished answer violates its JSON schema, or None if it is valid."""
+        async with self._while_grammar_service_answers():
+            checked = await self.ask(
+                lambda: self.roster.pick("grammar", spec.source),
+                messages.CheckAnswer(spec, text),
+                messages.AnswerChecked,
+            )
+        return checked.violation
+
+    # Models.
+
+    def _update_catalogue(self) -> None:
+        self._catalogue.update(self.roster.members("worker"))
+        wanted = {card.assets_id for card in self._catalogue.cards.values()}
+        for assets_id in wanted - self._assets.keys():
+            self._assets[assets_id] = self.spawn(fetch_assets(self, assets_id))
+        for assets_id in self._assets.keys() - wanted:
+            self._assets.pop(assets_id).cancel()
+
+    def _find_card(self, name: str | None) -> Card | None:
+        """None means that it may yet come: services start in any order."""
+        workers = self.roster.members("worker")
+        known = {w.model for w in workers if w.model}.union(self._catalogue.cards)
+        has_heard_all = self.clock() > 2 * TICK_S
+        if not known or (name not in known and not has_heard_all):
+            return None
+        listed = ", ".join(sorted(known))
+        if name is None and len(known) > 1:
+            raise bad_request(f"model is required; this server has {listed}", param="model")
+        if name is not None and name not in known:
+            message = f"The model {name[:200]!r} does not exist; this server has {listed}"
+            raise RequestError(Problem(404, "model_not_found", message, "model"))
+        return self._catalogue.cards.get(name or known.pop())
+
+    # Grammars.
+
+    async def _compile(
+        self, specs: Sequence[SequenceSpec], warm_up: Request
+    ) -> list[SequenceState]:
+        """Returns the warm-ups that it started, if the compile was slow."""
+        if (grammar := specs[0].grammar) is None:
+            return []
+        warm_ups: list[SequenceState] = []
+
+        def start_warm_up() -> None:
+            prompts = {tuple(s.prompt_ids): s for s in specs if s.num_prompt_logprobs is None}
+            if prompts and not warm_up.is_background:  # bulk work has no wait worth hiding
+                only_prompts = [
+                    SequenceSpec(s.prompt_ids, 0, cache_salt=s.cache_salt) for s in prompts.values()
+                ]
+                self._ledger.open(warm_up, only_prompts)
+                warm_ups.extend(warm_up.sequences.values())
+
+        timer = asyncio.get_running_loop().call_later(_WARM_UP_AFTER_S, start_warm_up)
+        try:
+            async with self._while_grammar_service_answers():
+                await compile_grammar(self, grammar, warm_up.card, wants_blob=False)
+        finally:
+            timer.cancel()
+        # Those still queued have nothing left to overlap, and count against the queue's bound.
+        sequences = warm_up.sequences.values()
+        self._ledger.end([s for s in sequences if not isinstance(s.place, WithWorker)], "abort")
+        return warm_ups
+
+    @contextlib.asynccontextmanager
+    async def _while_grammar_service_answers(self) -> AsyncIterator[None]:
+        """Gives up once none has been there for the queue timeout."""
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def watch(absent_s: float) -> None:
+            nonlocal timer
+            is_there = self.bus.is_connected and self.roster.pick("grammar", "") is not None
+            if absent_s > self._queue_timeout_s and not deadline.expired():
+                deadline.reschedule(loop.time())
+            else:
+                timer = loop.call_later(TICK_S, watch, 0.0 if is_there else absent_s + TICK_S)
+
+        timer = loop.call_later(TICK_S, watch, 0.0)
+        try:
+            async with asyncio.timeout(_GRAMMAR_S) as deadline:
+                yield
+        except TimeoutError:
+            message = "No grammar service answered, so the constraint cannot be enforced"
+            raise unavailable(message, code="grammar_unavailable") from None
+        finally:
+            timer.cancel()
+
+    # Waiting.
+
+    def _count_waiting(self, request: Request) -> None:
+        request.mailbox.quiet_s += TICK_S
+        if request.mailbox.quiet_s >= _KEEP_ALIVE_S:
+            request.mailbox.wake()
+        card, places = request.card, (each.place for each in request.sequences.values())
+        if self.bus.is_connected and (
+            card.model in self._catalogue.loading
+            or any(isinstance(place, WithWorker | Paused) for place in places)
+            or (request.is_background and (card.model, card.assets_id) in self._catalogue.ready)
+        ):
+            return
+        request.waited_s += TICK_S
+        if request.waited_s > self._queue_timeout_s:
+            self._ledger.fail(request, self._no_worker().problem)
+
+    def _no_worker(self) -> RequestError:
+        cause = "; ".join(self.missing()) or "every worker that could serve it is full or gone"
+        message = f"No worker took the request within {self._queue_timeout_s:g} s: {cause}"
+        return unavailable(message, code="queue_timeout")
+
+    def _convict(self, sequence: SequenceState) -> None:
+        digest = request_digest(sequence.request.card.model, sequence.spec)
+        self._quarantine.add(digest)
+        self.send_to_all("gateway", messages.Quarantine(digest))

@@ -9,7 +9,7 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol, assert_never
+from typing import assert_never
 
 import msgspec
 
@@ -20,30 +20,15 @@ from stanchion_gateway.dispatch.tracking import (
     Paused,
     Place,
     Request,
-    TrackedSequence,
+    SequenceState,
     Unsent,
     WithScheduler,
     WithWorker,
 )
 from stanchion_shared.errors import Problem
 from stanchion_shared.service.roster import TICK_S, Roster
-from stanchion_shared.telemetry.tracing import Headers
-from stanchion_shared.wire import subjects
-from stanchion_shared.wire.messages import (
-    Attempt,
-    AttemptId,
-    Cancel,
-    Claims,
-    Failed,
-    Holdings,
-    Message,
-    Output,
-    Outputs,
-    Placed,
-    Queued,
-    Returned,
-    Submit,
-)
+from stanchion_shared.wire import messages, subjects
+from stanchion_shared.wire.messages import AttemptId
 from stanchion_shared.wire.sequences import SequenceSpec
 
 log = logging.getLogger(__name__)
@@ -55,19 +40,15 @@ _CRASHES_TO_CONVICT = 2  # alone; one could be an operator's doing
 _MAX_SIZE_IN_FLIGHT = 1_000_000
 
 
-class Send(Protocol):
-    def __call__(self, service_id: str, message: Message, headers: Headers = None) -> None: ...
-
-
 class Ledger:
     def __init__(
         self,
         gateway_id: str,
         roster: Roster,
         clock: Callable[[], float],
-        send: Send,
+        send: Callable[..., None],  # as `Service.send`
         metrics: TrafficMetrics,
-        on_culprit: Callable[[TrackedSequence], None],
+        on_culprit: Callable[[SequenceState], None],
     ) -> None:
         self._gateway_id = gateway_id
         self._roster = roster
@@ -75,7 +56,7 @@ class Ledger:
         self._send = send
         self._metrics = metrics
         self._on_culprit = on_culprit
-        self._sequences: dict[str, TrackedSequence] = {}
+        self._sequences: dict[str, SequenceState] = {}
         self.requests: dict[Request, None] = {}  # those with unfinished sequences
 
     # From the client's side.
@@ -84,18 +65,18 @@ class Ledger:
         self,
         request: Request,
         specs: Sequence[SequenceSpec],
-        warm_ups: Iterable[TrackedSequence] = (),
+        warm_ups: Iterable[SequenceState] = (),
     ) -> None:
-        by_prompt = {tuple(sequence.spec.prompt_ids): sequence for sequence in warm_ups}
+        by_prompt = {tuple(each.spec.prompt_ids): each for each in warm_ups}
         for index, spec in enumerate(specs):
             warm_up = by_prompt.pop(tuple(spec.prompt_ids), None) if by_prompt else None
-            sequence = TrackedSequence(subjects.new_id(), index, request, spec, warm_up)
+            sequence = SequenceState(subjects.new_id(), index, request, spec, warm_up)
             sequence.worker = warm_up.worker if warm_up else None
             self._sequences[sequence.id] = request.sequences[index] = sequence
         self.requests[request] = None
         self._submit([request])
 
-    def end(self, sequences: Iterable[TrackedSequence], reason: str) -> None:
+    def end(self, sequences: Iterable[SequenceState], reason: str) -> None:
         sequences = list(sequences)
         self._withdraw(sequences, Paused())
         for sequence in sequences:
@@ -113,18 +94,18 @@ class Ledger:
 
     # From the bus.
 
-    def on_queued(self, message: Queued) -> None:
+    def on_queued(self, message: messages.Queued) -> None:
         for sequence in self._current(message.attempts):
             self._note_admitted(sequence)
 
-    def on_placed(self, message: Placed) -> None:
+    def on_placed(self, message: messages.Placed) -> None:
         sequences = self._current(message.attempts)
         for sequence in sequences:
             self._note_worker(sequence, message.worker)
             sequence.boot_id = message.boot_id
         self._cancel_others(message.worker, message.attempts, sequences)
 
-    def on_outputs(self, message: Outputs) -> None:
+    def on_outputs(self, message: messages.Outputs) -> None:
         now, gapped, overflowing = time.monotonic(), [], set()
         for output in message.outputs:
             sequence = self._sequences.get(output.sequence_id)
@@ -140,15 +121,13 @@ class Ledger:
         self._retry(gapped, "message_lost")
         for request in overflowing:
             sequences = request.sequences.values()
-            self._withdraw(
-                [sequence for sequence in sequences if not sequence.is_scoring], Paused()
-            )
+            self._withdraw([each for each in sequences if not each.is_scoring], Paused())
 
-    def on_failed(self, message: Failed) -> None:
+    def on_failed(self, message: messages.Failed) -> None:
         for request in {sequence.request for sequence in self._current(message.attempts)}:
             self.fail(request, message.problem)
 
-    def on_returned(self, message: Returned) -> None:
+    def on_returned(self, message: messages.Returned) -> None:
         sequences = self._current(message.attempts)
         match message.reason:
             case "crashed":
@@ -160,7 +139,7 @@ class Ledger:
             case _:
                 assert_never(message.reason)
 
-    def on_holdings(self, message: Holdings) -> None:
+    def on_holdings(self, message: messages.Holdings) -> None:
         held = {(sequence_id, number): count for sequence_id, number, count in message.positions}
         sequences, gapped = self._current(held), []
         for sequence in sequences:
@@ -168,11 +147,9 @@ class Ledger:
                 self._note_admitted(sequence)
             else:
                 self._note_worker(sequence, message.holder)
-                if held[sequence.id, sequence.attempt] > len(sequence.output_ids):
+                if held[sequence.attempt_id] > len(sequence.output_ids):
                     gapped.append(sequence)
-        self._send(
-            message.holder, Claims([(sequence.id, sequence.attempt) for sequence in sequences])
-        )
+        self._send(message.holder, messages.Claims([each.attempt_id for each in sequences]))
         self._cancel_others(message.holder, held, sequences)
         self._retry(gapped, "message_lost")
 
@@ -200,27 +177,27 @@ class Ledger:
 
     # Progress.
 
-    def _current(self, attempt_ids: Iterable[AttemptId]) -> list[TrackedSequence]:
+    def _current(self, attempt_ids: Iterable[AttemptId]) -> list[SequenceState]:
         found = ((self._sequences.get(sequence_id), number) for sequence_id, number in attempt_ids)
         return [sequence for sequence, number in found if sequence and sequence.attempt == number]
 
-    def _at(self, place: Place) -> list[TrackedSequence]:
-        return [sequence for sequence in self._sequences.values() if sequence.place == place]
+    def _at(self, place: Place) -> list[SequenceState]:
+        return [each for each in self._sequences.values() if each.place == place]
 
-    def _note_admitted(self, sequence: TrackedSequence) -> None:
+    def _note_admitted(self, sequence: SequenceState) -> None:
         sequence.heard_at = self._clock()
         if not sequence.request.is_admitted:
             sequence.request.is_admitted = True
             sequence.request.mailbox.wake()
 
-    def _note_worker(self, sequence: TrackedSequence, worker_id: str) -> None:
+    def _note_worker(self, sequence: SequenceState, worker_id: str) -> None:
         self._note_admitted(sequence)
         if sequence.worker != worker_id or not isinstance(sequence.place, WithWorker):
             sequence.place, sequence.worker = WithWorker(worker_id), worker_id
             self._metrics.count_placement(sequence)
 
     def _deliver(
-        self, sequence: TrackedSequence, output: Output, source: Outputs, now: float
+        self, sequence: SequenceState, output: messages.Output, source: messages.Outputs, now: float
     ) -> None:
         request = sequence.request
         self._note_worker(sequence, source.worker)
@@ -257,14 +234,14 @@ class Ledger:
         elif finish_reason:
             self._forget(sequence, finish_reason)
 
-    def _has_room_elsewhere(self, sequence: TrackedSequence) -> bool:
+    def _has_room_elsewhere(self, sequence: SequenceState) -> bool:
         """Whether a sequence that reached its worker's limit could go on with a larger one."""
         if len(sequence.output_ids) >= sequence.spec.max_tokens:
             return False
         attempt, workers = self._attempt(sequence), self._roster.members("worker")
         return any(w.card and w.state == "ready" and attempt.can_run_on(w.card) for w in workers)
 
-    def _forget(self, sequence: TrackedSequence, reason: str) -> None:
+    def _forget(self, sequence: SequenceState, reason: str) -> None:
         del self._sequences[sequence.id], sequence.request.sequences[sequence.index]
         if not sequence.request.sequences:
             del self.requests[sequence.request]
@@ -273,25 +250,21 @@ class Ledger:
 
     # New attempts.
 
-    def _blame(self, sequences: list[TrackedSequence]) -> None:
+    def _blame(self, sequences: list[SequenceState]) -> None:
         for sequence in sequences:
-            sequence.request.num_crashes_alone += sequence.is_suspect
+            request = sequence.request
+            request.num_crashes_alone += sequence.is_suspect
             sequence.num_crashes += 1
             sequence.worker, sequence.lost_boot_id = None, sequence.boot_id
-            if (
-                sequence.request.num_crashes_alone >= _CRASHES_TO_CONVICT
-                and sequence.id in self._sequences
-            ):
-                log.error(
-                    "A request kills the workers that run it",
-                    extra={"request_id": sequence.request.id},
-                )
+            if request.num_crashes_alone >= _CRASHES_TO_CONVICT and sequence.id in self._sequences:
+                extra = {"request_id": request.id}
+                log.error("A request kills the workers that run it", extra=extra)
                 self._on_culprit(sequence)
-                self.fail(sequence.request, CULPRIT)
+                self.fail(request, CULPRIT)
         self._retry(sequences, "worker_lost")
 
-    def _retry(self, sequences: list[TrackedSequence], reason: str) -> None:
-        sequences = [sequence for sequence in sequences if sequence.id in self._sequences]
+    def _retry(self, sequences: list[SequenceState], reason: str) -> None:
+        sequences = [each for each in sequences if each.id in self._sequences]
         if not sequences:
             return
         self._withdraw(sequences, Unsent())
@@ -302,28 +275,28 @@ class Ledger:
             sequence.num_retries += 1
             self._metrics.count_retry(sequence, reason)
             sequence.request.spans.end(sequence, reason)
-        requests = dict.fromkeys(sequence.request for sequence in sequences)
+        requests = dict.fromkeys(each.request for each in sequences)
         for request in requests:
             log.info("Resuming: %s", reason.replace("_", " "), extra={"request_id": request.id})
         self._submit(requests)
 
-    def _withdraw(self, sequences: list[TrackedSequence], place: Place) -> None:
+    def _withdraw(self, sequences: list[SequenceState], place: Place) -> None:
         """Cancels the sequences' attempts, and ignores whatever those still send."""
         by_holder = defaultdict(list)
         for sequence in sequences:
             if isinstance(sequence.place, WithScheduler | WithWorker):
-                by_holder[sequence.place.holder].append((sequence.id, sequence.attempt))
+                by_holder[sequence.place.holder].append(sequence.attempt_id)
             sequence.attempt += 1
             sequence.place = place
         for holder, attempt_ids in by_holder.items():
-            self._send(holder, Cancel(attempt_ids))
+            self._send(holder, messages.Cancel(attempt_ids))
 
     def _cancel_others(
-        self, holder: str, held: Iterable[AttemptId], wanted: list[TrackedSequence]
+        self, holder: str, held: Iterable[AttemptId], wanted: list[SequenceState]
     ) -> None:
-        wanted_ids = {(sequence.id, sequence.attempt) for sequence in wanted}
+        wanted_ids = {each.attempt_id for each in wanted}
         if unwanted := [attempt_id for attempt_id in held if attempt_id not in wanted_ids]:
-            self._send(holder, Cancel(unwanted))
+            self._send(holder, messages.Cancel(unwanted))
 
     def _submit(self, requests: Iterable[Request]) -> None:
         now = self._clock()
@@ -334,14 +307,14 @@ class Ledger:
                 for sequence in due:
                     sequence.place = WithScheduler(scheduler)
                     sequence.heard_at, sequence.boot_id = now, None
-                submit = Submit([self._attempt(s) for s in due], request.is_admitted)
+                submit = messages.Submit([self._attempt(s) for s in due], request.is_admitted)
                 self._send(scheduler, submit, request.spans.begin(due))
 
-    def _attempt(self, sequence: TrackedSequence) -> Attempt:
+    def _attempt(self, sequence: SequenceState) -> messages.Attempt:
         spec = sequence.spec
         if sequence.output_ids:
             spec = msgspec.structs.replace(spec, num_prompt_logprobs=None)
-        return Attempt(
+        return messages.Attempt(
             sequence_id=sequence.id,
             number=sequence.attempt,
             gateway=self._gateway_id,
@@ -361,7 +334,7 @@ class Ledger:
         )
 
 
-def _due(request: Request, now: float) -> list[TrackedSequence]:
+def _due(request: Request, now: float) -> list[SequenceState]:
     """The unsent sequences whose time has come, among the first that fit the window."""
     due, size = [], 0
     for sequence in request.sequences.values():

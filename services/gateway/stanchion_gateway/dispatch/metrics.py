@@ -2,13 +2,14 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.registry import Collector
 
-from stanchion_gateway.dispatch.tracking import TrackedSequence
+from stanchion_gateway.dispatch.tracking import SequenceState
 from stanchion_shared.wire.messages import Heartbeat, Load, Traffic
 
 log = logging.getLogger(__name__)
@@ -19,18 +20,18 @@ _REQUEST_BUCKETS = [0.01 * 2**power for power in range(16)]
 _FIRST_TOKEN_BUCKETS = [0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120]
 _TOKEN_BUCKETS = [0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2.5]
 _LENGTH_BUCKETS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+_HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
+    "time_to_first_token_seconds": ("From arrival to the first token", _FIRST_TOKEN_BUCKETS),
+    "inter_token_latency_seconds": ("Between outputs", _TOKEN_BUCKETS),
+    "request_time_per_output_token_seconds": ("Mean after the first token", _TOKEN_BUCKETS),
+    "e2e_request_latency_seconds": ("From arrival to the last token", _REQUEST_BUCKETS),
+    "request_queue_time_seconds": ("From arrival to a worker", _REQUEST_BUCKETS),
+    "request_prefill_time_seconds": ("From a worker to the first token", _REQUEST_BUCKETS),
+    "request_decode_time_seconds": ("From the first token to the last", _REQUEST_BUCKETS),
+    "request_prompt_tokens": ("Prompt length", _LENGTH_BUCKETS),
+    "request_generation_tokens": ("Output length", _LENGTH_BUCKETS),
+}
 _FAILOVER_REASONS = ("worker_lost", "scheduler_lost", "message_lost", "handed_back")
-
-
-@dataclass(slots=True)
-class _Tally:
-    """One model's traffic since the last log line."""
-
-    generated: Counter  # already labelled: these two are touched for every token
-    token_gap: Histogram
-    num_prompt_tokens: int = 0
-    num_cached_tokens: int = 0
-    num_generated_tokens: int = 0
 
 
 class _FormerName(Collector):
@@ -57,9 +58,6 @@ class TrafficMetrics:
         def gauge(name: str, text: str, *labels: str) -> Gauge:
             return Gauge(f"vllm:{name}", text, [*_LABELS, *labels], registry=registry)
 
-        def histogram(name: str, text: str, buckets: list[float]) -> Histogram:
-            return Histogram(f"vllm:{name}", text, _LABELS, registry=registry, buckets=buckets)
-
         self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached or not")
         self._generated = counter("vllm:generation_tokens", "Tokens generated")
         self._queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the cache")
@@ -79,84 +77,71 @@ class TrafficMetrics:
         self.paused = Gauge(
             "stanchion_paused_requests", "Requests waiting for a slow reader", registry=registry
         )
-        self._first_token = histogram(
-            "time_to_first_token_seconds", "From arrival to the first token", _FIRST_TOKEN_BUCKETS
-        )
-        self._token_gap = histogram(
-            "inter_token_latency_seconds", "Between outputs", _TOKEN_BUCKETS
-        )
-        self._per_token = histogram(
-            "request_time_per_output_token_seconds", "Mean after the first token", _TOKEN_BUCKETS
-        )
-        self._duration = histogram(
-            "e2e_request_latency_seconds", "From arrival to the last token", _REQUEST_BUCKETS
-        )
-        self._queue = histogram(
-            "request_queue_time_seconds", "From arrival to a worker", _REQUEST_BUCKETS
-        )
-        self._prefill = histogram(
-            "request_prefill_time_seconds", "From a worker to the first token", _REQUEST_BUCKETS
-        )
-        self._decode = histogram(
-            "request_decode_time_seconds", "From the first token to the last", _REQUEST_BUCKETS
-        )
-        self._prompt_length = histogram("request_prompt_tokens", "Prompt length", _LENGTH_BUCKETS)
-        self._length = histogram("request_generation_tokens", "Output length", _LENGTH_BUCKETS)
+        self._histograms = {
+            name: Histogram(f"vllm:{name}", text, _LABELS, registry=registry, buckets=buckets)
+            for name, (text, buckets) in _HISTOGRAMS.items()
+        }
+        token_gap = self._histograms["inter_token_latency_seconds"]
         registry.register(_FormerName("gpu_cache_usage_perc", self._usage))
         registry.register(_FormerName("gpu_prefix_cache_queries", self._queries))
         registry.register(_FormerName("gpu_prefix_cache_hits", self._hits))
-        registry.register(_FormerName("time_per_output_token_seconds", self._token_gap))
+        registry.register(_FormerName("time_per_output_token_seconds", token_gap))
         self.traffic = Traffic()
         self._models: set[str] = set()
-        self._tallies: dict[str, _Tally] = {}
+        self._recent = defaultdict[str, Traffic](Traffic)  # by model, since the last log line
+        # Labelling a metric costs more than counting in it.
+        self._counter = cache(lambda counter, model: counter.labels(model))
+        self._histogram = cache(lambda name, model: self._histograms[name].labels(model))
         self._logged_at = time.monotonic()
 
-    def count_placement(self, sequence: TrackedSequence) -> None:
+    def count_placement(self, sequence: SequenceState) -> None:
         if not sequence.placed_at and not sequence.request.is_warm_up:
             sequence.placed_at = time.monotonic()
             waited_s = sequence.placed_at - sequence.request.started_at
-            self._queue.labels(sequence.request.card.model).observe(waited_s)
+            self._histogram("request_queue_time_seconds", sequence.request.card.model).observe(
+                waited_s
+            )
 
-    def count_output(self, sequence: TrackedSequence, num_tokens: int, now: float) -> None:
+    def count_output(self, sequence: SequenceState, num_tokens: int, now: float) -> None:
         if sequence.request.is_warm_up:
             return
         model = sequence.request.card.model
-        if (tally := self._tallies.get(model)) is None:
-            tally = _Tally(self._generated.labels(model), self._token_gap.labels(model))
-            self._tallies[model] = tally
-        tally.generated.inc(num_tokens)
-        tally.num_generated_tokens += num_tokens
+        self._counter(self._generated, model).inc(num_tokens)
+        self._recent[model].num_generated_tokens += num_tokens
         self.traffic.num_generated_tokens += num_tokens
         if sequence.output_ids:
-            tally.token_gap.observe(now - sequence.last_token_at)
+            gap_s = now - sequence.last_token_at
+            self._histogram("inter_token_latency_seconds", model).observe(gap_s)
         else:
             num_prompt, num_cached = len(sequence.spec.prompt_ids), sequence.num_cached_tokens or 0
-            tally.num_prompt_tokens += num_prompt
-            tally.num_cached_tokens += num_cached
-            self.traffic.num_prompt_tokens += num_prompt
-            self.traffic.num_cached_tokens += num_cached
-            self._prompt_tokens.labels(model).inc(num_prompt)
-            self._queries.labels(model).inc(num_prompt)
-            self._hits.labels(model).inc(num_cached)
-            self._first_token.labels(model).observe(now - sequence.request.started_at)
-            self._prefill.labels(model).observe(max(now - sequence.placed_at, 0))
+            for traffic in (self._recent[model], self.traffic):
+                traffic.num_prompt_tokens += num_prompt
+                traffic.num_cached_tokens += num_cached
+            self._counter(self._prompt_tokens, model).inc(num_prompt)
+            self._counter(self._queries, model).inc(num_prompt)
+            self._counter(self._hits, model).inc(num_cached)
+            waited_s, prefill_s = now - sequence.request.started_at, now - sequence.placed_at
+            self._histogram("time_to_first_token_seconds", model).observe(waited_s)
+            self._histogram("request_prefill_time_seconds", model).observe(max(prefill_s, 0))
             sequence.first_token_at = now
         sequence.last_token_at = now
 
-    def count_end(self, sequence: TrackedSequence, reason: str) -> None:
+    def count_end(self, sequence: SequenceState, reason: str) -> None:
         if sequence.request.is_warm_up:
             return
         model, num_tokens = sequence.request.card.model, len(sequence.output_ids)
         self._ends.labels(model, reason).inc()
-        self._duration.labels(model).observe(time.monotonic() - sequence.request.started_at)
-        self._prompt_length.labels(model).observe(len(sequence.spec.prompt_ids))
-        self._length.labels(model).observe(num_tokens)
+        elapsed_s = time.monotonic() - sequence.request.started_at
+        self._histogram("e2e_request_latency_seconds", model).observe(elapsed_s)
+        self._histogram("request_prompt_tokens", model).observe(len(sequence.spec.prompt_ids))
+        self._histogram("request_generation_tokens", model).observe(num_tokens)
         if num_tokens > 1:
             decode_s = sequence.last_token_at - sequence.first_token_at
-            self._decode.labels(model).observe(decode_s)
-            self._per_token.labels(model).observe(decode_s / (num_tokens - 1))
+            self._histogram("request_decode_time_seconds", model).observe(decode_s)
+            mean_s = decode_s / (num_tokens - 1)
+            self._histogram("request_time_per_output_token_seconds", model).observe(mean_s)
 
-    def count_retry(self, sequence: TrackedSequence, reason: str) -> None:
+    def count_retry(self, sequence: SequenceState, reason: str) -> None:
         self._retries.labels(sequence.request.card.model, reason).inc()
 
     def observe_fleet(self, loads: Mapping[str, Load], workers: Sequence[Heartbeat]) -> None:
@@ -179,7 +164,7 @@ class TrafficMetrics:
             self._running.labels(model).set(load.num_running)
             self._waiting.labels(model).set(load.num_waiting)
             self._usage.labels(model).set(usage)
-            if is_due and (tally := self._tallies.pop(model, None)):
+            if is_due and (tally := self._recent.pop(model, None)):
                 _log_traffic(model, tally, load, usage, now - self._logged_at)
         if is_due:
             self._logged_at = now
@@ -192,7 +177,7 @@ class TrafficMetrics:
             self._retries.labels(model, reason)
 
 
-def _log_traffic(model: str, tally: _Tally, load: Load, usage: float, elapsed_s: float) -> None:
+def _log_traffic(model: str, tally: Traffic, load: Load, usage: float, elapsed_s: float) -> None:
     fields = {
         "model": model,
         "prompt_tokens_per_s": round(tally.num_prompt_tokens / elapsed_s),

@@ -43,21 +43,21 @@ class Request:
     spans: AttemptSpans = field(default_factory=AttemptSpans)
     is_warm_up: bool = False  # only fills the cache while a grammar compiles
     mailbox: Mailbox = field(default_factory=Mailbox)
-    sequences: dict[int, "TrackedSequence"] = field(
-        default_factory=dict
-    )  # the unfinished, by index
+    sequences: dict[int, "SequenceState"] = field(default_factory=dict)  # the unfinished, by index
     is_admitted: bool = False
     num_crashes_alone: int = 0  # by its suspects, since the last token
     waited_s: float = 0.0  # with no sequence at a worker, since the last token
 
 
 @dataclass(eq=False, slots=True)
-class TrackedSequence:
+class SequenceState:
+    """A sequence."""
+
     id: str
     index: int
     request: Request
     spec: SequenceSpec
-    warm_up: "TrackedSequence | None" = None
+    warm_up: "SequenceState | None" = None
     output_ids: list[int] = field(default_factory=list)
     num_cached_tokens: int | None = None  # None until the first output
     placed_at: float = 0.0  # when a worker first took it
@@ -75,6 +75,10 @@ class TrackedSequence:
     lost_boot_id: str | None = None
     weights_id: str | None = None  # these two are of the worker that gave its first output
     fingerprint: str | None = None
+
+    @property
+    def attempt_id(self) -> tuple[str, int]:
+        return self.id, self.attempt
 
     @property
     def is_suspect(self) -> bool:

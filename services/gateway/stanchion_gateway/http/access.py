@@ -5,6 +5,7 @@ import hmac
 from collections.abc import Sequence
 
 from pydantic import SecretStr
+from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stanchion_gateway.http.errors import error_response
@@ -20,29 +21,29 @@ _UNAUTHORIZED = Problem(
 )
 
 
-def tenant_of(scope: Scope) -> str:
+def tenant_of(http: HTTPConnection) -> str:
     """An opaque name for the request's key. Empty if the server has no keys."""
-    return str(scope.get(_TENANT, ""))
+    return str(http.scope.get(_TENANT, ""))
 
 
 def tenants_of(keys: Sequence[SecretStr]) -> set[str]:
     """All that `tenant_of` can return on a server with these keys."""
-    return {_tenant(_digest(key.get_secret_value().encode())) for key in keys} or {""}
+    return {_tenant(key.get_secret_value().encode()) for key in keys} or {""}
 
 
 class RequireApiKey:
     def __init__(self, app: ASGIApp, keys: Sequence[SecretStr]) -> None:
         self._app = app
-        self._digests = [_digest(key.get_secret_value().encode()) for key in keys]
+        self._tenants = tenants_of(keys)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan" and scope["path"] not in OPEN_PATHS:
-            digest = _digest(_presented_key(scope))
+            tenant = _tenant(_presented_key(scope))
             # Digests have one length and all are compared, so the time taken reveals nothing.
-            if not sum(hmac.compare_digest(digest, known) for known in self._digests):
+            if not sum(hmac.compare_digest(tenant, known) for known in self._tenants):
                 refusal = error_response(scope, _UNAUTHORIZED, {"www-authenticate": "Bearer"})
                 return await refusal(scope, receive, send)
-            scope[_TENANT] = _tenant(digest)
+            scope[_TENANT] = tenant
         return await self._app(scope, receive, send)
 
 
@@ -52,9 +53,5 @@ def _presented_key(scope: Scope) -> bytes:
     return key.strip() if scheme.lower() == b"bearer" else b""
 
 
-def _tenant(digest: bytes) -> str:
-    return digest.hex()[:32]
-
-
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(b"stanchion tenant\0" + key).digest()
+def _tenant(key: bytes) -> str:
+    return hashlib.sha256(b"stanchion tenant\0" + key).hexdigest()[:32]

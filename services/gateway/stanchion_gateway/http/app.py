@@ -1,7 +1,9 @@
 """The gateway's ASGI application."""
 
 from fastapi import FastAPI
+from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.http.access import RequireApiKey
@@ -10,9 +12,9 @@ from stanchion_gateway.http.errors import handle_errors
 from stanchion_gateway.http.file_routes import file_routes
 from stanchion_gateway.http.openapi import describe_bodies
 from stanchion_gateway.http.origins import CheckHostAndOrigin
-from stanchion_gateway.http.page import page_routes
 from stanchion_gateway.http.status_routes import status_routes
 from stanchion_gateway.http.task_routes import task_routes
+from stanchion_gateway.pipeline.observation import Observer
 from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_shared import __version__
 from stanchion_shared.service.metrics_page import RenderMetrics
@@ -25,7 +27,6 @@ def create_app(pipeline: Pipeline, render_metrics: RenderMetrics, archive: Archi
     app.include_router(file_routes(archive, settings))
     app.include_router(batch_routes(archive, fleet, settings))
     app.include_router(status_routes(fleet, render_metrics))
-    app.include_router(page_routes(fleet))
     describe_bodies(app, has_keys=bool(settings.api_key))
     handle_errors(app)
     if settings.api_key:
@@ -41,3 +42,23 @@ def create_app(pipeline: Pipeline, render_metrics: RenderMetrics, archive: Archi
         )
     app.add_middleware(CheckHostAndOrigin, settings=settings)
     return app
+
+
+def observed(app: ASGIApp, observer: Observer) -> ASGIApp:
+    """Wraps the whole app, so that it also sees a refused key and a crash."""
+
+    async def observe(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or scope["path"] == "/ping":
+            return await app(scope, receive, send)
+
+        async def watch(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                seen.status = message["status"]
+            elif not message.get("more_body"):
+                seen.is_complete = True
+            await send(message)
+
+        with observer.observe(scope["path"], Headers(scope=scope)) as seen:
+            return await app(scope, receive, watch)
+
+    return observe

@@ -15,7 +15,7 @@ from stanchion_gateway.http.openapi import takes
 from stanchion_gateway.json_input import parse_json
 from stanchion_gateway.protocols.adapter import Json
 from stanchion_gateway.protocols.registry import BATCH_PATHS
-from stanchion_gateway.protocols.validation import PositiveCount, Shape, validate
+from stanchion_gateway.protocols.shapes import PositiveCount, Shape, validate
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_shared.errors import Problem, RequestError, bad_request
 
@@ -48,7 +48,7 @@ def batch_routes(archive: Archive, fleet: Fleet, settings: GatewaySettings) -> A
     @router.post("/v1/batches", openapi_extra=takes(BatchRequest))
     async def create_batch(http: Request) -> Response:
         body = parse_json(await read_body(http, _MAX_BODY_BYTES), max_depth=settings.max_json_depth)
-        request, tenant = validate(BatchRequest, body), tenant_of(http.scope)
+        request, tenant = validate(BatchRequest, body), tenant_of(http)
         if (await archive.visible_file(tenant, request.input_file_id)).purpose != "batch":
             message = "input_file_id names a file of results; upload one with the purpose batch."
             raise bad_request(message, param="input_file_id")
@@ -74,7 +74,7 @@ def batch_routes(archive: Archive, fleet: Fleet, settings: GatewaySettings) -> A
 
     @router.get("/v1/batches")
     async def list_batches(http: Request) -> Response:
-        tenant = tenant_of(http.scope)
+        tenant = tenant_of(http)
 
         async def describe(batch_id: str) -> Json:
             return _describe(await archive.batches.get(tenant, batch_id))
@@ -83,12 +83,12 @@ def batch_routes(archive: Archive, fleet: Fleet, settings: GatewaySettings) -> A
 
     @router.get("/v1/batches/{batch_id}")
     async def get_batch(http: Request, batch_id: str) -> Response:
-        return json_response(_describe(await archive.batches.get(tenant_of(http.scope), batch_id)))
+        return json_response(_describe(await archive.batches.get(tenant_of(http), batch_id)))
 
     @router.post("/v1/batches/{batch_id}/cancel")
     async def cancel_batch(http: Request, batch_id: str) -> Response:
         """Answers that are finished are kept. Every other line gets an error result."""
-        batch = await archive.batches.update(tenant_of(http.scope), batch_id, _cancel)
+        batch = await archive.batches.update(tenant_of(http), batch_id, _cancel)
         return json_response(_describe(batch))
 
     return router

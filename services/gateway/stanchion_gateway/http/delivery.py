@@ -13,7 +13,6 @@ from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_gateway.pipeline.tasks import Caller
 from stanchion_gateway.protocols.adapter import Generate, Work, Writer
 from stanchion_gateway.protocols.errors import INTERNAL_ERROR
-from stanchion_gateway.protocols.replies import whole_reply
 from stanchion_shared.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -54,7 +53,7 @@ class Delivery(Response):
             async with pipeline.start(writer.plan, writer.id) as run:
                 await _stream(run, writer, send)
         else:
-            status, request_id, body, warning = await whole_reply(pipeline, work, self._caller)
+            status, request_id, body, warning = await work.reply(pipeline, self._caller)
             response = Response(body, status, _headers(request_id, warning), "application/json")
             await response(scope, receive, send)
 

@@ -36,9 +36,8 @@ def handle_errors(app: FastAPI) -> None:
             f"{request.method} {request.scope['path'][:200]} is not served. Clients' base URL "
             "should end in /v1, and /docs lists the routes."
         )
-        return error_response(
-            request.scope, Problem(error.status_code, code, message), error.headers
-        )
+        problem = Problem(error.status_code, code, message)
+        return error_response(request.scope, problem, error.headers)
 
     @app.exception_handler(ClientDisconnect)
     async def left(_: Request, __: ClientDisconnect) -> Response:

@@ -13,7 +13,7 @@ from stanchion_gateway.http.body import json_response
 from stanchion_gateway.http.listing import list_page
 from stanchion_gateway.http.upload import Upload
 from stanchion_gateway.protocols.adapter import Json
-from stanchion_gateway.protocols.validation import Shape, validate
+from stanchion_gateway.protocols.shapes import Shape, validate
 from stanchion_gateway.settings import GatewaySettings
 
 _UNFINISHED_UPLOAD_S = 24 * 3600
@@ -31,7 +31,7 @@ def file_routes(archive: Archive, settings: GatewaySettings) -> APIRouter:
     async def upload_file(http: Request) -> Response:
         """multipart/form-data, with `file` and the `purpose` `batch`."""
         upload = Upload(http, settings.max_file_bytes)
-        tenant = tenant_of(http.scope)
+        tenant = tenant_of(http)
         file = File(id=File.new_id(), tenant=tenant, expires_at=now() + _UNFINISHED_UPLOAD_S)
         async with archive.receiving(file, upload.content()):
             form = validate(
@@ -44,7 +44,7 @@ def file_routes(archive: Archive, settings: GatewaySettings) -> APIRouter:
 
     @router.get("/v1/files")
     async def list_files(http: Request) -> Response:
-        tenant, purpose = tenant_of(http.scope), http.query_params.get("purpose")
+        tenant, purpose = tenant_of(http), http.query_params.get("purpose")
 
         async def describe(file_id: str) -> Json | None:
             file = await archive.visible_file(tenant, file_id)
@@ -54,11 +54,11 @@ def file_routes(archive: Archive, settings: GatewaySettings) -> APIRouter:
 
     @router.get("/v1/files/{file_id}")
     async def get_file(http: Request, file_id: str) -> Response:
-        return json_response(_describe(await archive.visible_file(tenant_of(http.scope), file_id)))
+        return json_response(_describe(await archive.visible_file(tenant_of(http), file_id)))
 
     @router.get("/v1/files/{file_id}/content")
     async def download_file(http: Request, file_id: str) -> Response:
-        file = await archive.visible_file(tenant_of(http.scope), file_id)
+        file = await archive.visible_file(tenant_of(http), file_id)
         # With a length, a client can tell a download that broke off from a short file.
         headers = {"content-length": str(file.num_bytes)}
         content = archive.read_content(file)
@@ -66,7 +66,7 @@ def file_routes(archive: Archive, settings: GatewaySettings) -> APIRouter:
 
     @router.delete("/v1/files/{file_id}")
     async def delete_file(http: Request, file_id: str) -> Response:
-        await archive.delete_file(await archive.visible_file(tenant_of(http.scope), file_id))
+        await archive.delete_file(await archive.visible_file(tenant_of(http), file_id))
         return json_response({"id": file_id, "object": "file", "deleted": True})
 
     return router

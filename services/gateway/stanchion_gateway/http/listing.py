@@ -8,7 +8,7 @@ from pydantic import Field
 
 from stanchion_gateway.http.body import json_response
 from stanchion_gateway.protocols.adapter import Json
-from stanchion_gateway.protocols.validation import Shape, validate
+from stanchion_gateway.protocols.shapes import Shape, validate
 from stanchion_shared.errors import RequestError
 
 

@@ -10,7 +10,6 @@ from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_gateway.pipeline.tasks import Caller
 from stanchion_gateway.protocols.adapter import Endpoint
 from stanchion_gateway.protocols.registry import ENDPOINTS
-from stanchion_gateway.protocols.replies import read_work
 from stanchion_shared.errors import bad_request
 
 BACKGROUND_HEADER = (b"x-stanchion-priority", b"background")  # marks a request as bulk work
@@ -22,8 +21,8 @@ def task_routes(pipeline: Pipeline) -> APIRouter:
     def add(endpoint: Endpoint) -> None:
         async def serve(http: Request) -> Response:
             source = await read_body(http, pipeline.settings.max_body_bytes)
-            caller = Caller(tenant_of(http.scope), BACKGROUND_HEADER in http.scope["headers"])
-            return Delivery(pipeline, await read_work(pipeline, endpoint, source), caller)
+            caller = Caller(tenant_of(http), BACKGROUND_HEADER in http.scope["headers"])
+            return Delivery(pipeline, await endpoint.read(source, pipeline.settings), caller)
 
         for path in endpoint.paths:
             router.post(

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from fastapi import Request
 from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
 
+from stanchion_gateway.field_errors import missing_field
 from stanchion_shared.errors import Problem, RequestError, bad_request
 
 _MAX_OTHER_BYTES = 2**16  # of headers and of fields other than the file
@@ -46,11 +47,10 @@ class Upload:
         try:
             parser.close()
         except MultipartError:
-            raise bad_request(
-                "The upload ends before its closing boundary; send it again."
-            ) from None
+            message = "The upload ends before its closing boundary; send it again."
+            raise bad_request(message) from None
         if self.filename is None:
-            raise bad_request("file is required.", param="file", code="missing_required_parameter")
+            raise missing_field("file")
 
     def _begin(self, part: MultipartSegment) -> str:
         if part.name == "file":

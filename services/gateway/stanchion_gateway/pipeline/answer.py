@@ -8,7 +8,7 @@ from stanchion_gateway.dialects.parser import AnswerParser, CallPiece, Pieces
 from stanchion_gateway.dispatch.mailbox import Update
 from stanchion_gateway.pipeline.plan import Plan
 from stanchion_gateway.pipeline.tasks import Chat
-from stanchion_gateway.text.detokenizer import Detokenizer
+from stanchion_gateway.text.codec import Detokenizer
 from stanchion_gateway.text.stop_strings import StopStrings
 from stanchion_shared.wire.sequences import TokenLogprobs
 

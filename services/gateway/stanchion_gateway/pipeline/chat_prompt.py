@@ -6,8 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from stanchion_gateway.dialects.dialect import Dialect
-from stanchion_gateway.pipeline.tasks import Chat, Message
+import msgspec
+
+from stanchion_gateway.dialects.detection import choose_dialect, choose_reasoning
+from stanchion_gateway.dialects.layout import Layout, layout_after
+from stanchion_gateway.pipeline.prompt_limits import PromptLimits
+from stanchion_gateway.pipeline.tasks import Chat, Message, PromptTask
+from stanchion_gateway.pipeline.tool_choice import offer_calls
+from stanchion_gateway.pipeline.tool_prompt import ToolSupport, add_tools, probe_template
 from stanchion_gateway.text.chat_template import ChatTemplate, TemplateRefusal
 from stanchion_gateway.text.codec import Codec
 from stanchion_gateway.text.control_text import ControlText, map_strings
@@ -16,7 +22,51 @@ from stanchion_shared.errors import bad_request
 _PUNCTUATION = re.compile(r"[^\w\s]")
 
 
-def choose_template(codec: Codec, param: str, *, has_tools: bool) -> ChatTemplate:
+def encode_chat(task: PromptTask, chat: Chat, limits: PromptLimits) -> tuple[list[int], Layout]:
+    settings, codec, param = limits.model.settings, limits.model.codec, limits.param
+    template = _choose_template(codec, param, has_tools=bool(chat.tools))
+    dialect = choose_dialect(settings.tool_call_parser, template.source)
+    calls = offer_calls(chat, dialect.calls, task.names, settings)
+    if calls is None:
+        template = _choose_template(codec, param, has_tools=False)
+    messages = list(map(_plain, chat.messages))
+    offered = [
+        {"type": "function", "function": {k: v for k, v in tool._asdict().items() if v is not None}}
+        for tool in (chat.tools if calls else ())
+    ]
+    limits.refuse_hopeless(_num_characters(messages, offered), len(messages))
+    constraint = task.constraint if calls and not calls.is_required else None
+    messages, tools = add_tools(
+        messages,
+        offered,
+        dialect,
+        ToolSupport() if settings.tool_call_parser == "generic" else probe_template(template),
+        json_format=constraint.grammar if constraint and constraint.is_json else None,
+        max_depth=settings.max_json_depth,
+    )
+    variables: dict[str, Any] = {}
+    if effort := chat.reasoning_effort:
+        variables = dict.fromkeys(dialect.reasoning.switches, effort != "none")
+        variables["reasoning_effort"] = effort
+    variables.update(chat.template_variables, messages=messages, tools=tools)
+    text = _render(codec.tokenizer.controls, template, chat, variables, param)
+    prompt_ids = codec.tokenizer.encode_aliased(
+        limits.readable(text), add_special_tokens=task.add_special_tokens
+    )
+    codec.check_token_ids(prompt_ids, param)
+    reasoning = choose_reasoning(settings.reasoning_parser, dialect, template.source)
+    continued = messages[-1]["content"] if chat.ending == "continued" else None
+    return prompt_ids, layout_after(text, continued, reasoning, calls)
+
+
+def _num_characters(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> int:
+    """Of the parts of a chat that every template writes out."""
+    calls = [message["tool_calls"] for message in messages if "tool_calls" in message]
+    num_in_content = sum(len(message["content"]) for message in messages)
+    return num_in_content + len(msgspec.json.encode([calls, tools]))
+
+
+def _choose_template(codec: Codec, param: str, *, has_tools: bool) -> ChatTemplate:
     name = "tool_use" if has_tools and "tool_use" in codec.templates else "default"
     if name not in codec.templates:
         raise bad_request(
@@ -28,7 +78,7 @@ def choose_template(codec: Codec, param: str, *, has_tools: bool) -> ChatTemplat
     return codec.templates[name]
 
 
-def plain_message(message: Message) -> dict[str, Any]:
+def _plain(message: Message) -> dict[str, Any]:
     """As templates expect it."""
     optional = {
         "name": message.name,
@@ -40,26 +90,14 @@ def plain_message(message: Message) -> dict[str, Any]:
         "tool_call_id": message.call_id,
     }
     given = {name: value for name, value in optional.items() if value}
-    return {"role": message.role, "content": message.content, **given}
+    role = "system" if message.role == "developer" else message.role
+    return {"role": role, "content": message.content, **given}
 
 
-def render_chat(
-    codec: Codec,
-    template: ChatTemplate,
-    dialect: Dialect,
-    chat: Chat,
-    messages: list[dict[str, Any]],
-    tools: list[dict[str, Any]] | None,
-    param: str,
+def _render(
+    controls: ControlText, template: ChatTemplate, chat: Chat, variables: dict[str, Any], param: str
 ) -> str:
-    """Encode the result with `Tokenizer.encode_aliased`."""
-    variables: dict[str, Any] = {}
-    if effort := chat.reasoning_effort:
-        variables = dict.fromkeys(dialect.reasoning.switches, effort != "none")
-        variables["reasoning_effort"] = effort
-    variables.update(chat.template_variables, messages=messages, tools=tools)
     variables.update(documents=chat.documents, add_generation_prompt=chat.ending == "new_turn")
-    controls = codec.tokenizer.controls
     render = partial(_render_open, template) if chat.ending == "continued" else template.render
     try:
         return controls.unshield(_alias_assembled(controls, render, controls.shield(variables)))

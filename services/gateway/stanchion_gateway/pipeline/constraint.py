@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import msgspec
 
-from stanchion_gateway.dialects.layout import Layout
+from stanchion_gateway.dialects.layout import Constraint, Layout
 from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.pipeline.prompt_limits import PromptLimits
-from stanchion_gateway.pipeline.tasks import Constraint
 from stanchion_shared.errors import bad_request
 
 _OPEN_ENDED = ("regex", "ebnf", "structural_tag")
@@ -25,10 +24,9 @@ _JSON_SPACING = re.compile(
 )
 
 
-def constrain(layout: Layout, constraint: Constraint | None) -> tuple[Layout, Constraint | None]:
-    """Also returns the constraint, unless there will be no content for it."""
+def constrain(layout: Layout, constraint: Constraint | None) -> Layout:
     if constraint is None or (layout.calls and layout.calls.is_required):
-        return layout, None
+        return layout  # there will be no content to constrain
     if layout.calls and not constraint.is_json:
         # Such a grammar might admit a call's trigger, and then the call would be unconstrained.
         message = (
@@ -39,7 +37,7 @@ def constrain(layout: Layout, constraint: Constraint | None) -> tuple[Layout, Co
     if layout.thinking == "optional" and constraint.grammar.kind in _OPEN_ENDED:
         # It might read `<think>` as its own text, which the parser would then take away.
         layout = replace(layout, thinking="none")
-    return replace(layout, content=constraint.grammar), constraint
+    return replace(layout, content=constraint)
 
 
 def choice_warning(model: Model, constraint: Constraint | None, max_tokens: int) -> str:
@@ -48,7 +46,7 @@ def choice_warning(model: Model, constraint: Constraint | None, max_tokens: int)
     for index, choice in enumerate(msgspec.json.decode(constraint.grammar.source)):
         if len(choice.encode()) <= max_tokens:
             continue
-        choice = PromptLimits(model.card, model.codec, constraint.param).readable(choice)
+        choice = PromptLimits(model, constraint.param).readable(choice)
         needed = len(model.codec.tokenizer.encode(choice, add_special_tokens=False))
         if needed > max_tokens:
             return (
@@ -58,10 +56,10 @@ def choice_warning(model: Model, constraint: Constraint | None, max_tokens: int)
     return ""
 
 
-def as_grammar_reads(layout: Layout, constraint: Constraint | None) -> str:
+def as_grammar_reads(layout: Layout) -> str:
     """The answer's start, with JSON spaced as our grammars space it, however the client did."""
     start = layout.answer_start
-    if not (constraint and constraint.is_json) or start.startswith(tuple(layout.openings)):
+    if not layout.is_json or start.startswith(tuple(layout.openings)):
         return start
     return _JSON_SPACING.sub(_respace, start)
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from stanchion_gateway.text.codec import Codec
+from stanchion_gateway.field_errors import bad_field
+from stanchion_gateway.pipeline.model import Model
 from stanchion_shared.errors import RequestError, bad_request
-from stanchion_shared.wire.cards import Card
 from stanchion_shared.wire.sequences import PoolingSpec, SequenceSpec
 
 # Tokenizing takes 100 MB for each megabyte. An ordinary text has no more for a token of context.
@@ -16,16 +16,13 @@ _TEXTS_AT_A_TIME = 64
 class Inputs:
     """The sequences of one request, in the order in which they were added."""
 
-    def __init__(self, card: Card, codec: Codec, truncate_to: int | None) -> None:
+    def __init__(self, model: Model, truncate_to: int | None) -> None:
         """`truncate_to` is a number of tokens, -1 for the context, or None to refuse long input."""
+        self._card = card = model.card
+        self._codec = model.codec
         if truncate_to and truncate_to > card.context_length:
-            raise bad_request(
-                f"truncate_prompt_tokens must be at most the context, {card.context_length}, "
-                f"got {truncate_to}.",
-                param="truncate_prompt_tokens",
-            )
-        self._card = card
-        self._codec = codec
+            complaint = f"must be at most the context, {card.context_length}, got {truncate_to}"
+            raise bad_field("truncate_prompt_tokens", complaint)
         self._truncates = bool(truncate_to)
         self.limit = truncate_to if truncate_to and truncate_to > 0 else card.context_length
         self.specs: list[SequenceSpec] = []
@@ -79,11 +76,8 @@ class Inputs:
         if not self._truncates:
             raise self._too_long(f"{param}[{index}]", f"{num_tokens + num_special} tokens", param)
         if room < 1:
-            raise bad_request(
-                f"truncate_prompt_tokens must exceed the model's {num_special} special tokens, "
-                f"got {self.limit}.",
-                param="truncate_prompt_tokens",
-            )
+            complaint = f"must exceed the model's {num_special} special tokens, got {self.limit}"
+            raise bad_field("truncate_prompt_tokens", complaint)
         self.truncated.add((param, index))
         return room
 

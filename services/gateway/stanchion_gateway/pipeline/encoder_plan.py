@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stanchion_gateway.field_errors import bad_field
 from stanchion_gateway.pipeline.encoder_inputs import Inputs
 from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.pipeline.tasks import EncoderTask, PoolingTask, ScoreTask
@@ -35,7 +36,7 @@ class EncoderPlan:
         return sum(len(spec.prompt_ids) for spec in self.specs)
 
 
-def plan_encoding(model: Model, task: PoolingTask | ScoreTask) -> EncoderPlan:
+def plan_encoding(model: Model, task: EncoderTask) -> EncoderPlan:
     return (
         _plan_vectors(model, task) if isinstance(task, PoolingTask) else _plan_scores(model, task)
     )
@@ -46,7 +47,7 @@ def _plan_vectors(model: Model, task: PoolingTask) -> EncoderPlan:
     _check_dimensions(task.dimensions, traits, model.card.model)
     items: list[Any] = task.inputs
     _check_count(model, len(items), "input")
-    inputs = Inputs(model.card, model.codec, task.truncate_prompt_tokens)
+    inputs = Inputs(model, task.truncate_prompt_tokens)
     are_texts = isinstance(items[0], str)
     for index, token_ids in enumerate(inputs.tokenize(items, "input") if are_texts else items):
         model.codec.check_token_ids(token_ids, "input")
@@ -58,13 +59,13 @@ def _plan_vectors(model: Model, task: PoolingTask) -> EncoderPlan:
 
 def _plan_scores(model: Model, task: ScoreTask) -> EncoderPlan:
     cuts = task.cuts_unasked and not task.truncate_prompt_tokens
-    inputs = Inputs(model.card, model.codec, -1 if cuts else task.truncate_prompt_tokens)
+    inputs = Inputs(model, -1 if cuts else task.truncate_prompt_tokens)
     traits, (first_name, second_name) = model.require_encoder("score"), task.names
     num_firsts, num_pairs = len(task.firsts), len(task.seconds)
     _check_count(model, num_pairs, second_name)
     if num_firsts not in (1, num_pairs):
         rule = f"must be one text, or as many as {second_name} ({num_pairs})"
-        raise bad_request(f"{first_name} {rule}, got {num_firsts}.", param=first_name)
+        raise bad_field(first_name, f"{rule}, got {num_firsts}")
     firsts = inputs.tokenize(task.firsts, first_name)
     seconds = (ids[: task.max_second_tokens] for ids in inputs.tokenize(task.seconds, second_name))
     if traits.task == "embed":
@@ -85,7 +86,7 @@ def _plan_scores(model: Model, task: ScoreTask) -> EncoderPlan:
 
 def _check_count(model: Model, count: int, param: str) -> None:
     if count == 0:
-        raise bad_request(f"{param} is empty; give at least one text.", param=param)
+        raise bad_field(param, "is empty; give at least one text")
     if count > model.settings.max_prompts:
         message = f"{param} must have at most {model.settings.max_prompts} items, got {count}."
         raise bad_request(message, param=param, code="limit_exceeded")

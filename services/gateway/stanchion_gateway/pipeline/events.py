@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from stanchion_gateway.dispatch.fleet import Fleet
-from stanchion_gateway.dispatch.generation import Generation
+from stanchion_gateway.dispatch.fleet import Fleet, Generation
 from stanchion_gateway.pipeline.answer import Answer, Delta
 from stanchion_gateway.pipeline.plan import Plan
 from stanchion_shared.errors import Problem, RequestError
@@ -83,8 +82,8 @@ class Run:
                 raise RequestError(Problem(500, "schema_violation", message, param))
 
     def _promises(self, answer: Delta) -> Iterator[tuple[GrammarSpec, str, str]]:
-        constraint, layout = self._plan.constraint, self._plan.layout
-        calls = layout.calls
+        layout = self._plan.layout
+        constraint, calls = layout.content, layout.calls
         if constraint and constraint.is_json and not answer.calls:
             yield constraint.grammar, layout.answer_start + answer.content, constraint.param
         strict_tools = {tool.name: tool for tool in calls.tools if tool.is_strict} if calls else {}

@@ -1,4 +1,8 @@
-"""Gives a request, or a batch's line, a span, a count and a log line."""
+"""Gives a request, or a batch's line, a span, a count and a log line.
+
+A span has OpenTelemetry's GenAI attributes, as of semantic conventions 1.41, which are not yet
+stable. No text of a request or an answer goes into one, so stop sequences are left out.
+"""
 
 import logging
 import time
@@ -12,8 +16,8 @@ from prometheus_client import CollectorRegistry, Counter
 
 from stanchion_gateway.pipeline.encoder_plan import EncoderPlan
 from stanchion_gateway.pipeline.events import Run
-from stanchion_gateway.pipeline.genai_attributes import describe_plan, describe_run
 from stanchion_gateway.pipeline.plan import Plan
+from stanchion_gateway.pipeline.tasks import Chat
 from stanchion_shared.errors import Problem
 from stanchion_shared.telemetry.logs import current_request_id
 from stanchion_shared.telemetry.tracing import Tracer, mark_failed
@@ -92,10 +96,43 @@ class Observer:
         if seen.status is not None:
             span.set_attribute("http.response.status_code", seen.status)
         if seen.plan:
-            describe_plan(span, seen.plan, seen.request_id)
+            _describe_plan(span, seen.plan, seen.request_id)
         if seen.run:
-            describe_run(span, seen.run)
+            _describe_run(span, seen.run)
         if status >= 500:
             mark_failed(span, code)
         elif code:
             span.set_attribute("error.type", code)  # the client's doing, so the span has not failed
+
+
+def _describe_plan(span: trace.Span, plan: Plan | EncoderPlan, request_id: str) -> None:
+    if isinstance(plan, EncoderPlan):
+        operation, model = plan.task.operation, plan.card.model
+        span.set_attribute("gen_ai.usage.input_tokens", plan.num_tokens)
+    else:
+        operation = "chat" if isinstance(plan.task.prompt, Chat) else "text_completion"
+        model, spec = plan.model.card.model, plan.specs[0]
+        span.set_attributes(
+            {
+                "gen_ai.output.type": "json" if plan.layout.is_json else "text",
+                "gen_ai.request.max_tokens": spec.max_tokens,
+                "gen_ai.request.temperature": spec.sampling.temperature,
+                "gen_ai.request.top_p": spec.sampling.top_p,
+                "gen_ai.request.top_k": spec.sampling.top_k,
+                "gen_ai.request.seed": spec.sampling.seed,
+                "gen_ai.request.stream": plan.task.is_streamed,
+                "gen_ai.request.choice.count": plan.task.n,
+                "gen_ai.response.model": model,
+            }
+        )
+    span.update_name(f"{operation} {model}")
+    span.set_attributes({"gen_ai.operation.name": operation, "gen_ai.provider.name": "stanchion"})
+    span.set_attributes({"gen_ai.request.model": model, "gen_ai.response.id": request_id})
+
+
+def _describe_run(span: trace.Span, run: Run) -> None:
+    usage = run.usage()
+    span.set_attribute("gen_ai.response.finish_reasons", run.finish_reasons)
+    span.set_attribute("gen_ai.usage.input_tokens", usage.num_prompt_tokens)
+    span.set_attribute("gen_ai.usage.output_tokens", usage.num_completion_tokens)
+    span.set_attribute("gen_ai.usage.cache_read.input_tokens", usage.num_cached_tokens)

@@ -3,19 +3,24 @@
 import hashlib
 import secrets
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from stanchion_gateway.dialects.grammar import layout_grammar
 from stanchion_gateway.dialects.layout import Layout
+from stanchion_gateway.field_errors import bad_field
 from stanchion_gateway.pipeline.constraint import as_grammar_reads, choice_warning, constrain
 from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.pipeline.prompt import fit_prompts
-from stanchion_gateway.pipeline.tasks import Caller, Chat, Constraint, GenerationTask
+from stanchion_gateway.pipeline.tasks import Caller, Chat, GenerationTask
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_shared.errors import Problem, bad_request
 from stanchion_shared.wire.sequences import Sampling, SequenceSpec
+
+# What a model may have defaults for.
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,6 @@ class Plan:
     caller: Caller
     specs: list[SequenceSpec]  # the `n` choices of the first prompt, then those of the next
     layout: Layout
-    constraint: Constraint | None  # the task's, unless there will be no content
     warning: str
 
     def blame_grammar(self, problem: Problem) -> Problem:
@@ -36,7 +40,7 @@ class Plan:
             return problem
         tools = self.layout.calls.tools if self.layout.calls else ()
         quoted = (tool.param for tool in tools if tool.param in problem.message)
-        whole = self.constraint.param if self.constraint else "tools"
+        whole = self.layout.content.param if self.layout.content else "tools"
         return replace(problem, param=next(quoted, whole))
 
 
@@ -45,8 +49,8 @@ def plan_generation(model: Model, task: GenerationTask, caller: Caller) -> Plan:
     _check_limits(task, model.settings)
     most, codec = _max_tokens(model, task), model.codec
     prompts, layout = fit_prompts(model, task, most)
-    layout, constraint = constrain(layout, task.constraint)
-    grammar = layout_grammar(layout, constraint.param if constraint else "")
+    layout = constrain(layout, task.constraint)
+    grammar = layout_grammar(layout)
 
     codec.check_token_ids(task.stop_token_ids, "stop_token_ids")
     eos_token_ids = () if task.ignore_eos else codec.eos_token_ids
@@ -57,7 +61,7 @@ def plan_generation(model: Model, task: GenerationTask, caller: Caller) -> Plan:
         sampling=_sampling(model, task),
         stop_token_ids=tuple(dict.fromkeys([*eos_token_ids, *task.stop_token_ids])),
         grammar=grammar,
-        answer_start=as_grammar_reads(layout, constraint) if grammar else "",
+        answer_start=as_grammar_reads(layout) if grammar else "",
         has_free_text=grammar is not None and layout.has_free_text,
         call_trigger=layout.call_trigger,
         num_prompt_logprobs=task.logprobs if task.scores_prompt else None,
@@ -66,8 +70,7 @@ def plan_generation(model: Model, task: GenerationTask, caller: Caller) -> Plan:
         else "",
     )
     if task.min_tokens and len(common.stop_token_ids) >= codec.vocabulary.num_tokens:
-        message = "min_tokens cannot be met: stop_token_ids holds every token."
-        raise bad_request(message, param="min_tokens")
+        raise bad_field("min_tokens", "cannot be met: stop_token_ids holds every token")
 
     specs = []
     for prompt_ids in prompts:
@@ -82,8 +85,8 @@ def plan_generation(model: Model, task: GenerationTask, caller: Caller) -> Plan:
             sampling=replace(common.sampling, seed=seed),
         )
         specs += [replace(first, choice=i) for i in range(task.n)]
-    warning = choice_warning(model, constraint, min(spec.max_tokens for spec in specs))
-    return Plan(model, task, caller, specs, layout, constraint, warning)
+    warning = choice_warning(model, layout.content, min(spec.max_tokens for spec in specs))
+    return Plan(model, task, caller, specs, layout, warning)
 
 
 def _check_limits(task: GenerationTask, settings: GatewaySettings) -> None:
@@ -106,29 +109,17 @@ def _max_tokens(model: Model, task: GenerationTask) -> int:
         fallback = task.default_max_tokens or model.card.context_length
         return max(int(model.card.generation_defaults.get("max_tokens", fallback)), task.min_tokens)
     if task.min_tokens > asked:
-        message = f"min_tokens must be at most max_tokens, {asked}, got {task.min_tokens}."
-        raise bad_request(message, param="min_tokens")
+        raise bad_field("min_tokens", f"must be at most max_tokens, {asked}, got {task.min_tokens}")
     return asked
 
 
 def _sampling(model: Model, task: GenerationTask) -> Sampling:
     """All but the seed."""
-
-    def choose(name: str, given: float | None, neutral: float) -> float:
-        return model.card.generation_defaults.get(name, neutral) if given is None else given
-
     model.codec.check_token_ids(list(task.logit_bias), "logit_bias")
-    top_k, top_p = int(choose("top_k", task.top_k, 0)), choose("top_p", task.top_p, 1.0)
-    if top_p == 0:  # OpenAI takes this to mean the likeliest token alone
-        top_k, top_p = 1, 1.0
-    return Sampling(
-        temperature=choose("temperature", task.temperature, 1.0),
-        top_p=top_p,
-        top_k=top_k if 0 < top_k < model.codec.vocabulary.num_tokens else 0,
-        min_p=choose("min_p", task.min_p, 0.0),
-        presence_penalty=task.presence_penalty,
-        frequency_penalty=task.frequency_penalty,
-        repetition_penalty=choose("repetition_penalty", task.repetition_penalty, 1.0),
-        logit_bias=task.logit_bias,
-        num_top_logprobs=task.logprobs,
-    )
+    defaults = model.card.generation_defaults
+    given: dict[str, Any] = {name: defaults.get(name, value) for name, value in _NEUTRAL.items()}
+    given.update(task.sampling, logit_bias=task.logit_bias, num_top_logprobs=task.logprobs)
+    if given["top_p"] == 0:  # OpenAI takes this to mean the likeliest token alone
+        given.update(top_k=1, top_p=1.0)
+    top_k = int(given.pop("top_k"))
+    return Sampling(**given, top_k=top_k if 0 < top_k < model.codec.vocabulary.num_tokens else 0)

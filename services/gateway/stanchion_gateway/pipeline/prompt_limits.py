@@ -2,20 +2,19 @@
 
 from dataclasses import dataclass
 
-from stanchion_gateway.text.codec import Codec
+from stanchion_gateway.field_errors import bad_field
+from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.text.control_text import MAX_ALIAS_CHARACTERS
 from stanchion_shared.errors import RequestError, bad_request
-from stanchion_shared.wire.cards import Card
 
 # Tokenizing takes a second and 100 MB for each megabyte.
 _ALWAYS_COUNTED_CHARACTERS = 2**20
-_LEAST_SHARE = 4  # neither a cut prompt nor an answer without a limit gets less of the context
+_LEAST_PART = 4  # neither a cut prompt nor an answer without a limit gets less of the context
 
 
 @dataclass(frozen=True)
 class PromptLimits:
-    card: Card
-    codec: Codec
+    model: Model
     param: str  # the field that holds the prompt
     truncate_to: int | None = None  # a number of tokens, or -1 for what fits
 
@@ -23,18 +22,18 @@ class PromptLimits:
         """For a text that could not fit the context in any tokenization."""
         fewest_tokens = num_messages
         if num_characters > _ALWAYS_COUNTED_CHARACTERS:
-            fewest_tokens = max(fewest_tokens, num_characters // self.codec.max_token_bytes)
-        if fewest_tokens > self.card.context_length and not self.truncate_to:
+            fewest_tokens = max(fewest_tokens, num_characters // self.model.codec.max_token_bytes)
+        if fewest_tokens > self.model.card.context_length and not self.truncate_to:
             raise self._too_long(f"at least {fewest_tokens}")
 
     def readable(self, text: str) -> str:
         """The part of a text that is worth tokenizing: all of it, or the end that may be kept."""
         if len(text) <= _ALWAYS_COUNTED_CHARACTERS:
             return text
-        tokenizer, context_length = self.codec.tokenizer, self.card.context_length
+        tokenizer, context_length = self.model.codec.tokenizer, self.model.card.context_length
         self.refuse_hopeless(len(tokenizer.controls.unalias(text)))
         if self.truncate_to:
-            longest_token = max(self.codec.max_token_bytes, MAX_ALIAS_CHARACTERS)
+            longest_token = max(self.model.codec.max_token_bytes, MAX_ALIAS_CHARACTERS)
             text = text[-2 * context_length * longest_token :]
         length = tokenizer.length_beyond(text, context_length, from_end=True)
         if length is not None and not self.truncate_to:
@@ -42,11 +41,11 @@ class PromptLimits:
         return text if length is None else text[-length:]
 
     def fit(self, prompt_ids: list[int], max_tokens: int) -> list[int]:
-        card, room = self.card, min(max_tokens, 1)
+        card, room = self.model.card, min(max_tokens, 1)
         if self.truncate_to:
             prompt_ids = prompt_ids[-self._num_kept(len(prompt_ids), max_tokens) :]
         if not prompt_ids:
-            raise bad_request(f"{self.param} gave no tokens; send some text.", param=self.param)
+            raise bad_field(self.param, "gave no tokens; send some text")
         if len(prompt_ids) + room > card.context_length:
             raise self._too_long(str(len(prompt_ids)))
         if len(prompt_ids) + room > card.pool_tokens:
@@ -60,10 +59,10 @@ class PromptLimits:
         return prompt_ids
 
     def _num_kept(self, num_tokens: int, max_tokens: int) -> int:
-        limit = self.card.max_sequence_tokens
+        limit = self.model.card.max_sequence_tokens
         if self.truncate_to and self.truncate_to > 0:
             return self.truncate_to
-        least = max(limit // _LEAST_SHARE, 1)
+        least = max(limit // _LEAST_PART, 1)
         if max_tokens < limit:
             return max(limit - max_tokens, least)
         return num_tokens if num_tokens < limit else limit - least
@@ -71,7 +70,7 @@ class PromptLimits:
     def _too_long(self, num_tokens: str) -> RequestError:
         # Clients recognise this error by phrases: LiteLLM by the first, LangChain by the second.
         return bad_request(
-            f"This model's maximum context length is {self.card.context_length} tokens. "
+            f"This model's maximum context length is {self.model.card.context_length} tokens. "
             f"The prompt is too long: it has {num_tokens} tokens, which leaves no room for an "
             "answer. Shorten it.",
             param=self.param,

@@ -17,13 +17,7 @@ from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.pipeline.observation import current_observation, serving
 from stanchion_gateway.pipeline.plan import Plan, plan_generation
 from stanchion_gateway.pipeline.prompt import encode_prompt
-from stanchion_gateway.pipeline.tasks import (
-    Caller,
-    GenerationTask,
-    PoolingTask,
-    PromptTask,
-    ScoreTask,
-)
+from stanchion_gateway.pipeline.tasks import Caller, EncoderTask, GenerationTask, PromptTask
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.text.codec import Codecs
 from stanchion_shared.errors import RequestError
@@ -67,7 +61,7 @@ class Pipeline:
                 yield run
 
     async def encode(
-        self, task: PoolingTask | ScoreTask, caller: Caller, request_id: str
+        self, task: EncoderTask, caller: Caller, request_id: str
     ) -> tuple[EncoderPlan, Vectors]:
         """The workers' rows, which the plan's `finish` turns into the task's results."""
         plan = await asyncio.to_thread(plan_encoding, await self.model(task.model), task)

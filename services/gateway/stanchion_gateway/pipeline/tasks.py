@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from stanchion_shared.wire.sequences import GrammarSpec
+from stanchion_gateway.dialects.layout import Constraint
 
 Prompt = str | list[int]
+Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 
 class Caller(NamedTuple):
@@ -22,15 +23,6 @@ class FieldNames(NamedTuple):
     stop: str = "stop"
     tool_name: str = "tools[{}].name"
     tool_schema: str = "tools[{}].parameters"
-
-
-class Constraint(NamedTuple):
-    grammar: GrammarSpec
-    param: str  # the field to blame if the grammar is refused
-
-    @property
-    def is_json(self) -> bool:
-        return self.grammar.kind in ("json_schema", "json_object")
 
 
 class Tool(NamedTuple):
@@ -54,7 +46,7 @@ class ToolCall(NamedTuple):
 
 @dataclass(slots=True)
 class Message:
-    role: str  # "system", "user", "assistant" or "tool"
+    role: Role
     content: str = ""
     name: str | None = None
     reasoning: str | None = None
@@ -86,17 +78,11 @@ class PromptTask:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationTask(PromptTask):
-    """Asks for `n` answers to each prompt. What is None is left to the model's defaults."""
+    """Asks for `n` answers to each prompt. The model's defaults fill in what it leaves out."""
 
     n: int = 1
     seed: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float | None = None
+    sampling: Mapping[str, float] = field(default_factory=dict)  # fields of `Sampling`, if given
     logit_bias: dict[int, float] = field(default_factory=dict)
 
     max_tokens: int | None = None
@@ -116,7 +102,7 @@ class GenerationTask(PromptTask):
 
 
 @dataclass(frozen=True)
-class EncoderTask:
+class _EncoderOptions:
     model: str | None
     operation: str  # its name in traces
     truncate_prompt_tokens: int | None = None
@@ -124,7 +110,7 @@ class EncoderTask:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PoolingTask(EncoderTask):
+class PoolingTask(_EncoderOptions):
     """Asks for a vector for each input."""
 
     work: Literal["embed", "classify", "pool"]
@@ -134,7 +120,7 @@ class PoolingTask(EncoderTask):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreTask(EncoderTask):
+class ScoreTask(_EncoderOptions):
     """Asks for a score for each second text, against its own first text or the only one."""
 
     firsts: list[str]
@@ -142,3 +128,6 @@ class ScoreTask(EncoderTask):
     names: tuple[str, str]  # of those two, in the protocol
     max_second_tokens: int | None = None
     cuts_unasked: bool = False  # with a warning, where a long text would be refused
+
+
+EncoderTask = PoolingTask | ScoreTask

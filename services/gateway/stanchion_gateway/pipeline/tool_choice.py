@@ -2,6 +2,7 @@
 
 from stanchion_gateway.dialects.dialect import CallFormat
 from stanchion_gateway.dialects.layout import CallableTool, Calls
+from stanchion_gateway.field_errors import bad_field
 from stanchion_gateway.pipeline.tasks import Chat, FieldNames
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_shared.errors import bad_request
@@ -50,7 +51,6 @@ def _read_tools(chat: Chat, fields: FieldNames, max_tools: int) -> dict[str, Cal
         schema, param = parameters or _NO_PARAMETERS, fields.tool_schema.format(index)
         kind = schema.get("type", "object")
         if kind != "object" and not (isinstance(kind, list) and "object" in kind):
-            message = f'{param} must have the type "object"; make the value a property of one.'
-            raise bad_request(message, param=param)
+            raise bad_field(param, 'must have the type "object"; make the value a property of one')
         tools[name] = CallableTool(name, {**schema, "type": "object"}, bool(strict), param)
     return tools

@@ -1,11 +1,11 @@
 """What a protocol provides: bodies that become tasks, and writers of what those yield."""
 
+import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 
@@ -15,14 +15,20 @@ from stanchion_gateway.pipeline.encoder_plan import EncoderPlan, Vectors
 from stanchion_gateway.pipeline.events import Usage
 from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.pipeline.plan import Plan
-from stanchion_gateway.pipeline.tasks import GenerationTask, PoolingTask, PromptTask, ScoreTask
+from stanchion_gateway.pipeline.stages import Pipeline
+from stanchion_gateway.pipeline.tasks import Caller, EncoderTask, GenerationTask, PromptTask
 from stanchion_gateway.protocols.errors import error_body
-from stanchion_gateway.protocols.validation import Shape, validate
+from stanchion_gateway.protocols.shapes import Shape, validate
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_shared.errors import Problem
 
 Json = dict[str, Any]
+Result = TypeVar("Result")
 encode = msgspec.json.Encoder().encode
+
+# Less than these is handled faster than a thread is woken.
+INLINE_BYTES = 2**16
+_INLINE_VALUES = 2**14
 
 
 class Writer(ABC):
@@ -49,19 +55,46 @@ class Writer(ABC):
     def error_events(self, problem: Problem) -> bytes: ...
 
 
+class Reply(NamedTuple):
+    status: int
+    request_id: str
+    body: bytes  # JSON, on one line
+    warning: str = ""
+
+
 class Generate(NamedTuple):
     task: GenerationTask
     writer: Callable[[Plan], Writer]
 
+    async def reply(self, pipeline: Pipeline, caller: Caller) -> Reply:
+        writer = self.writer(plan := await pipeline.plan(self.task, caller))
+        async with pipeline.start(plan, writer.id) as run:
+            answers = await run.read_all()
+        is_slow = self.task.logprobs is not None  # they may be those of many long prompts
+        body = await offload(lambda: encode(writer.reply(answers, run.usage())), is_slow)
+        return Reply(200, writer.id, body, plan.warning)
+
 
 class Encode(NamedTuple):
-    task: PoolingTask | ScoreTask
+    task: EncoderTask
     write: Callable[[str, EncoderPlan, Vectors], Json]  # given the request's id
+
+    async def reply(self, pipeline: Pipeline, caller: Caller) -> Reply:
+        id_ = f"{self.task.operation}-{secrets.token_hex(16)}"
+        plan, rows = await pipeline.encode(self.task, caller, id_)
+        is_slow = rows.size > _INLINE_VALUES
+        body = await offload(lambda: encode(self.write(id_, plan, plan.finish(rows))), is_slow)
+        return Reply(200, id_, body, plan.warning)
 
 
 class Tokenize(NamedTuple):
     task: PromptTask
     write: Callable[[Model, list[int]], Json]
+
+    async def reply(self, pipeline: Pipeline, caller: Caller) -> Reply:
+        model, ids = await pipeline.tokenize(self.task)
+        body = await offload(lambda: encode(self.write(model, ids)), len(ids) > _INLINE_VALUES)
+        return Reply(200, "", body)
 
 
 Work = Generate | Encode | Tokenize  # a task, with the way back into its protocol
@@ -73,21 +106,27 @@ class Body(Shape):
         """`max_depth` is for JSON that a field holds as text."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Endpoint:
+class Endpoint(NamedTuple):
+    name: str  # for /docs, as are the description and the tag
     paths: list[str]
     bodies: list[type[Body]]  # of two, the first is for a body that has `messages`
+    description: str = ""
+    tag: str = "Text"
     in_batches: bool = False
     error_body: Callable[[Problem], Json] = error_body
-    # For /docs.
-    name: str
-    tag: str = "Text"
-    description: str = ""
 
-    def read(self, source: bytes, settings: GatewaySettings) -> Work:
+    async def read(self, source: bytes, settings: GatewaySettings) -> Work:
         if len(source) > settings.max_body_bytes:
             raise too_large(settings.max_body_bytes)
-        max_depth = settings.max_json_depth
-        value = parse_json(source, max_depth=max_depth, max_values=settings.max_json_values)
-        is_chat = isinstance(value, dict) and value.get("messages") is not None
-        return validate(self.bodies[0 if is_chat else -1], value).translate(max_depth)
+
+        def translate() -> Work:
+            max_depth = settings.max_json_depth
+            value = parse_json(source, max_depth=max_depth, max_values=settings.max_json_values)
+            is_chat = isinstance(value, dict) and value.get("messages") is not None
+            return validate(self.bodies[0 if is_chat else -1], value).translate(max_depth)
+
+        return await offload(translate, len(source) > INLINE_BYTES)
+
+
+async def offload(compute: Callable[[], Result], is_slow: bool) -> Result:
+    return await asyncio.to_thread(compute) if is_slow else compute()

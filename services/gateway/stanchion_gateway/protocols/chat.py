@@ -3,13 +3,13 @@
 from functools import partial
 
 from stanchion_gateway.dialects.parser import CallPiece
+from stanchion_gateway.field_errors import bad_field
 from stanchion_gateway.pipeline.answer import Delta
 from stanchion_gateway.protocols.adapter import Endpoint, Generate, Json
 from stanchion_gateway.protocols.openai.choices import ChoicesWriter
 from stanchion_gateway.protocols.openai.conversation import CHAT_NAMES, ChatOptions, Conversation
 from stanchion_gateway.protocols.openai.logprobs import chat_logprobs
-from stanchion_gateway.protocols.validation import PositiveCount
-from stanchion_shared.errors import bad_request
+from stanchion_gateway.protocols.shapes import PositiveCount
 
 
 class ChatRequest(ChatOptions, Conversation):
@@ -18,11 +18,10 @@ class ChatRequest(ChatOptions, Conversation):
 
     def translate(self, max_depth: int) -> Generate:
         if self.top_logprobs and not self.logprobs:
-            message = "top_logprobs needs logprobs; set logprobs to true."
-            raise bad_request(message, param="top_logprobs")
-        task = self._task(max_depth)(
+            raise bad_field("top_logprobs", "needs logprobs; set logprobs to true")
+        task = self._task(
+            max_depth,
             prompt=self.chat(),
-            add_special_tokens=self.add_special_tokens,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             names=CHAT_NAMES,
@@ -69,6 +68,4 @@ def _call(piece: CallPiece) -> Json:
     return {"id": piece.id, "type": "function", "function": function}
 
 
-ENDPOINT = Endpoint(
-    paths=["/v1/chat/completions"], bodies=[ChatRequest], in_batches=True, name="chat_completions"
-)
+ENDPOINT = Endpoint("chat_completions", ["/v1/chat/completions"], [ChatRequest], in_batches=True)

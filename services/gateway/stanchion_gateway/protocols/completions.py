@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from functools import partial
-from typing import ClassVar
 
 from pydantic import field_validator
 
@@ -11,14 +10,14 @@ from stanchion_gateway.pipeline.plan import Plan
 from stanchion_gateway.protocols.adapter import Endpoint, Generate, Json
 from stanchion_gateway.protocols.openai.choices import ChoicesWriter
 from stanchion_gateway.protocols.openai.logprobs import CompletionLogprobs
-from stanchion_gateway.protocols.openai.options import GenerationRequest, Prompts, split_prompts
-from stanchion_gateway.protocols.validation import Count, Unsupported
+from stanchion_gateway.protocols.openai.options import GenerationRequest
+from stanchion_gateway.protocols.shapes import Count, Prompts, split_prompts
 
 
 class CompletionRequest(GenerationRequest):
-    unsupported: ClassVar[dict[str, Unsupported]] = GenerationRequest.unsupported | {
-        "suffix": Unsupported("write the model's fill-in-the-middle tokens into the prompt"),
-        "tools": Unsupported("use /v1/chat/completions"),
+    unsupported = GenerationRequest.unsupported | {
+        "suffix": "write the model's fill-in-the-middle tokens into the prompt",
+        "tools": "use /v1/chat/completions",
     }
 
     prompt: Prompts
@@ -36,9 +35,9 @@ class CompletionRequest(GenerationRequest):
 
     def translate(self, max_depth: int) -> Generate:
         limit = self.max_completion_tokens
-        task = self._task(max_depth)(
+        task = self._task(
+            max_depth,
             prompt=split_prompts(self.prompt or ""),
-            add_special_tokens=self.add_special_tokens,
             max_tokens=self.max_tokens if limit is None else limit,
             default_max_tokens=16,  # OpenAI's
             logprobs=self.logprobs,
@@ -54,9 +53,8 @@ class CompletionWriter(ChoicesWriter):
 
     def __init__(self, request: CompletionRequest, plan: Plan) -> None:
         super().__init__(request, plan)
-        self._logprobs = defaultdict[int, CompletionLogprobs](
-            partial(CompletionLogprobs, request, plan)
-        )
+        begin = partial(CompletionLogprobs, request, plan)
+        self._logprobs = defaultdict[int, CompletionLogprobs](begin)
 
     def choice(self, answer: Delta) -> Json:
         return self.chunk_choice(answer, is_first=True)
@@ -75,6 +73,4 @@ class CompletionWriter(ChoicesWriter):
         return self.plan.model.codec.decode(self.plan.specs[index].prompt_ids)
 
 
-ENDPOINT = Endpoint(
-    paths=["/v1/completions"], bodies=[CompletionRequest], in_batches=True, name="completions"
-)
+ENDPOINT = Endpoint("completions", ["/v1/completions"], [CompletionRequest], in_batches=True)

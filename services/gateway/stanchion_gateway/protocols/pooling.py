@@ -3,22 +3,16 @@
 import base64
 import time
 from abc import abstractmethod
-from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, StrictInt
 
 from stanchion_gateway.pipeline.encoder_plan import EncoderPlan, Vectors
 from stanchion_gateway.pipeline.tasks import PoolingTask, ScoreTask
+from stanchion_gateway.protocols import shapes
 from stanchion_gateway.protocols.adapter import Encode, Endpoint, Json
-from stanchion_gateway.protocols.openai.options import ModelRequest, Prompts, split_prompts
-from stanchion_gateway.protocols.validation import (
-    FAIL_FAST,
-    Count,
-    PositiveCount,
-    Texts,
-    Unsupported,
-)
+from stanchion_gateway.protocols.openai.options import ModelRequest
+from stanchion_gateway.protocols.shapes import Count, PositiveCount, Texts, Unsupported
 
 
 def _text_of(document: Any) -> Any:
@@ -42,7 +36,7 @@ class EncoderRequest(ModelRequest):
     def _results(self, rows: Vectors) -> Json: ...
 
     def _common(self, operation: str) -> tuple[str | None, str, int | None, bool]:
-        """The fields of `EncoderTask`."""
+        """The fields that both kinds of task begin with."""
         return self.model, operation, self.truncate_prompt_tokens, self.use_activation
 
     def _write(self, request_id: str, plan: EncoderPlan, rows: Vectors) -> Json:
@@ -52,13 +46,13 @@ class EncoderRequest(ModelRequest):
 
 
 class EmbeddingRequest(EncoderRequest):
-    unsupported: ClassVar[dict[str, Unsupported]] = ModelRequest.unsupported | {
-        "messages": Unsupported("send the text as input"),
+    unsupported = ModelRequest.unsupported | {
+        "messages": "send the text as input",
         "embed_dtype": Unsupported("vectors are float32", ("float32",)),
         "endianness": Unsupported("vectors are little-endian", ("little", "native")),
     }
 
-    input: Prompts
+    input: shapes.Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveCount | None = None
     add_special_tokens: bool = True
@@ -70,7 +64,7 @@ class EmbeddingRequest(EncoderRequest):
         task = PoolingTask(
             *self._common(operation),
             work=work,
-            inputs=split_prompts(self.input),
+            inputs=shapes.split_prompts(self.input),
             dimensions=self.dimensions,
             add_special_tokens=self.add_special_tokens,
         )
@@ -109,13 +103,13 @@ class ScoreRequest(EncoderRequest):
 
 
 class RerankRequest(EncoderRequest):
-    unsupported: ClassVar[dict[str, Unsupported]] = ModelRequest.unsupported | {
+    unsupported = ModelRequest.unsupported | {
         "rank_fields": Unsupported("send each document as one text", (["text"],)),
         "max_chunks_per_doc": Unsupported("split long documents before sending them", (1,)),
     }
 
     query: Document
-    documents: Annotated[list[Document], FAIL_FAST]
+    documents: Annotated[list[Document], shapes.FAIL_FAST]
     top_n: Count = Field(0, description="0 returns every document.")
     return_documents: bool = True
     max_tokens_per_doc: PositiveCount | None = None
@@ -144,28 +138,13 @@ def _listed(kind: str, key: str, values: list[Any]) -> Json:
     return {"data": [{"object": kind, "index": i, key: value} for i, value in enumerate(values)]}
 
 
-_endpoint = partial(Endpoint, tag="Embeddings and reranking")
+_TAG = "Embeddings and reranking"
+_POOLS = "Any encoder's output for each input: an embedding, or a value for each label."
+_SCORES = "A cross-encoder's score for each pair, or the cosine of an embedding model's vectors."
+_RANKS = "The documents by their score against the query, best first."
 ENDPOINTS = (
-    _endpoint(
-        paths=["/v1/embeddings"], bodies=[EmbeddingRequest], in_batches=True, name="embeddings"
-    ),
-    _endpoint(
-        paths=["/pooling"],
-        bodies=[PoolingRequest],
-        name="pooling",
-        description="Any encoder's output for each input: an embedding, or a value for each label.",
-    ),
-    _endpoint(
-        paths=["/v1/score", "/score"],
-        bodies=[ScoreRequest],
-        name="score",
-        description="A cross-encoder's score for each pair, or the cosine of an embedding "
-        "model's vectors.",
-    ),
-    _endpoint(
-        paths=["/v2/rerank", "/v1/rerank", "/rerank"],
-        bodies=[RerankRequest],
-        name="rerank",
-        description="The documents by their score against the query, best first.",
-    ),
+    Endpoint("embeddings", ["/v1/embeddings"], [EmbeddingRequest], tag=_TAG, in_batches=True),
+    Endpoint("pooling", ["/pooling"], [PoolingRequest], _POOLS, _TAG),
+    Endpoint("score", ["/v1/score", "/score"], [ScoreRequest], _SCORES, _TAG),
+    Endpoint("rerank", ["/v2/rerank", "/v1/rerank", "/rerank"], [RerankRequest], _RANKS, _TAG),
 )

@@ -2,19 +2,15 @@
 
 from stanchion_gateway.protocols import chat, completions, pooling, tokenize
 from stanchion_gateway.protocols.adapter import Endpoint
+from stanchion_gateway.protocols.completions import CompletionRequest
 from stanchion_gateway.protocols.responses import request as responses
 
+_EITHER = "SageMaker's one route: a chat if the body has `messages`, or else a completion."
 ENDPOINTS = (
     chat.ENDPOINT,
     completions.ENDPOINT,
     responses.ENDPOINT,
-    Endpoint(
-        paths=["/invocations"],
-        bodies=[chat.ChatRequest, completions.CompletionRequest],
-        name="invocations",
-        description="SageMaker's one route: a chat if the body has `messages`, or else a "
-        "completion.",
-    ),
+    Endpoint("invocations", ["/invocations"], [chat.ChatRequest, CompletionRequest], _EITHER),
     *tokenize.ENDPOINTS,
     *pooling.ENDPOINTS,
 )

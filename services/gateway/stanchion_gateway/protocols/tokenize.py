@@ -5,7 +5,7 @@ from stanchion_gateway.pipeline.tasks import FieldNames, PromptTask
 from stanchion_gateway.protocols.adapter import Endpoint, Json, Tokenize
 from stanchion_gateway.protocols.openai.conversation import CHAT_NAMES, Conversation
 from stanchion_gateway.protocols.openai.options import ModelRequest
-from stanchion_gateway.protocols.validation import TokenIds
+from stanchion_gateway.protocols.shapes import TokenIds
 
 
 class _TokenizeRequest(ModelRequest):
@@ -50,12 +50,8 @@ class DetokenizeRequest(ModelRequest):
         return Tokenize(task, lambda model, tokens: {"prompt": model.codec.decode(tokens)})
 
 
+_ABOUT = "The tokens that the model would be given for a chat or a prompt."
 ENDPOINTS = (
-    Endpoint(
-        paths=["/tokenize"],
-        bodies=[TokenizeChatRequest, TokenizeTextRequest],
-        name="tokenize",
-        description="The tokens that the model would be given for a chat or a prompt.",
-    ),
-    Endpoint(paths=["/detokenize"], bodies=[DetokenizeRequest], name="detokenize"),
+    Endpoint("tokenize", ["/tokenize"], [TokenizeChatRequest, TokenizeTextRequest], _ABOUT),
+    Endpoint("detokenize", ["/detokenize"], [DetokenizeRequest]),
 )

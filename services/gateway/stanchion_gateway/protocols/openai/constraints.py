@@ -6,15 +6,10 @@ from typing import Any, Literal
 import msgspec
 from pydantic import ConfigDict, Field, model_validator
 
+from stanchion_gateway.dialects.layout import Constraint
+from stanchion_gateway.field_errors import bad_field, missing_field, unsupported_field
 from stanchion_gateway.json_input import parse_json
-from stanchion_gateway.pipeline.tasks import Constraint
-from stanchion_gateway.protocols.validation import (
-    Schema,
-    Shape,
-    Texts,
-    missing_field,
-    unsupported_field,
-)
+from stanchion_gateway.protocols.shapes import Schema, Shape, Texts
 from stanchion_shared.errors import bad_request
 from stanchion_shared.wire.sequences import GrammarKind, GrammarSpec
 
@@ -133,11 +128,11 @@ def _source(kind: GrammarKind, value: Any, param: str, max_depth: int) -> str:
     if kind in ("regex", "ebnf"):
         return str(value)
     if kind == "choice" and not value:
-        raise bad_request(f"{param} is empty; give at least one choice.", param=param)
+        raise bad_field(param, "is empty; give at least one choice")
     if isinstance(value, str):
         value = parse_json(value, max_depth=max_depth, param=param)
         if not isinstance(value, dict | bool):
-            raise bad_request(f"{param} must hold a JSON object.", param=param)
+            raise bad_field(param, "must hold a JSON object")
     if kind == "json_schema" and _is_named_schema(value):
         value = value["schema"]
     return msgspec.json.encode(value).decode()

@@ -4,16 +4,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from stanchion_gateway.field_errors import missing_field
 from stanchion_gateway.pipeline import tasks
 from stanchion_gateway.protocols.openai.constraints import ConstraintFields
 from stanchion_gateway.protocols.openai.options import GenerationRequest
-from stanchion_gateway.protocols.validation import (
-    FAIL_FAST,
-    Count,
-    Shape,
-    Unsupported,
-    missing_field,
-)
+from stanchion_gateway.protocols.shapes import FAIL_FAST, Count, Refusals, Shape, Unsupported
 from stanchion_shared.errors import bad_request
 
 CHAT_NAMES = tasks.FieldNames(
@@ -35,7 +30,6 @@ class ContentPart(Shape):
 # Text is tried first and alone, since trying it as a part takes a hundred times as long.
 Part = Annotated[str | ContentPart, Field(union_mode="left_to_right")]
 Content = str | Annotated[list[Part], FAIL_FAST]
-Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 
 class FunctionCall(Shape):
@@ -50,9 +44,9 @@ class ToolCall(Shape):
 
 
 class Message(Shape):
-    unsupported: ClassVar[dict[str, Unsupported]] = {"function_call": Unsupported("use tool_calls")}
+    unsupported: ClassVar[Refusals] = {"function_call": "use tool_calls"}
 
-    role: Role
+    role: tasks.Role
     content: Content | None = None
     name: str | None = None
     refusal: str | None = None
@@ -65,12 +59,9 @@ class Message(Shape):
         if self.content is None and self.role != "assistant":
             raise missing_field(f"{param}.content")
         content = content_text(self.content or self.refusal or "", f"{param}.content")
+        calls = [tasks.ToolCall(each.id, **vars(each.function)) for each in self.tool_calls]
         reasoning = self.reasoning_content or self.reasoning
-        calls = [
-            tasks.ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls
-        ]
-        role = neutral_role(self.role)
-        return tasks.Message(role, content, self.name, reasoning, calls, self.tool_call_id)
+        return tasks.Message(self.role, content, self.name, reasoning, calls, self.tool_call_id)
 
 
 class Function(Shape):
@@ -80,8 +71,7 @@ class Function(Shape):
     strict: bool = False
 
     def neutral(self) -> tasks.Tool:
-        strict = self.strict if "strict" in self.model_fields_set else None
-        return tasks.Tool(self.name, self.description, self.parameters, strict)
+        return tasks.Tool(**self.model_dump(exclude_unset=True, exclude={"type"}))
 
 
 class Tool(Shape):
@@ -157,13 +147,13 @@ class Conversation(ConstraintFields, TemplateOptions):
 
 
 class ChatOptions(GenerationRequest, TemplateOptions):
-    unsupported: ClassVar[dict[str, Unsupported]] = GenerationRequest.unsupported | {
-        "audio": Unsupported("only text is generated"),
-        "chat_template": Unsupported("start the worker with --chat-template"),
-        "echo": Unsupported("use /v1/completions"),
+    unsupported = GenerationRequest.unsupported | {
+        "audio": "only text is generated",
+        "chat_template": "start the worker with --chat-template",
+        "echo": "use /v1/completions",
         "function_call": Unsupported("use tool_choice", ("none", "auto")),
-        "functions": Unsupported("use tools"),
-        "mm_processor_kwargs": Unsupported("image, audio and video input are not served"),
+        "functions": "use tools",
+        "mm_processor_kwargs": "image, audio and video input are not served",
         "modalities": Unsupported("only text is generated", (["text"],)),
         "verbosity": Unsupported("ask for it in the prompt", ("medium",)),
         "web_search_options": Unsupported(
@@ -173,10 +163,6 @@ class ChatOptions(GenerationRequest, TemplateOptions):
 
     logprobs: bool = False
     top_logprobs: Count | None = None
-
-
-def neutral_role(role: Role) -> str:
-    return "system" if role == "developer" else role
 
 
 def content_text(content: Content, param: str) -> str:

@@ -1,14 +1,12 @@
 """Logprobs in OpenAI's two forms: a chat's list, and a plain completion's columns."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 
 from stanchion_gateway.pipeline.answer import Delta
 from stanchion_gateway.pipeline.plan import Plan
 from stanchion_gateway.protocols.adapter import Json
 from stanchion_gateway.protocols.openai.options import GenerationRequest
-from stanchion_gateway.text.codec import Codec
-from stanchion_gateway.text.detokenizer import Detokenizer
+from stanchion_gateway.text.codec import Codec, Detokenizer
 from stanchion_shared.wire.sequences import TokenLogprobs
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -16,10 +14,11 @@ _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 def chat_logprobs(request: GenerationRequest, plan: Plan, delta: Delta) -> list[Json]:
     codec = plan.model.codec
+    name = _namer(request, codec)
 
     def entry(token_id: int, logprob: float) -> Json:
-        name, piece = _name(request, codec, token_id), codec.literal_bytes[token_id]
-        return {"token": name, "logprob": _finite(logprob), "bytes": list(piece)}
+        piece = list(codec.literal_bytes[token_id])
+        return {"token": name(token_id), "logprob": _finite(logprob), "bytes": piece}
 
     return [
         entry(token_id, logprobs.logprob) | {"top_logprobs": [entry(*top) for top in logprobs.top]}
@@ -33,7 +32,7 @@ class CompletionLogprobs:
     def __init__(self, request: GenerationRequest, plan: Plan) -> None:
         codec, skips = plan.model.codec, request.skip_special_tokens
         self._plan = plan
-        self._name = partial(_name, request, codec)
+        self._name = _namer(request, codec)
         self._offset = 0
         self._prompt_text = Detokenizer(codec.literal_bytes)
         self._answer_text = Detokenizer(
@@ -78,10 +77,8 @@ class CompletionLogprobs:
         return top
 
 
-def _name(request: GenerationRequest, codec: Codec, token_id: int) -> str:
-    return (
-        f"token_id:{token_id}" if request.return_tokens_as_token_ids else codec.token_text(token_id)
-    )
+def _namer(request: GenerationRequest, codec: Codec) -> Callable[[int], str]:
+    return "token_id:{}".format if request.return_tokens_as_token_ids else codec.token_text
 
 
 def _finite(logprob: float) -> float:

@@ -2,47 +2,32 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Annotated, ClassVar, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field
 
-from stanchion_gateway.pipeline.tasks import FieldNames, Message, ToolCall, ToolChoice
+from stanchion_gateway.field_errors import bad_field, missing_field
+from stanchion_gateway.pipeline.tasks import FieldNames, Message, Role, ToolCall, ToolChoice
 from stanchion_gateway.protocols.adapter import Endpoint, Generate
+from stanchion_gateway.protocols.openai import conversation
 from stanchion_gateway.protocols.openai.constraints import Asked
-from stanchion_gateway.protocols.openai.conversation import (
-    ChatOptions,
-    Content,
-    Function,
-    FunctionName,
-    Role,
-    content_text,
-    neutral_role,
-)
+from stanchion_gateway.protocols.openai.conversation import ChatOptions, Content, content_text
 from stanchion_gateway.protocols.openai.options import synonyms_with
-from stanchion_gateway.protocols.responses.writer import ResponsesWriter, TextFormat
-from stanchion_gateway.protocols.validation import (
+from stanchion_gateway.protocols.responses.writer import ResponsesWriter
+from stanchion_gateway.protocols.shapes import (
     FAIL_FAST,
     PositiveCount,
+    Schema,
     Shape,
     Texts,
     Unsupported,
-    missing_field,
-    unsupported_field,
 )
-from stanchion_shared.errors import bad_request
 
 Value = TypeVar("Value")
 
 _STATELESS = "responses are not stored, so send the whole conversation in input"
+_OF_CHAT = {k: v for k, v in ChatOptions.unsupported.items() if k not in ("instructions", "text")}
 _NAMES = FieldNames(prompt="input", logprobs="top_logprobs")
-_ECHOED = (
-    "instructions",
-    "max_output_tokens",
-    "tools",
-    "tool_choice",
-    "parallel_tool_calls",
-    "metadata",
-)
 _THINKING, _TEXT, _CALLS = range(3)
 
 
@@ -61,11 +46,11 @@ class _FunctionType(Shape):
 
 
 # The type comes first among the fields, so that a hosted tool is refused for that.
-class FunctionTool(Function, _FunctionType):
+class FunctionTool(conversation.Function, _FunctionType):
     pass
 
 
-class ChosenFunction(FunctionName, _FunctionType):
+class ChosenFunction(conversation.FunctionName, _FunctionType):
     pass
 
 
@@ -73,6 +58,13 @@ class ChosenSubset(Shape):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
     tools: Annotated[list[ChosenFunction], FAIL_FAST]
+
+
+class TextFormat(Shape):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str = "answer"
+    schema_: Schema | None = Field(default=None, alias="schema")
+    strict: bool | None = None
 
 
 class TextOptions(Shape):
@@ -87,50 +79,43 @@ class ReasoningOptions(Shape):
 class ResponsesRequest(ChatOptions):
     """A chat's other fields, such as `seed` and `top_k`, work here too."""
 
-    synonyms: ClassVar[dict[str, str]] = synonyms_with(
-        "max_output_tokens", "max_completion_tokens", "max_tokens"
-    )
-    unsupported: ClassVar[dict[str, Unsupported]] = {
-        **{k: v for k, v in ChatOptions.unsupported.items() if k not in ("instructions", "text")},
-        **dict.fromkeys(("system", "system_prompt"), Unsupported("use instructions")),
-        "background": Unsupported("wait for the response, or stream it"),
-        "context_management": Unsupported("shorten the input instead"),
-        "conversation": Unsupported(_STATELESS),
-        "messages": Unsupported("use input"),
+    synonyms = synonyms_with("max_output_tokens", "max_completion_tokens", "max_tokens")
+    unsupported = _OF_CHAT | {
+        **dict.fromkeys(("system", "system_prompt"), "use instructions"),
+        "background": "wait for the response, or stream it",
+        "context_management": "shorten the input instead",
+        "conversation": _STATELESS,
+        "messages": "use input",
         "n": Unsupported("use /v1/chat/completions", (1,)),
-        "previous_response_id": Unsupported(_STATELESS),
-        "prompt": Unsupported("prompts are not stored, so send the text in input"),
+        "previous_response_id": _STATELESS,
+        "prompt": "prompts are not stored, so send the text in input",
     }
 
     input: str | Annotated[list[InputItem], Field(min_length=1), FAIL_FAST]
     instructions: str | None = None
     max_output_tokens: PositiveCount | None = None
-    include: Texts = Field(default_factory=list)
+    include: Texts = Field([])
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    tools: Annotated[list[FunctionTool], FAIL_FAST] = Field(default_factory=list)
+    tools: Annotated[list[FunctionTool], FAIL_FAST] = Field([])
     tool_choice: Literal["none", "auto", "required"] | ChosenFunction | ChosenSubset = "auto"
-    metadata: Annotated[dict[str, str], FAIL_FAST] = Field(default_factory=dict)
+    metadata: Annotated[dict[str, str], FAIL_FAST] = Field({})
 
     def translate(self, max_depth: int) -> Generate:
         chat = self._chat(self._messages(), [tool.neutral() for tool in self.tools], self._choice())
         if self.reasoning.effort is not None:
             _refuse_both("reasoning.effort", "reasoning_effort", self.reasoning_effort)
             chat = chat._replace(reasoning_effort=self.reasoning.effort)
-        verbosity = self.unsupported["verbosity"]
-        if self.text.verbosity and self.text.verbosity not in verbosity.harmless:
-            raise unsupported_field("verbosity", verbosity.advice)
+        self._refuse_unsupported({"verbosity": self.text.verbosity})
         wants_logprobs = self.logprobs or "message.output_text.logprobs" in self.include
-        task = self._task(max_depth)(
+        task = self._task(
+            max_depth,
             prompt=chat,
-            add_special_tokens=self.add_special_tokens,
             max_tokens=self.max_output_tokens,
             logprobs=self.top_logprobs or (0 if wants_logprobs else None),
             names=_NAMES,
         )
-        dumped = self.model_dump(include=set(_ECHOED))
-        echoed = {name: dumped[name] for name in _ECHOED}
-        return Generate(task, partial(ResponsesWriter, self, echoed, self.text.format))
+        return Generate(task, partial(ResponsesWriter, self))
 
     def _asked(self) -> Iterator[Asked]:
         form = self.text.format
@@ -180,14 +165,14 @@ class ResponsesRequest(ChatOptions):
                 turn(_TEXT).content = text
             else:
                 _required(item.content, f"{param}.content")
-                messages.append(Message(neutral_role(role), text))
+                messages.append(Message(role, text))
                 reached = None
         return messages
 
 
 def _refuse_both(ours: str, other: str, others_value: object) -> None:
     if others_value is not None:
-        raise bad_request(f"{ours} and {other} mean the same; send only {ours}.", param=ours)
+        raise bad_field(ours, f"and {other} mean the same; send only {ours}")
 
 
 def _required(value: Value | None, param: str) -> Value:
@@ -196,10 +181,5 @@ def _required(value: Value | None, param: str) -> Value:
     return value
 
 
-ENDPOINT = Endpoint(
-    paths=["/v1/responses"],
-    bodies=[ResponsesRequest],
-    in_batches=True,
-    name="responses",
-    description="Stateless: nothing is stored, so each request carries the whole conversation.",
-)
+_ABOUT = "Stateless: nothing is stored, so each request carries the whole conversation."
+ENDPOINT = Endpoint("responses", ["/v1/responses"], [ResponsesRequest], _ABOUT, in_batches=True)

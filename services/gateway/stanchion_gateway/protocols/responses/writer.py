@@ -4,10 +4,9 @@ import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
-from pydantic import Field
 
 from stanchion_gateway.dialects.parser import CallPiece
 from stanchion_gateway.pipeline.answer import Delta
@@ -16,10 +15,12 @@ from stanchion_gateway.pipeline.plan import Plan
 from stanchion_gateway.protocols.adapter import Json, Writer, encode
 from stanchion_gateway.protocols.errors import error_body
 from stanchion_gateway.protocols.openai.logprobs import chat_logprobs
-from stanchion_gateway.protocols.openai.options import GenerationRequest
-from stanchion_gateway.protocols.validation import Schema, Shape
 from stanchion_shared.errors import Problem
 
+if TYPE_CHECKING:
+    from stanchion_gateway.protocols.responses.request import ResponsesRequest
+
+_ECHOED = ("instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls")
 _Kind = Literal["reasoning", "message", "function_call"]
 _ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
 _TEXT_EVENTS = {
@@ -27,13 +28,6 @@ _TEXT_EVENTS = {
     "message": "response.output_text",
     "function_call": "response.function_call_arguments",
 }
-
-
-class TextFormat(Shape):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    name: str = "answer"
-    schema_: Schema | None = Field(default=None, alias="schema")
-    strict: bool | None = None
 
 
 @dataclass
@@ -67,11 +61,9 @@ class ResponsesWriter(Writer):
 
     id_prefix = "resp_"
 
-    def __init__(
-        self, request: GenerationRequest, echoed: Json, form: TextFormat, plan: Plan
-    ) -> None:
+    def __init__(self, request: "ResponsesRequest", plan: Plan) -> None:
         super().__init__(plan)
-        self._request, self._echoed, self._format = request, echoed, form
+        self._request = request
         self._output: list[Json] = []
         self._item: _Item | None = None
         self._unsent_logprobs: list[Json] = []
@@ -101,11 +93,9 @@ class ResponsesWriter(Writer):
         self._emit(
             "error", **{name: error[name] for name in ("code", "message", "param")}, error=error
         )
-        failure = {
-            "status": "failed",
-            "error": {"code": "server_error", "message": problem.message},
-        }
-        self._emit("response.failed", response=self._response() | failure)
+        cause = {"code": "server_error", "message": problem.message}
+        failed = self._response() | {"status": "failed", "error": cause}
+        self._emit("response.failed", response=failed)
         return self._take_events()
 
     def _add(self, delta: Delta) -> None:
@@ -180,8 +170,10 @@ class ResponsesWriter(Writer):
         return b"".join(events)
 
     def _response(self, usage: Usage | None = None) -> Json:
-        sampling = self.plan.specs[0].sampling
-        response = self._echoed | {
+        sampling, is_cut = self.plan.specs[0].sampling, self._status == "incomplete"
+        echoed = self._request.model_dump(include=set(_ECHOED))
+        response = {name: echoed[name] for name in _ECHOED} | {
+            "metadata": self._request.metadata,
             "id": self.id,
             "object": "response",
             "created_at": self.created,
@@ -189,26 +181,22 @@ class ResponsesWriter(Writer):
             "model": self.plan.model.card.model,
             "status": self._status,
             "error": None,
-            "incomplete_details": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "output": self._output,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "text": {"format": self._text_format()},
             "store": False,
         }
-        if self._status == "incomplete":
-            response["incomplete_details"] = {"reason": "max_output_tokens"}
-        if usage:
-            response["usage"] = _usage(usage)
-        return response
+        return response | {"usage": _usage(usage)} if usage else response
 
     def _text_format(self) -> Json:
-        form = self._format
-        if form.type == "text" and (constraint := self.plan.constraint) and constraint.is_json:
+        form = self._request.text.format
+        if form.type == "text" and (constraint := self.plan.layout.content) and constraint.is_json:
             # It was asked for in one of chat's fields.
             source = constraint.grammar.source
             schema = msgspec.json.decode(source) if source else None
-            form = TextFormat.model_validate({"type": constraint.grammar.kind, "schema": schema})
+            form = form.model_validate({"type": constraint.grammar.kind, "schema": schema})
         return form.model_dump(by_alias=True) if form.type == "json_schema" else {"type": form.type}
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar, cast
 
 from pydantic import (
     BaseModel,
@@ -15,6 +15,8 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
+from stanchion_gateway.field_errors import bad_field, missing_field, unsupported_field
+from stanchion_gateway.pipeline.tasks import Prompt
 from stanchion_shared.errors import RequestError, bad_request
 
 Valid = TypeVar("Valid", bound="Shape")
@@ -32,6 +34,7 @@ Count = Annotated[int, Field(ge=0), NUMERIC]
 PositiveCount = Annotated[int, Field(ge=1), NUMERIC]
 TokenIds = Annotated[list[StrictInt], FAIL_FAST]
 Texts = Annotated[list[str], FAIL_FAST]
+Prompts = str | Texts | TokenIds | Annotated[list[TokenIds], FAIL_FAST]
 Schema = dict[str, Any] | bool
 
 _UNLIMITED: tuple[object, ...] = (-1, [])  # how other servers' clients ask for no limit
@@ -46,11 +49,14 @@ class Unsupported(NamedTuple):
     counts_when_empty: bool = False  # ...unless even those ask for something
 
 
+Refusals = dict[str, Unsupported | str]  # by field; a text is the advice
+
+
 class Shape(BaseModel):
     """Null means absent, and unknown fields are ignored."""
 
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
-    unsupported: ClassVar[dict[str, Unsupported]] = {}
+    unsupported: ClassVar[Refusals] = {}
     synonyms: ClassVar[dict[str, str]] = {}  # other servers' names for our fields
 
     @model_validator(mode="before")
@@ -58,17 +64,25 @@ class Shape(BaseModel):
     def _screen(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
-        for name, field in cls.unsupported.items():
-            is_used = given.get(name) is not None if field.counts_when_empty else given.get(name)
-            if is_used and given[name] not in field.harmless:
-                raise unsupported_field(name, field.advice)
         present = {name: value for name, value in given.items() if value is not None}
+        cls._refuse_unsupported(present)
         for name, ours in cls.synonyms.items():
             value = present.pop(name, [])
             if value not in _UNLIMITED and present.setdefault(ours, value) != value:
-                message = f"{name} and {ours} mean the same but differ; send only {ours}."
-                raise bad_request(message, param=name)
+                raise bad_field(name, f"and {ours} mean the same but differ; send only {ours}")
         return present
+
+    @classmethod
+    def _refuse_unsupported(cls, present: dict[str, Any]) -> None:
+        for name in filter(present.__contains__, cls.unsupported):
+            rule = Unsupported(rule) if isinstance(rule := cls.unsupported[name], str) else rule
+            if (present[name] or rule.counts_when_empty) and present[name] not in rule.harmless:
+                raise unsupported_field(name, rule.advice)
+
+
+def split_prompts(given: Prompts) -> list[Prompt]:
+    is_one = isinstance(given, str) or (given and isinstance(given[0], int))
+    return cast(list[Prompt], [given] if is_one else given)
 
 
 def validate(shape: type[Valid], value: Any) -> Valid:
@@ -78,15 +92,6 @@ def validate(shape: type[Valid], value: Any) -> Valid:
         return shape.model_validate(value)
     except ValidationError as error:
         raise _explain(error, value, shape.synonyms) from None
-
-
-def missing_field(param: str) -> RequestError:
-    return bad_request(f"{param} is required.", param=param, code="missing_required_parameter")
-
-
-def unsupported_field(param: str, advice: str) -> RequestError:
-    message = f"{param} is not supported; {advice}."
-    return bad_request(message, param=param, code="unsupported_parameter")
 
 
 def _explain(
@@ -106,7 +111,7 @@ def _explain(
         return missing_field(param)
     complaint = details["msg"].removeprefix("Value error, ")
     complaint = re.sub(r"^\w+ should| after validation.*| or instance of \w+", _reword, complaint)
-    return bad_request(f"{param} {complaint}, got {_show(details['input'])}.", param=param or None)
+    return bad_field(param, f"{complaint}, got {_show(details['input'])}")
 
 
 def _reword(match: re.Match[str]) -> str:
