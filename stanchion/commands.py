@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from stanchion.doctor import DoctorSettings
     from stanchion.offline.settings import BatchSettings
     from stanchion.settings import ServeSettings
-    from stanchion_gateway.dispatch.fleet import Fleet
+    from stanchion_gateway.dispatch.service import GatewayService
     from stanchion_gateway.settings import GatewaySettings
     from stanchion_grammar.settings import GrammarSettings
     from stanchion_scheduler.settings import SchedulerSettings
@@ -162,14 +162,14 @@ async def _run_gateway(bus: Bus, behind: Sequence[Service], settings: GatewaySet
     from stanchion_gateway.batches.archive import Archive
     from stanchion_gateway.batches.results import answer_observed
     from stanchion_gateway.batches.runner import BatchRunner
-    from stanchion_gateway.dispatch.fleet import Fleet
+    from stanchion_gateway.dispatch.service import GatewayService
     from stanchion_gateway.http.access import tenants_of
     from stanchion_gateway.http.app import create_app, observed
     from stanchion_gateway.pipeline.observation import Observer
     from stanchion_gateway.pipeline.stages import Pipeline
     from stanchion_gateway.storage.choice import open_storage
 
-    gateway = Fleet(bus, settings)
+    gateway = GatewayService(bus, settings)
     listener = listen(settings.host, settings.port, "--port")
     log.info("Listening on %s", url_of(listener))
     services = [*behind, gateway]
@@ -219,7 +219,9 @@ def _first_request(card: Card) -> tuple[str, dict[str, object]]:
     return "/v1/rerank", {"query": "Where is Paris?", "documents": ["Cats purr", "In France"]}
 
 
-async def _announce(gateway: Fleet, listener: socket.socket, settings: GatewaySettings) -> None:
+async def _announce(
+    gateway: GatewayService, listener: socket.socket, settings: GatewaySettings
+) -> None:
     while gateway.missing():  # noqa: ASYNC110
         await asyncio.sleep(0.1)
     card, url = gateway.cards()[0], url_of(listener)

@@ -11,7 +11,7 @@ import uvloop
 
 from stanchion.settings import ServeSettings
 from stanchion.shutdown import first_of
-from stanchion_gateway.dispatch.fleet import Fleet
+from stanchion_gateway.dispatch.service import GatewayService
 from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_grammar.service import GrammarService
 from stanchion_scheduler.service import SchedulerService
@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 async def local_fleet(settings: ServeSettings) -> AsyncIterator[Pipeline]:
     """Enters once the model has loaded. It never joins a fleet on NATS, whatever is set."""
     bus, hints = EmbeddedBus(), MemoryHints()
-    gateway = Fleet(bus, settings)
+    gateway = GatewayService(bus, settings)
     services: list[Service] = [gateway]
     services += [SchedulerService(bus, hints, settings), GrammarService(bus, hints, settings)]
     services += [WorkerService(bus, settings) for _ in range(settings.workers)]

@@ -7,7 +7,7 @@ import pytest
 from stanchion.offline import batch_command
 from stanchion.offline.batch_command import run_batch
 from stanchion.offline.settings import BatchSettings
-from stanchion_gateway.protocols.replies import Reply
+from stanchion_gateway.protocols.adapter import Reply
 from stanchion_shared.errors import StartupError
 from tests.gateway.batches.batch_files import custom_ids, parse, request_line, request_lines
 from tests.gateway.batches.keyed_server import keyed_server

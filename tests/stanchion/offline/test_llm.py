@@ -13,7 +13,7 @@ import torch
 
 from stanchion import LLM, SamplingParams
 from stanchion.offline.bulk_call import prefix_order
-from stanchion_gateway.dispatch import fleet as gateway
+from stanchion_gateway.dispatch import service as gateway
 from stanchion_shared.errors import StartupError, unavailable
 from tests.harness.plugins.fake_backend import BYTES_PER_TOKEN, CRASH, DEVICE_ERROR_ONCE
 from tests.harness.servers import MODEL

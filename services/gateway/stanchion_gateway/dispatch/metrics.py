@@ -67,12 +67,8 @@ class TrafficMetrics:
         self._running = gauge("num_requests_running", "Sequences that hold blocks")
         self._waiting = gauge("num_requests_waiting", "Sequences queued at schedulers and workers")
         self._usage = gauge("kv_cache_usage_perc", "Share of blocks held by sequences, 0 to 1")
-        self._cache_config = gauge(
-            "cache_config_info",
-            "The workers' pools together; always 1",
-            "block_size",
-            "num_gpu_blocks",
-        )
+        pools, labels = "The workers' pools together; always 1", ("block_size", "num_gpu_blocks")
+        self._cache_config = gauge("cache_config_info", pools, *labels)
         self._workers = Gauge("stanchion_workers", "Workers ready", _LABELS, registry=registry)
         self.paused = Gauge(
             "stanchion_paused_requests", "Requests waiting for a slow reader", registry=registry
@@ -90,39 +86,35 @@ class TrafficMetrics:
         self._models: set[str] = set()
         self._recent = defaultdict[str, Traffic](Traffic)  # by model, since the last log line
         # Labelling a metric costs more than counting in it.
-        self._counter = cache(lambda counter, model: counter.labels(model))
-        self._histogram = cache(lambda name, model: self._histograms[name].labels(model))
+        self._labelled = cache(lambda metric, model: metric.labels(model))
         self._logged_at = time.monotonic()
 
     def count_placement(self, sequence: SequenceState) -> None:
         if not sequence.placed_at and not sequence.request.is_warm_up:
             sequence.placed_at = time.monotonic()
             waited_s = sequence.placed_at - sequence.request.started_at
-            self._histogram("request_queue_time_seconds", sequence.request.card.model).observe(
-                waited_s
-            )
+            self._observe(sequence.request.card.model, "request_queue_time_seconds", waited_s)
 
     def count_output(self, sequence: SequenceState, num_tokens: int, now: float) -> None:
         if sequence.request.is_warm_up:
             return
         model = sequence.request.card.model
-        self._counter(self._generated, model).inc(num_tokens)
+        self._labelled(self._generated, model).inc(num_tokens)
         self._recent[model].num_generated_tokens += num_tokens
         self.traffic.num_generated_tokens += num_tokens
         if sequence.output_ids:
-            gap_s = now - sequence.last_token_at
-            self._histogram("inter_token_latency_seconds", model).observe(gap_s)
+            self._observe(model, "inter_token_latency_seconds", now - sequence.last_token_at)
         else:
             num_prompt, num_cached = len(sequence.spec.prompt_ids), sequence.num_cached_tokens or 0
             for traffic in (self._recent[model], self.traffic):
                 traffic.num_prompt_tokens += num_prompt
                 traffic.num_cached_tokens += num_cached
-            self._counter(self._prompt_tokens, model).inc(num_prompt)
-            self._counter(self._queries, model).inc(num_prompt)
-            self._counter(self._hits, model).inc(num_cached)
+            self._labelled(self._prompt_tokens, model).inc(num_prompt)
+            self._labelled(self._queries, model).inc(num_prompt)
+            self._labelled(self._hits, model).inc(num_cached)
             waited_s, prefill_s = now - sequence.request.started_at, now - sequence.placed_at
-            self._histogram("time_to_first_token_seconds", model).observe(waited_s)
-            self._histogram("request_prefill_time_seconds", model).observe(max(prefill_s, 0))
+            self._observe(model, "time_to_first_token_seconds", waited_s)
+            self._observe(model, "request_prefill_time_seconds", max(prefill_s, 0))
             sequence.first_token_at = now
         sequence.last_token_at = now
 
@@ -132,14 +124,14 @@ class TrafficMetrics:
         model, num_tokens = sequence.request.card.model, len(sequence.output_ids)
         self._ends.labels(model, reason).inc()
         elapsed_s = time.monotonic() - sequence.request.started_at
-        self._histogram("e2e_request_latency_seconds", model).observe(elapsed_s)
-        self._histogram("request_prompt_tokens", model).observe(len(sequence.spec.prompt_ids))
-        self._histogram("request_generation_tokens", model).observe(num_tokens)
+        self._observe(model, "e2e_request_latency_seconds", elapsed_s)
+        self._observe(model, "request_prompt_tokens", len(sequence.spec.prompt_ids))
+        self._observe(model, "request_generation_tokens", num_tokens)
         if num_tokens > 1:
             decode_s = sequence.last_token_at - sequence.first_token_at
-            self._histogram("request_decode_time_seconds", model).observe(decode_s)
+            self._observe(model, "request_decode_time_seconds", decode_s)
             mean_s = decode_s / (num_tokens - 1)
-            self._histogram("request_time_per_output_token_seconds", model).observe(mean_s)
+            self._observe(model, "request_time_per_output_token_seconds", mean_s)
 
     def count_retry(self, sequence: SequenceState, reason: str) -> None:
         self._retries.labels(sequence.request.card.model, reason).inc()
@@ -168,6 +160,9 @@ class TrafficMetrics:
                 _log_traffic(model, tally, load, usage, now - self._logged_at)
         if is_due:
             self._logged_at = now
+
+    def _observe(self, model: str, histogram: str, value: float) -> None:
+        self._labelled(self._histograms[histogram], model).observe(value)
 
     def _start_counters(self, model: str) -> None:
         """Prometheus sees no increase in a series that first appears above zero."""

@@ -51,8 +51,6 @@ class Request:
 
 @dataclass(eq=False, slots=True)
 class SequenceState:
-    """A sequence."""
-
     id: str
     index: int
     request: Request

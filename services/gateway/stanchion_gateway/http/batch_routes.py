@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 
 from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.batches.records import Batch, Status, now
-from stanchion_gateway.dispatch.fleet import Fleet
+from stanchion_gateway.dispatch.service import GatewayService
 from stanchion_gateway.http.access import tenant_of
 from stanchion_gateway.http.body import json_response, read_body
 from stanchion_gateway.http.listing import list_page
@@ -42,7 +42,7 @@ class BatchRequest(Shape):
         return endpoint
 
 
-def batch_routes(archive: Archive, fleet: Fleet, settings: GatewaySettings) -> APIRouter:
+def batch_routes(archive: Archive, fleet: GatewayService, settings: GatewaySettings) -> APIRouter:
     router = APIRouter(tags=["Batches"])
 
     @router.post("/v1/batches", openapi_extra=takes(BatchRequest))

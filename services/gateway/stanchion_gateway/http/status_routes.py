@@ -4,7 +4,7 @@ import time
 
 from fastapi import APIRouter, Response
 
-from stanchion_gateway.dispatch.fleet import Fleet
+from stanchion_gateway.dispatch.service import GatewayService
 from stanchion_gateway.http.body import json_response
 from stanchion_gateway.http.page import assemble_page
 from stanchion_gateway.protocols.adapter import Json
@@ -17,7 +17,7 @@ from stanchion_shared.wire.cards import Card
 from stanchion_shared.wire.messages import Heartbeat
 
 
-def status_routes(fleet: Fleet, render_metrics: RenderMetrics) -> APIRouter:
+def status_routes(fleet: GatewayService, render_metrics: RenderMetrics) -> APIRouter:
     router = APIRouter(tags=["Status"])
     started, (html, headers) = int(time.time()), assemble_page()
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from stanchion_gateway.dispatch.fleet import Fleet, Generation
+from stanchion_gateway.dispatch.service import GatewayService, Generation
 from stanchion_gateway.pipeline.answer import Answer, Delta
 from stanchion_gateway.pipeline.plan import Plan
 from stanchion_shared.errors import Problem, RequestError
@@ -21,7 +21,7 @@ class Usage:
 
 
 class Run:
-    def __init__(self, fleet: Fleet, plan: Plan, generation: Generation) -> None:
+    def __init__(self, fleet: GatewayService, plan: Plan, generation: Generation) -> None:
         self._fleet = fleet
         self._plan = plan
         self._generation = generation

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, closing
 
 import numpy as np
 
-from stanchion_gateway.dispatch.fleet import Fleet
+from stanchion_gateway.dispatch.service import GatewayService
 from stanchion_gateway.pipeline.encoder_plan import EncoderPlan, Vectors, plan_encoding
 from stanchion_gateway.pipeline.events import Run
 from stanchion_gateway.pipeline.model import Model
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 class Pipeline:
     """Whatever a task still has running is freed when it ends, on cancellation too."""
 
-    def __init__(self, fleet: Fleet, settings: GatewaySettings) -> None:
+    def __init__(self, fleet: GatewayService, settings: GatewaySettings) -> None:
         self.fleet = fleet
         self.settings = settings
         self._codecs = Codecs()
@@ -47,13 +47,12 @@ class Pipeline:
     @asynccontextmanager
     async def start(self, plan: Plan, request_id: str) -> AsyncIterator[Run]:
         """Enters once the grammar has compiled and the request is admitted."""
+        card = plan.model.card
         with serving(plan, request_id):
             if plan.warning:
                 log.warning("%s", plan.warning)
             try:
-                generation = await self.fleet.generate(
-                    plan.model.card, plan.specs, request_id, *plan.caller
-                )
+                generation = await self.fleet.generate(card, plan.specs, request_id, *plan.caller)
             except RequestError as error:
                 raise RequestError(plan.blame_grammar(error.problem)) from None
             with closing(generation):

@@ -55,7 +55,8 @@ Refusals = dict[str, Unsupported | str]  # by field; a text is the advice
 class Shape(BaseModel):
     """Null means absent, and unknown fields are ignored."""
 
-    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+    # Frozen, so that a default which is a shape is not copied for each request.
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=())
     unsupported: ClassVar[Refusals] = {}
     synonyms: ClassVar[dict[str, str]] = {}  # other servers' names for our fields
 

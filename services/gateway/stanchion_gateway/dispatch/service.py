@@ -1,4 +1,4 @@
-"""The fleet as the pipeline sees it, which to the bus is the gateway's service."""
+"""The gateway as the bus sees it, and the fleet as the pipeline sees it."""
 
 import asyncio
 import contextlib
@@ -20,6 +20,7 @@ from stanchion_shared.service.questions import compile_grammar, fetch_assets
 from stanchion_shared.service.roster import TICK_S
 from stanchion_shared.wire import messages
 from stanchion_shared.wire.cards import Card, ModelAssets
+from stanchion_shared.wire.messages import Heartbeat
 from stanchion_shared.wire.sequences import GrammarSpec, SequenceSpec
 
 _WARM_UP_AFTER_S = 0.1
@@ -66,7 +67,7 @@ class Generation:
             self._ledger.end(request.sequences.values(), "abort")
 
 
-class Fleet(Service):
+class GatewayService(Service):
     """Any coroutine here may raise `RequestError`."""
 
     role = "gateway"
@@ -93,8 +94,8 @@ class Fleet(Service):
             self._ledger.fail(request, problem)
         await super().stop()
 
-    def heartbeat(self) -> messages.Heartbeat:
-        return messages.Heartbeat(self.id, self.role, self.state, traffic=self._metrics.traffic)
+    def heartbeat(self) -> Heartbeat:
+        return Heartbeat(self.id, self.role, self.state, traffic=self._metrics.traffic)
 
     def receive(self, envelope: Envelope) -> None:
         match message := envelope.message:
@@ -113,9 +114,7 @@ class Fleet(Service):
             case messages.Quarantine():
                 self._quarantine.add(message.digest)
 
-    def on_peer_change(
-        self, before: messages.Heartbeat | None, after: messages.Heartbeat | None
-    ) -> None:
+    def on_peer_change(self, before: Heartbeat | None, after: Heartbeat | None) -> None:
         self._update_catalogue()
         if before and before.role == "scheduler" and after is None:
             self._ledger.on_scheduler_lost(before.sender)
@@ -149,7 +148,7 @@ class Fleet(Service):
         """For each model, that of the worker that takes the longest sequences."""
         return list(self._catalogue.cards.values())
 
-    def members(self) -> list[messages.Heartbeat]:
+    def members(self) -> list[Heartbeat]:
         return [member for role in self.watches for member in self.roster.members(role)]
 
     def loads(self) -> dict[str, messages.Load]:
