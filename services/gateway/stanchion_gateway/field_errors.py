@@ -3,13 +3,13 @@
 from stanchion_shared.errors import RequestError, bad_request
 
 
-def bad_field(param: str, complaint: str, code: str = "invalid_value") -> RequestError:
+def bad_field(param: str, complaint: str, *, code: str = "invalid_value") -> RequestError:
     return bad_request(f"{param} {complaint}.", param=param, code=code)
 
 
 def missing_field(param: str) -> RequestError:
-    return bad_field(param, "is required", "missing_required_parameter")
+    return bad_field(param, "is required", code="missing_required_parameter")
 
 
 def unsupported_field(param: str, advice: str) -> RequestError:
-    return bad_field(param, f"is not supported; {advice}", "unsupported_parameter")
+    return bad_field(param, f"is not supported; {advice}", code="unsupported_parameter")
