@@ -120,14 +120,18 @@ class BulkCall:
 
     def _plan(self, position: int) -> Plan:
         """By way of JSON, so that a request is read exactly as the server would read it."""
-        max_depth = self._model.settings.max_json_depth
-        body = parse_json(_as_json(self._bodies[position]), max_depth=max_depth)
+        settings = self._model.settings
+        body = parse_json(
+            _as_json(self._bodies[position]),
+            max_depth=settings.max_json_depth,
+            max_values=settings.max_json_values,
+        )
         shape: type[ChatRequest | CompletionRequest]
         shape = ChatRequest if "messages" in body else CompletionRequest
         request = validate(shape, body)
         if isinstance(ids := body.get("prompt"), list) and not all(type(t) is int for t in ids):
             raise bad_request("A prompt must be a string or a list of token ids.", param="prompt")
-        task = request.translate(max_depth).task
+        task = request.translate(settings.max_json_depth).task
         return plan_generation(self._model, task, Caller(is_background=True))
 
 

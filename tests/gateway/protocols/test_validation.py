@@ -120,6 +120,21 @@ def test_token_limit_is_honoured_under_any_name(gateway, fleet, path, name):
     assert (fleet.specs[0].min_tokens, fleet.specs[0].max_tokens) == (1, 2)
 
 
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES])
+@pytest.mark.parametrize("name", ["max_new_tokens", "n_predict", "num_predict"])
+def test_a_limit_of_minus_one_leaves_the_rest_of_the_context(gateway, fleet, path, name):
+    gateway.reply(path, **{name: -1})
+    assert fleet.specs[0].max_tokens == 8192 - len(fleet.specs[0].prompt_ids)
+    gateway.reply(path, **{name: -1}, max_tokens=5)
+    assert fleet.specs[0].max_tokens == 5
+
+
+def test_a_batch_that_is_too_large_is_not_sent_to_a_flag_that_would_not_help(gateway):
+    error = gateway.post("/v1/batches", metadata={"note": "x" * 2**17}).json()["error"]
+    assert error["code"] == "request_too_large"
+    assert error["message"].endswith("shorten its metadata.")
+
+
 def test_stop_sequences_stop(gateway):
     reply = gateway.reply(COMPLETIONS, stop_sequences=[" there"])
     assert reply["choices"][0]["text"] == "Hello"

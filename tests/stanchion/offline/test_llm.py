@@ -55,6 +55,12 @@ def test_interleaved_prefixes_are_computed_once_in_a_small_pool(llm, capsys):
     assert "hit rate 86%" in capsys.readouterr().err
 
 
+def test_max_json_values_bounds_a_prompt():
+    with LLM(MODEL, max_json_values=200) as llm:
+        short, long = llm.generate([[100] * 10, [100] * 300], use_tqdm=False)
+    assert (short.error, long.error.code) == (None, "limit_exceeded")
+
+
 def test_prompts_in_arrays_are_ordered_too():
     bodies = [{"prompt": np.array([100 + n % 2, n])} for n in range(4)]
     assert prefix_order(bodies) == [0, 2, 1, 3]

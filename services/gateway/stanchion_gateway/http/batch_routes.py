@@ -47,7 +47,8 @@ def batch_routes(archive: Archive, fleet: GatewayService, settings: GatewaySetti
 
     @router.post("/v1/batches", openapi_extra=takes(BatchRequest))
     async def create_batch(http: Request) -> Response:
-        body = parse_json(await read_body(http, _MAX_BODY_BYTES), max_depth=settings.max_json_depth)
+        source = await read_body(http, _MAX_BODY_BYTES, "shorten its metadata")
+        body = parse_json(source, max_depth=settings.max_json_depth)
         request, tenant = validate(BatchRequest, body), tenant_of(http)
         if (await archive.visible_file(tenant, request.input_file_id)).purpose != "batch":
             message = "input_file_id names a file of results; upload one with the purpose batch."

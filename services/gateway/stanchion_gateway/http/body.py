@@ -8,15 +8,15 @@ from stanchion_gateway.json_input import too_large
 from stanchion_gateway.protocols.adapter import encode
 
 
-async def read_body(request: Request, max_bytes: int) -> bytes:
+async def read_body(request: Request, max_bytes: int, *remedy: str) -> bytes:
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > max_bytes:
-        raise too_large(max_bytes)
+        raise too_large(max_bytes, *remedy)
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > max_bytes:
-            raise too_large(max_bytes)
+            raise too_large(max_bytes, *remedy)
     return bytes(body)
 
 

@@ -1,9 +1,11 @@
 """/v1/completions."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
+from typing import Any, Self
 
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 
 from stanchion_gateway.pipeline.answer import Delta
 from stanchion_gateway.pipeline.plan import Plan
@@ -26,6 +28,7 @@ class CompletionRequest(GenerationRequest):
     logprobs: Count | None = None
     echo: bool = False
     add_special_tokens: bool = True
+    _default_max_tokens: int | None = 16  # OpenAI's
 
     @field_validator("logprobs", mode="before")
     @classmethod
@@ -33,13 +36,23 @@ class CompletionRequest(GenerationRequest):
         """Clients written for chat send a boolean."""
         return (0 if value else None) if isinstance(value, bool) else value
 
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read_no_limit(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        request = validate(given)
+        if any(
+            given.get(name) == -1 for name, ours in cls.synonyms.items() if ours == "max_tokens"
+        ):
+            request._default_max_tokens = None
+        return request
+
     def translate(self, max_depth: int) -> Generate:
         limit = self.max_completion_tokens
         task = self._task(
             max_depth,
             prompt=split_prompts(self.prompt or ""),
             max_tokens=self.max_tokens if limit is None else limit,
-            default_max_tokens=16,  # OpenAI's
+            default_max_tokens=self._default_max_tokens,
             logprobs=self.logprobs,
             scores_prompt=self.echo,
         )
