@@ -61,7 +61,7 @@ class Rig:
         self._woken.clear()
         has_computed = self.engine.step()
         self.num_steps += has_computed
-        self.report = self.engine.take_report(0)
+        self.report = self.engine.take_report()
         for output in self.report.outputs:
             self.outputs[output.sequence_id, output.attempt].append(output)
         self.failures.update(self.report.failures)

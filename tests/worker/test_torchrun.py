@@ -4,7 +4,6 @@ import pytest
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker.ranks.group import GroupRunner
-from stanchion_worker.ranks.launch import inherited_settings, rank_variables
 from stanchion_worker.settings import WorkerSettings
 
 SCRIPTED = {"NNODES": "2", "NODE_RANK": "1", "MASTER_ADDR": "127.0.0.2", "MASTER_PORT": "1234"}
@@ -41,11 +40,10 @@ def test_a_worker_on_one_host_ignores_the_job_around_it(read, flags):
     assert place(read(SCRIPTED | {"MASTER_PORT": "tcp://127.0.0.2:80"}, **flags)) == ALONE
 
 
-def test_a_rank_inherits_the_port_as_its_parent_worked_it_out(read, monkeypatch):
+def test_a_rank_inherits_the_port_as_its_parent_worked_it_out(read):
     settings = read(SCRIPTED | {"TORCHELASTIC_RUN_ID": "none"})
-    for name, value in rank_variables(settings).items():
-        monkeypatch.setenv(name, value)
-    assert place(inherited_settings()) == place(settings) == (2, 1, "127.0.0.2", 1235)
+    inherited = WorkerSettings.model_validate_json(settings.for_child())
+    assert place(inherited) == place(settings) == (2, 1, "127.0.0.2", 1235)
 
 
 @pytest.mark.parametrize(

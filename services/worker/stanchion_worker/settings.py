@@ -1,13 +1,16 @@
 """The worker's settings. Where vLLM has a flag for the same thing, the name is vLLM's."""
 
 import os
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import ByteSize, Field, model_validator
 
 from stanchion_shared.errors import StartupError
+from stanchion_shared.process.machine import available_cores
 from stanchion_shared.settings import ServiceSettings
-from stanchion_worker.runner import CacheType, Device, Quantization, WeightType
+from stanchion_worker.runner import CacheType, Device, Quantization, RunnerOptions, WeightType
+from stanchion_worker.shard import WHOLE, Shard
 from stanchion_worker.torchrun import host_defaults
 
 
@@ -71,6 +74,32 @@ class WorkerSettings(ServiceSettings):
     def local_ranks(self) -> range:
         per_host = self.tensor_parallel_size // self.nnodes
         return range(self.node_rank * per_host, (self.node_rank + 1) * per_host)
+
+    def for_child(self) -> str:
+        """As JSON, without the credentials, which only the service needs."""
+        needed = set(WorkerSettings.model_fields) - {"nats_url", "redis_url"}
+        return self.model_dump_json(include=needed)
+
+    def runner_options(self, folder: Path, shard: Shard = WHOLE) -> RunnerOptions:
+        num_neighbours = self.workers * len(self.local_ranks)  # this process included
+        return RunnerOptions(
+            folder=folder,
+            device=self.device,
+            dtype=self.dtype,
+            quantization=self.quantization,
+            kv_cache_dtype=self.kv_cache_dtype,
+            kv_cache_bytes=self.kv_cache_memory,
+            num_local_workers=self.workers,
+            num_local_ranks=len(self.local_ranks),
+            gpu_memory_utilization=self.gpu_memory_utilization,
+            block_size=self.block_size,
+            max_model_len=self.max_model_len,
+            max_step_tokens=self.max_num_batched_tokens,
+            num_threads=self.threads or max(1, available_cores() // num_neighbours),
+            enforce_eager=self.enforce_eager,
+            trust_remote_code=self.trust_remote_code,
+            shard=shard,
+        )
 
     @model_validator(mode="before")
     @classmethod

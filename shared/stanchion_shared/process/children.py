@@ -34,18 +34,18 @@ async def start_child(
 
 
 async def start_linked_child(
-    module: str, *arguments: str, env: Mapping[str, str] = {}
+    module: str, *arguments: str
 ) -> tuple[asyncio.subprocess.Process, asyncio.StreamReader, asyncio.StreamWriter]:
     """With a socket between the two, whose other end the child gets from `link_to_parent`."""
     ours, theirs = socket.socketpair()
     with theirs:
         fd = theirs.fileno()
-        child = await start_child(module, *arguments, str(fd), env=env, pass_fds=[fd])
+        child = await start_child(module, *arguments, str(fd), pass_fds=[fd])
     return child, *await asyncio.open_connection(sock=ours, limit=1 << 22)
 
 
 def start_blocking_child(
-    module: str, *arguments: str, env: Mapping[str, str]
+    module: str, *arguments: str
 ) -> tuple[subprocess.Popen[bytes], socket.socket]:
     """The same without an event loop. On Linux the child ends with the calling thread."""
     ours, theirs = socket.socketpair()
@@ -53,7 +53,7 @@ def start_blocking_child(
         fd = theirs.fileno()
         command = [*PYTHON_MODULE, module, *arguments, str(fd)]
         child = subprocess.Popen(
-            command, env=_environment(env), stdin=subprocess.DEVNULL, pass_fds=[fd]
+            command, env=_environment({}), stdin=subprocess.DEVNULL, pass_fds=[fd]
         )
     return child, ours
 

@@ -32,7 +32,7 @@ class Rig:
     def finish(self):
         while self.engine.step():
             pass
-        report = self.engine.take_report(0)
+        report = self.engine.take_report()
         vectors = {o.sequence_id: np.frombuffer(o.vector, "<f4").item() for o in report.outputs}
         return vectors, {name: problem.status for (name, _), problem in report.failures}
 

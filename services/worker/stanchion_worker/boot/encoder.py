@@ -1,24 +1,23 @@
 """Loads an encoder and builds the engine around it."""
 
-import hashlib
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import cast, get_args
 
 from stanchion_shared.errors import StartupError
-from stanchion_shared.process.machine import available_cores
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import AttemptId
 from stanchion_shared.wire.sequences import POOLING
 from stanchion_worker.backends.builtin import Name, choose_backend
+from stanchion_worker.boot.generator import digest_of
 from stanchion_worker.checkpoint import model_files
 from stanchion_worker.encoder_runner import EncoderRunner
 from stanchion_worker.engine.pooling import EncoderEngine
 from stanchion_worker.models.sentence_transformers import describe
 from stanchion_worker.models.spec import context_length
-from stanchion_worker.runner import RunnerOptions
 from stanchion_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -38,20 +37,14 @@ def load_encoder(
         )
     spec = describe(folder)
     length = context_length(spec.family.num_positions, settings.max_model_len or spec.max_length)
-    options = RunnerOptions(
-        folder=folder,
-        device=settings.device,
-        dtype=settings.dtype,
-        quantization=settings.quantization,
-        # A sequence cannot be split, so one that is longer than a step has a step to itself.
-        max_step_tokens=max(settings.max_num_batched_tokens, length),
-        num_threads=settings.threads or max(1, available_cores() // settings.workers),
-    )
+    # A sequence cannot be split, so one that is longer than a step has a step to itself.
+    step_tokens = max(settings.max_num_batched_tokens, length)
+    options = replace(settings.runner_options(folder), max_step_tokens=step_tokens)
     runner = EncoderRunner(spec, *choose_backend(cast(Name, settings.backend), options))
 
     assets = model_files.read_assets(folder, spec.family.vocab_size, None)
     assets_id = assets.digest()
-    weights_id = _digest(model_files.identify_weights(folder), spec.pooling)
+    weights_id = digest_of(model_files.identify_weights(folder), spec.pooling)
     card = Card(
         model=settings.served_name,
         boot_id=boot_id,
@@ -64,7 +57,7 @@ def load_encoder(
         xgrammar_version="",
         assets_id=assets_id,
         weights_id=weights_id,
-        fingerprint=_digest(weights_id, assets_id, runner.arithmetic)[:16],
+        fingerprint=digest_of(weights_id, assets_id, runner.arithmetic)[:16],
         backend=runner.backend.name,
         encoder=spec.traits,
     )
@@ -74,7 +67,3 @@ def load_encoder(
         *(spec.traits.task, length),
     )
     return EncoderEngine(runner.encode, card, assets.vocab_size, on_suspect), card, assets
-
-
-def _digest(*parts: str) -> str:
-    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]

@@ -97,13 +97,13 @@ class StepLoop:
             while not self._inbox.empty():
                 self._obey(self._inbox.get())
             has_computed = self._engine.step()
-            report = self._engine.take_report(self._num_commands)
+            report = self._engine.take_report()
+            report.num_commands = self._num_commands
             self._send(report)
             if not (has_computed and report.num_held):
                 with contextlib.suppress(queue.Empty):
-                    self._obey(
-                        self._inbox.get(timeout=_WAITING_REPORT_S if report.num_held else None)
-                    )
+                    timeout_s = _WAITING_REPORT_S if report.num_held else None
+                    self._obey(self._inbox.get(timeout=timeout_s))
 
     def _obey(self, command: Command | None) -> None:
         match command:

@@ -1,4 +1,4 @@
-"""Loads a model and builds the engine around it."""
+"""Loads a model that generates text, and describes it in a card."""
 
 import hashlib
 import importlib
@@ -10,7 +10,6 @@ from importlib import metadata
 from pathlib import Path
 
 from stanchion_shared.errors import StartupError
-from stanchion_shared.process.machine import available_cores
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.sequences import ANSWER_START
 from stanchion_worker.checkpoint import model_files
@@ -34,7 +33,6 @@ def load_model(
     _check_traits(traits, settings)
     assets = model_files.read_assets(folder, traits.vocab_size, settings.chat_template)
     assets_id, weights_id = assets.digest(), model_files.identify_weights(folder)
-    fingerprint = hashlib.sha256(f"{weights_id} {assets_id} {traits.arithmetic}".encode())
     card = Card(
         model=settings.served_name,
         boot_id=boot_id,
@@ -48,7 +46,7 @@ def load_model(
         xgrammar_version=metadata.version("xgrammar"),
         assets_id=assets_id,
         weights_id=weights_id,
-        fingerprint=fingerprint.hexdigest()[:16],
+        fingerprint=digest_of(weights_id, assets_id, traits.arithmetic)[:16],
         backend=traits.backend,
     )
     log.info(
@@ -64,29 +62,12 @@ def load_model(
     return runner, card, assets
 
 
+def digest_of(*parts: str) -> str:
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
+
+
 def load_shard(settings: WorkerSettings, folder: Path, shard: Shard) -> Runner:
-    num_neighbours = settings.workers * len(settings.local_ranks)  # this process included
-    return _find_backend(settings.backend)(
-        RunnerOptions(
-            folder=folder,
-            device=settings.device,
-            dtype=settings.dtype,
-            quantization=settings.quantization,
-            kv_cache_dtype=settings.kv_cache_dtype,
-            kv_cache_bytes=settings.kv_cache_memory,
-            num_local_workers=settings.workers,
-            num_local_ranks=len(settings.local_ranks),
-            gpu_memory_utilization=settings.gpu_memory_utilization,
-            block_size=settings.block_size,
-            max_model_len=settings.max_model_len,
-            max_step_tokens=settings.max_num_batched_tokens,
-            num_threads=settings.threads or max(1, available_cores() // num_neighbours),
-            # With graphs the sampling rank runs a step ahead, which the others would not join.
-            enforce_eager=settings.enforce_eager or shard.num_ranks > 1,
-            trust_remote_code=settings.trust_remote_code,
-            shard=shard,
-        )
-    )
+    return _find_backend(settings.backend)(settings.runner_options(folder, shard))
 
 
 def _load_runner(

@@ -24,8 +24,17 @@ from stanchion_worker.boot.generator import load_shard
 from stanchion_worker.checkpoint import model_files
 from stanchion_worker.plan import StepPlan
 from stanchion_worker.ranks import collectives
-from stanchion_worker.ranks.launch import inherited_settings
-from stanchion_worker.ranks.link import Failed, Hello, Link, Loaded, Start, Step, send, terms_of
+from stanchion_worker.ranks.link import (
+    Configure,
+    Failed,
+    Hello,
+    Link,
+    Loaded,
+    Start,
+    Step,
+    send,
+    terms_of,
+)
 from stanchion_worker.settings import WorkerSettings
 
 log = logging.getLogger("stanchion_worker.boot.rank_process")
@@ -90,7 +99,9 @@ def _serve(
 
 def main() -> NoReturn:
     parent = Link(link_to_parent())
-    settings, rank = inherited_settings(), int(sys.argv[1])
+    if not isinstance(given := parent.receive(), Configure):
+        os._exit(1)
+    settings, rank = WorkerSettings.model_validate_json(given.settings_json), int(sys.argv[1])
     configure_logging(settings, f"rank {rank}")
     try:
         folder = model_files.locate(settings.model, settings.revision)

@@ -1,11 +1,15 @@
 """What a worker and its engine process say to each other, over a socket pair."""
 
+import logging
+
 import msgspec
 
-from stanchion_shared.errors import Problem
+from stanchion_shared.errors import Problem, RequestError
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import Attempt, AttemptId, Output
 from stanchion_shared.wire.sequences import GrammarSpec
+
+log = logging.getLogger(__name__)
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -57,17 +61,28 @@ class RunningAlone(_Message):
 class Report(_Message):
     """Follows every step, and is repeated while sequences wait, so silence means a step."""
 
-    outputs: list[Output]
-    failures: list[tuple[AttemptId, Problem]]
-    prefilling: dict[str, int]  # by sequence id, the tokens still to compute
-    added_hashes: list[bytes]
-    removed_hashes: list[bytes]
-    num_held: int
-    num_running: int
-    num_used_blocks: int
-    num_preemptions: int
-    num_commands: int  # handled since boot
+    outputs: list[Output] = []
+    failures: list[tuple[AttemptId, Problem]] = []
+    prefilling: dict[str, int] = {}  # by sequence id, the tokens still to compute
+    added_hashes: list[bytes] = []
+    removed_hashes: list[bytes] = []
+    num_held: int = 0
+    num_running: int = 0
     num_background_running: int = 0
+    num_used_blocks: int = 0
+    num_preemptions: int = 0
+    num_commands: int = 0  # handled since boot
+
+    def fail(self, attempt: Attempt, error: Exception) -> None:
+        extra = {"request_id": attempt.request_id}
+        if isinstance(error, RequestError):
+            problem = error.problem
+            log.warning("Sequence %s failed: %s", attempt.sequence_id, problem.code, extra=extra)
+        else:
+            message = f"The worker could not compute this request ({type(error).__name__})"
+            problem = Problem(500, "computation_failed", message)
+            log.error("Sequence %s failed", attempt.sequence_id, exc_info=error, extra=extra)
+        self.failures.append((attempt.id, problem))
 
 
 Event = Booted | BootFailed | GrammarWanted | RunningAlone | Report

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
 
-from stanchion_shared.errors import Problem, RequestError, bad_request
+from stanchion_shared.errors import bad_request
 from stanchion_shared.vocabulary.token_bytes import read_vocabulary
 from stanchion_shared.wire.cards import Card, ModelAssets
-from stanchion_shared.wire.messages import Attempt, AttemptId, Output
+from stanchion_shared.wire.messages import Attempt, AttemptId
 from stanchion_worker.cache.block_pool import BlockPool
 from stanchion_worker.cache.hash_journal import HashJournal
 from stanchion_worker.cache.kv_cache import KVCache
@@ -78,15 +78,14 @@ class Engine:
         self._arriving: dict[Sequence, None] = {}  # their matchers are not ready yet
         self._constraints: dict[Sequence, Constraint] = {}
         self._proposers: dict[Sequence, PromptLookup] = defaultdict(PromptLookup)
-        self._outputs: list[Output] = []
-        self._failures: list[tuple[AttemptId, Problem]] = []
+        self._report = Report()
 
     def admit(self, attempt: Attempt) -> None:
         self.drop(attempt.id)
         if not 0 < attempt.num_tokens <= self._card.max_sequence_tokens:
             limit = self._card.max_sequence_tokens
             message = f"The worker takes 1 to {limit} tokens, got {attempt.num_tokens}"
-            self._failures.append((attempt.id, bad_request(message).problem))
+            self._report.fail(attempt, bad_request(message))
             return
         sequence = Sequence(attempt, attempt.prefix_key(self._card.weights_id))
         self._sequences[attempt.id] = sequence
@@ -138,26 +137,18 @@ class Engine:
                 self._fail(each.chunk.sequence, error)
         return True
 
-    def take_report(self, num_commands: int) -> Report:
+    def take_report(self) -> Report:
         running = self._occupancy.running
         pending = {s: s.num_pending_tokens for s in running if s.num_pending_tokens > 1}
         # These cannot be computed yet, and must not make an idle worker look full.
         pending |= {s: 0 for s in self._arriving if not self._constraints[s].has_grammar}
-        added, removed = self._journal.take_changes()
-        report = Report(
-            outputs=self._outputs,
-            failures=self._failures,
-            prefilling={sequence.attempt.sequence_id: count for sequence, count in pending.items()},
-            added_hashes=added,
-            removed_hashes=removed,
-            num_held=len(self._sequences),
-            num_running=len(running),
-            num_used_blocks=self._pool.num_blocks - self._pool.num_free,
-            num_preemptions=self._occupancy.num_preemptions,
-            num_commands=num_commands,
-            num_background_running=len(self._occupancy.background.running),
-        )
-        self._outputs, self._failures = [], []
+        report, self._report = self._report, Report()
+        report.prefilling = {sequence.attempt.sequence_id: n for sequence, n in pending.items()}
+        report.added_hashes, report.removed_hashes = self._journal.take_changes()
+        report.num_held, report.num_running = len(self._sequences), len(running)
+        report.num_background_running = len(self._occupancy.background.running)
+        report.num_used_blocks = self._pool.num_blocks - self._pool.num_free
+        report.num_preemptions = self._occupancy.num_preemptions
         return report
 
     def _collect_masks(self) -> None:
@@ -218,7 +209,7 @@ class Engine:
         num_drafted = asked.chunk.end - len(sequence.token_ids)
         samples = usable(choose(results, asked.masks), 1)
         output = self._rules.accept(sequence, samples, asked.masks)
-        self._outputs.append(output)
+        self._report.outputs.append(output)
         self._occupancy.advance(sequence, len(sequence.token_ids) - bool(output.token_ids))
         sequence.is_suspect = False
         if output.finish_reason:
@@ -263,22 +254,5 @@ class Engine:
             self._fail(sequence, error)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
-        if isinstance(error, RequestError):
-            problem = error.problem
-            log.warning(
-                "Sequence %s failed: %s",
-                sequence.attempt.sequence_id,
-                problem.code,
-                extra={"request_id": sequence.attempt.request_id},
-            )
-        else:
-            message = f"The worker could not compute this request ({type(error).__name__})"
-            problem = Problem(500, "computation_failed", message)
-            log.error(
-                "Sequence %s failed",
-                sequence.attempt.sequence_id,
-                exc_info=error,
-                extra={"request_id": sequence.attempt.request_id},
-            )
-        self._failures.append((sequence.attempt.id, problem))
+        self._report.fail(sequence.attempt, error)
         self.drop(sequence.attempt.id)

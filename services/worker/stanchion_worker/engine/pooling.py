@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from stanchion_shared.errors import Problem, bad_request
+from stanchion_shared.errors import Problem, RequestError, bad_request
 from stanchion_shared.wire.cards import Card
 from stanchion_shared.wire.messages import Attempt, AttemptId, Output
 from stanchion_shared.wire.sequences import SequenceSpec
@@ -16,6 +16,8 @@ from stanchion_worker.runner import DeviceError
 log = logging.getLogger(__name__)
 
 Encode = Callable[[Sequence[SequenceSpec]], NDArray[np.float32]]
+
+_NOT_FINITE = Problem(500, "computation_failed", "The result for this input is not finite")
 
 
 class EncoderEngine:
@@ -28,8 +30,7 @@ class EncoderEngine:
         self._vocab_size = vocab_size
         self._on_suspect = on_suspect
         self._waiting: dict[AttemptId, Attempt] = {}
-        self._outputs: list[Output] = []
-        self._failures: list[tuple[AttemptId, Problem]] = []
+        self._report = Report()
 
     def admit(self, attempt: Attempt) -> None:
         token_ids, limit = attempt.spec.prompt_ids, self._card.context_length
@@ -42,7 +43,7 @@ class EncoderEngine:
         else:
             self._waiting[attempt.id] = attempt
             return
-        self._failures.append((attempt.id, bad_request(message).problem))
+        self._report.fail(attempt, bad_request(message))
 
     def drop(self, attempt_id: AttemptId) -> None:
         self._waiting.pop(attempt_id, None)
@@ -57,20 +58,10 @@ class EncoderEngine:
         self._compute(batch)
         return True
 
-    def take_report(self, num_commands: int) -> Report:
-        report = Report(
-            outputs=self._outputs,
-            failures=self._failures,
-            prefilling={},
-            added_hashes=[],
-            removed_hashes=[],
-            num_held=len(self._waiting),
-            num_running=len(self._choose()) if self._waiting else 0,
-            num_used_blocks=0,
-            num_preemptions=0,
-            num_commands=num_commands,
-        )
-        self._outputs, self._failures = [], []
+    def take_report(self) -> Report:
+        report, self._report = self._report, Report()
+        report.num_held = len(self._waiting)
+        report.num_running = len(self._choose()) if self._waiting else 0
         return report
 
     def _choose(self) -> list[Attempt]:
@@ -92,7 +83,7 @@ class EncoderEngine:
             raise
         except Exception as error:
             if len(batch) == 1:
-                self._fail(batch[0], type(error).__name__, error)
+                self._report.fail(batch[0], error)
                 return
             log.warning("A step raised %s; its sequences will each run alone", type(error).__name__)
             for attempt in batch:
@@ -101,12 +92,6 @@ class EncoderEngine:
         for attempt, vector in zip(batch, vectors, strict=True):
             if np.isfinite(vector).all():
                 packed = vector.astype("<f4").tobytes()
-                self._outputs.append(Output(*attempt.id, 0, [], 0, "stop", vector=packed))
+                self._report.outputs.append(Output(*attempt.id, 0, [], 0, "stop", vector=packed))
             else:
-                self._fail(attempt, "its result is not finite")
-
-    def _fail(self, attempt: Attempt, cause: str, error: Exception | None = None) -> None:
-        extra = {"request_id": attempt.request_id}
-        log.error("Sequence %s failed: %s", attempt.sequence_id, cause, exc_info=error, extra=extra)
-        message = f"The worker could not compute this request ({cause})"
-        self._failures.append((attempt.id, Problem(500, "computation_failed", message)))
+                self._report.fail(attempt, RequestError(_NOT_FINITE))

@@ -21,8 +21,18 @@ from stanchion_worker.backends.range_checks import check_plan
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.ranks import collectives
 from stanchion_worker.ranks.assembly import await_ranks
-from stanchion_worker.ranks.launch import RANK_MODULE, rank_variables
-from stanchion_worker.ranks.link import LOOPBACK, Failed, Link, Loaded, Start, Step, send, terms_of
+from stanchion_worker.ranks.link import (
+    LOOPBACK,
+    RANK_MODULE,
+    Configure,
+    Failed,
+    Link,
+    Loaded,
+    Start,
+    Step,
+    send,
+    terms_of,
+)
 from stanchion_worker.runner import DeviceError, Runner
 from stanchion_worker.settings import WorkerSettings
 from stanchion_worker.shard import Shard
@@ -85,11 +95,12 @@ class GroupRunner:
         return self._own.sample(draws)
 
     def _start_rank(self, settings: WorkerSettings, folder: Path, rank: int) -> Link:
-        variables = rank_variables(settings.model_copy(update={"model": str(folder)}))
-        child, connection = start_blocking_child(RANK_MODULE, str(rank), env=variables)
+        child, connection = start_blocking_child(RANK_MODULE, str(rank))
         self._children.append(child)
         kill_if_frozen(f"Rank {rank}", child.pid)
-        return Link(connection)
+        link, located = Link(connection), settings.model_copy(update={"model": str(folder)})
+        send(Configure(located.for_child()), link)
+        return link
 
     def _watch_link(self, rank: int, link: Link) -> NoReturn:
         while isinstance(message := link.receive(), Loaded):

@@ -15,6 +15,7 @@ from stanchion_worker.checkpoint import model_files
 from stanchion_worker.plan import StepPlan
 from stanchion_worker.settings import WorkerSettings
 
+RANK_MODULE = "stanchion_worker.boot.rank_process"
 LOOPBACK = "127.0.0.1"
 
 _MAX_MESSAGE_BYTES = 2**28
@@ -35,6 +36,12 @@ _AGREED_SETTINGS = (
 
 class _Message(msgspec.Struct, tag=True):
     pass
+
+
+class Configure(_Message):
+    """From a rank's parent, before all else."""
+
+    settings_json: str
 
 
 class Hello(_Message):
@@ -63,7 +70,7 @@ class Step(_Message):
     plan: StepPlan
 
 
-Message = Hello | Start | Loaded | Failed | Step
+Message = Configure | Hello | Start | Loaded | Failed | Step
 
 _decode = msgspec.msgpack.Decoder(Message).decode
 

@@ -6,9 +6,9 @@ from functools import partial
 
 from stanchion_shared.errors import StartupError
 from stanchion_shared.process.children import describe_exit, signal_child, start_linked_child
-from stanchion_shared.process.framing import receive_frame
+from stanchion_shared.process.framing import frame, receive_frame
 from stanchion_shared.process.supervision import EXIT_CANNOT_START, keep_alive, kill_if_frozen
-from stanchion_worker.ranks.launch import RANK_MODULE, rank_variables
+from stanchion_worker.ranks.link import RANK_MODULE, Configure
 from stanchion_worker.settings import WorkerSettings
 
 
@@ -35,8 +35,8 @@ class Node:
         return [f"rank {r} is loading" for r in self._settings.local_ranks if r not in self._loaded]
 
     async def _run(self, rank: int, is_first: bool) -> str:
-        variables = rank_variables(self._settings)
-        process, reader, writer = await start_linked_child(RANK_MODULE, str(rank), env=variables)
+        process, reader, writer = await start_linked_child(RANK_MODULE, str(rank))
+        writer.write(frame(Configure(self._settings.for_child())))
         kill_if_frozen(f"Rank {rank}", process.pid)
         try:
             if await receive_frame(reader):

@@ -39,10 +39,7 @@ class EngineLink:
     async def start(cls, settings: WorkerSettings, clock: Callable[[], float]) -> "EngineLink":
         process, reader, writer = await start_linked_child("stanchion_worker.boot.engine_process")
         kill_if_frozen("The engine", process.pid)
-        settings_json = settings.model_dump_json(
-            include=set(WorkerSettings.model_fields) - {"nats_url", "redis_url"}
-        )
-        writer.write(frame(Boot(subjects.new_id(), settings_json)))
+        writer.write(frame(Boot(subjects.new_id(), settings.for_child())))
         return cls(process, reader, writer, clock)
 
     @property
