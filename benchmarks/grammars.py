@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 from stanchion_shared.wire.sequences import GrammarSpec
 from stanchion_worker.constraints.matcher import GrammarLoader
 from tests.grammar.fakes import running_service, smol_assets
-from tests.grammar.test_large_schemas import LARGE
-from tests.grammar.test_schemas import INTEGER, array, record, string
-from tests.grammar.test_structural_tags import tools
+from tests.grammar.formats.test_structural_tags import tools
+from tests.grammar.schema.test_large_schemas import LARGE
+from tests.grammar.schema.test_schemas import INTEGER, array, record, string
 
 PROSE = "First we subtract seven from both sides to isolate the term."
 STEPS = record(steps=array(record(explanation=string(), output=string())), final_answer=string())

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import msgspec
 
-from stanchion_grammar.processes.replies import Reply
+from stanchion_grammar.processes.jobs import Reply
 from stanchion_grammar.refusal import GrammarError
 from stanchion_grammar.schema.document import Document
 from stanchion_grammar.schema.validation import Validator

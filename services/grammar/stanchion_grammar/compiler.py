@@ -5,11 +5,10 @@ import re
 import msgspec
 import xgrammar
 
-from stanchion_grammar.alphabet import Alphabet
-from stanchion_grammar.jobs import Compile, LoadVocabulary
-from stanchion_grammar.processes.replies import Prepared, Reply
+from stanchion_grammar.ebnf.alphabet import Alphabet
+from stanchion_grammar.formats.to_ebnf import translate
+from stanchion_grammar.processes.jobs import Compile, LoadVocabulary, Prepared, Reply
 from stanchion_grammar.refusal import GrammarError, shorten
-from stanchion_grammar.translation import translate
 from stanchion_shared.errors import Problem
 from stanchion_shared.vocabulary.compiled_grammars import (
     pack_grammar,

@@ -12,11 +12,10 @@ from typing import Any
 
 import msgspec
 
-from stanchion_grammar.jobs import Compile, LoadVocabulary
 from stanchion_grammar.metrics import GrammarMetrics
-from stanchion_grammar.processes.forks import Child, ChildLostError, ForkServer
+from stanchion_grammar.processes.handles import Child, ChildLostError, ForkServer
+from stanchion_grammar.processes.jobs import Bug, Compile, LoadVocabulary, Reply
 from stanchion_grammar.processes.pool import Limits, OverLimitError, Pool
-from stanchion_grammar.processes.replies import Bug, Reply
 from stanchion_grammar.settings import GrammarSettings
 from stanchion_shared import __version__
 from stanchion_shared.bus import Bus, Envelope

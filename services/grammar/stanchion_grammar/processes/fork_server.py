@@ -11,7 +11,7 @@ import sys
 import traceback
 from collections.abc import Callable
 
-from stanchion_grammar.processes.replies import FORK, Bug, Reply
+from stanchion_grammar.processes.jobs import FORK, Bug, Reply
 from stanchion_shared.process.framing import frame, read_frame
 
 Handler = Callable[[bytes], Reply]

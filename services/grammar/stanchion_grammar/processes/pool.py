@@ -12,8 +12,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from stanchion_grammar.processes.forks import Child, ChildLostError
-from stanchion_grammar.processes.replies import Reply
+from stanchion_grammar.processes.handles import Child, ChildLostError
+from stanchion_grammar.processes.jobs import Reply
 
 _QUICK_CPU_S = 0.3
 _NUM_QUICK_SLOTS = 8

@@ -5,8 +5,8 @@ import json
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
+from stanchion_grammar.ebnf.rules import MAX_REPEATS, Rule, Symbol
 from stanchion_grammar.regular.dfa import TooLargeError
-from stanchion_grammar.rules import MAX_REPEATS, Rule, Symbol
 from stanchion_grammar.schema.branch import Branch, item_schemas
 from stanchion_grammar.schema.context import Context
 from stanchion_grammar.schema.document import Schema

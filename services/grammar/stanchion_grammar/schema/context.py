@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from stanchion_grammar.rules import Rule, Rules
+from stanchion_grammar.ebnf.rules import Rule, Rules
+from stanchion_grammar.ebnf.text_rules import TextRules
 from stanchion_grammar.schema.document import Document, Schema
 from stanchion_grammar.schema.expansion import Expander
-from stanchion_grammar.text_rules import TextRules
 
 
 @dataclass(frozen=True)

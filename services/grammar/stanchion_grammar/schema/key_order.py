@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+from stanchion_grammar.ebnf.rules import MAX_REPEATS, Provided, Rule, Rules
 from stanchion_grammar.regular.dfa import TooLargeError
-from stanchion_grammar.rules import MAX_REPEATS, Provided, Rule, Rules
 from stanchion_grammar.schema.key_trie import KeyTrie, Tail
 from stanchion_grammar.strict_json import spell_json
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
 
-from stanchion_grammar.rules import Rule, Symbol
+from stanchion_grammar.ebnf.rules import Rule, Symbol
 
 Tail = tuple[Symbol, ...]
 

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Iterator
 
+from stanchion_grammar.ebnf.rules import Rule
 from stanchion_grammar.regular.determinise import possibly_matched, surely_matched
 from stanchion_grammar.regular.dfa import Dfa, TooLargeError, one_of
 from stanchion_grammar.regular.syntax import parse
-from stanchion_grammar.rules import Rule
 from stanchion_grammar.schema.branch import Branch, matched_by, member_schemas
 from stanchion_grammar.schema.context import Context
 from stanchion_grammar.schema.document import Schema

@@ -4,15 +4,15 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
+from stanchion_grammar.ebnf.rules import Rule
+from stanchion_grammar.ebnf.text_rules import Language, TextRules, has_assertion
 from stanchion_grammar.regular.determinise import possibly_matched
 from stanchion_grammar.regular.dfa import TooLargeError, one_of
 from stanchion_grammar.regular.syntax import parse
 from stanchion_grammar.regular.tree import ANYTHING, DOLLAR, END, START, Chars, Concat, Node
-from stanchion_grammar.rules import Rule
 from stanchion_grammar.schema.branch import Branch
 from stanchion_grammar.schema.document import Document, SchemaError
-from stanchion_grammar.schema.formats import FORMATS, UNENFORCEABLE_FORMATS
-from stanchion_grammar.text_rules import Language, TextRules, has_assertion
+from stanchion_grammar.schema.string_formats import FORMATS, UNENFORCEABLE_FORMATS
 
 _KEYWORDS = ("pattern", "format", "minLength", "maxLength", "not", "oneOf", "if")
 

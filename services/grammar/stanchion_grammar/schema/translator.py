@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from stanchion_grammar.alphabet import Alphabet
+from stanchion_grammar.ebnf.alphabet import Alphabet
+from stanchion_grammar.ebnf.rules import Pruned, Rule, Rules, Symbol
+from stanchion_grammar.ebnf.text_rules import Language, TextRules
 from stanchion_grammar.refusal import GrammarError
 from stanchion_grammar.regular.dfa import TooLargeError
-from stanchion_grammar.rules import Pruned, Rule, Rules, Symbol
 from stanchion_grammar.schema.arrays import array_rule
 from stanchion_grammar.schema.branch import NUMBERS, Branch
 from stanchion_grammar.schema.context import Context
@@ -17,7 +18,6 @@ from stanchion_grammar.schema.objects import object_rule
 from stanchion_grammar.schema.screen import screen
 from stanchion_grammar.schema.strings import string_rule
 from stanchion_grammar.strict_json import spell_json
-from stanchion_grammar.text_rules import Language, TextRules
 
 _NUMBER_KEYWORDS = ("multipleOf", "minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 

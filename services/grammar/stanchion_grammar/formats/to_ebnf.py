@@ -10,16 +10,16 @@ from typing import Any, NamedTuple, assert_never
 
 import xgrammar
 
-from stanchion_grammar.alphabet import Alphabet
-from stanchion_grammar.gbnf import is_gbnf, read_gbnf
-from stanchion_grammar.lark import lark_to_gbnf
+from stanchion_grammar.ebnf.alphabet import Alphabet
+from stanchion_grammar.ebnf.rules import Pruned, Rule, Rules
+from stanchion_grammar.ebnf.text_rules import Language, TextRules
+from stanchion_grammar.formats.gbnf import is_gbnf, read_gbnf
+from stanchion_grammar.formats.lark import lark_to_gbnf
 from stanchion_grammar.refusal import GrammarError, shorten
 from stanchion_grammar.regular.dfa import TooLargeError
 from stanchion_grammar.regular.syntax import RegexError, parse
-from stanchion_grammar.rules import Pruned, Rule, Rules
 from stanchion_grammar.schema.translator import SchemaTranslator
 from stanchion_grammar.strict_json import parse_source
-from stanchion_grammar.text_rules import Language, TextRules
 from stanchion_shared.wire.sequences import GrammarSpec
 
 # Their tokens are named by id, so a control token or one past the vocabulary could be asked for.

@@ -3,18 +3,13 @@
 import itertools
 import json
 import random
-from pathlib import Path
 
 import pytest
 
 from stanchion_grammar.checker import find_violation
 from stanchion_grammar.refusal import GrammarError
 from tests.grammar.matching import Grammar
-
-ROOT = Path(__file__).parents[2]
-SUITE = ROOT.parent / "shared/data/json-schema-test-suite"
-
-pytestmark = pytest.mark.skipif(not SUITE.is_dir(), reason=f"the suite is not at {SUITE}")
+from tests.harness import reference_data
 
 
 def spellings(value):
@@ -34,7 +29,7 @@ def spellings(value):
 def groups():
     """Each schema's tests, with its grammar or None if it was refused."""
     found = []
-    for path in sorted(SUITE.glob("*.json")):
+    for path in sorted(reference_data.require("json-schema-test-suite").glob("*.json")):
         for group in json.loads(path.read_text(encoding="utf-8")):
             try:
                 grammar = Grammar("json_schema", group["schema"])
@@ -80,7 +75,7 @@ def test_what_the_masks_allow_is_valid(groups):
 
 
 @pytest.mark.slow
-def test_the_docs_give_the_share_that_is_accepted(groups):
+def test_the_docs_give_the_share_that_is_accepted(groups, pytestconfig):
     num_accepted = sum(grammar is not None for _, _, grammar in groups)
-    docs = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
+    docs = (pytestconfig.rootpath / "docs/performance.md").read_text(encoding="utf-8")
     assert f"{num_accepted} of its {len(groups)} schemas" in " ".join(docs.split())

@@ -6,9 +6,9 @@ tokens or make the masks wrong, and rules that can never be finished.
 
 from collections.abc import Callable
 
+from stanchion_grammar.ebnf.rules import Rule, Rules, Symbol
 from stanchion_grammar.refusal import GrammarError, shorten
 from stanchion_grammar.regular.charset import ANY, CharSet
-from stanchion_grammar.rules import Rule, Rules, Symbol
 from stanchion_grammar.scanner import Scanner
 
 _NAME = r"\w[\w-]*"

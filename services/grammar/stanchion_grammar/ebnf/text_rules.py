@@ -11,6 +11,7 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass
 
+from stanchion_grammar.ebnf.rules import MAX_REPEATS, Rule, Rules, Symbol
 from stanchion_grammar.regular.charset import ANY, END, CharSet
 from stanchion_grammar.regular.determinise import surely_matched
 from stanchion_grammar.regular.dfa import ANY_TEXT, Dfa, TooLargeError
@@ -24,7 +25,6 @@ from stanchion_grammar.regular.tree import (
     Repeat,
 )
 from stanchion_grammar.regular.tree import END as TEXT_END
-from stanchion_grammar.rules import MAX_REPEATS, Rule, Rules, Symbol
 
 _MAX_EXACT_LENGTH = 64  # a longer limit is left to xgrammar's character budget
 _MAX_COUNTED_STATES = 320

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 import psutil
 
-from stanchion_grammar.processes.replies import FORK, PREPARE, Bug, Reply
+from stanchion_grammar.processes.jobs import FORK, PREPARE, Bug, Reply
 from stanchion_shared.process.children import NO_DEVICE_AUTOLOAD, PYTHON_MODULE
 from stanchion_shared.process.framing import frame, receive_frame
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from stanchion_grammar.alphabet import Alphabet
+from stanchion_grammar.ebnf.alphabet import Alphabet
 from stanchion_grammar.refusal import GrammarError
 from stanchion_grammar.regular.charset import END, CharSet
 

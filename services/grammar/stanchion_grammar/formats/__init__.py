@@ -1,0 +1,1 @@
+"""The formats in which a client can give a constraint."""
