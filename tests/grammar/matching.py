@@ -26,9 +26,13 @@ _WORDS += ["true", "false", "null", "é", "東京", "🚲", " the", '."', "\n\n"
 
 def small_assets():
     """Every byte and a few words, so that compiling takes no time. Id 2 ends a turn here too."""
-    spell = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
+    pre_tokenize = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
     controls = ["<|pad|>", "<|start|>", "<|end|>"]
-    pieces = [*controls, *sorted(ByteLevel.alphabet()), *(spell(word)[0][0] for word in _WORDS)]
+    pieces = [
+        *controls,
+        *sorted(ByteLevel.alphabet()),
+        *(pre_tokenize(word)[0][0] for word in _WORDS),
+    ]
     tokenizer = {
         "decoder": {"type": "ByteLevel"},
         "model": {"vocab": {piece: index for index, piece in enumerate(pieces)}},

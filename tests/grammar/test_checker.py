@@ -32,7 +32,7 @@ def test_only_strict_json_passes(text):
         ({"$id": "#top", "type": "array", "items": {"$ref": "#top"}}, "[[]]", "[[1]]"),
     ],
 )
-def test_every_drafts_spellings_are_understood(schema, valid, invalid):
+def test_every_drafts_keywords_are_understood(schema, valid, invalid):
     assert violation(schema, valid) is None
     assert violation(schema, invalid) is not None
 

@@ -61,7 +61,7 @@ class GrammarService(Service):
         self._metrics = GrammarMetrics(self.registry)
         self._xgrammar_version = importlib.metadata.version("xgrammar")
         self._verdicts: ByteCache[Message] = ByteCache(settings.grammar_cache_memory)
-        self._in_hand: dict[str, asyncio.Task[Message]] = {}
+        self._in_flight: dict[str, asyncio.Task[Message]] = {}
         self._served_assets: frozenset[str] = frozenset()
 
         memory, num_slow = settings.grammar_memory, settings.grammar_compilers
@@ -76,8 +76,8 @@ class GrammarService(Service):
 
     async def drain(self) -> None:
         await super().drain()
-        while self._in_hand:
-            await asyncio.wait(self._in_hand.values())
+        while self._in_flight:
+            await asyncio.wait(self._in_flight.values())
 
     async def stop(self) -> None:
         await super().stop()
@@ -133,13 +133,13 @@ class GrammarService(Service):
         answer: Callable[[Message], None],
     ) -> None:
         """Starts `work` unless the same question is in hand, and answers when it is done."""
-        if key not in self._in_hand:
-            if len(self._in_hand) >= _MAX_QUESTIONS:
+        if key not in self._in_flight:
+            if len(self._in_flight) >= _MAX_QUESTIONS:
                 answer(Refused(_too_busy().problem))
                 return
-            self._in_hand[key] = self.spawn(work())
-            self._in_hand[key].add_done_callback(lambda _: self._in_hand.pop(key))
-        self._in_hand[key].add_done_callback(
+            self._in_flight[key] = self.spawn(work())
+            self._in_flight[key].add_done_callback(lambda _: self._in_flight.pop(key))
+        self._in_flight[key].add_done_callback(
             lambda task: None if task.cancelled() else answer(task.result())
         )
 

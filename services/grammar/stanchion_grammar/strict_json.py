@@ -21,9 +21,9 @@ def parse_source(source: str, what: str) -> Any:
         raise GrammarError(f"The {what} is not valid JSON: {error}") from None
 
 
-def spell_json(value: Any) -> str:
+def render_json(value: Any) -> str:
     """The one way in which a grammar writes a fixed value."""
-    # Only an escape can spell a lone surrogate.
+    # Only an escape can write a lone surrogate.
     return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 

@@ -137,7 +137,7 @@ def test_a_sequence_that_makes_progress_survives_any_number_of_crashes(world):
     assert (world.read(), world.culprits) == (list(range(20)), [])
 
 
-def test_a_sequence_is_convicted_only_after_crashing_twice_alone(world):
+def test_a_sequence_is_quarantined_only_after_crashing_twice_alone(world):
     for _ in range(4):
         world.crash()
     assert [attempt.is_suspect for attempt in world.attempts] == [False, False, True, True]

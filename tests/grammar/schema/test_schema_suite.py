@@ -12,15 +12,17 @@ from tests.grammar.matching import Grammar
 from tests.harness import reference_data
 
 
-def spellings(value):
+def serialisations(value):
     """With every order of keys, since a grammar allows only one."""
     if isinstance(value, dict):
         for keys in itertools.islice(itertools.permutations(value), 120):
-            for texts in itertools.product(*(spellings(value[key]) for key in keys)):
+            for texts in itertools.product(*(serialisations(value[key]) for key in keys)):
                 names = (json.dumps(key, ensure_ascii=False) for key in keys)
                 yield "{" + ", ".join(map("{}: {}".format, names, texts)) + "}"
     elif isinstance(value, list):
-        yield from (f"[{', '.join(texts)}]" for texts in itertools.product(*map(spellings, value)))
+        yield from (
+            f"[{', '.join(texts)}]" for texts in itertools.product(*map(serialisations, value))
+        )
     else:
         yield from {json.dumps(value), json.dumps(value, ensure_ascii=False)}
 
@@ -45,7 +47,7 @@ def test_no_accepted_schema_admits_an_invalid_instance(groups):
         (name, test["description"])
         for name, tests, grammar in groups
         for test in tests
-        if grammar and not test["valid"] and any(map(grammar.accepts, spellings(test["data"])))
+        if grammar and not test["valid"] and any(map(grammar.accepts, serialisations(test["data"])))
     ]
     assert admitted == []
 

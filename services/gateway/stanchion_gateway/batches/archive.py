@@ -118,12 +118,12 @@ class Archive:
 
     async def expire(self) -> None:
         """What cannot be read or deleted now is met again next time."""
-        for tenant, file_id in await self.files.everyones():
+        for tenant, file_id in await self.files.ids_of_all_tenants():
             with suppress(RequestError):
                 file = await self.files.get(tenant, file_id)
                 if file.expires_at <= now() or _is_abandoned(file):
                     await self.delete_file(file)
-        for tenant, batch_id in await self.batches.everyones():
+        for tenant, batch_id in await self.batches.ids_of_all_tenants():
             with suppress(RequestError):
                 batch = await self.batches.get(tenant, batch_id)
                 if not batch.has_ended:  # in case its gateway died between the two writes

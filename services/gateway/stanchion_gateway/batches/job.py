@@ -171,7 +171,7 @@ class BatchJob:
         def report(batch: Batch) -> None:
             if self._saver:
                 _copy_counts(self._saver.log, batch)
-                batch.paused_by = self._saver.obstacle
+                batch.paused_by = self._saver.paused_by
 
         if self._saver:
             await self._saver.save()

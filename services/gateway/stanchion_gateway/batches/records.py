@@ -157,7 +157,7 @@ class Records(Generic[Kind]):
         keys = await self._storage.keys(f"{self._kind.kind}.{tenant_token(tenant)}")
         return [split_key(key)[1] for key in keys]
 
-    async def everyones(self) -> list[tuple[str, str]]:
+    async def ids_of_all_tenants(self) -> list[tuple[str, str]]:
         return [split_key(key) for key in await self._storage.keys(self._kind.kind)]
 
     def not_found(self, record_id: str) -> RequestError:

@@ -136,7 +136,7 @@ class ResultSaver:
 
     def __init__(self, results: ResultLog, quota: Quota, batch: Batch) -> None:
         self.log = results
-        self.obstacle: Problem | None = None
+        self.paused_by: Problem | None = None
         self._quota = quota
         self._batch = batch
         self._next_count_at = 0  # in bytes of results
@@ -161,11 +161,11 @@ class ResultSaver:
                 room = await self._quota.require_room(self._batch.tenant, latest)
                 self._next_count_at = self.log.num_bytes + room // _PART_OF_ROOM
         except RequestError as error:
-            if self.obstacle is None:
+            if self.paused_by is None:
                 log.warning("%s is paused. %s", self._batch.id, error)
-            self.obstacle = error.problem
+            self.paused_by = error.problem
             self._has_room.clear()
         else:
-            self.obstacle = None
+            self.paused_by = None
             self._has_room.set()
         return is_stored

@@ -18,7 +18,7 @@ _FAULTS = frozenset({"worker_lost", "scheduler_lost", "message_lost", "error"})
 
 
 @dataclass(slots=True)
-class _Sending:
+class _OpenSpan:
     span: Span
     num_unfinished: int
 
@@ -30,7 +30,7 @@ class AttemptSpans:
         self._tracer = tracer
         self._name = name
         self._parent = tracing.current_headers()
-        self._sendings: dict[str, _Sending] = {}  # by sequence id
+        self._open: dict[str, _OpenSpan] = {}  # by sequence id
 
     def begin(self, sequences: Sequence["SequenceState"]) -> tracing.Headers:
         """Returns the headers to send the sequences with."""
@@ -44,16 +44,16 @@ class AttemptSpans:
             "stanchion.resumed_tokens": sum(len(each.output_ids) for each in sequences),
         }
         span = self._tracer.follow(self._name, self._parent, attributes)
-        sending = _Sending(span, len(sequences))
-        self._sendings.update((each.id, sending) for each in sequences)
+        open_span = _OpenSpan(span, len(sequences))
+        self._open.update((each.id, open_span) for each in sequences)
         return tracing.headers_of(span)
 
     def end(self, sequence: "SequenceState", reason: str) -> None:
-        if (sending := self._sendings.pop(sequence.id, None)) is None:
+        if (open_span := self._open.pop(sequence.id, None)) is None:
             return
         if reason in _FAULTS:
-            tracing.mark_failed(sending.span, reason)
-        sending.num_unfinished -= 1
-        if not sending.num_unfinished:
-            sending.span.set_attribute("stanchion.end_reason", reason)
-            sending.span.end()
+            tracing.mark_failed(open_span.span, reason)
+        open_span.num_unfinished -= 1
+        if not open_span.num_unfinished:
+            open_span.span.set_attribute("stanchion.end_reason", reason)
+            open_span.span.end()

@@ -15,7 +15,7 @@ import msgspec
 
 from stanchion_gateway.dispatch.mailbox import Update
 from stanchion_gateway.dispatch.metrics import TrafficMetrics
-from stanchion_gateway.dispatch.quarantine import CULPRIT
+from stanchion_gateway.dispatch.quarantine import QUARANTINED
 from stanchion_gateway.dispatch.tracking import (
     Paused,
     Place,
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 _UNMENTIONED_S = 3 * TICK_S  # a holder that is alive and says nothing of an attempt has lost it
 _MAX_BACKOFF_S = 2.0
-_CRASHES_TO_CONVICT = 2  # alone; one could be an operator's doing
+_CRASHES_TO_QUARANTINE = 2  # alone; one could be an operator's doing
 # Every attempt carries its whole spec, so a large request goes out a part at a time.
 _MAX_SIZE_IN_FLIGHT = 1_000_000
 
@@ -256,11 +256,14 @@ class Ledger:
             request.num_crashes_alone += sequence.is_suspect
             sequence.num_crashes += 1
             sequence.worker, sequence.lost_boot_id = None, sequence.boot_id
-            if request.num_crashes_alone >= _CRASHES_TO_CONVICT and sequence.id in self._sequences:
+            if (
+                request.num_crashes_alone >= _CRASHES_TO_QUARANTINE
+                and sequence.id in self._sequences
+            ):
                 extra = {"request_id": request.id}
                 log.error("A request kills the workers that run it", extra=extra)
                 self._on_culprit(sequence)
-                self.fail(request, CULPRIT)
+                self.fail(request, QUARANTINED)
         self._retry(sequences, "worker_lost")
 
     def _retry(self, sequences: list[SequenceState], reason: str) -> None:

@@ -11,7 +11,7 @@ from stanchion_shared.wire.sequences import SequenceSpec
 _QUARANTINE_S = 600.0
 
 # Not a 5xx, which clients would retry.
-CULPRIT = Problem(
+QUARANTINED = Problem(
     422,
     "request_kills_workers",
     "This request crashed every worker that ran it, also when it ran alone. It is refused for "

@@ -10,7 +10,7 @@ from stanchion_gateway.dispatch.catalogue import Catalogue, total_load
 from stanchion_gateway.dispatch.ledger import Ledger
 from stanchion_gateway.dispatch.mailbox import Update
 from stanchion_gateway.dispatch.metrics import TrafficMetrics
-from stanchion_gateway.dispatch.quarantine import CULPRIT, QuarantineList, request_digest
+from stanchion_gateway.dispatch.quarantine import QUARANTINED, QuarantineList, request_digest
 from stanchion_gateway.dispatch.tracking import Paused, Request, SequenceState, WithWorker
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_shared.bus import Bus, Envelope
@@ -81,7 +81,7 @@ class GatewayService(Service):
         self._quarantine = QuarantineList(time.monotonic)
         self._metrics = TrafficMetrics(self.registry)
         self._ledger = Ledger(
-            self.id, self.roster, self.clock, self.send, self._metrics, self._convict
+            self.id, self.roster, self.clock, self.send, self._metrics, self._quarantine_everywhere
         )
 
     async def start(self) -> None:
@@ -180,7 +180,7 @@ class GatewayService(Service):
     ) -> Generation:
         """Returns once the specs' one grammar has compiled, and they are admitted."""
         if any(self._quarantine.holds(card.model, spec) for spec in specs):
-            raise RequestError(CULPRIT)
+            raise RequestError(QUARANTINED)
         spans = AttemptSpans(self.tracer)
         request = Request(id_, card, tenant, time.monotonic(), is_background, spans)
         warm_up = Request(id_, card, tenant, request.started_at, is_background, is_warm_up=True)
@@ -309,7 +309,7 @@ class GatewayService(Service):
         message = f"No worker took the request within {self._queue_timeout_s:g} s: {cause}"
         return unavailable(message, code="queue_timeout")
 
-    def _convict(self, sequence: SequenceState) -> None:
+    def _quarantine_everywhere(self, sequence: SequenceState) -> None:
         digest = request_digest(sequence.request.card.model, sequence.spec)
         self._quarantine.add(digest)
         self.send_to_all("gateway", messages.Quarantine(digest))

@@ -69,13 +69,13 @@ class Tokenizer:
     def encode_aliased(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Aliases become control tokens, and control-token text stays text.
 
-        A twin of the tokenizer that knows only the aliases encodes it all in one piece, so that no
+        A copy of the tokenizer that knows only the aliases encodes it all in one piece, so that no
         seam changes how the neighbouring text is split.
         """
         if not self._normalizes_controls and not self.controls.find(text):
             return self.encode(self.controls.unalias(text), add_special_tokens=add_special_tokens)
-        twin, true_ids = self._twin
-        encoding = twin.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+        aliased, true_ids = self._alias_tokenizer
+        encoding = aliased.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
         # What the post-processor adds has its true id already.
         token_ids = [
             token_id if is_added else true_ids.get(token_id, token_id)
@@ -89,16 +89,16 @@ class Tokenizer:
         return token_ids[1:] if is_doubled else token_ids
 
     @cached_property
-    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    def _alias_tokenizer(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
         """The tokenizer of aliases, and the true id of each token that it numbers anew."""
         definition = msgspec.json.decode(self._json)
         added = definition["added_tokens"]
         for token in added:
             if token["content"] in self.controls:
                 token["content"] = self.controls.alias(token["content"])
-        twin = _load(msgspec.json.encode(definition).decode())
-        by_content = {token.content: i for i, token in twin.get_added_tokens_decoder().items()}
-        return twin, {by_content[token["content"]]: token["id"] for token in added}
+        aliased = _load(msgspec.json.encode(definition).decode())
+        by_content = {token.content: i for i, token in aliased.get_added_tokens_decoder().items()}
+        return aliased, {by_content[token["content"]]: token["id"] for token in added}
 
 
 def _load(tokenizer_json: str) -> tokenizers.Tokenizer:

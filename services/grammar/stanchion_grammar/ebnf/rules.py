@@ -28,13 +28,13 @@ class Repeated:
 
 
 @dataclass(frozen=True)
-class Provided:
+class Guard:
     """Matches the empty text, if `item` can be finished."""
 
     item: Rule
 
 
-Symbol = str | CharSet | Rule | Repeated | Provided
+Symbol = str | CharSet | Rule | Repeated | Guard
 
 
 class Rules:
@@ -123,7 +123,7 @@ class Pruned:
                 budget = "" if rule.max_chars is None else f"[max_chars={rule.max_chars}]"
                 possible = (s for s in rule.alternatives if all(map(self._is_possible, s)))
                 body = " | ".join(
-                    " ".join(self._spell(x) for x in s if x != "") or '""' for s in possible
+                    " ".join(self._render(x) for x in s if x != "") or '""' for s in possible
                 )
                 lines.append(f"{self.name_of(rule)}{budget} ::= {body}\n")
         return "".join(lines)
@@ -164,20 +164,20 @@ class Pruned:
                 return symbol in self._finishable
             case Repeated(item, low):
                 return low == 0 or self._is_possible(item)
-            case Provided(item):
+            case Guard(item):
                 return item in self._finishable
 
-    def _spell(self, symbol: Symbol) -> str:
+    def _render(self, symbol: Symbol) -> str:
         match symbol:
             case str():
-                return '"' + "".join(_spell_code(ord(char)) for char in symbol) + '"'
+                return '"' + "".join(_render_code_point(ord(char)) for char in symbol) + '"'
             case CharSet():
-                return _spell_class(symbol)
+                return _render_class(symbol)
             case Rule():
                 return self.name_of(symbol)
             case Repeated(item, low, high):
-                return f"{self._spell(item)}{{{low},{high}}}" if self._is_possible(item) else '""'
-            case Provided():
+                return f"{self._render(item)}{{{low},{high}}}" if self._is_possible(item) else '""'
+            case Guard():
                 return '""'
 
 
@@ -194,7 +194,7 @@ def _reachable(roots: Sequence[Rule]) -> dict[Rule, int]:
 def _used_by(rule: Rule) -> Iterator[Rule]:
     for symbols in rule.alternatives:
         for symbol in symbols:
-            used = symbol.item if isinstance(symbol, Repeated | Provided) else symbol
+            used = symbol.item if isinstance(symbol, Repeated | Guard) else symbol
             if isinstance(used, Rule):
                 yield used
 
@@ -205,20 +205,23 @@ def _has_class(symbols: Iterable[Symbol]) -> bool:
 
 def _needs(symbols: Iterable[Symbol]) -> Iterator[str | CharSet | Rule]:
     for symbol in symbols:
-        if not isinstance(symbol, Repeated | Provided):
+        if not isinstance(symbol, Repeated | Guard):
             yield symbol
-        elif isinstance(symbol, Provided) or symbol.low:
+        elif isinstance(symbol, Guard) or symbol.low:
             yield symbol.item
 
 
-def _spell_class(chars: CharSet) -> str:
+def _render_class(chars: CharSet) -> str:
     is_negated = chars.bounds[-1] == END  # xgrammar compiles those a quarter faster
     listed = CharSet((0, END)) - chars if is_negated else chars
-    ranges = (_spell_code(a) + ("" if a == b else f"-{_spell_code(b)}") for a, b in listed.ranges())
+    ranges = (
+        _render_code_point(a) + ("" if a == b else f"-{_render_code_point(b)}")
+        for a, b in listed.ranges()
+    )
     return f"[{'^' * is_negated}{''.join(ranges)}]"
 
 
-def _spell_code(code: int) -> str:
+def _render_code_point(code: int) -> str:
     if code < 0x7F and (chr(code).isalnum() or chr(code) in " ,.:_{}"):
         return chr(code)
     return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"

@@ -111,7 +111,7 @@ class TextRules:
                 return None
             num_waiting = len(dfa.edges) - len(dfa.accepting)
             wait = min(high // 2, max(_MAX_COUNTED_STATES // num_waiting, _MAX_EXACT_LENGTH))
-            dfa = dfa.with_patience(wait)
+            dfa = dfa.with_max_wait(wait)
         if high - wait < low or not (dfa := dfa.with_length(low, None)):
             return None
         body = self._states(dfa, Rules(), ())
@@ -127,7 +127,7 @@ class TextRules:
             for chars, target in dfa.edges[state]:
                 if target == state:
                     continue
-                ways = [(*symbols, written[target]) for symbols in self._spellings(chars, rules)]
+                ways = [(*symbols, written[target]) for symbols in self._encodings(chars, rules)]
                 # "Any other character" recurs in every state of "any key but these".
                 is_wide = chars.bounds[-1] == END and len(dfa.edges[state]) > 1
                 alternatives += [(rules.either(ways),)] if is_wide else ways
@@ -135,9 +135,9 @@ class TextRules:
 
         def turns(state: int) -> list[tuple[Symbol, ...]]:
             loops = (chars for chars, target in dfa.edges[state] if target == state)
-            return [symbols for chars in loops for symbols in self._spellings(chars, rules)]
+            return [symbols for chars in loops for symbols in self._encodings(chars, rules)]
 
-        for state in _back_to_front(dfa):
+        for state in _reverse_topological_order(dfa):
             written[state] = rules.loop(turns(state), exits(state))
         in_cycles = {state: Rule() for state in range(len(dfa.edges)) if state not in written}
         written |= in_cycles
@@ -145,7 +145,7 @@ class TextRules:
             rule.alternatives = [*exits(state), *((*symbols, rule) for symbols in turns(state))]
         return written[0]
 
-    def _spellings(self, chars: CharSet, rules: Rules) -> list[tuple[Symbol, ...]]:
+    def _encodings(self, chars: CharSet, rules: Rules) -> list[tuple[Symbol, ...]]:
         plain = self._unescaped(chars)
         ways: list[tuple[Symbol, ...]] = [(plain,)] if plain else []
         if not self._is_json:
@@ -163,7 +163,7 @@ class TextRules:
         rules = self._rules
         match node:
             case Chars(javascript, python):
-                return rules.either(self._spellings(javascript & python, rules))
+                return rules.either(self._encodings(javascript & python, rules))
             case Concat(items):
                 return rules.sequence(*map(self._tree, items))
             case Either(options):
@@ -174,7 +174,7 @@ class TextRules:
                 ) > _MAX_UNROLLED_REPEATS:
                     return rules.repeat([plain], low, high)
                 if high is None:
-                    rest = rules.loop(self._spellings(javascript & python, rules), [()])
+                    rest = rules.loop(self._encodings(javascript & python, rules), [()])
                     return rules.sequence(rules.repeat([self._tree(item)], low, low), rest)
                 return rules.repeat([self._tree(item)], low, high)
             case Repeat(item, low, high):
@@ -205,7 +205,7 @@ def _looping_chars(dfa: Dfa) -> CharSet:
     return dfa.edges[0][0][0] if len(dfa.edges) == 1 and dfa.edges[0] else CharSet()
 
 
-def _back_to_front(dfa: Dfa) -> list[int]:
+def _reverse_topological_order(dfa: Dfa) -> list[int]:
     """The states that lead to no cycle but their own loops, each after those that it leads to."""
     targets = [{t for _, t in edges if t != state} for state, edges in enumerate(dfa.edges)]
     sources = defaultdict(list)

@@ -55,7 +55,7 @@ class CharSet:
 
 
 NOTHING = CharSet()
-# Without the surrogates, which UTF-8 cannot spell.
+# Without the surrogates, which UTF-8 cannot encode.
 ANY = CharSet((0, 0xD800, 0xE000, END))
 
 

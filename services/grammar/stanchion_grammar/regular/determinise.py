@@ -1,7 +1,7 @@
 """From a parsed regex to its automaton, lookarounds included.
 
 This is the subset construction with one addition. A thread that passes a lookahead carries it
-along as a debt: a set of threads of its own, which has to match (or not) by the end of the text.
+along: a set of threads of its own, which has to match (or not) by the end of the text.
 """
 
 from collections.abc import Iterable, Iterator
@@ -48,14 +48,14 @@ class _Step:
     is_positive: bool = True
 
 
-_Debt = tuple[bool, "_Threads"]  # whether the threads have to match
-_Thread = tuple[_Step, frozenset[_Debt]]
+_Lookahead = tuple[bool, "_Threads"]  # whether the threads have to match
+_Thread = tuple[_Step, frozenset[_Lookahead]]
 _Threads = frozenset[_Thread]
 
 _MATCHED = _Step()
 _ANY_REST = _Step(chars=ANY)  # where a lookahead that has matched stays
 _ANY_REST.then.append(_ANY_REST)
-_NO_DEBTS: frozenset[_Debt] = frozenset()
+_NO_LOOKAHEADS: frozenset[_Lookahead] = frozenset()
 
 
 class _Program:
@@ -102,7 +102,7 @@ class _Program:
 
 def _determinise(node: Node, dialect: Dialect, max_states: int) -> Dfa:
     program = _Program(dialect)
-    start = _settle([(program.add(node, _MATCHED), _NO_DEBTS)], None)
+    start = _epsilon_closure([(program.add(node, _MATCHED), _NO_LOOKAHEADS)], None)
 
     def moves(threads: _Threads) -> Iterator[tuple[CharSet, _Threads]]:
         for chars in partition(frozenset({*_sets_read(threads), *program.sets_behind})):
@@ -112,14 +112,14 @@ def _determinise(node: Node, dialect: Dialect, max_states: int) -> Dfa:
     return explore(start, moves, _has_matched, max_states)
 
 
-def _settle(threads: Iterable[_Thread], last_char: str | None) -> _Threads:
+def _epsilon_closure(threads: Iterable[_Thread], last_char: str | None) -> _Threads:
     """Follows every step that reads nothing."""
     stack, seen, settled = list(threads), set(), []
     while stack:
         if (thread := stack.pop()) in seen:
             continue
         seen.add(thread)
-        step, debts = thread
+        step, lookaheads = thread
         if step.chars is not None or step is _MATCHED:
             settled.append(thread)
             continue
@@ -127,29 +127,29 @@ def _settle(threads: Iterable[_Thread], last_char: str | None) -> _Threads:
             if (last_char is not None and last_char in step.behind) != step.is_positive:
                 continue
         elif step.ahead is not None:
-            debt = step.is_positive, _settle([(step.ahead, _NO_DEBTS)], last_char)
-            if (still_open := _open_debts([*debts, debt])) is None:
+            added = step.is_positive, _epsilon_closure([(step.ahead, _NO_LOOKAHEADS)], last_char)
+            if (still_open := _undecided([*lookaheads, added])) is None:
                 continue
-            debts = still_open
-        stack += ((following, debts) for following in step.then)
+            lookaheads = still_open
+        stack += ((following, lookaheads) for following in step.then)
     return frozenset(settled)
 
 
 def _read(threads: _Threads, char: str) -> _Threads:
     moved: list[_Thread] = []
-    for step, debts in threads:
+    for step, lookaheads in threads:
         if step.chars is not None and char in step.chars:
-            still_open = _open_debts((must, _read(owed, char)) for must, owed in debts)
+            still_open = _undecided((must, _read(inner, char)) for must, inner in lookaheads)
             if still_open is not None:
                 moved.append((step.then[0], still_open))
-    return _settle(moved, char)
+    return _epsilon_closure(moved, char)
 
 
-def _open_debts(debts: Iterable[_Debt]) -> frozenset[_Debt] | None:
+def _undecided(lookaheads: Iterable[_Lookahead]) -> frozenset[_Lookahead] | None:
     """Those that are not yet decided, or None if one has failed."""
     undecided = []
-    for must_match, threads in debts:
-        if threads and (_ANY_REST, _NO_DEBTS) not in threads:
+    for must_match, threads in lookaheads:
+        if threads and (_ANY_REST, _NO_LOOKAHEADS) not in threads:
             undecided.append((must_match, threads))
         elif bool(threads) != must_match:
             return None
@@ -158,14 +158,15 @@ def _open_debts(debts: Iterable[_Debt]) -> frozenset[_Debt] | None:
 
 def _has_matched(threads: _Threads) -> bool:
     return any(
-        step in (_MATCHED, _ANY_REST) and all(_has_matched(owed) == must for must, owed in debts)
-        for step, debts in threads
+        step in (_MATCHED, _ANY_REST)
+        and all(_has_matched(inner) == must for must, inner in lookaheads)
+        for step, lookaheads in threads
     )
 
 
 def _sets_read(threads: _Threads) -> Iterator[CharSet]:
-    for step, debts in threads:
+    for step, lookaheads in threads:
         if step.chars is not None:
             yield step.chars
-        for _, owed in debts:
-            yield from _sets_read(owed)
+        for _, inner in lookaheads:
+            yield from _sets_read(inner)

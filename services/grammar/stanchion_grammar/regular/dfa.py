@@ -50,7 +50,7 @@ class Dfa:
 
         return explore((0, 0), moves, lambda s: s[0] in self.accepting and s[1] >= low, max_states)
 
-    def with_patience(self, max_run: int) -> "Dfa":
+    def with_max_wait(self, max_run: int) -> "Dfa":
         """Keeps the texts that never take over `max_run` characters to reach an accepting state."""
 
         def moves(state: tuple[int, int]) -> Iterator[tuple[CharSet, tuple[int, int]]]:

@@ -11,7 +11,7 @@ from stanchion_grammar.schema.branch import Branch, item_schemas
 from stanchion_grammar.schema.context import Context
 from stanchion_grammar.schema.document import Schema
 from stanchion_grammar.schema.numbers import number_dfa
-from stanchion_grammar.strict_json import spell_json
+from stanchion_grammar.strict_json import render_json
 
 State = TypeVar("State", bound=Hashable)
 
@@ -168,7 +168,7 @@ class _Array:
             values += branch.constants()
         if len(values) > _MAX_UNIQUE_VALUES:
             raise TooLargeError
-        return {_identity(value): spell_json(value) for value in values}
+        return {_identity(value): render_json(value) for value in values}
 
     def _walk(
         self,

@@ -92,7 +92,7 @@ def member_schemas(part: Part, key: str | None, matched: set[str]) -> list[Schem
 
 
 def item_schemas(part: Part) -> tuple[list[Schema], Schema | None]:
-    """Those of an array's first items, and that of the rest, in either draft's spelling."""
+    """Those of an array's first items, and that of the rest, in either draft's keywords."""
     if isinstance(part.get("items"), list):
         return part["items"], part.get("additionalItems")
     return part.get("prefixItems", []), part.get("items")

@@ -36,7 +36,7 @@ class SchemaError(GrammarError):
 
 
 class Document:
-    """Takes `root` over, and changes nothing in it but how references are spelled.
+    """Takes `root` over, and changes nothing in it but how references are written.
 
     Each `$ref` becomes a key of `targets`, and `$id` and `$schema` are removed. So every reader
     sees the same targets, and none has an address to fetch.
@@ -48,7 +48,7 @@ class Document:
         self.root: Schema = root
         self.label = label
         self.targets: dict[str, Schema] = {}
-        self.unresolved: dict[str, str] = {}  # the original spelling of each that has no target
+        self.unresolved: dict[str, str] = {}  # the original text of each that has no target
         self._drops_malformed = drops_malformed
         self._referrers: dict[int, dict[str, Any]] = {}
         self._origins: dict[int, tuple[dict[str, Any], str]] = {}
@@ -59,9 +59,9 @@ class Document:
         self._visit(root, label, _BASE_URI)
         # The list grows when a reference leads to a schema under an unknown keyword.
         for index, (schema, base) in enumerate(self._references):
-            spelling, schema["$ref"] = schema["$ref"], f"urn:target:{index}"
-            if (target := self._resolve(spelling, base)) is None:
-                self.unresolved[schema["$ref"]] = spelling
+            reference, schema["$ref"] = schema["$ref"], f"urn:target:{index}"
+            if (target := self._resolve(reference, base)) is None:
+                self.unresolved[schema["$ref"]] = reference
             else:
                 self.targets[schema["$ref"]] = target
                 self._referrers[id(target)] = schema

@@ -55,14 +55,14 @@ class Expander:
         self._expansions: dict[tuple[bool, tuple[int, ...]], Expansion] = {}
         self._ways_to_fail: dict[int, list[Way]] = {}
 
-    def expand(self, schemas: Sequence[Schema], *, is_outline: bool = False) -> Expansion:
+    def expand(self, schemas: Sequence[Schema], *, is_superset: bool = False) -> Expansion:
         """Every value of the branches satisfies all of `schemas`.
 
-        An outline errs the other way: it skips negations, and has every value that does.
+        A superset errs the other way: it skips negations, and has every value that does.
         """
-        key = is_outline, tuple(map(id, schemas))
+        key = is_superset, tuple(map(id, schemas))
         if key not in self._expansions:
-            self._expansions[key] = _Search(self, schemas, is_outline).run()
+            self._expansions[key] = _Search(self, schemas, is_superset).run()
         return self._expansions[key]
 
     def ways_to_fail(self, branch: Branch, schema: Schema) -> list[Way]:
@@ -107,7 +107,7 @@ class Expander:
         theirs = Branch((part,)).schemas_of_key(key)
         if depth == 0 or not theirs:
             return False
-        ours = self.expand(branch.schemas_of_key(key), is_outline=True).branches
+        ours = self.expand(branch.schemas_of_key(key), is_superset=True).branches
         return bool(ours) and all(
             any(self._rules_out(option, schema, depth - 1) for schema in theirs) for option in ours
         )
@@ -120,11 +120,11 @@ class Expander:
 
 
 class _Search:
-    def __init__(self, expander: Expander, schemas: Sequence[Schema], is_outline: bool) -> None:
+    def __init__(self, expander: Expander, schemas: Sequence[Schema], is_superset: bool) -> None:
         self._expander = expander
         self._document = expander.document
         self._schemas = schemas
-        self._is_outline = is_outline
+        self._is_superset = is_superset
         self._fault: SchemaError | None = None
 
     def run(self) -> Expansion:
@@ -140,7 +140,7 @@ class _Search:
             if partial.choices:
                 ways, cause = partial.choices[0]
                 partial = replace(partial, choices=partial.choices[1:])
-            elif self._is_outline:
+            elif self._is_superset:
                 branches.append(partial.branch)
                 continue
             elif partial.negations:

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from stanchion_grammar.ebnf.rules import MAX_REPEATS, Provided, Rule, Rules
+from stanchion_grammar.ebnf.rules import MAX_REPEATS, Guard, Rule, Rules
 from stanchion_grammar.regular.dfa import TooLargeError
 from stanchion_grammar.schema.key_trie import KeyTrie, Tail
-from stanchion_grammar.strict_json import spell_json
+from stanchion_grammar.strict_json import render_json
 
 _MAX_SHUFFLED_KEYS = 6  # required ones, which take a rule for each subset
 _MAX_STATES = 50_000
@@ -25,7 +25,7 @@ class Member(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"{spell_json(self.key)}: "
+        return f"{render_json(self.key)}: "
 
 
 class _State(NamedTuple):
@@ -77,7 +77,7 @@ class KeyOrder:
         first = Rule(list(self._ways(_State(() if self._is_shuffled else 0, 0), "")))
         for state in self._unwritten:  # which grows meanwhile
             self._states[state].alternatives = list(self._ways(state, ", "))
-        return Rule([(Provided(self._enough_keys()), first)]) if self._min_extras > 1 else first
+        return Rule([(Guard(self._enough_keys()), first)]) if self._min_extras > 1 else first
 
     def _ways(self, state: _State, comma: str) -> Iterator[Tail]:
         written, count = state

@@ -13,7 +13,7 @@ from stanchion_grammar.schema.document import Schema
 from stanchion_grammar.schema.key_order import KeyOrder, Member
 from stanchion_grammar.schema.key_trie import Tail
 from stanchion_grammar.schema.strings import searching, string_language
-from stanchion_grammar.strict_json import spell_json
+from stanchion_grammar.strict_json import render_json
 
 _MAX_KEY_GROUPS = 64
 _MAX_LISTED_KEYS = 64
@@ -60,7 +60,7 @@ class _Object:
         accepts = context.expander.validator.accepts
         if False not in schemas and all(accepts(key, schema) for schema in self._name_schemas):
             return Member(key, context.value_rule(schemas), is_required)
-        reason = f"asks for the key {spell_json(key)}, which the schema does not allow"
+        reason = f"asks for the key {render_json(key)}, which the schema does not allow"
         causes = (cause for cause in branch.having("required") if key in cause[0]["required"])
         fault = next((context.document.blame(*cause, reason) for cause in causes), None)
         return Member(key, Rule(fault=fault), is_required)
@@ -76,7 +76,7 @@ class _Object:
 
     def _other_keys(self, named: list[str]) -> tuple[list[str], list[Tail]]:
         """Those few enough to list, which are then known to run out, and members for the rest."""
-        is_open = self._invites_any_key(len(named))
+        is_open = self._is_open(len(named))
         if not is_open and not self._branch.all_of("patternProperties"):
             return [], []
         context = self._context
@@ -97,7 +97,7 @@ class _Object:
         known = set(named)
         return [key for key in dict.fromkeys(listed) if key not in known], others
 
-    def _invites_any_key(self, num_named: int) -> bool:
+    def _is_open(self, num_named: int) -> bool:
         """A schema that lists its keys and is silent about others does not ask for others."""
         branch, document = self._branch, self._context.document
         if any(schema is False for schema in branch.all_of("additionalProperties")):

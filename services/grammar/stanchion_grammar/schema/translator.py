@@ -17,7 +17,7 @@ from stanchion_grammar.schema.numbers import number_dfa
 from stanchion_grammar.schema.objects import object_rule
 from stanchion_grammar.schema.screen import screen
 from stanchion_grammar.schema.strings import string_rule
-from stanchion_grammar.strict_json import spell_json
+from stanchion_grammar.strict_json import render_json
 
 _NUMBER_KEYWORDS = ("multipleOf", "minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 
@@ -95,9 +95,9 @@ class _Translation:
 
     def _alternatives(self, branch: Branch) -> Iterator[tuple[Symbol, ...]]:
         if branch.values is not None:
-            yield from ((spell_json(value),) for value in branch.values)
+            yield from ((render_json(value),) for value in branch.values)
             return
-        yield from ((spell_json(value),) for value in branch.constants())
+        yield from ((render_json(value),) for value in branch.constants())
         if branch.kinds & NUMBERS:
             yield (self._number_rule(branch),)
         if "string" in branch.kinds:

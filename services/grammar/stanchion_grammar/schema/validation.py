@@ -1,4 +1,4 @@
-"""Validates a value with the jsonschema library, whichever draft's spellings the schema uses."""
+"""Validates a value with the jsonschema library, whichever draft's keywords the schema uses."""
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
