@@ -5,7 +5,7 @@ import re
 import msgspec
 import xgrammar
 
-from stanchion_grammar.ebnf.alphabet import Alphabet
+from stanchion_grammar.ebnf.alphabet import writable_chars
 from stanchion_grammar.formats.to_ebnf import translate
 from stanchion_grammar.processes.jobs import Compile, LoadVocabulary, Prepared, Reply
 from stanchion_grammar.refusal import GrammarError, shorten
@@ -52,7 +52,7 @@ def handle(encoded_job: bytes) -> Reply:
 
 class Compiler:
     def __init__(self, assets: ModelAssets) -> None:
-        self._alphabet = Alphabet(read_vocabulary(assets).token_bytes)
+        self._alphabet = writable_chars(read_vocabulary(assets).token_bytes)
         self._info = tokenizer_info(assets)
         # One thread, so that a compile takes at most one core from decoding.
         self._xgrammar = xgrammar.GrammarCompiler(self._info, max_threads=1, cache_enabled=False)

@@ -1,5 +1,7 @@
 """The grammar service's Prometheus metrics."""
 
+from functools import partial
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 
@@ -15,20 +17,13 @@ class GrammarMetrics:
         self.compiling = Gauge(
             "stanchion_grammar_compiling", "Compiles running or queued", registry=registry
         )
-        self.cache_hits = Counter(
-            "stanchion_grammar_cache_hits",
-            "Questions answered without compiling",
-            ["cache"],
-            registry=registry,
+        counter = partial(Counter, registry=registry)
+        self.cache_hits = counter(
+            "stanchion_grammar_cache_hits", "Questions answered without compiling", ["cache"]
         )
-        self.refusals = Counter(
-            "stanchion_grammar_refusals",
-            "Grammars turned down, by error code",
-            ["code"],
-            registry=registry,
+        self.refusals = counter(
+            "stanchion_grammar_refusals", "Grammars turned down, by error code", ["code"]
         )
-        self.checks = Counter(
-            "stanchion_grammar_checks", "Finished answers validated", ["result"], registry=registry
-        )
+        self.checks = counter("stanchion_grammar_checks", "Finished answers validated", ["result"])
         for result in ("valid", "invalid"):
             self.checks.labels(result)  # or Prometheus would miss the first increase

@@ -49,6 +49,8 @@ _ENTRY_BYTES = 512  # what a cache entry weighs besides its blob or message
 _WALL_FACTOR = 5
 _WALL_ALLOWANCE_S = 60
 
+_TOO_BUSY = unavailable("The grammar service is too busy. Try again.", code="grammar_unavailable")
+
 
 class GrammarService(Service):
     role = "grammar"
@@ -135,7 +137,7 @@ class GrammarService(Service):
         """Starts `work` unless the same question is in hand, and answers when it is done."""
         if key not in self._in_flight:
             if len(self._in_flight) >= _MAX_QUESTIONS:
-                answer(Refused(_too_busy().problem))
+                answer(Refused(_TOO_BUSY.problem))
                 return
             self._in_flight[key] = self.spawn(work())
             self._in_flight[key].add_done_callback(lambda _: self._in_flight.pop(key))
@@ -192,17 +194,16 @@ class GrammarService(Service):
 
     async def _load_vocabulary(self, assets_id: str) -> None:
         kept = self._served_assets
-        await self._compiler.prepare(
-            assets_id, partial(self._fetch_vocabulary, assets_id, kept), kept
-        )
 
-    async def _fetch_vocabulary(self, assets_id: str, kept: frozenset[str]) -> LoadVocabulary:
-        try:
-            async with asyncio.timeout(_ASSETS_TIMEOUT_S):
-                return LoadVocabulary(assets_id, await fetch_assets(self, assets_id), kept)
-        except TimeoutError:
-            message = "No worker sent the model's tokenizer to the grammar service."
-            raise unavailable(message, code="grammar_unavailable") from None
+        async def make_job() -> LoadVocabulary:
+            try:
+                async with asyncio.timeout(_ASSETS_TIMEOUT_S):
+                    return LoadVocabulary(assets_id, await fetch_assets(self, assets_id), kept)
+            except TimeoutError:
+                message = "No worker sent the model's tokenizer to the grammar service."
+                raise unavailable(message, code="grammar_unavailable") from None
+
+        await self._compiler.prepare(assets_id, make_job, kept)
 
     async def _fetch_hint(self, key: str) -> bytes | None:
         # Left to finish if late: cancelling a Redis call in mid-flight costs its connection.
@@ -251,7 +252,7 @@ async def _reply_or_refusal(run: Awaitable[Reply], cpu_limit_s: float) -> Messag
     except OverLimitError:
         raise
     except TimeoutError:
-        return Refused(_too_busy().problem)
+        return Refused(_TOO_BUSY.problem)
     except RequestError as error:
         return Refused(error.problem)
     except ChildLostError:
@@ -266,7 +267,3 @@ async def _reply_or_refusal(run: Awaitable[Reply], cpu_limit_s: float) -> Messag
             return reply
         log.error("A grammar job failed:\n%s", reply.trace if isinstance(reply, Bug) else reply)
     return Refused(Problem(500, "internal_error", "The grammar service failed; its log says why."))
-
-
-def _too_busy() -> RequestError:
-    return unavailable("The grammar service is too busy. Try again.", code="grammar_unavailable")

@@ -5,18 +5,15 @@ from collections.abc import Iterable
 from stanchion_grammar.regular.charset import ANY, CharSet
 
 
-class Alphabet:
-    def __init__(self, token_bytes: Iterable[bytes]) -> None:
-        tokens = {token for token in token_bytes if 0 < len(token) <= 4}
-        texts = (token.decode(errors="ignore") for token in tokens)
-        self.chars = CharSet.of("".join(t for t in texts if len(t) == 1 and t.encode() in tokens))
-        # Any other character has to be put together from its bytes.
-        if all(bytes([byte]) in tokens for byte in range(0x80, 0xC0)):
-            leads = (byte for byte in range(0xC2, 0xF5) if bytes([byte]) in tokens)
-            self.chars |= CharSet.from_ranges(map(_code_points_led_by, leads)) & ANY
-
-    def spells(self, text: str) -> bool:
-        return all(char in self.chars for char in set(text))
+def writable_chars(token_bytes: Iterable[bytes]) -> CharSet:
+    tokens = {token for token in token_bytes if 0 < len(token) <= 4}
+    texts = (token.decode(errors="ignore") for token in tokens)
+    chars = CharSet.of("".join(t for t in texts if len(t) == 1 and t.encode() in tokens))
+    # Any other character has to be put together from its bytes.
+    if all(bytes([byte]) in tokens for byte in range(0x80, 0xC0)):
+        leads = (byte for byte in range(0xC2, 0xF5) if bytes([byte]) in tokens)
+        chars |= CharSet.from_ranges(map(_code_points_led_by, leads)) & ANY
+    return chars
 
 
 def _code_points_led_by(byte: int) -> tuple[int, int]:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from stanchion_grammar.ebnf.alphabet import Alphabet
 from stanchion_grammar.refusal import GrammarError
 from stanchion_grammar.regular.charset import END, CharSet
 
@@ -13,7 +12,7 @@ MAX_REPEATS = 1_000_000
 
 @dataclass(eq=False)
 class Rule:
-    alternatives: list[tuple["Symbol", ...]] = field(default_factory=list)
+    alternatives: list["Alternative"] = field(default_factory=list)
     # xgrammar ends the rule at its first chance after this many characters. It can lose count
     # in a rule that is also used from elsewhere, so all that such a rule uses must be its own.
     max_chars: int | None = None
@@ -35,6 +34,7 @@ class Guard:
 
 
 Symbol = str | CharSet | Rule | Repeated | Guard
+Alternative = tuple[Symbol, ...]
 
 
 class Rules:
@@ -82,29 +82,17 @@ class Pruned:
     """The rules that `roots` use, without the alternatives that could never be finished.
 
     A matcher that entered one of those would never stop, or be left with no token to allow.
+    Raises `GrammarError` if a root matches nothing.
     """
 
-    def __init__(self, roots: Sequence[Rule], alphabet: Alphabet) -> None:
+    def __init__(self, roots: Sequence[Rule], alphabet: CharSet) -> None:
         self._alphabet = alphabet
         self._roots = roots
         self._rules = _reachable(roots)
         self._finishable = self._find_finishable()
-
-    def fault_of(self, root: Rule) -> GrammarError | None:
-        """Why `root` matches nothing, or None if it does match something."""
-        if root in self._finishable:
-            return None
-        path = [root]
-        while blocker := self._first_blocker(path):
-            path.append(blocker)
-        for symbol in (s for symbols in path[-1].alternatives for s in symbols):
-            if isinstance(symbol, str | CharSet) and symbol and not self._is_possible(symbol):
-                return GrammarError(
-                    "The grammar needs a character that the model has no token for: "
-                    f"U+{ord(next(c for c in symbol if not self._alphabet.spells(c))):04X}."
-                )
-        faults = (rule.fault for rule in reversed(path) if rule.fault is not None)
-        return next(faults, GrammarError("The grammar can never be finished."))
+        for root in roots:
+            if root not in self._finishable:
+                raise self._fault_of(root)
 
     def name_of(self, rule: Rule) -> str:
         return f"r{self._rules[rule]}"
@@ -149,6 +137,19 @@ class Pruned:
                     ready.append(rule)
         return finishable
 
+    def _fault_of(self, root: Rule) -> GrammarError:
+        path = [root]
+        while blocker := self._first_blocker(path):
+            path.append(blocker)
+        for symbol in (s for symbols in path[-1].alternatives for s in symbols):
+            if isinstance(symbol, str | CharSet) and symbol and not self._is_possible(symbol):
+                return GrammarError(
+                    "The grammar needs a character that the model has no token for: "
+                    f"U+{ord(next(c for c in symbol if c not in self._alphabet)):04X}."
+                )
+        faults = (rule.fault for rule in reversed(path) if rule.fault is not None)
+        return next(faults, GrammarError("The grammar can never be finished."))
+
     def _first_blocker(self, path: list[Rule]) -> Rule | None:
         needs = (need for symbols in path[-1].alternatives for need in _needs(symbols))
         blockers = (n for n in needs if isinstance(n, Rule) and n not in self._finishable)
@@ -157,9 +158,9 @@ class Pruned:
     def _is_possible(self, symbol: Symbol) -> bool:
         match symbol:
             case str():
-                return self._alphabet.spells(symbol)
+                return all(char in self._alphabet for char in set(symbol))
             case CharSet():
-                return bool(symbol & self._alphabet.chars)
+                return bool(symbol & self._alphabet)
             case Rule():
                 return symbol in self._finishable
             case Repeated(item, low):

@@ -7,24 +7,25 @@ choices here follow from those two facts.
 """
 
 import dataclasses
+import graphlib
 import json
-from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
-from stanchion_grammar.ebnf.rules import MAX_REPEATS, Rule, Rules, Symbol
+from stanchion_grammar.ebnf.rules import MAX_REPEATS, Alternative, Rule, Rules
 from stanchion_grammar.regular.charset import ANY, END, CharSet
 from stanchion_grammar.regular.determinise import surely_matched
 from stanchion_grammar.regular.dfa import ANY_TEXT, Dfa, TooLargeError
 from stanchion_grammar.regular.tree import (
-    DOLLAR,
-    START,
     Chars,
     Concat,
     Either,
     Node,
     Repeat,
+    has_assertion,
+    without_anchors,
 )
-from stanchion_grammar.regular.tree import END as TEXT_END
 
 _MAX_EXACT_LENGTH = 64  # a longer limit is left to xgrammar's character budget
 _MAX_COUNTED_STATES = 320
@@ -66,7 +67,7 @@ class TextRules:
     def __init__(self, rules: Rules, *, is_json: bool) -> None:
         self._rules = rules
         self._is_json = is_json
-        self._end: tuple[Symbol, ...] = ('"',) if is_json else ()
+        self._end: Alternative = ('"',) if is_json else ()
         self._written: dict[Language, Rule | None] = {}
 
     def write(self, language: Language) -> Rule | None:
@@ -118,11 +119,11 @@ class TextRules:
         budgeted = Rule([(body,)], max_chars=min(high - wait, MAX_REPEATS))
         return self._rules.sequence(budgeted, *self._end)
 
-    def _states(self, dfa: Dfa, rules: Rules, end: tuple[Symbol, ...]) -> Rule:
+    def _states(self, dfa: Dfa, rules: Rules, end: Alternative) -> Rule:
         """Works back from the last states, so that texts which end alike share their rules."""
         written: dict[int, Rule] = {}
 
-        def exits(state: int) -> list[tuple[Symbol, ...]]:
+        def exits(state: int) -> list[Alternative]:
             alternatives = [end] if state in dfa.accepting else []
             for chars, target in dfa.edges[state]:
                 if target == state:
@@ -133,7 +134,7 @@ class TextRules:
                 alternatives += [(rules.either(ways),)] if is_wide else ways
             return alternatives
 
-        def turns(state: int) -> list[tuple[Symbol, ...]]:
+        def turns(state: int) -> list[Alternative]:
             loops = (chars for chars, target in dfa.edges[state] if target == state)
             return [symbols for chars in loops for symbols in self._encodings(chars, rules)]
 
@@ -145,9 +146,9 @@ class TextRules:
             rule.alternatives = [*exits(state), *((*symbols, rule) for symbols in turns(state))]
         return written[0]
 
-    def _encodings(self, chars: CharSet, rules: Rules) -> list[tuple[Symbol, ...]]:
+    def _encodings(self, chars: CharSet, rules: Rules) -> list[Alternative]:
         plain = self._unescaped(chars)
-        ways: list[tuple[Symbol, ...]] = [(plain,)] if plain else []
+        ways: list[Alternative] = [(plain,)] if plain else []
         if not self._is_json:
             return ways
         if chars == ANY:
@@ -182,43 +183,20 @@ class TextRules:
         raise AssertionError(f"{type(node).__name__} has no rule")
 
 
-def without_anchors(node: Node) -> Node:
-    """Drops the `^` and `$` that a match of the whole text makes redundant."""
-    if not isinstance(node, Concat):
-        return node
-    items = node.items[node.items[:1] == (START,) :]
-    items = items[:-1] if items[-1:] in ((DOLLAR,), (TEXT_END,)) else items
-    return items[0] if len(items) == 1 else Concat(items)
-
-
-def has_assertion(node: Node) -> bool:
-    match node:
-        case Concat(children) | Either(children):
-            return any(map(has_assertion, children))
-        case Repeat(item):
-            return has_assertion(item)
-    return not isinstance(node, Chars)
-
-
 def _looping_chars(dfa: Dfa) -> CharSet:
     """The characters of a language that is any run of them, and none for other languages."""
     return dfa.edges[0][0][0] if len(dfa.edges) == 1 and dfa.edges[0] else CharSet()
 
 
-def _reverse_topological_order(dfa: Dfa) -> list[int]:
+def _reverse_topological_order(dfa: Dfa) -> Iterator[int]:
     """The states that lead to no cycle but their own loops, each after those that it leads to."""
-    targets = [{t for _, t in edges if t != state} for state, edges in enumerate(dfa.edges)]
-    sources = defaultdict(list)
-    for state, its_targets in enumerate(targets):
-        for target in its_targets:
-            sources[target].append(state)
-    order = [state for state, its_targets in enumerate(targets) if not its_targets]
-    for state in order:
-        for source in sources[state]:
-            targets[source].remove(state)
-            if not targets[source]:
-                order.append(source)
-    return order
+    targets = {state: {t for _, t in edges} - {state} for state, edges in enumerate(dfa.edges)}
+    sorter = graphlib.TopologicalSorter(targets)
+    with suppress(graphlib.CycleError):  # it still hands out the states that no cycle blocks
+        sorter.prepare()
+    while ready := sorter.get_ready():
+        yield from ready
+        sorter.done(*ready)
 
 
 def _any_escape(rules: Rules) -> Rule:

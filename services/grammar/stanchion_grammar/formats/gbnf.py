@@ -6,7 +6,7 @@ tokens or make the masks wrong, and rules that can never be finished.
 
 from collections.abc import Callable
 
-from stanchion_grammar.ebnf.rules import Rule, Rules, Symbol
+from stanchion_grammar.ebnf.rules import Alternative, Rule, Rules, Symbol
 from stanchion_grammar.refusal import GrammarError, shorten
 from stanchion_grammar.regular.charset import ANY, CharSet
 from stanchion_grammar.scanner import Scanner
@@ -55,13 +55,13 @@ class _Parser(Scanner):
             self._named[name] = Rule(fault=fault)
         return self._named[name]
 
-    def _alternatives(self) -> list[tuple[Symbol, ...]]:
+    def _alternatives(self) -> list[Alternative]:
         alternatives = [self._sequence()]
         while self.take(r"\|"):
             alternatives.append(self._sequence())
         return alternatives
 
-    def _sequence(self) -> tuple[Symbol, ...]:
+    def _sequence(self) -> Alternative:
         symbols = []
         while self.take(_BLANK) and not self.sees(rf"[|)]|{_HEAD}|\Z"):
             symbols.append(self._repeated(self._symbol()))

@@ -4,9 +4,9 @@ import re
 
 import xgrammar
 
-from stanchion_grammar.ebnf.text_rules import has_assertion, without_anchors
 from stanchion_grammar.refusal import GrammarError, shorten
 from stanchion_grammar.regular.syntax import RegexError, parse
+from stanchion_grammar.regular.tree import has_assertion, without_anchors
 
 # Strings and comments are matched only to be skipped.
 _TOKEN = re.compile(

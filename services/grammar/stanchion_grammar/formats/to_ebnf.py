@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, assert_never
 
 import xgrammar
 
-from stanchion_grammar.ebnf.alphabet import Alphabet
 from stanchion_grammar.ebnf.rules import Pruned, Rule, Rules
 from stanchion_grammar.ebnf.text_rules import Language, TextRules
 from stanchion_grammar.formats.gbnf import is_gbnf, read_gbnf
 from stanchion_grammar.formats.lark import lark_to_gbnf
 from stanchion_grammar.refusal import GrammarError, shorten
+from stanchion_grammar.regular.charset import CharSet
 from stanchion_grammar.regular.dfa import TooLargeError
 from stanchion_grammar.regular.syntax import RegexError, parse
 from stanchion_grammar.schema.translator import SchemaTranslator
@@ -34,12 +34,12 @@ class Translation(NamedTuple):
     costly_parts: list[str]
 
 
-def translate(spec: GrammarSpec, alphabet: Alphabet) -> Translation:
+def translate(spec: GrammarSpec, alphabet: CharSet) -> Translation:
     return _Translator(alphabet).run(spec)
 
 
 class _Translator:
-    def __init__(self, alphabet: Alphabet) -> None:
+    def __init__(self, alphabet: CharSet) -> None:
         self._alphabet = alphabet
         self._rules = Rules()
         self._text = TextRules(self._rules, is_json=False)
@@ -62,20 +62,13 @@ class _Translator:
                 return self._structural_tag(parse_source(spec.source, "structural tag"))
             case _:
                 assert_never(spec.kind)
-        pruned = self._prune([root])
+        pruned = Pruned([root], self._alphabet)
         return Translation(_with_root(pruned, root), [self._costly_rules(pruned)])
 
     def _costly_rules(self, pruned: Pruned) -> str:
         entries = [*self._clients_grammars, *pruned.entries_to_classes()]
         root = Rule([(), *((rule,) for rule in entries)])
         return _with_root(Pruned([root], self._alphabet), root)
-
-    def _prune(self, roots: list[Rule]) -> Pruned:
-        pruned = Pruned(roots, self._alphabet)
-        for root in roots:
-            if fault := pruned.fault_of(root):
-                raise fault
-        return pruned
 
     def _regex(self, pattern: str) -> Rule:
         subject = f"The regex '{shorten(pattern)}'"
@@ -122,7 +115,7 @@ class _Translator:
             return {"type": "grammar", "grammar": f'root ::= "{marker}{len(contents) - 1}"'}
 
         layout = str(xgrammar.Grammar.from_structural_tag(with_markers(tag)))
-        pruned = self._prune(contents)
+        pruned = Pruned(contents, self._alphabet)
         markers = re.compile(rf'"{marker}(\d+)"')
         spliced = markers.sub(lambda found: pruned.name_of(contents[int(found[1])]), layout)
         costly_parts = [markers.sub('"{}"', layout), self._costly_rules(pruned)]

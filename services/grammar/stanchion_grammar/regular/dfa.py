@@ -41,14 +41,14 @@ class Dfa:
     def __sub__(self, other: "Dfa") -> "Dfa":
         return _product(self, other, operator.gt)
 
-    def with_length(self, low: int, high: int | None, max_states: int = MAX_STATES) -> "Dfa":
+    def with_length(self, low: int, high: int | None) -> "Dfa":
         def moves(state: tuple[int, int]) -> Iterator[tuple[CharSet, tuple[int, int]]]:
             source, length = state
             if length != high:
                 length = min(length + 1, low) if high is None else length + 1
                 yield from ((chars, (target, length)) for chars, target in self.edges[source])
 
-        return explore((0, 0), moves, lambda s: s[0] in self.accepting and s[1] >= low, max_states)
+        return explore((0, 0), moves, lambda s: s[0] in self.accepting and s[1] >= low)
 
     def with_max_wait(self, max_run: int) -> "Dfa":
         """Keeps the texts that never take over `max_run` characters to reach an accepting state."""

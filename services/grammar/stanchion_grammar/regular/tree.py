@@ -63,8 +63,38 @@ class Behind:
 Node = Chars | Concat | Either | Repeat | Ahead | Behind
 
 ANY_CHAR = Chars.alike(ANY)
-ANYTHING = Repeat(ANY_CHAR, 0, None)
+_ANYTHING = Repeat(ANY_CHAR, 0, None)
 START = Behind(ANY_CHAR, is_positive=False)
 END = Ahead(ANY_CHAR, is_positive=False)
 # Python's also matches before a final newline.
 DOLLAR = Ahead(Concat((Repeat(Chars(NOTHING, CharSet.of("\n")), 0, 1), END)), is_positive=True)
+
+
+def items_of(node: Node) -> tuple[Node, ...]:
+    return node.items if isinstance(node, Concat) else (node,)
+
+
+def searching(node: Node) -> Node:
+    """A pattern may match anywhere in a string, unless it is anchored."""
+    items = items_of(node)
+    before = () if items[:1] == (START,) else (_ANYTHING,)
+    after = () if items[-1:] in ((DOLLAR,), (END,)) else (_ANYTHING,)
+    return Concat((*before, *items, *after))
+
+
+def without_anchors(node: Node) -> Node:
+    """Drops the `^` and `$` that a match of the whole text makes redundant."""
+    if not isinstance(node, Concat):
+        return node
+    items = node.items[node.items[:1] == (START,) :]
+    items = items[:-1] if items[-1:] in ((DOLLAR,), (END,)) else items
+    return items[0] if len(items) == 1 else Concat(items)
+
+
+def has_assertion(node: Node) -> bool:
+    match node:
+        case Concat(children) | Either(children):
+            return any(map(has_assertion, children))
+        case Repeat(item):
+            return has_assertion(item)
+    return not isinstance(node, Chars)

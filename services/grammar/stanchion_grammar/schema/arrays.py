@@ -1,19 +1,20 @@
 """The rule for the arrays that a branch allows."""
 
 import itertools
-import json
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
-from stanchion_grammar.ebnf.rules import MAX_REPEATS, Rule, Symbol
+from stanchion_grammar.ebnf.rules import MAX_REPEATS, Alternative, Rule, Symbol
 from stanchion_grammar.regular.dfa import TooLargeError
 from stanchion_grammar.schema.branch import Branch, item_schemas
 from stanchion_grammar.schema.context import Context
 from stanchion_grammar.schema.document import Schema
 from stanchion_grammar.schema.numbers import number_dfa
+from stanchion_grammar.schema.validation import comparable
 from stanchion_grammar.strict_json import render_json
 
 State = TypeVar("State", bound=Hashable)
+_Used = frozenset[Hashable]  # the values so far, each as `comparable` gives it
 
 _MAX_STATES = 2000
 _MAX_UNORDERED_VALUES = 7  # each subset of them is a rule
@@ -81,11 +82,7 @@ class _Array:
             more = rules.repeat(item, max(self._low - count, 0), self._high and self._high - count)
             rule = rules.sequence(more, "]")
         for index in reversed(range(count)):
-            longer: tuple[Symbol, ...] = (
-                *_separator(index),
-                value_rule(self._schemas_at(index)),
-                rule,
-            )
+            longer: Alternative = (*_separator(index), value_rule(self._schemas_at(index)), rule)
             rule = rules.either([longer, ("]",)] if index >= self._low else [longer])
         return rule
 
@@ -119,13 +116,13 @@ class _Array:
         allowed = [self._values_at(index) for index in range(num_positions)]
         order = list(dict.fromkeys(key for values in allowed for key in values))
 
-        def moves(index: int, used: frozenset[str]) -> Iterator[tuple[Symbol, frozenset[str]]]:
+        def moves(index: int, used: _Used) -> Iterator[tuple[Symbol, _Used]]:
             for key, text in allowed[min(index, self._num_first)].items():
                 if key not in used:
                     yield text, used | {key}
 
         if len(order) <= _MAX_UNORDERED_VALUES or (len(order) <= 32 and self._high == 2):
-            return self._walk(frozenset[str](), moves, lambda _: True)
+            return self._walk(_Used(), moves, lambda _: True)
         if self._num_first:
             raise TooLargeError
         return self._in_order(list(allowed[0].values()))
@@ -152,7 +149,7 @@ class _Array:
             ]
         return rules.either([(one_more[0],), *([("]",)] if self._low == 0 else [])])
 
-    def _values_at(self, index: int) -> dict[str, str]:
+    def _values_at(self, index: int) -> dict[Hashable, str]:
         """Each value's text, under a key that is the same for equal values."""
         values: list[Any] = []
         for branch in self._context.expander.expand(self._schemas_at(index)).branches:
@@ -168,7 +165,7 @@ class _Array:
             values += branch.constants()
         if len(values) > _MAX_UNIQUE_VALUES:
             raise TooLargeError
-        return {_identity(value): render_json(value) for value in values}
+        return {comparable(value): render_json(value) for value in values}
 
     def _walk(
         self,
@@ -197,12 +194,3 @@ class _Array:
 
 def _separator(index: int) -> tuple[str, ...]:
     return (", ",) if index else ()
-
-
-def _identity(value: Any) -> str:
-    """JSON Schema holds 1 equal to 1.0, and ignores the order of keys."""
-
-    def number(text: str) -> float:
-        return int(float(text)) if float(text).is_integer() else float(text)
-
-    return json.dumps(json.loads(json.dumps(value), parse_float=number), sort_keys=True)

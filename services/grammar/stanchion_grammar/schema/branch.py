@@ -11,6 +11,10 @@ from stanchion_grammar.schema.validation import matches
 ALL_KINDS = frozenset({"object", "array", "string", "integer", "fraction", "boolean", "null"})
 NUMBERS = frozenset({"integer", "fraction"})
 
+STRING_KEYWORDS = ("pattern", "format", "minLength", "maxLength")
+NUMBER_KEYWORDS = ("multipleOf", "minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
+NEGATING_KEYWORDS = ("not", "oneOf", "if")
+
 Part = dict[str, Any]
 
 
@@ -63,12 +67,12 @@ class Branch:
         if "$ref" in part:
             inner.append(document.targets[part["$ref"]])
         if "if" in part:
-            holds = part["if"] is True or self._includes(part["if"])
+            holds = part["if"] is True or self.includes(part["if"])
             inner += [part["if"], part.get("then")] if holds else [part.get("else")]
-        for schema in filter(self._includes, inner):
+        for schema in filter(self.includes, inner):
             yield from self.applied_within(schema, document)
 
-    def _includes(self, schema: object) -> bool:
+    def includes(self, schema: object) -> bool:
         return any(schema is part for part in self.parts)
 
 

@@ -1,7 +1,7 @@
-"""What the rules of arrays and objects are built with."""
+"""What the rules of one schema are built with."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from stanchion_grammar.ebnf.rules import Rule, Rules
 from stanchion_grammar.ebnf.text_rules import TextRules
@@ -14,6 +14,17 @@ class Context:
     document: Document
     expander: Expander
     rules: Rules
+    plain_text: TextRules
     strings: TextRules
-    value_rule: Callable[[Sequence[Schema]], Rule]  # for the values that satisfy all of them
     is_strict: bool
+    unwritten: list[tuple[Rule, list[Schema]]] = field(default_factory=list)
+    _value_rules: dict[frozenset[int], Rule] = field(default_factory=dict)
+
+    def value_rule(self, schemas: Sequence[Schema]) -> Rule:
+        """For the values that satisfy all of them. It is written later, so that recursion ends."""
+        distinct = {id(s): s for s in map(self.document.follow, schemas) if s not in (True, {})}
+        key = frozenset(distinct)
+        if key not in self._value_rules:
+            self._value_rules[key] = Rule()
+            self.unwritten.append((self._value_rules[key], list(distinct.values())))
+        return self._value_rules[key]

@@ -8,7 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from stanchion_grammar.schema.branch import ALL_KINDS, NUMBERS, Branch, Part, kinds_of
+from stanchion_grammar.schema.branch import (
+    ALL_KINDS,
+    NUMBER_KEYWORDS,
+    NUMBERS,
+    STRING_KEYWORDS,
+    Branch,
+    Part,
+    kinds_of,
+)
 from stanchion_grammar.schema.document import Document, Schema, SchemaError
 from stanchion_grammar.schema.negation import Avoids, Fails, Way, ways_to_fail
 from stanchion_grammar.schema.validation import Validator
@@ -27,8 +35,8 @@ _KEYWORDS_BY_KINDS = {
         *("contains", "items", "maxItems", "minItems", "prefixItems", "unevaluatedItems"),
         "uniqueItems",
     },
-    frozenset({"string"}): {"format", "maxLength", "minLength", "pattern"},
-    NUMBERS: {"exclusiveMaximum", "exclusiveMinimum", "maximum", "minimum", "multipleOf"},
+    frozenset({"string"}): set(STRING_KEYWORDS),
+    NUMBERS: set(NUMBER_KEYWORDS),
 }
 
 _Cause = tuple[Part, str]  # a schema and its keyword
@@ -176,7 +184,7 @@ class _Search:
                     excluded_values=branch.excluded_values + goal.values,
                     excluded_patterns=branch.excluded_patterns + goal.patterns,
                 )
-            elif isinstance(goal, dict) and not any(goal is part for part in branch.parts):
+            elif isinstance(goal, dict) and not branch.includes(goal):
                 if "enum" in goal or "const" in goal:
                     return self._list_values(goal)
                 kinds = branch.kinds & kinds_of(goal)

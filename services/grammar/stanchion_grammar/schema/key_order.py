@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from stanchion_grammar.ebnf.rules import MAX_REPEATS, Guard, Rule, Rules
+from stanchion_grammar.ebnf.rules import MAX_REPEATS, Alternative, Guard, Rule, Rules
 from stanchion_grammar.regular.dfa import TooLargeError
-from stanchion_grammar.schema.key_trie import KeyTrie, Tail
+from stanchion_grammar.schema.key_trie import KeyTrie
 from stanchion_grammar.strict_json import render_json
 
 _MAX_SHUFFLED_KEYS = 6  # required ones, which take a rule for each subset
@@ -43,7 +43,7 @@ class KeyOrder:
         self,
         rules: Rules,
         members: list[Member],
-        others: list[Tail],
+        others: list[Alternative],
         limits: tuple[int, int | None],
         *,
         is_free: bool,
@@ -79,7 +79,7 @@ class KeyOrder:
             self._states[state].alternatives = list(self._ways(state, ", "))
         return Rule([(Guard(self._enough_keys()), first)]) if self._min_extras > 1 else first
 
-    def _ways(self, state: _State, comma: str) -> Iterator[Tail]:
+    def _ways(self, state: _State, comma: str) -> Iterator[Alternative]:
         written, count = state
         num_written = written if isinstance(written, int) else len(written)
         if num_written == len(self._required):
@@ -98,7 +98,7 @@ class KeyOrder:
             count = min(count + 1, top, len(self._optional))
             yield comma, keys.rule, self._after(_State(written, count))
 
-    def _endings(self, count: int, comma: str) -> Iterator[Tail]:
+    def _endings(self, count: int, comma: str) -> Iterator[Alternative]:
         if count >= self._min_extras:
             yield ("}",)
         room = None if self._max_extras is None else self._max_extras - count

@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
 
-from stanchion_grammar.ebnf.rules import Rule, Symbol
-
-Tail = tuple[Symbol, ...]
+from stanchion_grammar.ebnf.rules import Alternative, Rule
 
 
 @dataclass(frozen=True)
 class KeyTrie:
     """Never changed: the trie for a later position shares most of the last one's rules."""
 
-    edges: dict[str, tuple[str, "KeyTrie | Tail"]] = field(default_factory=dict)  # by first char
+    edges: dict[str, tuple[str, "KeyTrie | Alternative"]] = field(
+        default_factory=dict
+    )  # by first char
 
-    def with_key(self, label: str, tail: Tail) -> "KeyTrie":
+    def with_key(self, label: str, tail: Alternative) -> "KeyTrie":
         """No label may be a prefix of another, which a closing quote ensures."""
         if label[0] not in self.edges:
             return KeyTrie({**self.edges, label[0]: (label, tail)})
@@ -35,7 +35,7 @@ class KeyTrie:
     def rule(self) -> Rule:
         return Rule(self.alternatives())
 
-    def alternatives(self) -> list[Tail]:
+    def alternatives(self) -> list[Alternative]:
         return [
             (label, below.rule) if isinstance(below, KeyTrie) else (label, *below)
             for label, below in self.edges.values()

@@ -1,18 +1,17 @@
 """The rule for the objects that a branch allows: which keys, and with which values."""
 
 import dataclasses
-from collections.abc import Iterator
 
-from stanchion_grammar.ebnf.rules import Rule
+from stanchion_grammar.ebnf.rules import Alternative, Rule
 from stanchion_grammar.regular.determinise import possibly_matched, surely_matched
 from stanchion_grammar.regular.dfa import Dfa, TooLargeError, one_of
 from stanchion_grammar.regular.syntax import parse
+from stanchion_grammar.regular.tree import searching
 from stanchion_grammar.schema.branch import Branch, matched_by, member_schemas
 from stanchion_grammar.schema.context import Context
 from stanchion_grammar.schema.document import Schema
 from stanchion_grammar.schema.key_order import KeyOrder, Member
-from stanchion_grammar.schema.key_trie import Tail
-from stanchion_grammar.schema.strings import searching, string_language
+from stanchion_grammar.schema.strings import string_language
 from stanchion_grammar.strict_json import render_json
 
 _MAX_KEY_GROUPS = 64
@@ -74,18 +73,18 @@ class _Object:
                 schemas.append(part[keyword])
         return schemas
 
-    def _other_keys(self, named: list[str]) -> tuple[list[str], list[Tail]]:
+    def _other_keys(self, named: list[str]) -> tuple[list[str], list[Alternative]]:
         """Those few enough to list, which are then known to run out, and members for the rest."""
         is_open = self._is_open(len(named))
         if not is_open and not self._branch.all_of("patternProperties"):
             return [], []
         context = self._context
         listed: list[str] = []
-        others: list[Tail] = []
+        others: list[Alternative] = []
         for names in context.expander.expand([_IS_STRING, *self._name_schemas]).branches:
             if names.values is not None:
                 listed += names.values
-            elif language := string_language(names, context.strings, context.document):
+            elif language := string_language(names, context):
                 for dfa, matched in self._key_groups(language.dfa - one_of(named)):
                     schemas = self._schemas_of(None, matched)
                     if False in schemas or not (is_open or matched):
@@ -111,7 +110,7 @@ class _Object:
         )
         return not lists_keys or self._low > num_named
 
-    def _key_groups(self, keys: Dfa) -> Iterator[tuple[Dfa, set[str]]]:
+    def _key_groups(self, keys: Dfa) -> list[tuple[Dfa, set[str]]]:
         """Splits `keys` by which of the patterns they match."""
         groups: list[tuple[Dfa, set[str]]] = [(keys, set())]
         for pattern in dict.fromkeys(
@@ -123,4 +122,4 @@ class _Object:
             groups = [group for group in (*inside, *outside) if group[0]]
             if len(groups) > _MAX_KEY_GROUPS:
                 raise TooLargeError
-        return iter(groups)
+        return groups

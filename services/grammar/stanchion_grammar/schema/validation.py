@@ -93,7 +93,7 @@ def _additional_properties(validator: Any, subschema: Any, value: Any, schema: A
 
 def _enum(validator: Any, options: list[Any], value: Any, schema: Any) -> _Errors:
     # The library's own goes through the list, which is done for each value of it.
-    if _comparable(value) not in _comparables(_ByIdentity(options)):
+    if comparable(value) not in _comparables(_ByIdentity(options)):
         yield ValidationError("not listed")
 
 
@@ -110,15 +110,15 @@ class _ByIdentity:
 
 @lru_cache(maxsize=64)
 def _comparables(listed: _ByIdentity) -> frozenset[Hashable]:
-    return frozenset(map(_comparable, listed.values))
+    return frozenset(map(comparable, listed.values))
 
 
-def _comparable(value: Any) -> Hashable:
+def comparable(value: Any) -> Hashable:
     """Equal where JSON Schema says so: 1 is 1.0, but not true."""
     if isinstance(value, dict):
-        return frozenset((key, _comparable(item)) for key, item in value.items())
+        return frozenset((key, comparable(item)) for key, item in value.items())
     return (
-        tuple(map(_comparable, value)) if isinstance(value, list) else (value, type(value) is bool)
+        tuple(map(comparable, value)) if isinstance(value, list) else (value, type(value) is bool)
     )
 
 
