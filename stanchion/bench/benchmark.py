@@ -7,8 +7,8 @@ import msgspec
 
 from stanchion import __version__
 from stanchion.bench.chart import draw_chart
-from stanchion.bench.client import Client, find_model, open_session
-from stanchion.bench.report import Failure, Report, Server
+from stanchion.bench.client import Client, connect, open_session
+from stanchion.bench.report import Failure, Report
 from stanchion.bench.settings import BenchSettings, parse_targets
 from stanchion.bench.table import format_comparison, format_heading
 from stanchion.bench.trace_replay import read_trace, replay
@@ -23,12 +23,8 @@ async def run_bench(settings: BenchSettings) -> bool:
     workloads = _choose_workloads(settings)
     for path in filter(None, [settings.json_file, settings.chart_file]):
         _check_writable(path)
-    timeout_s = settings.timeout
     async with open_session(settings) as session:
-        clients = [
-            Client(session, each, await find_model(session, each, timeout_s), timeout_s)
-            for each in targets
-        ]
+        clients = [await connect(session, target, settings.timeout) for target in targets]
         report = await _measure(workloads, clients, settings)
     results = [result for each in report.workloads for result in each.results.values()]
     return not any(isinstance(result, Failure) for result in results)
@@ -37,7 +33,7 @@ async def run_bench(settings: BenchSettings) -> bool:
 async def _measure(
     workloads: dict[str, Workload], clients: list[Client], settings: BenchSettings
 ) -> Report:
-    servers = [Server(each.target.name, each.target.url, each.model) for each in clients]
+    servers = [client.server for client in clients]
     report = Report(
         __version__, settings.seed, settings.rounds, settings.warmup_rounds, servers, workloads=[]
     )

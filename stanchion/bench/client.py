@@ -12,6 +12,7 @@ from aiohttp.http import HttpProcessingError
 
 from stanchion.bench.payloads import Request
 from stanchion.bench.reply_reader import Reply, ReplyReader, RequestFailedError, error_message
+from stanchion.bench.report import Server
 from stanchion.bench.settings import BenchSettings, Target
 from stanchion_shared.errors import StartupError
 
@@ -46,7 +47,7 @@ def open_session(settings: BenchSettings) -> aiohttp.ClientSession:
     )
 
 
-async def find_model(session: aiohttp.ClientSession, target: Target, timeout_s: float) -> str:
+async def connect(session: aiohttp.ClientSession, target: Target, timeout_s: float) -> "Client":
     url = f"{target.url}/v1/models"
     try:
         async with _request(session, url, timeout_s) as body:
@@ -57,14 +58,13 @@ async def find_model(session: aiohttp.ClientSession, target: Target, timeout_s: 
         ) from None
     if not models:
         raise StartupError(f"{url} lists no model; wait until the server has loaded one")
-    return models[0].id
+    return Client(session, Server(target.name, target.url, models[0].id), timeout_s)
 
 
 @dataclass(frozen=True)
 class Client:
     session: aiohttp.ClientSession
-    target: Target
-    model: str
+    server: Server
     timeout_s: float
     on_reply: Callable[[], object] = lambda: None
 
@@ -82,8 +82,8 @@ class Client:
         return self._stream(request, ReplyReader(time.perf_counter()))
 
     async def _stream(self, request: Request, reader: ReplyReader) -> AsyncGenerator[float, None]:
-        url = self.target.url + request.path
-        payload = msgspec.json.encode({"model": self.model} | request.fields)
+        url = self.server.url + request.path
+        payload = msgspec.json.encode({"model": self.server.model} | request.fields)
         async with _request(self.session, url, self.timeout_s, payload) as body:
             while data := await body.readany():
                 now = time.perf_counter()

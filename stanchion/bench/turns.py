@@ -29,11 +29,11 @@ async def take_turns(
     """A server with one failed request gets no figures: its surviving rounds would flatter it."""
     labels = [f"warm-up {number + 1}" for number in range(settings.warmup_rounds)]
     labels += [f"round {number + 1}" for number in range(settings.rounds)]
-    rounds: dict[str, list[Round]] = {client.target.name: [] for client in clients}
+    rounds: dict[str, list[Round]] = {client.server.name: [] for client in clients}
     failures: dict[str, Failure] = {}
     for label in labels:
         for client in clients:
-            server = client.target.name
+            server = client.server.name
             turns.set_description(f"{name}, {label}, {server}")
             if server not in failures:
                 if len(clients) > 1:
@@ -47,7 +47,7 @@ async def take_turns(
                 except* RequestFailedError as errors:
                     failures[server] = Failure(f"{label}: {errors.exceptions[0]}")
             turns.update()
-    outcomes: dict[str, list[Round] | Failure] = {
+    outcomes = {
         server: failures.get(server, measured[settings.warmup_rounds :])
         for server, measured in rounds.items()
     }

@@ -163,8 +163,8 @@ class Placer:
         )
         worker.unconfirmed.append(assignment)
         worker.count(assignment)
-        self._add_churn(worker, assignment.num_tokens / worker.card.pool_tokens)
-        return Placement(worker, serial, assignment.num_tokens)
+        self._add_churn(worker, num_uncached / worker.card.pool_tokens)
+        return Placement(worker, serial, num_uncached)
 
     def _add_churn(self, worker: WorkerView, num_pools: float) -> None:
         """Churn fades as the fleet computes. Raising the scale fades every worker's at once."""

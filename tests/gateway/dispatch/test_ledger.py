@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from prometheus_client import CollectorRegistry
 
+from stanchion_gateway.dispatch.attempt_spans import AttemptSpans
 from stanchion_gateway.dispatch.ledger import Ledger
 from stanchion_gateway.dispatch.metrics import TrafficMetrics
 from stanchion_gateway.dispatch.quarantine import QuarantineList, request_digest
@@ -12,6 +13,7 @@ from stanchion_gateway.dispatch.tracking import Request
 from stanchion_shared.errors import RequestError
 from stanchion_shared.service.holdings import Held, Holder
 from stanchion_shared.service.roster import LEASE_S, TICK_S, Roster
+from stanchion_shared.telemetry.tracing import Tracer
 from stanchion_shared.wire.messages import (
     Cancel,
     Claims,
@@ -25,6 +27,10 @@ from stanchion_shared.wire.messages import (
 )
 from stanchion_shared.wire.sequences import Sampling, SequenceSpec, TokenLogprobs
 from tests.harness import builders
+
+
+def new_request(id_):
+    return Request(id_, builders.card(), "", 0, AttemptSpans(Tracer("gateway", "g"), "attempt"))
 
 
 class World:
@@ -42,7 +48,7 @@ class World:
             self.culprits.append,
         )
         self.pass_time(0)
-        self.request = Request("request", builders.card(), "", 0)
+        self.request = new_request("request")
         self.ledger.open(self.request, [SequenceSpec([1, 2, 3], 100, num_prompt_logprobs=1)])
         self.place()
 
@@ -159,7 +165,7 @@ def test_a_quarantine_covers_other_seeds_and_ends_after_ten_minutes():
 
 
 def test_a_culprits_choices_share_the_blame(world):
-    request = Request("many", builders.card(), "", 0)
+    request = new_request("many")
     world.ledger.open(request, [SequenceSpec([9], 5, choice=choice) for choice in range(8)])
     sequences = list(request.sequences.values())
     for crashed in (sequences, sequences, sequences[:1], sequences[1:2]):
@@ -180,7 +186,7 @@ def test_a_sequence_that_outgrows_its_worker_moves_if_it_can(world, other_contex
 
 
 def test_a_large_request_goes_out_a_part_at_a_time(world):
-    request = Request("large", builders.card(), "", 0)
+    request = new_request("large")
     world.ledger.open(request, [SequenceSpec([1] * 100_000, 1)] * 25)
     assert len(world.attempts) == 1 + 10
     for index in range(1, 26):
@@ -191,7 +197,7 @@ def test_a_large_request_goes_out_a_part_at_a_time(world):
 
 def score_long_prompts(world, count, max_tokens):
     """Returns their request, and a function that delivers one prompt's logprobs."""
-    request = Request("scoring", builders.card(), "", 0)
+    request = new_request("scoring")
     world.ledger.open(
         request, [SequenceSpec([1] * 4200, max_tokens, num_prompt_logprobs=0)] * count
     )

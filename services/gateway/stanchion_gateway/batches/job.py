@@ -73,7 +73,7 @@ class BatchJob:
         saver = self._saver = ResultSaver(log, self._archive.quota, self._batch)
 
         async def answer(line: Line) -> None:
-            await saver.wait_for_room()
+            await saver.has_room.wait()
             await saver.add(await settle(line, self._post))
 
         await saver.save()

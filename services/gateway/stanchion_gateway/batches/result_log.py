@@ -140,14 +140,11 @@ class ResultSaver:
         self._quota = quota
         self._batch = batch
         self._next_count_at = 0  # in bytes of results
-        self._has_room = asyncio.Event()
-
-    async def wait_for_room(self) -> None:
-        await self._has_room.wait()
+        self.has_room = asyncio.Event()
 
     async def add(self, result: Result) -> None:
         self.log.add(result)
-        if self.log.is_due and self._has_room.is_set():
+        if self.log.is_due and self.has_room.is_set():
             await self.save()
 
     async def save(self) -> bool:
@@ -164,8 +161,8 @@ class ResultSaver:
             if self.paused_by is None:
                 log.warning("%s is paused. %s", self._batch.id, error)
             self.paused_by = error.problem
-            self._has_room.clear()
+            self.has_room.clear()
         else:
             self.paused_by = None
-            self._has_room.set()
+            self.has_room.set()
         return is_stored

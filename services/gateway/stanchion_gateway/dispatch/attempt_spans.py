@@ -26,7 +26,7 @@ class _OpenSpan:
 class AttemptSpans:
     """Made in the request's own task, whose span becomes their parent."""
 
-    def __init__(self, tracer: tracing.Tracer | None = None, name: str = "attempt") -> None:
+    def __init__(self, tracer: tracing.Tracer, name: str) -> None:
         self._tracer = tracer
         self._name = name
         self._parent = tracing.current_headers()
@@ -34,7 +34,7 @@ class AttemptSpans:
 
     def begin(self, sequences: Sequence["SequenceState"]) -> tracing.Headers:
         """Returns the headers to send the sequences with."""
-        if self._tracer is None or self._parent is None:
+        if self._parent is None:
             return None
         for sequence in sequences:
             self.end(sequence, "paused")  # the only way to be sent again without having ended

@@ -1,6 +1,6 @@
 """The models that the gateway offers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from stanchion_shared.wire.cards import Card
 from stanchion_shared.wire.messages import Heartbeat, Load
@@ -32,8 +32,7 @@ class Catalogue:
             del self._seen_at[model], self.cards[model]
 
 
-def total_load(loads: Iterable[Load]) -> Load:
-    loads = list(loads)
+def total_load(loads: list[Load]) -> Load:
     return Load(
         **{name: sum(getattr(load, name) for load in loads) for name in Load.__struct_fields__}
     )

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 
 from stanchion_gateway.dispatch.attempt_spans import AttemptSpans
 from stanchion_gateway.dispatch.catalogue import Catalogue, total_load
@@ -181,10 +182,9 @@ class GatewayService(Service):
         """Returns once the specs' one grammar has compiled, and they are admitted."""
         if any(self._quarantine.holds(card.model, spec) for spec in specs):
             raise RequestError(QUARANTINED)
-        spans = AttemptSpans(self.tracer)
-        request = Request(id_, card, tenant, time.monotonic(), is_background, spans)
-        warm_up = Request(id_, card, tenant, request.started_at, is_background, is_warm_up=True)
-        warm_up.spans = AttemptSpans(self.tracer, "warm-up")
+        new_request = partial(Request, id_, card, tenant, time.monotonic())
+        request = new_request(AttemptSpans(self.tracer, "attempt"), is_background)
+        warm_up = new_request(AttemptSpans(self.tracer, "warm-up"), is_background, is_warm_up=True)
         generation = Generation(self._ledger, request, warm_up)
         try:
             warm_ups = await self._compile(specs, warm_up)

@@ -39,8 +39,8 @@ class Request:
     card: Card
     tenant: str
     started_at: float
+    spans: AttemptSpans
     is_background: bool = False
-    spans: AttemptSpans = field(default_factory=AttemptSpans)
     is_warm_up: bool = False  # only fills the cache while a grammar compiles
     mailbox: Mailbox = field(default_factory=Mailbox)
     sequences: dict[int, "SequenceState"] = field(default_factory=dict)  # the unfinished, by index

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -24,18 +25,17 @@ class ChatTemplate:
         self.source = source
         self._mark = mark
         self._special_tokens = {name: mark(text) for name, text in special_tokens.items()}
-        self._compiled: jinja2.Template | None = None
 
     def render(self, variables: Mapping[str, Any]) -> str:
         # Compiled here so that a broken template fails chats, and not plain completions too.
         try:
-            self._compiled = self._compiled or self._compile()
             defaults = {"tools": None, "documents": None, "add_generation_prompt": False}
             return self._compiled.render({**defaults, **variables, **self._special_tokens})
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateRefusal(str(error)) from None
 
-    def _compile(self) -> jinja2.Template:
+    @cached_property
+    def _compiled(self) -> jinja2.Template:
         tree = _ENVIRONMENT.parse(self.source)
         for text in tree.find_all(nodes.TemplateData):
             text.data = self._mark(text.data)
