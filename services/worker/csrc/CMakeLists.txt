@@ -20,9 +20,9 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(engine STATIC
-  allocation.cpp attention.cpp encoder_operations.cpp experts.cpp grouped_product.cpp kv_cache.cpp
-  latent_attention.cpp linear.cpp matrix.cpp processor.cpp row_operations.cpp sampler.cpp
-  thread_pool.cpp)
+  allocation.cpp attention.cpp bidirectional_attention.cpp experts.cpp grouped_product.cpp
+  kv_cache.cpp latent_attention.cpp layer_group.cpp linear.cpp matrix.cpp processor.cpp
+  row_operations.cpp sampler.cpp thread_pool.cpp)
 target_link_libraries(engine PUBLIC Threads::Threads)
 target_include_directories(engine PUBLIC .)
 # Left to itself the compiler would fuse a product and a sum in one copy of a loop and not in

@@ -1,12 +1,8 @@
 #include "attention.h"
 
-#include <cmath>
-#include <numbers>
-
 namespace stanchion {
 namespace {
 
-constexpr int kSpanPages = kSpanTokens / kPageTokens;
 // Enough to make each read of the cache worth while, and few enough to share out evenly.
 constexpr int kTileTokens = 32;
 // With fewer tasks than this for each thread, long contexts are divided between threads too.
@@ -19,29 +15,13 @@ void prefetch(const float* values, int count) {
 
 }  // namespace
 
-PagedAttention::PagedAttention(std::shared_ptr<Processor> processor, const CacheShape& shape,
-                               int num_heads, std::vector<float> rope_frequencies,
-                               std::optional<float> scale, std::optional<int> window)
-    : processor_(std::move(processor)),
-      shape_(shape),
-      num_heads_(num_heads),
-      rope_frequencies_(std::move(rope_frequencies)),
-      scale_(scale ? *scale * std::numbers::log2e_v<float>
-                   : std::numbers::log2e_v<float> / std::sqrt(float(shape.head_size))),
-      window_(window) {
-  if (window && *window < 1) throw std::invalid_argument("a window holds at least one token");
-  if (shape.num_kv_heads < 1 || num_heads < 1 || num_heads % shape.num_kv_heads) {
-    throw std::invalid_argument("the heads must divide evenly among the KV heads");
-  }
-  if (2 * int(rope_frequencies_.size()) != shape.head_size) {
-    throw std::invalid_argument("rope needs one frequency per pair of a head's dimensions");
-  }
-}
-
-const AttentionKernels& PagedAttention::kernels() const {
-  const Kernels& all = processor_->kernels;
-  if (shape_.format == Format::kInt16) return all.int16_attention;
-  return shape_.format == Format::kFloat16 ? all.float16_attention : all.float32_attention;
+PagedAttention::PagedAttention(SharedProcessor processor, const LayerGroup& group)
+    : GroupStorage(std::move(processor), group), window_(group.window) {
+  require(!window_ || *window_ > 0, "a window holds at least one token");
+  require(shape_.num_kv_heads > 0 && num_heads_ > 0 && num_heads_ % shape_.num_kv_heads == 0,
+          "the heads must divide evenly among the KV heads");
+  require(rope_size() == shape_.head_size,
+          "rope needs one frequency per pair of a head's dimensions");
 }
 
 void PagedAttention::begin(const Step& step) {
@@ -55,19 +35,7 @@ void PagedAttention::begin(const Step& step) {
     num_rows_ += chunk.num_tokens;
   }
   divide_work();
-
-  const int half = shape_.head_size / 2;
-  rotations_.resize(size_t(num_rows_) * shape_.head_size);
-  for (const Tile& tile : tiles_) {
-    for (int token = 0; token < tile.num_tokens; ++token) {
-      float* rotation = &rotations_[size_t(tile.first_row + token) * shape_.head_size];
-      for (int i = 0; i < half; ++i) {
-        double angle = float(tile.position + token) * rope_frequencies_[i];
-        rotation[i] = float(std::cos(angle));
-        rotation[half + i] = float(std::sin(angle));
-      }
-    }
-  }
+  compute_rotations(step, num_rows_);
 }
 
 void PagedAttention::add_chunk(const Step::Chunk& chunk, int first_row) {
@@ -86,10 +54,10 @@ void PagedAttention::add_chunk(const Step::Chunk& chunk, int first_row) {
 
 void PagedAttention::divide_work() {
   const size_t num_threads = processor_->threads.size();
-  spans_are_tasks_ = num_threads > 1 &&
-                     tiles_.size() * shape_.num_kv_heads < kMinTasksPerThread * num_threads &&
-                     std::any_of(tiles_.begin(), tiles_.end(),
-                                 [](const Tile& tile) { return tile.num_spans() > 1; });
+  spans_are_tasks_ =
+      num_threads > 1 && tiles_.size() * shape_.num_kv_heads < kMinTasksPerThread * num_threads &&
+      std::any_of(
+          tiles_.begin(), tiles_.end(), [](const Tile& tile) { return tile.num_spans() > 1; });
   tasks_.clear();
   size_t partials = 0;
   // Head by head, so that a thread's next task mostly reads the keys that it has just read.
@@ -215,15 +183,16 @@ void PagedAttention::finish(const Task& task, const std::byte* partials, Rows& o
   }
 }
 
-Attention::Attention(std::shared_ptr<PagedAttention> shared, int layer)
-    : shared_(std::move(shared)), layer_(layer) {
-  require(0 <= layer && layer < shared_->shape().num_layers, "the cache has no such layer");
-}
-
-int Attention::output_width(const std::vector<int>& input_widths) const {
-  require(input_widths == std::vector{shared_->input_width()},
-          "attention takes queries, keys and values side by side");
-  return shared_->output_width();
+SharedOperation attention(std::shared_ptr<PagedAttention> shared, int layer) {
+  shared->require_layer(layer);
+  auto output_width = [=](const Widths& widths) {
+    require(widths == std::vector{shared->input_width()},
+            "attention takes queries, keys and values side by side");
+    return shared->output_width();
+  };
+  return make_operation(output_width, [=](const Step&, const Inputs& inputs, Rows& out) {
+    shared->run(layer, *inputs[0], out);
+  });
 }
 
 }  // namespace stanchion

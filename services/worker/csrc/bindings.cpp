@@ -8,7 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "attention.h"
-#include "encoder_operations.h"
+#include "bidirectional_attention.h"
 #include "experts.h"
 #include "latent_attention.h"
 #include "linear.h"
@@ -55,9 +55,8 @@ void pack_matrix(Matrix* self, Processor& processor, const std::vector<Weights>&
   for (const Weights& tensor : tensors) {
     parts.push_back({tensor.data(), format_of(tensor), int(tensor.shape(0)), int(tensor.shape(1))});
     if (format != Format::kW8A8) continue;
-    if (scales.size() < num_scaled + tensor.shape(0)) {
-      throw std::invalid_argument("int8 weights need one scale per output");
-    }
+    require(scales.size() >= num_scaled + tensor.shape(0),
+            "int8 weights need one scale per output");
     parts.back().scales = scales.data() + num_scaled;
     num_scaled += tensor.shape(0);
   }
@@ -78,6 +77,21 @@ Step read_plan(nb::handle plan) {
                            field<int>(copy, "num_tokens")});
   }
   return step;
+}
+
+template <class Storage>
+void make_storage(Storage* self, SharedProcessor processor, nb::handle group, int block_size,
+                  Format format) {
+  LayerGroup native = {
+      .shape = {field<int>(group, "num_layers"), field<int>(group, "num_kv_heads"),
+                field<int>(group, "head_size"), block_size, format},
+      .num_heads = field<int>(group, "num_heads"),
+      .rope_frequencies = field<std::vector<float>>(group, "rope_frequencies"),
+      .custom_scale = field<std::optional<float>>(group, "custom_scale"),
+      .window = field<std::optional<int>>(group, "window"),
+      .rope_gain = field<float>(group, "rope_gain"),
+  };
+  new (self) Storage(std::move(processor), native);
 }
 
 // `masks` keeps alive what the result points to.
@@ -107,7 +121,7 @@ Draw read_draw(nb::handle draw, double uniform, const Logits& logits, std::vecto
 
 std::vector<Outcome> sample_draws(Processor& processor, const Logits& logits, nb::sequence draws,
                                   const std::vector<double>& uniforms) {
-  if (logits.stride(1) != 1) throw std::invalid_argument("a row of logits must be contiguous");
+  require(logits.stride(1) == 1, "a row of logits must be contiguous");
   std::vector<Mask> masks;
   std::vector<Draw> native;
   for (nb::handle draw : draws) {
@@ -138,58 +152,38 @@ void bind_storage(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", pack_matrix, "processor"_a, "parts"_a, "format"_a, "gated"_a = false,
            "scales"_a = std::vector<float>());
+  nb::class_<GroupStorage>(module, "GroupStorage")
+      .def_prop_ro("block_bytes", &GroupStorage::block_bytes)
+      .def("allocate", &GroupStorage::allocate, "num_blocks"_a)
+      .def("begin", &GroupStorage::begin, "step"_a, WithoutGil());
+  nb::class_<PagedAttention, GroupStorage>(module, "PagedAttention")
+      .def("__init__", make_storage<PagedAttention>);
+  nb::class_<PagedLatents, GroupStorage>(module, "PagedLatents")
+      .def("__init__", make_storage<PagedLatents>);
 }
 
 void bind_operations(nb::module_& module) {
-  using SharedProcessor = std::shared_ptr<Processor>;
   nb::class_<Step>(module, "Step").def("__init__", [](Step* self, nb::handle plan) {
     new (self) Step(read_plan(plan));
   });
-  nb::class_<PagedAttention>(module, "PagedAttention")
-      .def(
-          "__init__",
-          [](PagedAttention* self, SharedProcessor processor, int num_layers, int num_heads,
-             int num_kv_heads, int head_size, int block_size, Format format,
-             std::vector<float> rope_frequencies, std::optional<float> scale,
-             std::optional<int> window) {
-            new (self) PagedAttention(std::move(processor),
-                                      {num_layers, num_kv_heads, head_size, block_size, format},
-                                      num_heads, std::move(rope_frequencies), scale, window);
-          },
-          "processor"_a, "num_layers"_a, "num_heads"_a, "num_kv_heads"_a, "head_size"_a,
-          "block_size"_a, "format"_a, "rope_frequencies"_a, "scale"_a = nb::none(),
-          "window"_a = nb::none())
-      .def_prop_ro("block_bytes",
-                   [](const PagedAttention& self) { return self.shape().block_bytes(); })
-      .def("allocate", &PagedAttention::allocate, "num_blocks"_a)
-      .def("begin", &PagedAttention::begin, "step"_a, WithoutGil());
-
   nb::class_<Operation>(module, "Operation").def("output_width", &Operation::output_width);
-  nb::class_<Embedding, Operation>(module, "Embedding")
-      .def(nb::init<SharedProcessor, std::shared_ptr<Matrix>>());
-  nb::class_<RmsNorm, Operation>(module, "RmsNorm")
-      .def(nb::init<SharedProcessor, std::vector<float>, float>());
-  nb::class_<SliceNorms, Operation>(module, "SliceNorms")
-      .def(nb::init<SharedProcessor, std::vector<int>, std::vector<float>, std::vector<float>,
-                    float>());
   nb::class_<Linear, Operation>(module, "Linear")
       .def(nb::init<SharedProcessor, std::shared_ptr<Matrix>, const std::vector<float>&>());
-  nb::class_<Attention, Operation>(module, "Attention")
-      .def(nb::init<std::shared_ptr<PagedAttention>, int>());
-  nb::class_<LogitRows, Operation>(module, "LogitRows").def(nb::init<>());
-  nb::class_<LayerNorm, Operation>(module, "LayerNorm")
-      .def(nb::init<SharedProcessor, std::vector<float>, std::vector<float>, float>());
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("relu", Activation::kRelu)
       .value("relu2", Activation::kRelu2);
-  nb::class_<Activate, Operation>(module, "Activate")
-      .def(nb::init<SharedProcessor, Activation, bool>());
-  nb::class_<ScaledSum, Operation>(module, "ScaledSum").def(nb::init<SharedProcessor, float>());
-  nb::class_<FullAttention, Operation>(module, "FullAttention")
-      .def(nb::init<SharedProcessor, int>());
+  module.def("embedding", embedding);
+  module.def("layer_norm", layer_norm);
+  module.def("rms_norm", rms_norm);
+  module.def("slice_norms", slice_norms);
+  module.def("activation", activation);
+  module.def("scaled_sum", scaled_sum);
+  module.def("logit_rows", logit_rows);
+  module.def("attention", attention);
+  module.def("bidirectional_attention", bidirectional_attention);
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
@@ -199,7 +193,7 @@ void bind_operations(nb::module_& module) {
 
 void bind_grouped_operations(nb::module_& module) {
   using SharedProduct = std::shared_ptr<GroupedProduct>;
-  nb::class_<GroupedProduct>(module, "GroupedProduct").def(nb::init<std::shared_ptr<Processor>>());
+  nb::class_<GroupedProduct>(module, "GroupedProduct").def(nb::init<SharedProcessor>());
   nb::class_<Experts, Operation>(module, "Experts")
       .def("__init__",
            [](Experts* self, SharedProduct product, std::shared_ptr<Linear> scorer,
@@ -216,19 +210,6 @@ void bind_grouped_operations(nb::module_& module) {
              new (self) Experts(std::move(product), std::move(scorer), std::move(routing),
                                 std::move(gate_ups), std::move(downs));
            });
-  nb::class_<PagedLatents>(module, "PagedLatents")
-      .def("__init__",
-           [](PagedLatents* self, std::shared_ptr<Processor> processor, nb::handle spec,
-              int block_size, Format format) {
-             CacheShape shape = {field<int>(spec, "num_layers"), 1, field<int>(spec, "head_size"),
-                                 block_size, format};
-             new (self) PagedLatents(std::move(processor), shape, field<int>(spec, "num_heads"),
-                                     field<std::vector<float>>(spec, "rope_frequencies"),
-                                     field<float>(spec, "scale"), field<float>(spec, "rope_gain"));
-           })
-      .def_prop_ro("block_bytes", &PagedLatents::block_bytes)
-      .def("allocate", &PagedLatents::allocate, "num_blocks"_a)
-      .def("begin", &PagedLatents::begin, "step"_a, WithoutGil());
   nb::class_<LatentAttention, Operation>(module, "LatentAttention")
       .def(nb::init<std::shared_ptr<PagedLatents>, int, SharedProduct, Linears, Linears>());
 }

@@ -62,7 +62,7 @@ Experts::Experts(std::shared_ptr<GroupedProduct> product, std::shared_ptr<Linear
   require(int(r.choice_bias.size()) == num_experts(), "a bias needs one value per expert");
 }
 
-int Experts::output_width(const std::vector<int>& input_widths) const {
+int Experts::output_width(const Widths& input_widths) const {
   require(input_widths == std::vector{width_} || input_widths == std::vector{width_, width_},
           "experts take rows of the router's width, and a residual like them");
   return width_;
@@ -117,9 +117,7 @@ std::vector<int> Experts::sort_by_expert() {
 
 void Experts::run(const Step& step, const Inputs& inputs, Rows& out) {
   const Rows& x = *inputs[0];
-  const Rows* residual = inputs.size() > 1 ? inputs[1].get() : nullptr;
-  require(!residual || residual->count() == x.count(),
-          "the residual has other rows than the input");
+  const Rows* residual = residual_of(inputs);
   out.resize(x.count());
   Processor& processor = product_->processor();
   const int num_chosen = routing_.num_chosen, num_sorted = x.count() * num_chosen;

@@ -24,7 +24,7 @@ class Experts final : public Operation {
   Experts(std::shared_ptr<GroupedProduct> product, std::shared_ptr<Linear> router, Routing routing,
           Linears gate_ups, Linears downs);
 
-  int output_width(const std::vector<int>& input_widths) const override;
+  int output_width(const Widths& input_widths) const override;
   void run(const Step& step, const Inputs& inputs, Rows& out) override;
 
  private:

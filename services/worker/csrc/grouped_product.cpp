@@ -24,7 +24,7 @@ size_t GroupedProduct::divide_work(const std::vector<Group>& groups) {
   size_t packed = 0;
   int row = 0;
   for (const auto& [layer, num_rows] : groups) {
-    const ProductKernels& kernels = kernels_of(*layer);
+    const ProductKernels& kernels = layer->matrix().product_kernels();
     const int num_tiles = ceil_div(num_rows, kernels.max_tile_rows);
     for (int tile = 0; tile < num_tiles; ++tile) {
       if (tile % kBandTiles == 0) bands_.push_back({int(tiles_.size()), 0});
@@ -44,8 +44,8 @@ void GroupedProduct::run(const std::vector<Group>& groups, const Rows& x, Rows& 
   ThreadPool& threads = processor_->threads;
   threads.run(int(tiles_.size()), [&](int index, int) {
     const Tile& tile = tiles_[index];
-    kernels_of(*tile.layer)
-        .pack_tile(x[tile.first_row], x.stride(), tile.num_rows, x.width(), packed + tile.packed);
+    tile.layer->matrix().product_kernels().pack_tile(x[tile.first_row], x.stride(), tile.num_rows,
+                                                     x.width(), packed + tile.packed);
   });
 
   const int num_panels = tiles_[0].layer->matrix().num_panels();
@@ -60,13 +60,13 @@ void GroupedProduct::run(const std::vector<Group>& groups, const Rows& x, Rows& 
     const int column = task % num_panels * processor_->kernels.panel_width;
     for (int i = 0; i < band.num_tiles; ++i) {
       const Tile& tile = tiles_[band.first_tile + i];
-      kernels_of(layer).multiply({
+      matrix.product_kernels().multiply({
           .tile = packed + tile.packed,
           .num_rows = tile.num_rows,
           .panel = panel_of(task),
           .num_inputs = matrix.padded_inputs(),
-          .scales = matrix.scales().empty() ? nullptr : &matrix.scales()[column],
-          .bias = layer.bias().empty() ? nullptr : &layer.bias()[column],
+          .scales = matrix.scales(column),
+          .bias = layer.bias(column),
           .gated = matrix.gated(),
           .residual = nullptr,
           .out = out[tile.first_row] + (matrix.gated() ? column / 2 : column),

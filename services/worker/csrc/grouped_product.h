@@ -20,8 +20,7 @@ class GroupedProduct {
     int num_rows;
   };
 
-  explicit GroupedProduct(std::shared_ptr<Processor> processor)
-      : processor_(std::move(processor)) {}
+  explicit GroupedProduct(SharedProcessor processor) : processor_(std::move(processor)) {}
 
   Processor& processor() const { return *processor_; }
 
@@ -49,11 +48,8 @@ class GroupedProduct {
   };
 
   size_t divide_work(const std::vector<Group>& groups);
-  const ProductKernels& kernels_of(const Linear& layer) const {
-    return processor_->kernels.products[int(layer.matrix().format())];
-  }
 
-  std::shared_ptr<Processor> processor_;
+  SharedProcessor processor_;
   std::map<std::pair<int, int>, Buffer> buffers_;
   std::vector<Tile> tiles_;
   std::vector<Band> bands_;

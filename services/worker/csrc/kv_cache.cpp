@@ -19,14 +19,12 @@ size_t CacheShape::block_bytes() const {
 }
 
 KvCache::KvCache(const CacheShape& shape, int num_blocks) : shape_(shape) {
-  if (std::min({shape.num_layers, shape.num_kv_heads, shape.head_size, shape.block_size,
-                num_blocks}) < 1 ||
-      shape.head_size % 16 || shape.block_size % kPageTokens) {
-    throw std::invalid_argument("head and block sizes must be positive multiples of 16");
-  }
-  if (shape.format == Format::kBFloat16 || shape.format > Format::kInt16) {
-    throw std::invalid_argument("the cache holds float32, float16 or int16");
-  }
+  require(std::min({shape.num_layers, shape.num_kv_heads, shape.head_size, shape.block_size,
+                    num_blocks}) > 0 &&
+              shape.head_size % 16 == 0 && shape.block_size % kPageTokens == 0,
+          "head and block sizes must be positive multiples of 16");
+  require(shape.format != Format::kBFloat16 && shape.format <= Format::kInt16,
+          "the cache holds float32, float16 or int16");
   size_t num_pages = size_t(num_blocks) * (shape.block_size / kPageTokens);
   memory_ = allocate(ceil_div(num_pages, kSlabPages) * slab_bytes());
 }

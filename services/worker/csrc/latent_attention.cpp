@@ -1,15 +1,12 @@
 #include "latent_attention.h"
 
-#include <cmath>
 #include <cstring>
-#include <numbers>
 
 namespace stanchion {
 namespace {
 
 enum Buffer { kPlain, kHeads, kValues };
 
-constexpr int kSpanPages = kSpanTokens / kPageTokens;
 // Queries in a task: enough to be worth unfolding the spans for, and few enough for the L2 cache.
 constexpr int kTaskQueries = 256;
 constexpr int kMinTaskHeads = 8;
@@ -22,30 +19,16 @@ std::vector<GroupedProduct::Group> groups_of(const Linears& heads, int num_rows)
 
 }  // namespace
 
-PagedLatents::PagedLatents(std::shared_ptr<Processor> processor, const CacheShape& shape,
-                           int num_heads, std::vector<float> rope_frequencies, float scale,
-                           float rope_gain)
-    : processor_(std::move(processor)),
-      shape_(shape),
-      num_heads_(num_heads),
-      rope_frequencies_(std::move(rope_frequencies)),
-      scale_(scale * std::numbers::log2e_v<float>),
-      rope_gain_(rope_gain) {
-  if (std::min({shape.num_layers, shape.block_size, num_heads, rope_size(), latent_size()}) < 1) {
-    throw std::invalid_argument("latent attention needs heads, a latent and a part to rotate");
-  }
-}
-
-const AttentionKernels& PagedLatents::kernels() const {
-  const Kernels& all = processor_->kernels;
-  if (shape_.format == Format::kInt16) return all.int16_attention;
-  return shape_.format == Format::kFloat16 ? all.float16_attention : all.float32_attention;
+PagedLatents::PagedLatents(SharedProcessor processor, const LayerGroup& group)
+    : GroupStorage(std::move(processor), group), rope_gain_(group.rope_gain) {
+  require(
+      std::min({shape_.num_layers, shape_.block_size, num_heads_, rope_size(), latent_size()}) > 0,
+      "latent attention needs heads, a latent and a part to rotate");
 }
 
 void PagedLatents::allocate(int num_blocks) {
-  if (shape_.head_size % 16 || num_blocks < 1) {
-    throw std::invalid_argument("a latent with its rotated part must be a multiple of 16 wide");
-  }
+  require(shape_.head_size % 16 == 0 && num_blocks > 0,
+          "a latent with its rotated part must be a multiple of 16 wide");
   memory_ = stanchion::allocate(num_blocks * block_bytes());
 }
 
@@ -68,7 +51,6 @@ void PagedLatents::begin(const Step& step) {
     }
   }
   offsets_.clear();
-  rotations_.clear();
   std::vector<Task> tiles;
   const int tile_tokens = std::max(kTaskQueries / num_heads_, 1);
   for (int index = 0; index < int(step.chunks.size()); ++index) {
@@ -80,14 +62,9 @@ void PagedLatents::begin(const Step& step) {
       }
       ++tiles.back().num_tokens;
       offsets_.push_back(offset_of(chunk.block_table, position));
-      for (bool is_sine : {false, true}) {
-        for (float frequency : rope_frequencies_) {
-          double angle = float(position) * frequency;
-          rotations_.push_back(float(is_sine ? std::sin(angle) : std::cos(angle)));
-        }
-      }
     }
   }
+  compute_rotations(step, offsets_.size());
   // With too few tiles to go round, the threads divide the heads.
   const int wanted = ceil_div(processor_->threads.size(), std::max(int(tiles.size()), 1));
   const int task_heads = std::max(ceil_div(num_heads_, wanted), kMinTaskHeads);
@@ -181,7 +158,7 @@ LatentAttention::LatentAttention(std::shared_ptr<PagedLatents> shared, int layer
       into_latent_(std::move(into_latent)),
       to_value_(std::move(to_value)) {
   const int num_heads = shared_->num_heads(), latent_size = shared_->latent_size();
-  require(0 <= layer && layer < shared_->shape().num_layers, "the cache has no such layer");
+  shared_->require_layer(layer);
   require(int(into_latent_.size()) == num_heads && int(to_value_.size()) == num_heads,
           "every head needs its two products");
   plain_size_ = into_latent_[0]->matrix().num_inputs();
@@ -195,7 +172,7 @@ LatentAttention::LatentAttention(std::shared_ptr<PagedLatents> shared, int layer
   }
 }
 
-int LatentAttention::output_width(const std::vector<int>& input_widths) const {
+int LatentAttention::output_width(const Widths& input_widths) const {
   const int num_heads = shared_->num_heads(), query_size = plain_size_ + shared_->rope_size();
   require(input_widths == std::vector{num_heads * query_size, shared_->shape().head_size},
           "latent attention takes queries and latents");

@@ -7,27 +7,22 @@
 #pragma once
 
 #include "grouped_product.h"
-#include "kv_cache.h"
+#include "layer_group.h"
 
 namespace stanchion {
 
-// Owns the cache, and the division of a step's work that all layers share.
-class PagedLatents {
+class PagedLatents final : public GroupStorage {
  public:
-  // `shape` has one KV head, whose last `2 * rope_frequencies.size()` dimensions are rotated.
-  PagedLatents(std::shared_ptr<Processor> processor, const CacheShape& shape, int num_heads,
-               std::vector<float> rope_frequencies, float scale, float rope_gain);
+  // The group has one KV head, whose last `rope_size()` dimensions are rotated.
+  PagedLatents(SharedProcessor processor, const LayerGroup& group);
 
-  const CacheShape& shape() const { return shape_; }
-  int num_heads() const { return num_heads_; }
-  int rope_size() const { return 2 * int(rope_frequencies_.size()); }
   int latent_size() const { return shape_.head_size - rope_size(); }
-  size_t block_bytes() const { return entry_bytes() * shape_.block_size * shape_.num_layers; }
 
-  void allocate(int num_blocks);
-
-  // Makes the step's copies and divides its work. Call it before any layer runs.
-  void begin(const Step& step);
+  size_t block_bytes() const override {
+    return entry_bytes() * shape_.block_size * shape_.num_layers;
+  }
+  void allocate(int num_blocks) override;
+  void begin(const Step& step) override;
 
   void store(int layer, const Rows& latents);
 
@@ -50,21 +45,12 @@ class PagedLatents {
               Rows& heads, std::byte* scratch) const;
   size_t offset_of(const std::vector<int>& block_table, int position) const;
   std::byte* layer_base(int layer) const;
-  const AttentionKernels& kernels() const;
   size_t entry_bytes() const { return shape_.page_bytes() / (2 * kPageTokens); }
-  size_t partial_bytes() const { return sizeof(Partial) + shape_.head_size * sizeof(float); }
-  const float* rotation(int row) const { return &rotations_[size_t(row) * rope_size()]; }
 
-  std::shared_ptr<Processor> processor_;
-  CacheShape shape_;
-  int num_heads_;
-  std::vector<float> rope_frequencies_;
-  float scale_;
   float rope_gain_;
   Memory memory_;
 
-  std::vector<float> rotations_;  // [row][rope_size]
-  std::vector<size_t> offsets_;   // of each row's entry in a layer
+  std::vector<size_t> offsets_;  // of each row's entry in a layer
   std::vector<Task> tasks_;
 };
 
@@ -74,7 +60,7 @@ class LatentAttention final : public Operation {
   LatentAttention(std::shared_ptr<PagedLatents> shared, int layer,
                   std::shared_ptr<GroupedProduct> product, Linears into_latent, Linears to_value);
 
-  int output_width(const std::vector<int>& input_widths) const override;
+  int output_width(const Widths& input_widths) const override;
   void run(const Step& step, const Inputs& inputs, Rows& out) override;
 
  private:

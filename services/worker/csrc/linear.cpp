@@ -19,13 +19,9 @@ struct EvenSplit {
   int size(int part) const { return begin(part + 1) - begin(part); }
 };
 
-const float* at(const std::vector<float>& values, int index) {
-  return values.empty() ? nullptr : values.data() + index;
-}
-
 }  // namespace
 
-Linear::Linear(std::shared_ptr<Processor> processor, std::shared_ptr<const Matrix> matrix,
+Linear::Linear(SharedProcessor processor, std::shared_ptr<const Matrix> matrix,
                const std::vector<float>& bias)
     : processor_(std::move(processor)), matrix_(std::move(matrix)) {
   if (bias.empty()) return;
@@ -36,7 +32,7 @@ Linear::Linear(std::shared_ptr<Processor> processor, std::shared_ptr<const Matri
   }
 }
 
-int Linear::output_width(const std::vector<int>& input_widths) const {
+int Linear::output_width(const Widths& input_widths) const {
   int inputs = matrix_->num_inputs(), outputs = matrix_->num_outputs() / (matrix_->gated() ? 2 : 1);
   require(input_widths == std::vector{inputs} || input_widths == std::vector{inputs, outputs},
           "a linear layer takes rows of its inputs' width, and a residual of its outputs'");
@@ -61,15 +57,13 @@ const std::byte* Linear::panel_after(int task, int num_tasks, int thread) const 
 
 void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
   const Rows& x = *inputs[0];
-  const Rows* residual = inputs.size() > 1 ? inputs[1].get() : nullptr;
-  require(!residual || residual->count() == x.count(),
-          "the residual has other rows than the input");
+  const Rows* residual = residual_of(inputs);
   out.resize(x.count());
   if (x.count() == 0) return;
 
   const Matrix& matrix = *matrix_;
   ThreadPool& threads = processor_->threads;
-  const ProductKernels& kernels = processor_->kernels.products[int(matrix.format())];
+  const ProductKernels& kernels = matrix.product_kernels();
   const size_t row_bytes = kernels.packed_row_bytes(matrix.padded_inputs());
   const EvenSplit tiles = {x.count(), ceil_div(x.count(), kernels.max_tile_rows)};
   std::byte* packed = processor_->shared_scratch.reserve(x.count() * row_bytes);
@@ -94,8 +88,8 @@ void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
           .num_rows = tiles.size(first_tile + i),
           .panel = matrix.panel(panel),
           .num_inputs = matrix.padded_inputs(),
-          .scales = at(matrix.scales(), column),
-          .bias = at(bias_, column),
+          .scales = matrix.scales(column),
+          .bias = bias(column),
           .gated = matrix.gated(),
           .residual = residual ? (*residual)[row] + out_column : nullptr,
           .out = out[row] + out_column,

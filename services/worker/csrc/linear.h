@@ -9,13 +9,13 @@ namespace stanchion {
 class Linear final : public Operation {
  public:
   // `bias` is empty, or has one value per output of the matrix.
-  Linear(std::shared_ptr<Processor> processor, std::shared_ptr<const Matrix> matrix,
+  Linear(SharedProcessor processor, std::shared_ptr<const Matrix> matrix,
          const std::vector<float>& bias);
 
   const Matrix& matrix() const { return *matrix_; }
-  const std::vector<float>& bias() const { return bias_; }
+  const float* bias(int column) const { return bias_.empty() ? nullptr : &bias_[column]; }
 
-  int output_width(const std::vector<int>& input_widths) const override;
+  int output_width(const Widths& input_widths) const override;
   void run(const Step& step, const Inputs& inputs, Rows& out) override;
   std::shared_ptr<const Matrix> streamed() const override { return matrix_; }
   void precede(std::shared_ptr<const Matrix> next) override { next_matrix_ = std::move(next); }
@@ -23,7 +23,7 @@ class Linear final : public Operation {
  private:
   const std::byte* panel_after(int task, int num_tasks, int thread) const;
 
-  std::shared_ptr<Processor> processor_;
+  SharedProcessor processor_;
   std::shared_ptr<const Matrix> matrix_;
   std::shared_ptr<const Matrix> next_matrix_;
   std::vector<float> bias_;  // by column

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <stdexcept>
+
+#include "require.h"
 
 namespace stanchion {
 namespace {
@@ -80,22 +81,18 @@ void round_all(const float* weights, int count, float scale, int offset, Integer
 Matrix::Matrix(Processor& processor, const std::vector<MatrixPart>& parts, Format format,
                bool gated)
     : kernels_(processor.kernels), format_(format), gated_(gated) {
-  if (parts.empty()) throw std::invalid_argument("a matrix needs at least one part");
+  require(!parts.empty(), "a matrix needs at least one part");
   num_inputs_ = parts[0].num_inputs;
   for (const MatrixPart& part : parts) {
-    if (part.num_inputs != num_inputs_ || part.num_inputs < 1 || part.num_outputs < 1) {
-      throw std::invalid_argument("the parts of a matrix must have the same inputs");
-    }
+    require(part.num_inputs == num_inputs_ && part.num_inputs > 0 && part.num_outputs > 0,
+            "the parts of a matrix must have the same inputs");
     bool is_rounded_here = is_integer(format) && format != Format::kW8A8;
-    if (is_rounded_here ? is_integer(part.format) : part.format != format) {
-      throw std::invalid_argument(
-          "the parts of a matrix must be of its format, or floats to round");
-    }
+    require(is_rounded_here ? !is_integer(part.format) : part.format == format,
+            "the parts of a matrix must be of its format, or floats to round");
     num_outputs_ += part.num_outputs;
   }
-  if (gated && (parts.size() != 2 || parts[0].num_outputs != parts[1].num_outputs)) {
-    throw std::invalid_argument("a gated matrix needs two parts of one shape");
-  }
+  require(!gated || (parts.size() == 2 && parts[0].num_outputs == parts[1].num_outputs),
+          "a gated matrix needs two parts of one shape");
   panel_bytes_ = value_bytes(format) * padded_inputs() * kernels_.panel_width;
   panels_ = processor.weights.take(num_panels() * panel_bytes_);
   if (is_integer(format)) scales_.resize(size_t(num_panels()) * kernels_.panel_width);

@@ -22,7 +22,6 @@ class Matrix {
   // them half of every panel. `format` is the parts' own, or an integer one to quantise to.
   Matrix(Processor& processor, const std::vector<MatrixPart>& parts, Format format, bool gated);
 
-  Format format() const { return format_; }
   bool gated() const { return gated_; }
   int num_inputs() const { return num_inputs_; }
   int padded_inputs() const { return round_up(num_inputs_, kRowUnit); }
@@ -30,7 +29,9 @@ class Matrix {
   int num_panels() const { return ceil_div(num_outputs_, kernels_.panel_width); }
   size_t panel_bytes() const { return panel_bytes_; }
   const std::byte* panel(int index) const { return panels_.get() + index * panel_bytes_; }
-  const std::vector<float>& scales() const { return scales_; }  // by column; integer formats only
+  const ProductKernels& product_kernels() const { return kernels_.products[int(format_)]; }
+  // From this column on. Only the integer formats have any.
+  const float* scales(int column) const { return scales_.empty() ? nullptr : &scales_[column]; }
 
   // Where an output is, counting the columns of all panels end to end.
   int column_of(int output) const;

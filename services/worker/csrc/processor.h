@@ -24,4 +24,6 @@ struct Processor {
   std::vector<Scratch> thread_scratch;
 };
 
+using SharedProcessor = std::shared_ptr<Processor>;
+
 }  // namespace stanchion

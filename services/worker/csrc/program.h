@@ -2,7 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <stdexcept>
 #include <vector>
 
 #include "rows.h"
@@ -31,13 +30,14 @@ struct Step {
 };
 
 using Inputs = std::vector<std::shared_ptr<Rows>>;
+using Widths = std::vector<int>;
 
 class Operation {
  public:
   virtual ~Operation() = default;
 
   // Throws if the operation cannot take inputs of these widths.
-  virtual int output_width(const std::vector<int>& input_widths) const = 0;
+  virtual int output_width(const Widths& input_widths) const = 0;
 
   // Resizes `out`, which is none of the inputs, and fills it.
   virtual void run(const Step& step, const Inputs& inputs, Rows& out) = 0;
@@ -46,24 +46,42 @@ class Operation {
   // next, whose start it can request while it ends.
   virtual std::shared_ptr<const Matrix> streamed() const { return nullptr; }
   virtual void precede(std::shared_ptr<const Matrix>) {}
-
- protected:
-  static void require(bool holds, const char* message) {
-    if (!holds) throw std::invalid_argument(message);
-  }
 };
+
+using SharedOperation = std::shared_ptr<Operation>;
+
+// An operation whose state is what its two functions capture.
+template <class OutputWidth, class Run>
+SharedOperation make_operation(OutputWidth output_width, Run run) {
+  struct Made final : Operation {
+    Made(OutputWidth width, Run run) : width_(std::move(width)), run_(std::move(run)) {}
+    int output_width(const Widths& widths) const override { return width_(widths); }
+    void run(const Step& step, const Inputs& inputs, Rows& out) override {
+      run_(step, inputs, out);
+    }
+    OutputWidth width_;
+    Run run_;
+  };
+  return std::make_shared<Made>(std::move(output_width), std::move(run));
+}
+
+// The optional second input, which an operation adds to its result.
+inline const Rows* residual_of(const Inputs& inputs) {
+  if (inputs.size() < 2) return nullptr;
+  require(inputs[1]->count() == inputs[0]->count(), "the residual has other rows than the input");
+  return inputs[1].get();
+}
 
 class Program {
  public:
-  void append(std::shared_ptr<Operation> operation, Inputs inputs, std::shared_ptr<Rows> out) {
-    std::vector<int> widths;
+  void append(SharedOperation operation, Inputs inputs, std::shared_ptr<Rows> out) {
+    Widths widths;
     for (const auto& input : inputs) {
-      if (input == out) throw std::invalid_argument("an operation cannot overwrite its input");
+      require(input != out, "an operation cannot overwrite its input");
       widths.push_back(input->width());
     }
-    if (operation->output_width(widths) != out->width()) {
-      throw std::invalid_argument("the output buffer has the wrong width");
-    }
+    require(operation->output_width(widths) == out->width(),
+            "the output buffer has the wrong width");
     if (auto matrix = operation->streamed()) {
       if (last_streaming_) last_streaming_->precede(std::move(matrix));
       last_streaming_ = operation.get();
@@ -77,7 +95,7 @@ class Program {
 
  private:
   struct Call {
-    std::shared_ptr<Operation> operation;
+    SharedOperation operation;
     Inputs inputs;
     std::shared_ptr<Rows> out;
   };

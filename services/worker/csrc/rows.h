@@ -6,13 +6,14 @@
 
 #include "allocation.h"
 #include "kernels/kernels.h"
+#include "require.h"
 
 namespace stanchion {
 
 class Rows {
  public:
   Rows(int capacity, int width) : capacity_(capacity), width_(width) {
-    if (capacity < 1 || width < 1) throw std::invalid_argument("a buffer cannot be empty");
+    require(capacity > 0 && width > 0, "a buffer cannot be empty");
     // Room for the rest of a last panel. An odd number of cache lines also keeps rows whose width
     // is a power of two out of each other's cache sets.
     stride_ = round_up(width, kRowUnit) + kMaxPanelWidth;

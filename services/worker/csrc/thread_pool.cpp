@@ -1,7 +1,8 @@
 #include "thread_pool.h"
 
 #include <chrono>
-#include <stdexcept>
+
+#include "require.h"
 
 namespace stanchion {
 namespace {
@@ -43,12 +44,14 @@ void ThreadPool::Signal::wait_until(const Condition& holds, std::span<const std:
 
 void ThreadPool::Signal::wake() {
   if (num_asleep_ == 0) return;
-  { std::lock_guard until_asleep(mutex_); }
+  {
+    std::lock_guard until_asleep(mutex_);
+  }
   changed_.notify_all();
 }
 
 ThreadPool::ThreadPool(int num_threads) {
-  if (num_threads < 1) throw std::invalid_argument("the number of threads must be at least 1");
+  require(num_threads > 0, "the number of threads must be at least 1");
   shares_ = std::vector<Share>(num_threads);
   try {
     for (int thread = 1; thread < num_threads; ++thread) {

@@ -44,26 +44,7 @@ class Matrix:
 class Step:
     def __init__(self, plan: StepPlan, /) -> None: ...
 
-class PagedAttention:
-    def __init__(
-        self,
-        processor: Processor,
-        num_layers: int,
-        num_heads: int,
-        num_kv_heads: int,
-        head_size: int,
-        block_size: int,
-        format: Format,
-        rope_frequencies: Sequence[float],
-        scale: float | None = None,
-        window: int | None = None,
-    ) -> None: ...
-    @property
-    def block_bytes(self) -> int: ...
-    def allocate(self, num_blocks: int) -> None: ...
-    def begin(self, step: Step) -> None: ...
-
-class PagedLatents:
+class GroupStorage:
     def __init__(
         self, processor: Processor, group: LayerGroup, block_size: int, format: Format, /
     ) -> None: ...
@@ -72,36 +53,17 @@ class PagedLatents:
     def allocate(self, num_blocks: int) -> None: ...
     def begin(self, step: Step) -> None: ...
 
+class PagedAttention(GroupStorage): ...
+class PagedLatents(GroupStorage): ...
+
 class GroupedProduct:
     def __init__(self, processor: Processor, /) -> None: ...
 
 class Operation:
     def output_width(self, input_widths: Sequence[int], /) -> int: ...
 
-class Embedding(Operation):
-    def __init__(self, processor: Processor, table: Matrix, /) -> None: ...
-
-class RmsNorm(Operation):
-    def __init__(
-        self, processor: Processor, weight: Sequence[float], epsilon: float, /
-    ) -> None: ...
-
 class Linear(Operation):
     def __init__(self, processor: Processor, matrix: Matrix, bias: Sequence[float], /) -> None: ...
-
-class Attention(Operation):
-    def __init__(self, shared: PagedAttention, layer: int, /) -> None: ...
-
-class SliceNorms(Operation):
-    def __init__(
-        self,
-        processor: Processor,
-        sizes: Sequence[int],
-        weights: Sequence[float],
-        biases: Sequence[float],
-        epsilon: float,
-        /,
-    ) -> None: ...
 
 class LatentAttention(Operation):
     def __init__(
@@ -126,13 +88,6 @@ class Experts(Operation):
         /,
     ) -> None: ...
 
-class LogitRows(Operation): ...
-
-class LayerNorm(Operation):
-    def __init__(
-        self, processor: Processor, weight: Sequence[float], bias: Sequence[float], eps: float, /
-    ) -> None: ...
-
 class Activation(enum.Enum):
     silu = 0
     gelu = 1
@@ -140,14 +95,24 @@ class Activation(enum.Enum):
     relu = 3
     relu2 = 4
 
-class Activate(Operation):
-    def __init__(self, processor: Processor, function: Activation, gated: bool, /) -> None: ...
-
-class ScaledSum(Operation):
-    def __init__(self, processor: Processor, factor: float, /) -> None: ...
-
-class FullAttention(Operation):
-    def __init__(self, processor: Processor, num_heads: int, /) -> None: ...
+def embedding(processor: Processor, table: Matrix, /) -> Operation: ...
+def layer_norm(
+    processor: Processor, weight: Sequence[float], bias: Sequence[float], epsilon: float, /
+) -> Operation: ...
+def rms_norm(processor: Processor, weight: Sequence[float], epsilon: float, /) -> Operation: ...
+def slice_norms(
+    processor: Processor,
+    sizes: Sequence[int],
+    weights: Sequence[float],
+    biases: Sequence[float],
+    epsilon: float,
+    /,
+) -> Operation: ...
+def activation(processor: Processor, function: Activation, gated: bool, /) -> Operation: ...
+def scaled_sum(processor: Processor, factor: float, /) -> Operation: ...
+def logit_rows() -> Operation: ...
+def attention(shared: PagedAttention, layer: int, /) -> Operation: ...
+def bidirectional_attention(processor: Processor, num_heads: int, /) -> Operation: ...
 
 class Program:
     def append(self, operation: Operation, inputs: Sequence[Rows], out: Rows) -> None: ...

@@ -64,8 +64,8 @@ def test_each_problem_is_one_line_with_its_remedy(tmp_path):
 def test_a_wrong_kernel_fails_the_check(tmp_path):
     sabotage = (
         "from stanchion_worker import _kernels\n"
-        "norm = _kernels.RmsNorm\n"
-        "_kernels.RmsNorm = lambda cpu, weight, _: norm(cpu, weight, 0.5)\n"
+        "norm = _kernels.rms_norm\n"
+        "_kernels.rms_norm = lambda cpu, weight, _: norm(cpu, weight, 0.5)\n"
     )
     install(tmp_path, "sabotage", sabotage, "[stanchion.backends]\nsabotage = sabotage:norm\n")
     status, _, problems = doctor("--device", "cpu", path=tmp_path)

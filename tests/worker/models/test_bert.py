@@ -113,19 +113,12 @@ def test_the_kernels_give_the_same_bits_in_any_batch(tmp_path, architecture):
         assert np.array_equal(on_two_threads.encode(SPECS[::-1])[::-1], alone)
 
 
-@pytest.mark.parametrize(
-    ("kernel", "operation"),
-    [
-        ("LayerNorm", "layer_norm"),
-        ("Activate", "activation"),
-        ("FullAttention", "bidirectional_attention"),
-    ],
-)
-def test_a_kernel_that_fails_the_self_check_is_replaced(
-    tmp_path, monkeypatch, caplog, kernel, operation
-):
+@pytest.mark.parametrize("operation", ["layer_norm", "activation", "bidirectional_attention"])
+def test_a_kernel_that_fails_the_self_check_is_replaced(tmp_path, monkeypatch, caplog, operation):
     write(tmp_path, "BertForSequenceClassification")
-    monkeypatch.setattr(_kernels, kernel, lambda processor, *_: _kernels.ScaledSum(processor, 1))
+    monkeypatch.setattr(
+        _kernels, operation, lambda processor, *_: _kernels.scaled_sum(processor, 1)
+    )
     actual = load(tmp_path, "generic").encode(SPECS)
     (warning,) = caplog.messages
     assert f"{operation} failed its self-check" in warning

@@ -21,6 +21,21 @@ inline void widen(const void* values, Format format, int count, float* out) {
   }
 }
 
+inline void layer_norm(const float* x, const float* weight, const float* bias, int width,
+                       float epsilon, float* out) {
+  Floats sums = {}, squares = {};
+  for (int i = 0; i < width; i += kLanes) sums += load_first(x + i, width - i);
+  float mean = sum_of(sums) / width;
+  for (int i = 0; i < width; i += kLanes) {
+    Floats deviations = load_first(x + i, width - i, mean) - mean;
+    squares = multiply_add(deviations, deviations, squares);
+  }
+  float scale = 1 / __builtin_sqrtf(sum_of(squares) / width + epsilon);
+  for (int i = 0; i < width; i += kLanes) {
+    store(out + i, multiply_add((load(x + i) - mean) * scale, load(weight + i), load(bias + i)));
+  }
+}
+
 inline void rms_norm(const float* x, const float* weight, int width, float epsilon, float* out) {
   Floats squares = {};
   for (int i = 0; i < width; i += kLanes) {

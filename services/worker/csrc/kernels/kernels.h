@@ -27,6 +27,7 @@ inline constexpr float kInt16MaxNorm = 46000;
 inline constexpr int kPageTokens = 16;   // the unit of the KV cache's layout
 inline constexpr int kSpanTokens = 256;  // the unit of attention's summation order
 inline constexpr int kLogitBlock = 64;   // the unit in which the sampler skips tokens
+inline constexpr int kSpanPages = kSpanTokens / kPageTokens;
 
 // A few rows of activations times one panel of weights.
 struct TileProduct {
@@ -70,7 +71,7 @@ struct SpanAttention {
   // Of those, how many a sliding window has left behind. It too grows by one, from any sign.
   int num_hidden = -kSpanTokens;
   int head_size;
-  const std::byte* const* pages;       // `kSpanTokens / kPageTokens`, all readable
+  const std::byte* const* pages;       // `kSpanPages`, all readable
   const std::byte* const* next_pages;  // as many, of the span that is likely to follow
   std::byte* partials;                 // one per row
 };
@@ -93,7 +94,7 @@ struct HeadAttention {
   size_t stride;
   int num_tokens, head_size;
   int padded_tokens, padded_size;  // the same two, as multiples of `kHeadUnit`
-  float* scratch;                  // laid out in kernels/encoder.h
+  float* scratch;                  // laid out in kernels/bidirectional_attention.h
   float* out;
   size_t out_stride;
 };
@@ -107,6 +108,8 @@ struct Kernels {
   void (*spread)(const float* group, int count, float* out);  // see kernels/integers.h
 
   void (*activations[kNumActivations])(const float* x, int width, float* out);
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, int width,
+                     float epsilon, float* out);
   void (*rms_norm)(const float* x, const float* weight, int width, float epsilon, float* out);
   // `rotation` holds `head_size / 2` cosines and then as many sines.
   void (*rotate)(const float* head, const float* rotation, int head_size, float scale, float* out);
@@ -115,9 +118,6 @@ struct Kernels {
   AttentionKernels int16_attention;
   void (*merge)(std::byte* partials, const std::byte* later, int num_rows, int head_size);
   void (*finish)(const std::byte* partial, int head_size, float* out);
-
-  void (*layer_norm)(const float* x, const float* weight, const float* bias, int width,
-                     float epsilon, float* out);
   void (*attend_to_all)(const HeadAttention&);
 
   // Pads with minus infinity to whole blocks. Returns whether every logit is finite.

@@ -1,8 +1,8 @@
 // Compiled once per instruction set, with STANCHION_ISA naming it.
 #include "kernels/activations.h"
 #include "kernels/attention.h"
+#include "kernels/bidirectional_attention.h"
 #include "kernels/elementwise.h"
-#include "kernels/encoder.h"
 #include "kernels/logits.h"
 #include "kernels/product.h"
 
@@ -21,6 +21,7 @@ extern constinit const Kernels kKernels = {
     .spread = spread,
     .activations = {activate<silu>, activate<gelu>, activate<gelu_tanh>, activate<relu>,
                     activate<relu2>},
+    .layer_norm = layer_norm,
     .rms_norm = rms_norm,
     .rotate = rotate,
     .float32_attention = kAttentionKernels<FloatPages<float>>,
@@ -28,7 +29,6 @@ extern constinit const Kernels kKernels = {
     .int16_attention = kAttentionKernels<Int16Pages>,
     .merge = merge,
     .finish = finish,
-    .layer_norm = layer_norm,
     .attend_to_all = attend_to_all,
     .copy_logits = copy_logits,
     .apply_mask = apply_mask,

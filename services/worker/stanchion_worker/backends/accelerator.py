@@ -18,7 +18,7 @@ from stanchion_worker.backends.self_check import find_faults
 from stanchion_worker.plan import Chunk, Draw, StepPlan
 from stanchion_worker.runner import DeviceError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # Relative to an output's largest value: a few roundings to the activations' type.
 _TOLERANCES = {torch.bfloat16: 0.03, torch.float16: 0.005, torch.float32: 0.002}
@@ -124,7 +124,7 @@ def checked_backend(kind: type[Kind], geometry: Geometry, device: torch.device) 
                 f"({fault}); check that the driver suits this build of torch, and that the device "
                 f"has free memory and can compute in {geometry.weight_dtype} (see --dtype)"
             )
-        logger.warning(
+        log.warning(
             "the %s backend's %s failed its self-check (%s); the portable one stands in on the "
             "device, which is slower (docs/hardware.md lists the limits and the releases)",
             *(kind.name, name, fault),

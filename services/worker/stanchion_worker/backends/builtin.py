@@ -17,7 +17,7 @@ from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.model_runner import ModelRunner
 from stanchion_worker.runner import Device, RunnerOptions
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 Name = Literal["auto", "cpu", "portable"]
 Choice = tuple[RunnerOptions, Callable[[Geometry], Backend[Any]]]
@@ -45,7 +45,7 @@ def choose_backend(name: Name, options: RunnerOptions) -> Choice:
             remedy = "reinstall stanchion with a C++ compiler present"
             if name == "cpu":
                 raise StartupError(f"{problem}; {remedy}, or use --backend portable") from error
-            logger.warning(
+            log.warning(
                 "%s, so the portable backend serves: it is several times slower, holds weights "
                 "in float32, and its results can vary with the batch; %s",
                 problem,
@@ -71,7 +71,7 @@ def choose_cuda(options: RunnerOptions, device: torch.device) -> Choice:
     try:
         from stanchion_worker.backends.cuda.backend import CudaBackend
     except ImportError as error:
-        logger.warning(
+        log.warning(
             "Triton cannot be loaded (%s), so the portable backend serves, which is slower; "
             "install the release of Triton that torch asks for",
             error,

@@ -48,13 +48,13 @@ def is_encoder(folder: Path) -> bool:
     config = read_json(folder / "config.json")
     return (
         str(config.get("model_type")) in ENCODERS
-        or _is_classifier(folder)
+        or _is_classifier(config)
         or (folder / "modules.json").exists()
     )
 
 
-def _is_classifier(folder: Path) -> bool:
-    architectures = read_json(folder / "config.json").get("architectures") or []
+def _is_classifier(config: dict[str, Any]) -> bool:
+    architectures = config.get("architectures") or []
     return any(str(name).endswith("ForSequenceClassification") for name in architectures)
 
 
@@ -84,7 +84,7 @@ def describe(folder: Path) -> EncoderSpec:
     lowercases = bool(text_settings.get("do_lower_case"))
 
     pooling: Pooling = "cls"
-    if _is_classifier(folder):
+    if _is_classifier(given):
         num_labels = len(given.get("id2label") or ()) or given.get("num_labels", 2)
         has_sigmoid = _has_sigmoid(given, model_settings, num_labels)
         traits = EncoderTraits("score", num_labels, lowercases, "sigmoid" if has_sigmoid else None)

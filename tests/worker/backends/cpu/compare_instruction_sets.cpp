@@ -40,15 +40,15 @@ class Model {
       : processor_(std::make_shared<Processor>(instruction_set, num_threads)),
         format_(setup.weights),
         attention_(std::make_shared<PagedAttention>(
-            processor_, CacheShape{1, kKvHeads, kHeadSize, kPageTokens, setup.cache}, kHeads,
-            std::vector<float>(kHeadSize / 2, 0.1f))) {
+            processor_, LayerGroup{{1, kKvHeads, kHeadSize, kPageTokens, setup.cache},
+                                   kHeads,
+                                   std::vector<float>(kHeadSize / 2, 0.1f)})) {
     attention_->allocate(kNumBlocks);
     auto table = matrix(kVocabSize, kHidden, false);
-    auto hidden = add(std::make_shared<Embedding>(processor_, table), {});
-    auto x =
-        add(std::make_shared<RmsNorm>(processor_, std::vector(kHidden, 1.0f), 1e-5f), {hidden});
+    auto hidden = add(embedding(processor_, table), {});
+    auto x = add(rms_norm(processor_, std::vector(kHidden, 1.0f), 1e-5f), {hidden});
     x = add(linear(matrix(attention_->input_width(), kHidden, false)), {x});
-    x = add(std::make_shared<Attention>(attention_, 0), {x});
+    x = add(attention(attention_, 0), {x});
     hidden = add(linear(matrix(kHidden, attention_->output_width(), false)), {x, hidden});
     x = add(linear(matrix(kInner, kHidden, true)), {hidden});
     hidden = add(linear(matrix(kHidden, kInner, false)), {x, hidden});

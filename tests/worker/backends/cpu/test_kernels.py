@@ -110,7 +110,7 @@ def test_embedding_reads_rows_back_from_packed_weights(processor, name):
     dtype, tolerance = FORMATS[name]
     table = torch.randn(70, 301).to(dtype)
     matrix = _kernels.Matrix(processor, [table], _kernels.Format[name])
-    actual = apply(_kernels.Embedding(processor, matrix), token_ids=[69, 0, 33, 33])
+    actual = apply(_kernels.embedding(processor, matrix), token_ids=[69, 0, 33, 33])
     error = relative_error(actual, table[[69, 0, 33, 33]].float())
     assert error < tolerance if name.startswith("int") else error == 0
 
@@ -118,7 +118,7 @@ def test_embedding_reads_rows_back_from_packed_weights(processor, name):
 def test_every_float16_is_widened_exactly(processor):
     table = torch.arange(2**16).to(torch.int16).view(torch.float16).view(256, 256)
     matrix = _kernels.Matrix(processor, [table], _kernels.Format.float16)
-    actual = apply(_kernels.Embedding(processor, matrix), token_ids=range(256))
+    actual = apply(_kernels.embedding(processor, matrix), token_ids=range(256))
     np.testing.assert_array_equal(actual, table.float())
 
 
@@ -126,7 +126,7 @@ def test_every_float16_is_widened_exactly(processor):
 def test_rms_norm_matches_float64(processor, width):
     x, weight = torch.randn(70, width) * 5, torch.randn(width)
     expected = torch.nn.functional.rms_norm(x.double(), [width], weight.double(), 1e-5)
-    actual = apply(_kernels.RmsNorm(processor, weight.tolist(), 1e-5), x)
+    actual = apply(_kernels.rms_norm(processor, weight.tolist(), 1e-5), x)
     assert relative_error(actual, expected) < 1e-6
 
 
@@ -136,7 +136,7 @@ def test_activations_match_portable_and_keep_nan_to_itself(processor, kind, widt
     x = torch.randn(70, width) * torch.logspace(-2, 4, 70)[:, None]
     x[0, 0] = torch.nan
     _, portable = attention_backends("generic", "auto", 1, 1, 16)
-    operation = _kernels.Activate(processor, _kernels.Activation[kind], is_gated)
+    operation = _kernels.activation(processor, _kernels.Activation[kind], is_gated)
     actual, expected = apply(operation, x), portable.activation(kind, is_gated)(x.double())
     size = x.abs().amax(1, keepdim=True).nan_to_num(1) ** (1 + is_gated)
     torch.testing.assert_close(
@@ -147,8 +147,8 @@ def test_activations_match_portable_and_keep_nan_to_itself(processor, kind, widt
 
 def test_adding_and_scaling_round_as_float32_does(processor):
     x, y = torch.randn(2, 70, 77)
-    assert torch.equal(apply(_kernels.ScaledSum(processor, 1), x, y), x + y)
-    assert torch.equal(apply(_kernels.ScaledSum(processor, 0.3), x), x * 0.3)
+    assert torch.equal(apply(_kernels.scaled_sum(processor, 1), x, y), x + y)
+    assert torch.equal(apply(_kernels.scaled_sum(processor, 0.3), x), x * 0.3)
 
 
 def attention_backends(instruction_set, cache_type, num_heads, num_kv_heads, head_size):
@@ -218,9 +218,9 @@ def test_mismatched_shapes_are_refused_when_recorded(processor):
     with pytest.raises(ValueError, match="wrong width"):
         _kernels.Program().append(operation, [_kernels.Rows(1, 4)], _kernels.Rows(1, 9))
     with pytest.raises(ValueError, match="one width"):
-        _kernels.ScaledSum(processor, 1).output_width([4, 5])
+        _kernels.scaled_sum(processor, 1).output_width([4, 5])
     with pytest.raises(ValueError, match="equal halves"):
-        _kernels.Activate(processor, _kernels.Activation.relu, True).output_width([5])
+        _kernels.activation(processor, _kernels.Activation.relu, True).output_width([5])
     with pytest.raises(ValueError, match="same inputs"):
         linear(processor, "float32", torch.zeros(8, 4), torch.zeros(8, 5))
 

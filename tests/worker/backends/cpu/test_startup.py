@@ -46,8 +46,8 @@ def test_options_that_change_the_bits_change_the_arithmetic(tiny):
 
 def test_a_wrong_kernel_is_replaced_by_the_portable_one(tiny, monkeypatch, caplog):
     expected = logits_of(load("cpu", tiny), TOKENS)
-    norm = _kernels.RmsNorm
-    monkeypatch.setattr(_kernels, "RmsNorm", lambda cpu, weight, _: norm(cpu, weight, 0.5))
+    norm = _kernels.rms_norm
+    monkeypatch.setattr(_kernels, "rms_norm", lambda cpu, weight, _: norm(cpu, weight, 0.5))
     runner = load("cpu", tiny)
     (warning,) = caplog.messages
     assert "rms_norm failed its self-check (it differs" in warning

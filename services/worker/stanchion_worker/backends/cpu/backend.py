@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -85,14 +84,14 @@ class CpuBackend:
             return self._by_torch(self._portable.embedding(table), table.shape[1])
         # Quantising a table that is only looked up would gain no speed.
         matrix = self._matrix([table], _format(self._geometry.weight_dtype))
-        return self._kernel(_kernels.Embedding, matrix)
+        return self._kernel(_kernels.embedding, matrix)
 
     def tied_embedding(self, table: Projection) -> tuple[Callable[[], Handle], Linear[Handle]]:
         if "tied_embedding" in self._fallbacks:
             return self.embedding(table.weight), self.linear(table)
         matrix = self._matrix([table.weight], self._format)
         return (
-            self._kernel(_kernels.Embedding, matrix),
+            self._kernel(_kernels.embedding, matrix),
             self._kernel(_kernels.Linear, matrix, []),
         )
 
@@ -103,12 +102,12 @@ class CpuBackend:
         if "layer_norm" in self._fallbacks:
             return self._by_torch(self._portable.layer_norm(norm, epsilon))
         weight, bias = norm.weight.tolist(), _listed(norm.bias) or [0.0] * len(norm.weight)
-        return self._kernel(_kernels.LayerNorm, weight, bias, epsilon)
+        return self._kernel(_kernels.layer_norm, weight, bias, epsilon)
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> Unary[Handle]:
         if "rms_norm" in self._fallbacks:
             return self._by_torch(self._portable.rms_norm(weight, epsilon))
-        return self._kernel(_kernels.RmsNorm, weight.tolist(), epsilon)
+        return self._kernel(_kernels.rms_norm, weight.tolist(), epsilon)
 
     def slice_norms(self, norms: Sequence[Norm], epsilon: float) -> Unary[Handle]:
         if "slice_norms" in self._fallbacks:
@@ -116,7 +115,7 @@ class CpuBackend:
         sizes = [len(norm.weight) for norm in norms]
         weights = torch.cat([norm.weight for norm in norms]).tolist()
         biases = _listed(joined_bias(norms))
-        return self._kernel(_kernels.SliceNorms, sizes, weights, biases, epsilon)
+        return self._kernel(_kernels.slice_norms, sizes, weights, biases, epsilon)
 
     def linear(self, *parts: Projection) -> Linear[Handle]:
         if self._falls_back("linear", parts):
@@ -132,29 +131,29 @@ class CpuBackend:
         if "activation" in self._fallbacks:
             apply = self._portable.activation(kind, is_gated)
             return lambda x: self._by_torch(apply, x.width // 2 if is_gated else x.width)(x)
-        return self._kernel(_kernels.Activate, _kernels.Activation[kind], is_gated)
+        return self._kernel(_kernels.activation, _kernels.Activation[kind], is_gated)
 
     def scale(self, factor: float) -> Unary[Handle]:
         if "scale" in self._fallbacks:
             return self._by_torch(self._portable.scale(factor))
-        return self._kernel(_kernels.ScaledSum, factor)
+        return self._kernel(_kernels.scaled_sum, factor)
 
     def add(self, x: Handle, y: Handle) -> Handle:
         if "add" in self._fallbacks:
             return self._by_torch(self._portable.add)(x, y)
-        return self._kernel(_kernels.ScaledSum, 1)(x, y)
+        return self._kernel(_kernels.scaled_sum, 1)(x, y)
 
     def bidirectional_attention(self, num_heads: int) -> Unary[Handle]:
         if "bidirectional_attention" in self._fallbacks:
             apply = self._portable.bidirectional_attention(num_heads)
             return lambda x: self._by_torch(apply, x.width // 3)(x)
-        return self._kernel(_kernels.FullAttention, num_heads)
+        return self._kernel(_kernels.bidirectional_attention, num_heads)
 
     def attention(self, layer: int) -> Unary[Handle]:
         if "attention" in self._fallbacks:
             spec = self._geometry.layers[layer]
             return self._by_torch(self._portable.attention(layer), spec.num_heads * spec.head_size)
-        return self._recorder(_kernels.Attention(*self._cache.places[layer]))
+        return self._recorder(_kernels.attention(*self._cache.places[layer]))
 
     def latent_attention(
         self, layer: int, key_up: Tensor, value_up: Tensor
@@ -181,7 +180,7 @@ class CpuBackend:
     def logit_rows(self, x: Handle) -> Handle:
         if "logit_rows" in self._fallbacks:
             return self._by_torch(self._portable.logit_rows)(x)
-        return self._tape.record(_kernels.LogitRows(), x)
+        return self._tape.record(_kernels.logit_rows(), x)
 
     def collective(self, exchange: Unary[Tensor], width: int | None = None) -> Unary[Handle]:
         return self._by_torch(exchange, width)
@@ -262,13 +261,12 @@ class CpuBackend:
         return self._recorder(TorchOperation(apply, width))
 
 
-def _storage(geometry: Geometry, processor: _kernels.Processor, format_: _kernels.Format) -> Any:
-    group, block_size = geometry.attention, geometry.block_size
-    if group.latent_size:
-        return _kernels.PagedLatents(processor, group, block_size, format_)
-    shape = group.num_layers, group.num_heads, group.num_kv_heads, group.head_size, block_size
-    scores = group.rope_frequencies, group.custom_scale, group.window
-    return _kernels.PagedAttention(processor, *shape, format_, *scores)
+def _storage(
+    geometry: Geometry, processor: _kernels.Processor, format_: _kernels.Format
+) -> _kernels.GroupStorage:
+    group = geometry.attention
+    kind = _kernels.PagedLatents if group.latent_size else _kernels.PagedAttention
+    return kind(processor, group, geometry.block_size, format_)
 
 
 def _listed(values: Tensor | None) -> list[float]:

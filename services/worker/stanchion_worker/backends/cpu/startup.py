@@ -11,7 +11,7 @@ from stanchion_worker.backends.cpu.backend import CpuBackend
 from stanchion_worker.backends.self_check import find_faults
 from stanchion_worker.runner import RunnerOptions
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 INSTRUCTION_SET_VARIABLE = "STANCHION_INSTRUCTION_SET"
 
@@ -30,7 +30,7 @@ def checked_backend(geometry: Geometry, options: RunnerOptions) -> CpuBackend:
 
     faults = find_faults(make_backend, geometry, 0.05 if options.quantization == "int8" else 0.002)
     for name, fault in faults.items():
-        logger.warning(
+        log.warning(
             "the cpu backend's %s failed its self-check (%s); the portable one stands in, which "
             "is slower and can make results vary with the batch",
             name,

@@ -21,7 +21,7 @@ from stanchion_worker.backends.device_errors import check_alive, summary
 from stanchion_worker.operations import Projection, Unary
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _NORM_ELEMENTS = 4096  # for one program, unless a single row is longer
 _SWIGLU_ELEMENTS = 2048
@@ -113,7 +113,7 @@ class CudaBackend(AcceleratorBackend):
             return DecodeGraphs(compute, self._geometry, self.device)
         except RuntimeError as error:
             check_alive(self.device)
-            logger.warning(
+            log.warning(
                 "CUDA graphs cannot be used (%s), which slows decoding; --enforce-eager skips them",
                 summary(error),
             )

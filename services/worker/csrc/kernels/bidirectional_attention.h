@@ -1,25 +1,10 @@
-// What an encoder needs besides matrix products. Every sum runs over one row or one sequence, in
-// ascending order, so no result depends on the rest of the batch.
+// Attention within one sequence. Every sum runs over one row or over that sequence, in ascending
+// order, so no result depends on the rest of the batch.
 #pragma once
 
 #include "kernels/simd.h"
 
 namespace stanchion::STANCHION_ISA {
-
-inline void layer_norm(const float* x, const float* weight, const float* bias, int width,
-                       float epsilon, float* out) {
-  Floats sums = {}, squares = {};
-  for (int i = 0; i < width; i += kLanes) sums += load_first(x + i, width - i);
-  float mean = sum_of(sums) / width;
-  for (int i = 0; i < width; i += kLanes) {
-    Floats deviations = load_first(x + i, width - i, mean) - mean;
-    squares = multiply_add(deviations, deviations, squares);
-  }
-  float scale = 1 / __builtin_sqrtf(sum_of(squares) / width + epsilon);
-  for (int i = 0; i < width; i += kLanes) {
-    store(out + i, multiply_add((load(x + i) - mean) * scale, load(weight + i), load(bias + i)));
-  }
-}
 
 // out[r, :] = sum over k of factors[r][k] * matrix[k, :]. `out` is as wide as `matrix`.
 inline void multiply_queries(const float* const* factors, int depth, const float* matrix, int width,
