@@ -54,6 +54,17 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
+def test_the_map_of_the_source_names_only_what_exists():
+    layout = prose(ROOT / "docs/development.md").partition("## Make targets")[0]
+    paths = [
+        ROOT / folder / name
+        for folder, table in re.findall(r"^### `(.+)`\n([^#]+)", layout, re.MULTILINE)
+        for name in re.findall(r"`([\w/]+(?:/|\.\w+))`", table)
+    ]
+    assert len(paths) > 50
+    assert [path for path in paths if not path.exists()] == []
+
+
 @functools.cache
 def flags_of(command):
     with (

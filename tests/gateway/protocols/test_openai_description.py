@@ -28,21 +28,21 @@ SCRIPTS = {
 every_script = pytest.mark.parametrize("script", SCRIPTS.values(), ids=SCRIPTS)
 
 
-def spell_out_nullable(node):
+def expand_nullable(node):
     """Validators ignore `nullable: true`, which is left over from OpenAPI 3.0."""
     if isinstance(node, list):
-        return [spell_out_nullable(item) for item in node]
+        return [expand_nullable(item) for item in node]
     if not isinstance(node, dict):
         return node
-    spelled = {key: spell_out_nullable(value) for key, value in node.items()}
-    return {"anyOf": [spelled, {"type": "null"}]} if node.get("nullable") is True else spelled
+    expanded = {key: expand_nullable(value) for key, value in node.items()}
+    return {"anyOf": [expanded, {"type": "null"}]} if node.get("nullable") is True else spelled
 
 
 @pytest.fixture(scope="module")
 def check():
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     schemas = yaml.load(DESCRIPTION.read_bytes(), loader)["components"]["schemas"]
-    components = {"schemas": spell_out_nullable(schemas)}
+    components = {"schemas": expand_nullable(schemas)}
 
     def check(name, *values):
         assert values

@@ -44,7 +44,7 @@ class StructuredOutputs(Shape):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_misspelling(cls, given: object) -> object:
+    def _refuse_unknown_options(cls, given: object) -> object:
         """Ignoring an unknown field here would answer a constrained request without constraint."""
         known = {field.alias or name for name, field in cls.model_fields.items()}
         if not isinstance(given, dict):
