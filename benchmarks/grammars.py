@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from stanchion_shared.wire.sequences import GrammarSpec
 from stanchion_worker.constraints.matcher import GrammarLoader
 from tests.grammar.fakes import running_service, smol_assets
-from tests.grammar.formats.test_structural_tags import tools
+from tests.grammar.notations.test_structural_tags import tools
 from tests.grammar.schema.test_large_schemas import LARGE
 from tests.grammar.schema.test_schemas import INTEGER, array, record, string
 

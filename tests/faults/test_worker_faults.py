@@ -82,7 +82,7 @@ def test_a_request_that_cannot_be_computed_fails_alone(stack, token_id):
     assert stack.engine_pids() == engines
 
 
-def test_a_request_that_kills_workers_is_convicted_and_its_batch_mates_finish(stack):
+def test_a_request_that_kills_workers_is_quarantined_and_its_batch_mates_finish(stack):
     running = streams.start_all(stack, PLAIN)
     restarts = stack.log.count("starting another")
     with pytest.raises(openai.UnprocessableEntityError, match="crashed every worker"):

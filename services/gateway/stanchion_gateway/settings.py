@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field, SecretStr, field_validator
 from pydantic_settings import NoDecode
 
-from stanchion_gateway.dialects.detection import DIALECTS, REASONING_FORMATS
+from stanchion_gateway.dialects.registry import DIALECTS, REASONING_FORMATS
 from stanchion_gateway.json_input import DEFAULT_MAX_VALUES
 from stanchion_shared.settings import ServiceSettings
 

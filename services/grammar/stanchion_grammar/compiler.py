@@ -6,7 +6,7 @@ import msgspec
 import xgrammar
 
 from stanchion_grammar.ebnf.alphabet import writable_chars
-from stanchion_grammar.formats.to_ebnf import translate
+from stanchion_grammar.notations.to_ebnf import translate
 from stanchion_grammar.processes.jobs import Compile, LoadVocabulary, Prepared, Reply
 from stanchion_grammar.refusal import GrammarError, shorten
 from stanchion_shared.errors import Problem

@@ -19,7 +19,7 @@ from stanchion_worker.models.sentence_transformers import EncoderSpec, Pooling
 from stanchion_worker.operations import Operations
 from stanchion_worker.plan import Chunk, StepPlan
 from stanchion_worker.runner import RunnerOptions
-from stanchion_worker.weights.loading import open_weights
+from stanchion_worker.weights.registry import open_weights
 
 _POOLERS: dict[Pooling, Callable[[Tensor], Tensor]] = {
     "cls": lambda rows: rows[0],

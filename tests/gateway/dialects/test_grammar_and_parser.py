@@ -7,13 +7,13 @@ import jsonschema
 import pytest
 import xgrammar
 
-from stanchion_gateway.dialects.detection import DIALECTS
 from stanchion_gateway.dialects.dialect import ReasoningFormat
 from stanchion_gateway.dialects.grammar import layout_grammar
 from stanchion_gateway.dialects.hermes import HERMES
 from stanchion_gateway.dialects.layout import CallableTool, Calls, Constraint, Layout
 from stanchion_gateway.dialects.mistral import MISTRAL
 from stanchion_gateway.dialects.parser import AnswerParser
+from stanchion_gateway.dialects.registry import DIALECTS
 from stanchion_gateway.pipeline.answer import Delta
 from stanchion_shared.vocabulary.token_bytes import MARKERS
 from stanchion_shared.wire.sequences import GrammarSpec

@@ -3,7 +3,7 @@
 import pytest
 
 from stanchion_gateway.dialects import deepseek, hermes, llama3, mistral
-from stanchion_gateway.dialects.detection import choose_dialect
+from stanchion_gateway.dialects.registry import choose_dialect
 from stanchion_gateway.pipeline.tool_prompt import add_tools, probe_template
 from stanchion_gateway.text.chat_template import ChatTemplate
 from tests.gateway.tool_templates import TEMPLATES

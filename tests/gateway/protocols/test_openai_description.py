@@ -35,7 +35,7 @@ def expand_nullable(node):
     if not isinstance(node, dict):
         return node
     expanded = {key: expand_nullable(value) for key, value in node.items()}
-    return {"anyOf": [expanded, {"type": "null"}]} if node.get("nullable") is True else spelled
+    return {"anyOf": [expanded, {"type": "null"}]} if node.get("nullable") is True else expanded
 
 
 @pytest.fixture(scope="module")

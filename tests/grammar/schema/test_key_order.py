@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from tests.grammar.formats.test_structural_tags import tools
 from tests.grammar.matching import Grammar, refusal
+from tests.grammar.notations.test_structural_tags import tools
 
 VALUES = {"path": "a", "offset": 1, "off": True, "limit": [2], "größe": {"offset": 3}}
 PROPERTIES = {

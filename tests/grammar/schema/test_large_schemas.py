@@ -5,8 +5,8 @@ import pytest
 from stanchion_grammar import compiler
 from stanchion_grammar.schema import validation
 from stanchion_grammar.schema.document import Document
-from tests.grammar.formats.test_structural_tags import tools
 from tests.grammar.matching import Grammar, vocabulary
+from tests.grammar.notations.test_structural_tags import tools
 
 LARGE = {
     "enum": lambda n: ("json_schema", {"enum": [f"value {i}" for i in range(8 * n)]}),

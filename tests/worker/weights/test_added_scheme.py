@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from stanchion_worker.weights import loading
+from stanchion_worker.weights import registry
 from stanchion_worker.weights.reader import WeightReader
 from stanchion_worker.weights.weight import ALL, Weight
 from tests.architectures import write_model
@@ -45,7 +45,7 @@ class PaletteReader(WeightReader):
 @pytest.fixture(params=["qwen2", "deepseek_v3"])
 def folders(request, tmp_path, monkeypatch):
     """A checkpoint with every matrix in the scheme, and one with the same values as floats."""
-    monkeypatch.setitem(loading.SCHEMES, "palette", lambda settings: PaletteReader)
+    monkeypatch.setitem(registry.SCHEMES, "palette", lambda settings: PaletteReader)
     twin = write_model(tmp_path / "twin", request.param, tie_word_embeddings=True)
     folder = shutil.copytree(twin, tmp_path / "palette")
     floats = {name: x.float() for name, x in load_file(twin / "model.safetensors").items()}

@@ -15,7 +15,7 @@ from stanchion_worker import _kernels
 from stanchion_worker.backends.cpu.startup import INSTRUCTION_SET_VARIABLE
 from stanchion_worker.models.loading import read_spec
 from stanchion_worker.runner import RunnerOptions
-from stanchion_worker.weights.loading import open_weights
+from stanchion_worker.weights.registry import open_weights
 from stanchion_worker.weights.w8a8 import W8A8
 from stanchion_worker.weights.weight import ALL
 from tests.architectures import reference_logprobs, write_model

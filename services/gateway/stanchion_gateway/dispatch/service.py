@@ -8,7 +8,7 @@ from functools import partial
 
 from stanchion_gateway.dispatch.attempt_spans import AttemptSpans
 from stanchion_gateway.dispatch.catalogue import Catalogue, total_load
-from stanchion_gateway.dispatch.ledger import Ledger
+from stanchion_gateway.dispatch.failover import Ledger
 from stanchion_gateway.dispatch.mailbox import Update
 from stanchion_gateway.dispatch.metrics import TrafficMetrics
 from stanchion_gateway.dispatch.quarantine import QUARANTINED, QuarantineList, request_digest

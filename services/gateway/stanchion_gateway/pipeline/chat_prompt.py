@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from stanchion_gateway.dialects.detection import choose_dialect, choose_reasoning
 from stanchion_gateway.dialects.layout import Layout, layout_after
+from stanchion_gateway.dialects.registry import choose_dialect, choose_reasoning
 from stanchion_gateway.pipeline.prompt_limits import PromptLimits
 from stanchion_gateway.pipeline.tasks import Chat, Message, PromptTask
 from stanchion_gateway.pipeline.tool_choice import offer_calls

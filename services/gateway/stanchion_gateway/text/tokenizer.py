@@ -6,7 +6,7 @@ from functools import cached_property
 import msgspec
 import tokenizers
 
-from stanchion_gateway.dialects.detection import DIALECTS
+from stanchion_gateway.dialects.registry import DIALECTS
 from stanchion_gateway.text.control_text import ControlText
 
 # DeepSeek does not mark its turn tokens as special, so their form counts as well as the mark.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from stanchion_worker.cache.kv_cache import KVCache
-from stanchion_worker.engine.occupancy import Lane, Occupancy
+from stanchion_worker.engine.preemption import Lane, Occupancy
 from stanchion_worker.engine.sequence import Sequence
 from stanchion_worker.engine.step_budget import Allowance, StepBudget
 from stanchion_worker.plan import Chunk, StepPlan

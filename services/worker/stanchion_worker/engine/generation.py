@@ -22,7 +22,7 @@ from stanchion_worker.constraints.library import GrammarLibrary
 from stanchion_worker.constraints.masks import Masks
 from stanchion_worker.engine.batcher import Batcher, ScheduledChunk, Step
 from stanchion_worker.engine.commands import Report
-from stanchion_worker.engine.occupancy import Occupancy
+from stanchion_worker.engine.preemption import Occupancy
 from stanchion_worker.engine.sampling import DrawRules, choose, usable
 from stanchion_worker.engine.sequence import Sequence
 from stanchion_worker.engine.step_budget import StepBudget

@@ -13,7 +13,7 @@ from stanchion_worker.models.scope import Scope
 from stanchion_worker.models.spec import ModelSpec, context_length
 from stanchion_worker.runner import RunnerOptions
 from stanchion_worker.weights.json_files import read_as
-from stanchion_worker.weights.loading import open_weights
+from stanchion_worker.weights.registry import open_weights
 
 _REMEDY = "give a model in Hugging Face's layout"
 

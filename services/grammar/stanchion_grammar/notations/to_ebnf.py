@@ -12,8 +12,8 @@ import xgrammar
 
 from stanchion_grammar.ebnf.rules import Pruned, Rule, Rules
 from stanchion_grammar.ebnf.text_rules import Language, TextRules
-from stanchion_grammar.formats.gbnf import is_gbnf, read_gbnf
-from stanchion_grammar.formats.lark import lark_to_gbnf
+from stanchion_grammar.notations.gbnf import is_gbnf, read_gbnf
+from stanchion_grammar.notations.lark import lark_to_gbnf
 from stanchion_grammar.refusal import GrammarError, shorten
 from stanchion_grammar.regular.charset import CharSet
 from stanchion_grammar.regular.dfa import TooLargeError

@@ -6,7 +6,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from stanchion_gateway.dispatch.attempt_spans import AttemptSpans
-from stanchion_gateway.dispatch.ledger import Ledger
+from stanchion_gateway.dispatch.failover import Ledger
 from stanchion_gateway.dispatch.metrics import TrafficMetrics
 from stanchion_gateway.dispatch.quarantine import QuarantineList, request_digest
 from stanchion_gateway.dispatch.tracking import Request

@@ -1,1 +1,0 @@
-"""The formats in which a client can give a constraint."""

@@ -1,0 +1,1 @@
+"""The notations in which a client can give a constraint."""
