@@ -24,7 +24,7 @@ from stanchion_shared.telemetry.logs import configure_logging
 if TYPE_CHECKING:
     from stanchion.settings import ServeSettings
 
-# Each has a summary, a class of settings, and a function of its name in `commands`.
+# Each has a summary, a class of settings, and a function in `_TOOLS` or of its name in `commands`.
 _COMMANDS = {
     "serve": ("serve a model, with everything on this machine", "stanchion.settings:ServeSettings"),
     "gateway": ("run the HTTP API", "stanchion_gateway.settings:GatewaySettings"),
@@ -34,6 +34,11 @@ _COMMANDS = {
     "batch": ("answer a file of requests", "stanchion.offline.settings:BatchSettings"),
     "doctor": ("check this machine, NATS and Redis", "stanchion.doctor:DoctorSettings"),
     "bench": ("measure OpenAI-compatible servers", "stanchion.bench.settings:BenchSettings"),
+}
+_TOOLS = {  # these end by themselves, and return whether all went well
+    "batch": "stanchion.offline.batch_command:run_batch",
+    "doctor": "stanchion.doctor:run_doctor",
+    "bench": "stanchion.bench.benchmark:run_bench",
 }
 # The setting that a command also takes without its flag, and what the help calls it.
 _POSITIONALS = {
@@ -108,7 +113,9 @@ def _run(arguments: list[str]) -> None:
     _import_nats_without_aiohttp()
     from stanchion import commands, supervisor
 
-    if name in ("serve", "worker") and (hosting := cast("ServeSettings", settings)).node_rank:
+    if name in _TOOLS:
+        sys.exit(0 if uvloop.run(pkgutil.resolve_name(_TOOLS[name])(settings)) else 1)
+    elif name in ("serve", "worker") and (hosting := cast("ServeSettings", settings)).node_rank:
         uvloop.run(commands.node(hosting))
     elif name == "serve" and (serving := cast("ServeSettings", settings)).nats_url is not None:
         uvloop.run(supervisor.supervise(serving, flags.as_variables(given)))

@@ -34,9 +34,6 @@ from stanchion_shared.settings import ServiceSettings
 from stanchion_shared.wire.cards import Card
 
 if TYPE_CHECKING:
-    from stanchion.bench.settings import BenchSettings
-    from stanchion.doctor import DoctorSettings
-    from stanchion.offline.settings import BatchSettings
     from stanchion.settings import ServeSettings
     from stanchion_gateway.dispatch.service import GatewayService
     from stanchion_gateway.settings import GatewaySettings
@@ -47,16 +44,19 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-async def serve(settings: ServeSettings) -> None:
-    """All four on one event loop. Engines and compilers are child processes all the same."""
+def services_behind(bus: Bus, hints: Hints, settings: ServeSettings) -> list[Service]:
     from stanchion_grammar.service import GrammarService
     from stanchion_scheduler.service import SchedulerService
     from stanchion_worker.service.worker import WorkerService
 
+    workers = [WorkerService(bus, settings) for _ in range(settings.workers)]
+    return [*workers, SchedulerService(bus, hints, settings), GrammarService(bus, hints, settings)]
+
+
+async def serve(settings: ServeSettings) -> None:
+    """All four on one event loop. Engines and compilers are child processes all the same."""
     async with _connect(settings) as (bus, hints):
-        behind: list[Service] = [WorkerService(bus, settings) for _ in range(settings.workers)]
-        behind += [SchedulerService(bus, hints, settings), GrammarService(bus, hints, settings)]
-        await _run_gateway(bus, behind, settings)
+        await _run_gateway(bus, services_behind(bus, hints, settings), settings)
 
 
 async def gateway(settings: GatewaySettings) -> None:
@@ -97,27 +97,6 @@ async def grammar(settings: GrammarSettings) -> None:
 
     async with _connect(_with_nats(settings)) as (bus, hints):
         await _run_alone(GrammarService(bus, hints, settings), settings)
-
-
-async def batch(settings: BatchSettings) -> None:
-    from stanchion.offline.batch_command import run_batch
-
-    if not await run_batch(settings):
-        raise SystemExit(1)
-
-
-async def doctor(settings: DoctorSettings) -> None:
-    from stanchion.doctor import run_doctor
-
-    if not await run_doctor(settings):
-        raise SystemExit(1)
-
-
-async def bench(settings: BenchSettings) -> None:
-    from stanchion.bench.benchmark import run_bench
-
-    if not await run_bench(settings):
-        raise SystemExit(1)
 
 
 def _with_nats(settings: ServiceSettings) -> ServiceSettings:

@@ -9,16 +9,13 @@ from typing import Any, TypeVar
 
 import uvloop
 
+from stanchion.commands import services_behind
 from stanchion.settings import ServeSettings
 from stanchion.shutdown import first_of
 from stanchion_gateway.dispatch.service import GatewayService
 from stanchion_gateway.pipeline.stages import Pipeline
-from stanchion_grammar.service import GrammarService
-from stanchion_scheduler.service import SchedulerService
 from stanchion_shared.bus import EmbeddedBus
 from stanchion_shared.hints import MemoryHints
-from stanchion_shared.service.base import Service
-from stanchion_worker.service.worker import WorkerService
 
 Result = TypeVar("Result")
 
@@ -28,9 +25,7 @@ async def local_fleet(settings: ServeSettings) -> AsyncIterator[Pipeline]:
     """Enters once the model has loaded. It never joins a fleet on NATS, whatever is set."""
     bus, hints = EmbeddedBus(), MemoryHints()
     gateway = GatewayService(bus, settings)
-    services: list[Service] = [gateway]
-    services += [SchedulerService(bus, hints, settings), GrammarService(bus, hints, settings)]
-    services += [WorkerService(bus, settings) for _ in range(settings.workers)]
+    services = [gateway, *services_behind(bus, hints, settings)]
 
     async def loaded() -> None:
         while gateway.missing():  # noqa: ASYNC110
