@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from stanchion.shutdown import run_until_signal
-from stanchion_shared.process.children import describe_exit, signal_child, start_child
-from stanchion_shared.process.supervision import EXIT_CANNOT_START, keep_alive, kill_if_frozen
+from stanchion_shared.process.children import signal_child, start_child
+from stanchion_shared.process.supervision import EXIT_CANNOT_START, Watchdog, keep_alive
 from stanchion_shared.service.connections import open_bus, open_hints
 
 if TYPE_CHECKING:
@@ -33,10 +33,10 @@ class _Child:
         if self._is_ending:
             return None
         self._process = await start_child("stanchion", self._command, env=self._variables)
-        kill_if_frozen(f"The {self._command}", self._process.pid, _FROZEN_S)
+        watchdog = Watchdog(self._process.pid, _FROZEN_S)
         code = await self._process.wait()
         self.is_misconfigured = code == EXIT_CANNOT_START and is_first
-        return None if self.is_misconfigured or self._is_ending else describe_exit(code)
+        return None if self.is_misconfigured or self._is_ending else watchdog.fate(code)
 
     async def end(self, number: signal.Signals) -> None:
         self._is_ending = True

@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable
 
 import psutil
 
+from stanchion_shared.process.children import describe_exit
+
 log = logging.getLogger(__name__)
 
 EXIT_CANNOT_START = 2  # the settings cannot work, so another try would not either
@@ -36,10 +38,17 @@ async def keep_alive(name: str, run: Callable[[bool], Awaitable[str | None]]) ->
         delay_s, is_first = min(max(2 * delay_s, 0.25), _MAX_DELAY_S), False
 
 
-def kill_if_frozen(name: str, pid: int, limit_s: float = 2.0) -> None:
+class Watchdog:
     """Watches a child to its end, on a thread, and kills it if it stays stopped for `limit_s`."""
 
-    def watch() -> None:
+    def __init__(self, pid: int, limit_s: float = 2.0) -> None:
+        self.kill_reason: str | None = None
+        threading.Thread(target=self._watch, args=(pid, limit_s), daemon=True).start()
+
+    def fate(self, code: int) -> str:
+        return self.kill_reason or describe_exit(code)
+
+    def _watch(self, pid: int, limit_s: float) -> None:
         # Looks are counted, not seconds: the time in which both were stopped is not the child's.
         num_frozen = 0
         with contextlib.suppress(psutil.Error):
@@ -47,9 +56,7 @@ def kill_if_frozen(name: str, pid: int, limit_s: float = 2.0) -> None:
             while child.is_running():
                 num_frozen = num_frozen + 1 if child.status() == psutil.STATUS_STOPPED else 0
                 if num_frozen > _NUM_LOOKS:
-                    log.error("%s is frozen, and has been for %g s", name, limit_s)
+                    self.kill_reason = "was frozen"
                     child.kill()
                     return
                 time.sleep(limit_s / _NUM_LOOKS)
-
-    threading.Thread(target=watch, name=f"watch {pid}", daemon=True).start()

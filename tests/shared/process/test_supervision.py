@@ -32,16 +32,15 @@ async def test_a_child_that_keeps_dying_is_replaced_ever_later_until_it_runs_wel
     assert firsts == [True] + [False] * 6
 
 
-def test_a_frozen_child_is_killed_and_one_that_only_waits_is_not(caplog):
+def test_a_frozen_child_is_killed_and_one_that_only_waits_is_not():
     command = [sys.executable, "-c", "import sys; sys.stdin.read()"]
     waiting, frozen = (subprocess.Popen(command, stdin=subprocess.PIPE) for _ in range(2))
     with waiting, frozen:
-        for child in (waiting, frozen):
-            supervision.kill_if_frozen("The child", child.pid, 0.1)
+        watchdogs = [supervision.Watchdog(child.pid, 0.1) for child in (waiting, frozen)]
         frozen.send_signal(signal.SIGSTOP)
         assert frozen.wait() == -signal.SIGKILL
-    assert waiting.returncode == 0
-    assert caplog.text.count("The child is frozen") == 1
+    fates = [w.fate(c.returncode) for w, c in zip(watchdogs, (waiting, frozen), strict=True)]
+    assert fates == ["exited with status 0", "was frozen"]
 
 
 @pytest.mark.parametrize("num_bytes", [0, 2, 4, 6])

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from stanchion_shared.errors import StartupError
 from stanchion_shared.process.children import start_blocking_child
-from stanchion_shared.process.supervision import kill_if_frozen
+from stanchion_shared.process.supervision import Watchdog
 from stanchion_worker.backends.range_checks import check_plan
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.ranks import collectives
@@ -58,7 +58,7 @@ class GroupRunner:
         self._max_step_tokens = settings.max_num_batched_tokens
         self._arithmetics: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
         self._ending = threading.Lock()
-        self._children: list[subprocess.Popen[bytes]] = []
+        self._children: dict[int, tuple[subprocess.Popen[bytes], Watchdog]] = {}
         num_ranks = settings.tensor_parallel_size
         device = collectives.claim_device(settings, 0)
 
@@ -96,8 +96,7 @@ class GroupRunner:
 
     def _start_rank(self, settings: WorkerSettings, folder: Path, rank: int) -> Link:
         child, connection = start_blocking_child(RANK_MODULE, str(rank))
-        self._children.append(child)
-        kill_if_frozen(f"Rank {rank}", child.pid)
+        self._children[rank] = child, Watchdog(child.pid)
         link, located = Link(connection), settings.model_copy(update={"model": str(folder)})
         send(Configure(located.for_child()), link)
         return link
@@ -105,8 +104,10 @@ class GroupRunner:
     def _watch_link(self, rank: int, link: Link) -> NoReturn:
         while isinstance(message := link.receive(), Loaded):
             self._arithmetics.put((rank, message.arithmetic))
-        fate = f"failed: {message.reason}" if isinstance(message, Failed) else "has gone"
-        self._end(f"Rank {rank} {fate}")
+        fate = self._children[rank][1].kill_reason if rank in self._children else None
+        if isinstance(message, Failed):
+            fate = f"failed: {message.reason}"
+        self._end(f"Rank {rank} {fate or 'has gone'}")
 
     def _end(self, reason: str) -> NoReturn:
         """From a watching thread, since the step thread may be waiting in a collective."""

@@ -5,9 +5,9 @@ import signal
 from functools import partial
 
 from stanchion_shared.errors import StartupError
-from stanchion_shared.process.children import describe_exit, signal_child, start_linked_child
+from stanchion_shared.process.children import signal_child, start_linked_child
 from stanchion_shared.process.framing import frame, receive_frame
-from stanchion_shared.process.supervision import EXIT_CANNOT_START, keep_alive, kill_if_frozen
+from stanchion_shared.process.supervision import EXIT_CANNOT_START, Watchdog, keep_alive
 from stanchion_worker.ranks.link import RANK_MODULE, Configure
 from stanchion_worker.settings import WorkerSettings
 
@@ -37,7 +37,7 @@ class Node:
     async def _run(self, rank: int, is_first: bool) -> str:
         process, reader, writer = await start_linked_child(RANK_MODULE, str(rank))
         writer.write(frame(Configure(self._settings.for_child())))
-        kill_if_frozen(f"Rank {rank}", process.pid)
+        watchdog = Watchdog(process.pid)
         try:
             if await receive_frame(reader):
                 self._loaded.add(rank)
@@ -48,4 +48,4 @@ class Node:
             self._loaded.discard(rank)
         if code == EXIT_CANNOT_START and is_first:
             raise StartupError(f"Rank {rank} cannot start, for the reason logged above")
-        return describe_exit(code) if code else "ended with its group"
+        return watchdog.fate(code) if code else "ended with its group"

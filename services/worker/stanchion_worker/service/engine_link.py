@@ -7,12 +7,11 @@ from collections.abc import AsyncIterator, Callable
 import msgspec
 
 from stanchion_shared.process.children import (
-    describe_exit,
     signal_child,
     start_linked_child,
 )
 from stanchion_shared.process.framing import frame, receive_frame
-from stanchion_shared.process.supervision import kill_if_frozen
+from stanchion_shared.process.supervision import Watchdog
 from stanchion_shared.wire import subjects
 from stanchion_worker.engine.commands import Boot, Command, Event, Report
 from stanchion_worker.settings import WorkerSettings
@@ -33,12 +32,11 @@ class EngineLink:
         self._clock = clock
         self._num_commands = 0
         self._silent_since: float | None = None  # None while the engine has nothing to do
-        self._kill_reason: str | None = None
+        self._watchdog = Watchdog(process.pid)
 
     @classmethod
     async def start(cls, settings: WorkerSettings, clock: Callable[[], float]) -> "EngineLink":
         process, reader, writer = await start_linked_child("stanchion_worker.boot.engine_process")
-        kill_if_frozen("The engine", process.pid)
         writer.write(frame(Boot(subjects.new_id(), settings.for_child())))
         return cls(process, reader, writer, clock)
 
@@ -65,8 +63,8 @@ class EngineLink:
     def end_if_stuck(self, step_timeout_s: float) -> None:
         """A slow step is merely busy. Only one past its limit is stuck."""
         if self.step_s > step_timeout_s:
-            self._kill_reason = f"spent more than --step-timeout ({step_timeout_s:g} s) on a step"
-        if self._kill_reason or self._process.returncode is not None:
+            self._watchdog.kill_reason = f"overran --step-timeout ({step_timeout_s:g} s) in a step"
+        if self._watchdog.kill_reason or self._process.returncode is not None:
             signal_child(self._process, signal.SIGKILL)
             # A process stuck in a driver may not die, and one that died may have shared its socket.
             self._writer.transport.abort()
@@ -79,4 +77,4 @@ class EngineLink:
             code = await asyncio.wait_for(self._process.wait(), 5)
         except TimeoutError:
             return "does not respond to being killed"
-        return self._kill_reason or describe_exit(code)
+        return self._watchdog.fate(code)
