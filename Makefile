@@ -11,12 +11,15 @@ REFERENCE ?= build/sentence-transformers
 GPU_PYTHON ?= 3.12
 TORCH_NPU ?= 2.13.0
 KERNELS := $(shell find services/worker/csrc -type f)
+QUICK_TESTS := tests/test_*.py tests/shared tests/scheduler tests/grammar tests/stanchion/bench \
+	$(addprefix tests/gateway/,dialects dispatch http pipeline protocols text) \
+	$(addprefix tests/worker/,backends/cpu cache checkpoint constraints engine models weights)
 
 # Debian puts nats-server there.
 export PATH := $(PATH):/usr/sbin
 
 .PHONY: run bench test test-clients test-deploy test-hosts lint format servers sanitize chaos bulk pin
-.PHONY: test-slow bench-embeddings
+.PHONY: test-quick test-slow bench-embeddings
 .PHONY: test-gpu gpu-wheels check-npu-schemas
 
 run: $(INSTALLED) ## Serve MODEL; further flags go in ARGS
@@ -27,6 +30,9 @@ bench: $(INSTALLED) ## Measure the server that `make run` started; other URLs an
 
 test: lint servers ## Everything that CI runs
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m "not slow" $(ARGS)
+
+test-quick: $(INSTALLED) servers ## Each part on its own, in about two minutes
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(QUICK_TESTS) $(ARGS)
 
 test-slow: $(INSTALLED) ## Fuzzing, the schema test suite and the other tests that take minutes
 	$(BIN)/pytest --numprocesses 2 -m slow --dist loadfile $(ARGS)
