@@ -33,7 +33,7 @@ class _Child:
         if self._is_ending:
             return None
         self._process = await start_child("stanchion", self._command, env=self._variables)
-        watchdog = Watchdog(self._process.pid, _FROZEN_S)
+        watchdog = Watchdog(self._process, _FROZEN_S)
         code = await self._process.wait()
         self.is_misconfigured = code == EXIT_CANNOT_START and is_first
         return None if self.is_misconfigured or self._is_ending else watchdog.fate(code)

@@ -16,6 +16,8 @@ from collections.abc import Mapping, Sequence
 NO_DEVICE_AUTOLOAD = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 PYTHON_MODULE = (sys.executable, "-P", "-m")
 
+Child = asyncio.subprocess.Process | subprocess.Popen[bytes]
+
 _PARENT_VARIABLE = "STANCHION_PARENT_PID"
 _PR_SET_PDEATHSIG = 1
 

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 
 import psutil
 
-from stanchion_shared.process.children import describe_exit
+from stanchion_shared.process.children import Child, describe_exit
 
 log = logging.getLogger(__name__)
 
@@ -41,18 +41,19 @@ async def keep_alive(name: str, run: Callable[[bool], Awaitable[str | None]]) ->
 class Watchdog:
     """Watches a child to its end, on a thread, and kills it if it stays stopped for `limit_s`."""
 
-    def __init__(self, pid: int, limit_s: float = 2.0) -> None:
+    def __init__(self, child: Child, limit_s: float = 2.0) -> None:
+        self._child = child
         self.kill_reason: str | None = None
-        threading.Thread(target=self._watch, args=(pid, limit_s), daemon=True).start()
+        threading.Thread(target=self._watch, args=(limit_s,), daemon=True).start()
 
     def fate(self, code: int) -> str:
         return self.kill_reason or describe_exit(code)
 
-    def _watch(self, pid: int, limit_s: float) -> None:
+    def _watch(self, limit_s: float) -> None:
         # Looks are counted, not seconds: the time in which both were stopped is not the child's.
         num_frozen = 0
         with contextlib.suppress(psutil.Error):
-            child = psutil.Process(pid)
+            child = psutil.Process(self._child.pid)
             while child.is_running():
                 num_frozen = num_frozen + 1 if child.status() == psutil.STATUS_STOPPED else 0
                 if num_frozen > _NUM_LOOKS:

@@ -36,7 +36,7 @@ def test_a_frozen_child_is_killed_and_one_that_only_waits_is_not():
     command = [sys.executable, "-c", "import sys; sys.stdin.read()"]
     waiting, frozen = (subprocess.Popen(command, stdin=subprocess.PIPE) for _ in range(2))
     with waiting, frozen:
-        watchdogs = [supervision.Watchdog(child.pid, 0.1) for child in (waiting, frozen)]
+        watchdogs = [supervision.Watchdog(child, 0.1) for child in (waiting, frozen)]
         frozen.send_signal(signal.SIGSTOP)
         assert frozen.wait() == -signal.SIGKILL
     fates = [w.fate(c.returncode) for w, c in zip(watchdogs, (waiting, frozen), strict=True)]

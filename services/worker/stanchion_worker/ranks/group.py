@@ -8,7 +8,6 @@ import dataclasses
 import logging
 import os
 import queue
-import subprocess
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -58,7 +57,7 @@ class GroupRunner:
         self._max_step_tokens = settings.max_num_batched_tokens
         self._arithmetics: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
         self._ending = threading.Lock()
-        self._children: dict[int, tuple[subprocess.Popen[bytes], Watchdog]] = {}
+        self._watchdogs: dict[int, Watchdog] = {}
         num_ranks = settings.tensor_parallel_size
         device = collectives.claim_device(settings, 0)
 
@@ -96,7 +95,7 @@ class GroupRunner:
 
     def _start_rank(self, settings: WorkerSettings, folder: Path, rank: int) -> Link:
         child, connection = start_blocking_child(RANK_MODULE, str(rank))
-        self._children[rank] = child, Watchdog(child.pid)
+        self._watchdogs[rank] = Watchdog(child)
         link, located = Link(connection), settings.model_copy(update={"model": str(folder)})
         send(Configure(located.for_child()), link)
         return link
@@ -104,7 +103,7 @@ class GroupRunner:
     def _watch_link(self, rank: int, link: Link) -> NoReturn:
         while isinstance(message := link.receive(), Loaded):
             self._arithmetics.put((rank, message.arithmetic))
-        fate = self._children[rank][1].kill_reason if rank in self._children else None
+        fate = self._watchdogs[rank].kill_reason if rank in self._watchdogs else None
         if isinstance(message, Failed):
             fate = f"failed: {message.reason}"
         self._end(f"Rank {rank} {fate or 'has gone'}")

@@ -37,15 +37,20 @@ class Node:
     async def _run(self, rank: int, is_first: bool) -> str:
         process, reader, writer = await start_linked_child(RANK_MODULE, str(rank))
         writer.write(frame(Configure(self._settings.for_child())))
-        watchdog = Watchdog(process.pid)
+        watchdog = Watchdog(process)
+        # Apart from the wait: a rank that died may have shared its socket.
+        noting = asyncio.create_task(self._note_loaded(rank, reader))
         try:
-            if await receive_frame(reader):
-                self._loaded.add(rank)
             code = await process.wait()
         finally:
             signal_child(process, signal.SIGKILL)
+            noting.cancel()
             writer.close()
             self._loaded.discard(rank)
         if code == EXIT_CANNOT_START and is_first:
             raise StartupError(f"Rank {rank} cannot start, for the reason logged above")
         return watchdog.fate(code) if code else "ended with its group"
+
+    async def _note_loaded(self, rank: int, reader: asyncio.StreamReader) -> None:
+        if await receive_frame(reader):
+            self._loaded.add(rank)

@@ -32,7 +32,7 @@ class EngineLink:
         self._clock = clock
         self._num_commands = 0
         self._silent_since: float | None = None  # None while the engine has nothing to do
-        self._watchdog = Watchdog(process.pid)
+        self._watchdog = Watchdog(process)
 
     @classmethod
     async def start(cls, settings: WorkerSettings, clock: Callable[[], float]) -> "EngineLink":
