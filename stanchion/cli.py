@@ -111,11 +111,11 @@ def _run(arguments: list[str]) -> None:
     if isinstance(settings, ServiceSettings):
         configure_logging(settings, name)
     _import_nats_without_aiohttp()
-    from stanchion import commands, supervisor
-
     if name in _TOOLS:
         sys.exit(0 if uvloop.run(pkgutil.resolve_name(_TOOLS[name])(settings)) else 1)
-    elif name in ("serve", "worker") and (hosting := cast("ServeSettings", settings)).node_rank:
+    from stanchion import commands, supervisor
+
+    if name in ("serve", "worker") and (hosting := cast("ServeSettings", settings)).node_rank:
         uvloop.run(commands.node(hosting))
     elif name == "serve" and (serving := cast("ServeSettings", settings)).nats_url is not None:
         uvloop.run(supervisor.supervise(serving, flags.as_variables(given)))

@@ -17,7 +17,7 @@ _LONE_SURROGATE_ESCAPE = re.compile(
 _MAX_CONTAINERS = 100_000
 _MAX_STRINGS = 500_000
 DEFAULT_MAX_VALUES = 4_000_000
-_SPLIT_BODY = "split the request, or start the server with a larger --max-body-bytes"
+SPLIT_BODY = "split the request, or start the server with a larger --max-body-bytes"
 
 
 def parse_json(
@@ -52,7 +52,7 @@ def parse_json(
     return value
 
 
-def too_large(max_bytes: int, remedy: str = _SPLIT_BODY) -> RequestError:
+def too_large(max_bytes: int, remedy: str = SPLIT_BODY) -> RequestError:
     message = f"The request body is larger than {max_bytes} bytes; {remedy}."
     return RequestError(Problem(413, "request_too_large", message))
 

@@ -12,6 +12,7 @@ from typing import Literal, Protocol
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.shard import WHOLE, Shard
 
+BuiltinBackend = Literal["auto", "cpu", "portable"]
 Device = Literal["auto", "cpu", "cuda", "npu"]
 WeightType = Literal["auto", "bfloat16", "float16", "float32"]
 CacheType = Literal["auto", "float16", "float32"]

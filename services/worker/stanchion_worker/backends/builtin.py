@@ -5,7 +5,7 @@ import importlib
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -15,11 +15,10 @@ from stanchion_worker.backends.base import Backend, Geometry
 from stanchion_worker.backends.device_errors import summary
 from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.model_runner import ModelRunner
-from stanchion_worker.runner import Device, RunnerOptions
+from stanchion_worker.runner import BuiltinBackend, Device, RunnerOptions
 
 log = logging.getLogger(__name__)
 
-Name = Literal["auto", "cpu", "portable"]
 Choice = tuple[RunnerOptions, Callable[[Geometry], Backend[Any]]]
 
 _REMEDIES = {
@@ -28,11 +27,11 @@ _REMEDIES = {
 }
 
 
-def load_runner(name: Name, options: RunnerOptions) -> ModelRunner:
+def load_runner(name: BuiltinBackend, options: RunnerOptions) -> ModelRunner:
     return ModelRunner(*choose_backend(name, options))
 
 
-def choose_backend(name: Name, options: RunnerOptions) -> Choice:
+def choose_backend(name: BuiltinBackend, options: RunnerOptions) -> Choice:
     """The options with the backend's defaults filled in, and what checks and builds it."""
     device = find_device("cpu" if name == "cpu" and options.device == "auto" else options.device)
     if name == "cpu" and device.type != "cpu":

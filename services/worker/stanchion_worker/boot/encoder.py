@@ -11,13 +11,14 @@ from stanchion_shared.errors import StartupError
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import AttemptId
 from stanchion_shared.wire.sequences import POOLING
-from stanchion_worker.backends.builtin import Name, choose_backend
+from stanchion_worker.backends.builtin import choose_backend
 from stanchion_worker.boot.generator import digest_of
 from stanchion_worker.checkpoint import model_files
 from stanchion_worker.encoder_runner import EncoderRunner
 from stanchion_worker.engine.pooling import EncoderEngine
 from stanchion_worker.models.sentence_transformers import describe
 from stanchion_worker.models.spec import context_length
+from stanchion_worker.runner import BuiltinBackend
 from stanchion_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ def load_encoder(
         raise StartupError(
             "An encoder runs on one device; use --workers, not --tensor-parallel-size"
         )
-    if settings.backend not in get_args(Name):
+    if settings.backend not in get_args(BuiltinBackend):
         raise StartupError(
             f"The {settings.backend} backend cannot run an encoder; use --backend auto"
         )
@@ -40,7 +41,7 @@ def load_encoder(
     # A sequence cannot be split, so one that is longer than a step has a step to itself.
     step_tokens = max(settings.max_num_batched_tokens, length)
     options = replace(settings.runner_options(folder), max_step_tokens=step_tokens)
-    runner = EncoderRunner(spec, *choose_backend(cast(Name, settings.backend), options))
+    runner = EncoderRunner(spec, *choose_backend(cast(BuiltinBackend, settings.backend), options))
 
     assets = model_files.read_assets(folder, spec.family.vocab_size, None)
     assets_id = assets.digest()

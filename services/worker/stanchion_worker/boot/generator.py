@@ -8,18 +8,19 @@ from collections.abc import Callable
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import get_args
 
 from stanchion_shared.errors import StartupError
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.sequences import ANSWER_START
 from stanchion_worker.checkpoint import model_files
-from stanchion_worker.runner import Runner, RunnerOptions, RunnerTraits
+from stanchion_worker.runner import BuiltinBackend, Runner, RunnerOptions, RunnerTraits
 from stanchion_worker.settings import WorkerSettings
 from stanchion_worker.shard import WHOLE, Shard
 
 log = logging.getLogger(__name__)
 
-_BUILTIN_BACKENDS = ("auto", "cpu", "portable")
+_BUILTIN_BACKENDS = get_args(BuiltinBackend)
 
 
 def load_model(
