@@ -1,6 +1,7 @@
 """Joins a model, its checkpoint and a backend into a `Runner`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,19 +12,24 @@ from stanchion_worker.backends.device_errors import classified_errors
 from stanchion_worker.backends.memory_budget import check_weights_fit, count_blocks
 from stanchion_worker.backends.range_checks import check_draw, check_plan
 from stanchion_worker.models.loading import read_spec
+from stanchion_worker.models.spec import ModelSpec
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
-from stanchion_worker.runner import RunnerOptions, RunnerTraits, StepTooLargeError
+from stanchion_worker.runner import GroupShape, RunnerOptions, RunnerTraits, StepTooLargeError
 
 _NO_LOGITS = torch.empty(0, 0)
 
 
 class ModelRunner:
     def __init__(
-        self, options: RunnerOptions, make_backend: Callable[[Geometry], Backend[Any]]
+        self,
+        options: RunnerOptions,
+        make_backend: Callable[[Geometry], Backend[Any]],
+        spec: ModelSpec | None = None,  # by default, that of the folder's model
     ) -> None:
-        spec, shard = read_spec(options), options.shard
+        spec, shard = spec or read_spec(options), options.shard
         geometry = Geometry(
             layers=spec.layers,
+            states=spec.states,
             weight_dtype=spec.weight_dtype,
             cache_type=options.kv_cache_dtype,
             block_size=_block_size(options),
@@ -32,6 +38,9 @@ class ModelRunner:
             is_static=spec.is_static,
             operations=spec.operations,
         )
+        if collectives := shard.collectives:  # the same block tables serve all ranks
+            agreed = geometry.lay_out(lambda size: -collectives.minimum(-size))
+            geometry = replace(geometry, agreed_layout=agreed)
         self._backend = backend = make_backend(geometry)
         weight_bytes = int(
             sum(n * backend.bytes_per_weight(x) for x, n in spec.num_weights.items())
@@ -44,8 +53,8 @@ class ModelRunner:
                 num_blocks = count_blocks(
                     backend.block_bytes, workspace, backend.device, options, weight_bytes
                 )
-                if shard.collectives:
-                    num_blocks = shard.collectives.minimum(num_blocks)  # one block table serves all
+                if collectives:
+                    num_blocks = collectives.minimum(num_blocks)
                 self._run = backend.prepare(model, num_blocks)
                 if spec.check:
                     spec.check(self._run)
@@ -58,6 +67,7 @@ class ModelRunner:
         self._logits = _NO_LOGITS
 
         multiplications_per_key = sum(2 * x.num_heads * x.head_size for x in spec.layers)
+        groups = tuple(GroupShape(x.block_size, x.attention.window) for x in geometry.groups)
         self.traits = RunnerTraits(
             backend=backend.name,
             arithmetic=f"{backend.arithmetic}, weights {geometry.weight_dtype}".replace(
@@ -65,9 +75,11 @@ class ModelRunner:
             ),
             vocab_size=spec.vocab_size,
             context_length=geometry.context_length,
-            block_size=geometry.block_size,
+            block_size=groups[0].block_size,
             num_blocks=num_blocks,
             context_per_token=spec.multiplications_per_token / multiplications_per_key,
+            groups=groups,
+            blocks_per_state=geometry.layout.blocks_per_state,
         )
 
     def forward(self, plan: StepPlan) -> None:

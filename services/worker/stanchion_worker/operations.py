@@ -5,6 +5,7 @@ the function that applies them. `Rows` is the backend's handle on a `[tokens, wi
 A model only passes these along and never looks inside, so its calls can be recorded and replayed.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
@@ -12,11 +13,12 @@ from typing import Literal, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from stanchion_worker.plan import Window
 from stanchion_worker.weights.weight import Weight
 
 Rows = TypeVar("Rows")
 Unary = Callable[[Rows], Rows]
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,19 @@ class Norm:
 
 @dataclass(frozen=True)
 class FeedForward:
-    """`down(silu(gate(x)) * up(x))`."""
+    """`down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` without a gate."""
 
-    gate: Projection
+    gate: Projection | None
     up: Projection
     down: Projection
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """`g * sigmoid(sharpness * g) * (u + 1)`, with `g` at most the limit and `u` within ± it."""
+
+    limit: float
+    sharpness: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,14 +56,40 @@ class Router:
     """Scores every expert for a token, and chooses those whose score plus bias is highest."""
 
     weight: Tensor  # [experts, hidden], in float32
+    bias: Tensor | None = None  # [experts], of that product
     num_chosen: int
     is_sigmoid: bool = False  # if not, the scores are a softmax
     choice_bias: Tensor | None = None  # [experts]; no part of the chosen experts' weights
-    # Only the best groups of neighbouring experts take part. A group counts as its best two.
+    # Only the best groups of neighbouring experts take part. A group counts as its best few.
     num_groups: int = 1
     num_chosen_groups: int = 1
+    num_best_in_group: Literal[1, 2] = 2
     normalises: bool = False  # the chosen scores are divided by their sum
     gain: float = 1.0
+    expert_gains: Tensor | None = None  # [experts]; like `gain`, they apply after normalising
+    weighs_inputs: bool = False  # a weight multiplies its expert's input, and not its output
+
+
+@dataclass(frozen=True)
+class Sharpening:
+    """The query at position `p` is multiplied by `1 + strength * ln(1 + (p + lead) // period)`."""
+
+    strength: float
+    period: int
+    lead: int = 0
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """Picks the tokens that a query attends to, by one small key that is cached for each.
+
+    A token's merit is the sum over the heads of `weight * relu(query @ key)`, where the start of
+    both is rotated as the layer's rope says. Of equal merits the earlier token wins.
+    """
+
+    num_heads: int
+    head_size: int
+    num_picked: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,13 +99,18 @@ class AttentionSpec:
     num_heads: int
     num_kv_heads: int
     head_size: int
-    rope_frequencies: tuple[float, ...]  # one for each rotated pair, in radians per position
+    # One for each rotated pair, in radians per position. The pairs are the two halves of a head's
+    # first `2 * len(rope_frequencies)` dimensions, which may be none.
+    rope_frequencies: tuple[float, ...]
+    rope_gain: float = 1.0  # multiplies the rotated part's share of a score
     custom_scale: float | None = None  # of the scores
-    window: int | None = None  # a token sees no more tokens than this, itself included
-    # If given there is one KV head, whose key is this much latent and then a rotated part. The
-    # latent is also its value. Otherwise whole heads are rotated.
+    score_cap: float | None = None  # a scaled score `s` becomes `cap * tanh(s / cap)`
+    sharpening: Sharpening | None = None
+    window: Window | None = None
+    # If given there is one KV head, whose key is this much latent and then the rotated part. The
+    # latent is also its value.
     latent_size: int | None = None
-    rope_gain: float = 1.0  # multiplies the rotated part's share of a latent's score
+    indexer: Indexer | None = None  # only beside a latent
 
     @property
     def scale(self) -> float:
@@ -77,7 +118,8 @@ class AttentionSpec:
 
     @property
     def cached_values_per_token(self) -> int:
-        return (1 if self.latent_size else 2) * self.num_kv_heads * self.head_size
+        index_size = self.indexer.head_size if self.indexer else 0
+        return (1 if self.latent_size else 2) * self.num_kv_heads * self.head_size + index_size
 
     def rope_table(self, positions: Tensor) -> Tensor:
         """[positions, rotated size]: cosines, then sines."""
@@ -87,14 +129,94 @@ class AttentionSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerGroup(AttentionSpec):
-    """Layers that attend alike, and so share one storage. One block table serves every group."""
+    """Layers that attend alike, and so share one storage and one block table."""
 
     num_layers: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class BidirectionalSpec:
+    """Attention in an encoder's layer, where a token sees both ways within its own chunk."""
+
+    num_heads: int
+    rope_frequencies: tuple[float, ...] = ()  # as in `AttentionSpec`
+    reach: int | None = None  # a token sees none that is further away than this
+    # [heads, 2 * n + 1], added to the scaled scores by the key's position less the query's, from
+    # -n to n. Greater distances take the value at their end.
+    distance_bias: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolution:
+    """Causal, and of each of a row's first channels on its own. The rest stays as it is."""
+
+    weight: Tensor  # [channels, taps], in float32; the last tap is the token's own
+    bias: Tensor | None = None
+    activation: Activation | None = None
+
+    @property
+    def state_size(self) -> int:
+        """The inputs of the tokens before: [taps - 1, channels]."""
+        return self.weight.numel() - len(self.weight)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaRule:
+    """The gated delta rule. A row is queries, keys, values, then an `a` and a `b` for each head.
+
+    Neighbouring heads share a query and a key, both scaled by `(sum of squares + 1e-6) ** -0.5`
+    and the query by `key_size ** -0.5` as well. For each token and head, in this order:
+
+        S *= exp(rate * softplus(a + step_bias))
+        S += outer(key, sigmoid(b) * (value - key @ S))
+        result = query @ S
+    """
+
+    num_key_heads: int
+    key_size: int
+    value_size: int
+    rates: Tensor  # [heads], negative
+    step_bias: Tensor  # [heads]
+
+    @property
+    def state_size(self) -> int:
+        return len(self.rates) * self.key_size * self.value_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateSpace:
+    """Mamba-2's recurrence. A row is `x` by head, `B` and `C` by group, then a `dt` for each head.
+
+    Neighbouring heads make a group. For each token and head, in this order:
+
+        step = clamp(softplus(dt + step_bias), *step_limits)
+        S = S * exp(rate * step) + outer(B, step * x)
+        result = C @ S + skip * x
+    """
+
+    num_groups: int
+    key_size: int  # of `B` and `C`
+    value_size: int  # of `x`
+    rates: Tensor  # [heads], negative
+    step_bias: Tensor  # [heads]
+    skips: Tensor  # [heads]
+    step_limits: tuple[float, float] = (0.0, math.inf)
+
+    @property
+    def state_size(self) -> int:
+        return len(self.rates) * self.key_size * self.value_size
 
 
 class Linear(Protocol[Rows]):
     def __call__(self, x: Rows, residual: Rows | None = None, /) -> Rows:
         """`x @ weight.T + bias + residual`."""
+
+
+class Mixture(Protocol[Rows]):
+    def __call__(
+        self, x: Rows, residual: Rows | None = None, /, *, routed_on: Rows | None = None
+    ) -> Rows:
+        """The router scores `routed_on`, which may have another width, or else `x`."""
 
 
 class Operations(Protocol[Rows]):
@@ -125,24 +247,49 @@ class Operations(Protocol[Rows]):
 
     def scale(self, factor: float) -> Unary[Rows]: ...
 
+    def soft_cap(self, limit: float) -> Unary[Rows]:
+        """`limit * tanh(x / limit)`."""
+
     def add(self, x: Rows, y: Rows) -> Rows: ...
 
-    def bidirectional_attention(self, num_heads: int) -> Unary[Rows]:
-        """Takes queries, keys and values side by side. A token sees all of its own chunk."""
+    def multiply(self, x: Rows, y: Rows) -> Rows:
+        """Value by value. A `y` of one column applies to all."""
 
-    def attention(self, layer: int) -> Unary[Rows]:
-        """Takes the same; rotates, caches and attends as that layer's `AttentionSpec` says."""
+    def columns(self, part: range) -> Unary[Rows]: ...
 
-    def latent_attention(
-        self, layer: int, key_up: Tensor, value_up: Tensor
-    ) -> Callable[[Rows, Rows], Rows]:
+    def bidirectional_attention(self, spec: BidirectionalSpec) -> Unary[Rows]:
+        """Takes queries, keys and values side by side."""
+
+    def attention(self, layer: int, sinks: Tensor | None = None) -> Unary[Rows]:
+        """Takes the same; rotates, caches and attends as that layer's `AttentionSpec` says.
+
+        `sinks`, [heads], are scores that take their share of the softmax and have no value.
+        """
+
+    def shared_attention(self, layer: int) -> Unary[Rows]:
+        """Takes only queries, and attends as that earlier layer does, to what it has cached."""
+
+    def latent_attention(self, layer: int, key_up: Tensor, value_up: Tensor) -> Callable[..., Rows]:
         """Takes queries and latents, each with its part to rotate last; caches only the latter.
 
         `key_up` and `value_up`, both [heads, size, latent_size], would make a head's keys and
-        values of a latent. They are applied to its query and its result instead.
+        values of a latent. They are applied to its query and its result instead. An indexer adds
+        three inputs: its queries, its key and its heads' weights.
         """
 
-    def experts(self, router: Router, experts: Iterable[FeedForward]) -> Linear[Rows]:
+    def convolution(self, state: int, spec: Convolution) -> Unary[Rows]:
+        """`state` numbers what it carries from token to token, among the model's states."""
+
+    def delta_rule(self, state: int, spec: DeltaRule) -> Unary[Rows]: ...
+
+    def state_space(self, state: int, spec: StateSpace) -> Unary[Rows]: ...
+
+    def experts(
+        self,
+        router: Router,
+        experts: Iterable[FeedForward],
+        activation: Activation | ClampedSwiglu = "silu",
+    ) -> Mixture[Rows]:
         """The weighted sum of each row's chosen experts. They are read one at a time."""
 
     def logit_rows(self, x: Rows) -> Rows:

@@ -13,18 +13,50 @@ from stanchion_shared.wire.sequences import Sampling, TokenLogprobs
 TokenMask = NDArray[np.int32]
 
 
+class Window(msgspec.Struct, frozen=True):
+    """A token sees no more tokens than `size`, itself included."""
+
+    size: int
+    is_fixed: bool = False  # it does not slide, but begins at a multiple of its size
+
+    def start(self, position: int) -> int:
+        """The first position that the token at this one sees."""
+        if self.is_fixed:
+            return position - position % self.size
+        return max(position + 1 - self.size, 0)
+
+
+class StateWrite(msgspec.Struct, frozen=True):
+    """Asks that the recurrent state of the tokens before `end` be left in a slot."""
+
+    end: int  # after the chunk's start, and at most its end
+    slot: list[int]  # blocks that nothing else in the step reads or writes
+
+
 class Chunk(msgspec.Struct, frozen=True):
-    """Consecutive tokens of one sequence, which attend to all that precedes them."""
+    """Consecutive tokens of one sequence, which attend to all that precedes them.
+
+    Each group of layers has a block table. Its entries before the window of the chunk's first
+    token are stale: like slots that are not yet written, they may hold any bytes.
+    """
 
     start: int  # the position of the first; everything before it is in the cache
     num_tokens: int
     block_table: list[int]  # covers at least `start + num_tokens` positions; the rest is scratch
+    further_tables: tuple[list[int], ...] = ()  # the same, for each group after the first
+    # The slot that holds the recurrent state at `start`. It is only read, so a step can be run
+    # again. None at position 0, where the state is zeros.
+    state: list[int] | None = None
+    state_writes: tuple[StateWrite, ...] = ()  # by ascending `end`
+
+    def table(self, group: int) -> list[int]:
+        return self.further_tables[group - 1] if group else self.block_table
 
 
 class BlockCopy(msgspec.Struct, frozen=True):
     source: int
     destination: int
-    num_tokens: int  # from the start of the block
+    num_tokens: int  # from the start of the block. In a pool that groups share, copy all its bytes
 
 
 class StepPlan(msgspec.Struct, frozen=True):

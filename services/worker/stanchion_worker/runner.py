@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
-from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
+from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan, Window
 from stanchion_worker.shard import WHOLE, Shard
 
 BuiltinBackend = Literal["auto", "cpu", "portable"]
@@ -39,6 +39,14 @@ class RunnerOptions:
     shard: Shard = WHOLE  # always the whole for a plug-in
 
 
+@dataclass(frozen=True)
+class GroupShape:
+    """What the cache must know of a group of layers that has a block table of its own."""
+
+    block_size: int
+    window: Window | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunnerTraits:
     backend: str
@@ -53,6 +61,9 @@ class RunnerTraits:
     resume_alignment: int = 1
     # If not, a step holds only chunks of a single token or only longer ones.
     takes_mixed_steps: bool = True
+    # Empty stands for one group with blocks of `block_size`, which is always the first one's.
+    groups: tuple[GroupShape, ...] = ()
+    blocks_per_state: int = 0  # in the slot of a sequence's recurrent state, if the model has one
 
     @property
     def takes_drafts(self) -> bool:

@@ -38,6 +38,9 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     context_length: int
     block_size: int
     num_blocks: int
+    # The most tokens of one sequence that the blocks hold, if not simply `pool_tokens`: a window
+    # makes them more, and a recurrent state fewer.
+    pool_limit: int | None = None
     max_num_sequences: int
     max_step_tokens: int = 512
     generation_defaults: dict[str, float] = {}  # keyed by the API's names, such as "top_p"
@@ -56,4 +59,4 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def max_sequence_tokens(self) -> int:
         """The most tokens, prompt and output together, that a sequence can reach here."""
-        return min(self.context_length, self.pool_tokens)
+        return min(self.context_length, self.pool_limit or self.pool_tokens)

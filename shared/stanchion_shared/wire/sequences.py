@@ -65,6 +65,9 @@ class SequenceSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     call_trigger: str = ""
     num_prompt_logprobs: int | None = None  # as `Sampling.num_top_logprobs`, for the prompt
     cache_salt: str = ""  # sequences share cached prefixes only if their salts are equal
+    # Where the prompt's last message ends and the header of the answer begins. Templates drop
+    # earlier thinking, so the chat's next turn may part from this one there.
+    header_start: int | None = None
     pooling: PoolingSpec | None = None
 
     @property

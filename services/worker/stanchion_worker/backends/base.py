@@ -1,17 +1,21 @@
 """What `ModelRunner` needs of a backend, beyond the operations."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol
 
 import torch
 
+from stanchion_worker.backends.pool_layout import PoolLayout, lay_out
 from stanchion_worker.operations import AttentionSpec, LayerGroup, Operations, Rows
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.runner import CacheType
 from stanchion_worker.weights.weight import Weight
 
 BLOCK_UNIT = 16
+STATE_TYPE = torch.float32  # a rounding would be carried through every later token
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,18 +23,51 @@ class Geometry:
     """The sizes and types that are settled before any weight is read."""
 
     layers: tuple[AttentionSpec, ...]  # those that have a cache
+    states: tuple[int, ...] = ()  # how many values each recurrent state of a sequence has
     weight_dtype: torch.dtype
     cache_type: CacheType = "auto"
-    block_size: int = BLOCK_UNIT
+    block_size: int = BLOCK_UNIT  # in a shared pool, each group's is a multiple of it
     context_length: int
     max_step_tokens: int
     # Whether a step's work depends on its shape alone, so that a device may record it as a graph.
     is_static: bool = True
     operations: Set[str] | None = None  # those that the self-check tries; None for all
+    agreed_layout: PoolLayout | None = None  # among ranks, whose sizes may differ
+
+    @cached_property
+    def layout(self) -> PoolLayout:
+        return self.agreed_layout or self.lay_out()
+
+    def lay_out(self, agree: Callable[[int], int] = lambda size: size) -> PoolLayout:
+        value_bytes = 4 if self.cache_type == "float32" else 2
+        counts = Counter(self.layers).items()
+        return lay_out(
+            [agree(spec.cached_values_per_token) * count * value_bytes for spec, count in counts],
+            [agree(size) * STATE_TYPE.itemsize for size in self.states],
+            self.block_size,
+        )
+
+    @cached_property
+    def groups(self) -> list["Geometry"]:
+        """One for each set of layers that attend alike, in the order of a chunk's tables."""
+        alone = replace(self, states=(), agreed_layout=None)
+        pairs = zip(Counter(self.layers).items(), self.layout.block_sizes, strict=True)
+        return [replace(alone, layers=(spec,) * n, block_size=size) for (spec, n), size in pairs]
+
+    def state_place(self, state: int) -> tuple[int, int]:
+        """Which of a slot's blocks holds that state, and after how many values of others."""
+        blocks = self.layout.state_blocks
+        before = (self.states[other] for other in range(state) if blocks[other] == blocks[state])
+        return blocks[state], sum(before)
+
+    @property
+    def state_bytes_per_block(self) -> int:
+        ends = (self.state_place(state)[1] + size for state, size in enumerate(self.states))
+        return max(ends, default=0) * STATE_TYPE.itemsize
 
     @property
     def attention(self) -> LayerGroup:
-        """For a storage, which `KVStorage` gives only layers that attend alike."""
+        """Of one of the `groups`, which is what a storage is given."""
         (spec,) = set(self.layers)
         return LayerGroup(**vars(spec), num_layers=len(self.layers))
 

@@ -21,7 +21,7 @@ from stanchion_worker.operations import (
     Router,
     Rows,
 )
-from stanchion_worker.plan import BlockCopy, Chunk, Draw, StepPlan
+from stanchion_worker.plan import BlockCopy, Chunk, Draw, StepPlan, Window
 from stanchion_worker.weights.w8a8 import W8A8
 from stanchion_worker.weights.weight import Floats
 
@@ -45,8 +45,12 @@ def find_faults(
     make_backend: BackendFactory, geometry: Geometry, tolerance: float
 ) -> dict[str, str]:
     """What is wrong, by operation. `tolerance` is relative to an output's largest value."""
-    specs = dict.fromkeys(replace(x, window=x.window and _WINDOW) for x in geometry.layers)
-    geometry = replace(geometry, layers=(*specs, *specs), max_step_tokens=_STEP_TOKENS)
+    specs = dict.fromkeys(
+        replace(x, window=x.window and Window(_WINDOW, x.window.is_fixed)) for x in geometry.layers
+    )
+    geometry = replace(
+        geometry, layers=(*specs, *specs), max_step_tokens=_STEP_TOKENS, agreed_layout=None
+    )
     faults = {}
     for name in OPERATIONS:
         if name not in (geometry.operations or OPERATIONS):

@@ -9,6 +9,7 @@ from stanchion_shared.errors import StartupError
 from stanchion_worker.models.rope import RopeParameters, rope_frequencies
 from stanchion_worker.models.scope import Scope
 from stanchion_worker.operations import AttentionSpec, Linear, Rows, Unary
+from stanchion_worker.plan import Window
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -117,7 +118,7 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
             head_size=size,
             rope_frequencies=rope_frequencies(rope, rope.rope_theta or self.rope_theta, size),
             custom_scale=None if rope.gain == 1 else size**-0.5 * rope.gain,
-            window=window or None,
+            window=Window(window) if window else None,
         )
 
     def is_sliding(self, index: int, *, default: bool) -> bool:

@@ -41,15 +41,18 @@ def read_spec(options: RunnerOptions) -> ModelSpec:
     family.build(scope)()
     head_weights = len(options.shard.part(family.vocab_size)) * family.hidden_size
     # A window that holds the whole context is none, which more kernels can serve.
-    layers = (replace(x, window=None) if (x.window or 0) >= length else x for x in scope.layers)
+    layers = (
+        replace(x, window=None) if x.window and x.window.size >= length else x for x in scope.layers
+    )
     return ModelSpec(
         layers=tuple(layers),
+        states=tuple(scope.states),
         weight_dtype=weights.dtype,
         vocab_size=family.vocab_size,
         context_length=length,
         num_weights=needs.num_weights,
         multiplications_per_token=needs.num_multiplications - head_weights,
-        is_static="experts" not in needs.operations,
+        is_static="experts" not in needs.operations and not scope.states,
         operations={*needs.operations, "sample"},
         build=lambda ops: family.build(Scope(ops, weights, options.shard)),
     )

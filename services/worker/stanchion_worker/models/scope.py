@@ -31,6 +31,7 @@ class Scope(Generic[Rows]):
     shard: Shard = WHOLE
     prefix: str = ""
     layers: list[AttentionSpec] = field(default_factory=list)  # so far, in all of the model
+    states: list[int] = field(default_factory=list)  # their sizes, likewise
 
     def child(self, name: str) -> "Scope[Rows]":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -68,6 +69,11 @@ class Scope(Generic[Rows]):
         heads, kv_heads = self.shard.heads(spec.num_heads, spec.num_kv_heads)
         self.layers.append(replace(spec, num_heads=len(heads), num_kv_heads=len(kv_heads)))
         return len(self.layers) - 1, heads, kv_heads
+
+    def add_state(self, size: int) -> int:
+        """Gives each sequence this many values of recurrent state. Returns their number."""
+        self.states.append(size)
+        return len(self.states) - 1
 
     def summed(self, partial: Linear[Rows]) -> Linear[Rows]:
         """Sums over the ranks. Only the first adds the residual."""

@@ -17,6 +17,7 @@ class ModelSpec:
     """Layers, weights and multiplications are this rank's. `Geometry` explains its own fields."""
 
     layers: tuple[AttentionSpec, ...]
+    states: tuple[int, ...] = ()
     weight_dtype: torch.dtype
     vocab_size: int
     context_length: int
