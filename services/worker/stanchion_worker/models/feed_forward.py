@@ -10,8 +10,9 @@ import torch
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker.models.decoder import Decoder
+from stanchion_worker.models.mlp_layout import SEPARATE, MlpLayout, read_experts, read_mlp
 from stanchion_worker.models.scope import Scope
-from stanchion_worker.operations import Activation, FeedForward, Linear, Router, Rows
+from stanchion_worker.operations import Activation, ClampedSwiglu, Linear, Mixture, Router, Rows
 
 _ACTIVATIONS: dict[str, Activation] = {  # by transformers' names
     "silu": "silu",
@@ -33,31 +34,89 @@ def activation_named(name: str) -> Activation:
     return _ACTIVATIONS[name]
 
 
-def gated_mlp(scope: Scope[Rows], config: Decoder, inner_size: int) -> Linear[Rows]:
-    ops, kind = scope.ops, activation_named(config.hidden_act)
-    weights = _read(scope, config, inner_size)
+def gated_mlp(
+    scope: Scope[Rows],
+    config: Decoder,
+    inner_size: int,
+    layout: MlpLayout = SEPARATE,
+    *,
+    activation: Activation | None = None,  # by default, `hidden_act`
+) -> Linear[Rows]:
+    """The layout may leave out the gate."""
+    ops, kind = scope.ops, activation or activation_named(config.hidden_act)
+    weights = read_mlp(scope, layout, (inner_size, config.hidden_size), config.mlp_bias)
     down = ops.linear(weights.down)
-    if kind == "silu":
+    if weights.gate and kind == "silu":
         swiglu = ops.swiglu(weights.gate, weights.up)
         return lambda x, residual=None: down(swiglu(x), residual)
-    gate_up, activate = ops.linear(weights.gate, weights.up), ops.activation(kind, True)
-    return lambda x, residual=None: down(activate(gate_up(x)), residual)
+    up = ops.linear(weights.gate, weights.up) if weights.gate else ops.linear(weights.up)
+    activate = ops.activation(kind, weights.gate is not None)
+    return lambda x, residual=None: down(activate(up(x)), residual)
 
 
 def routed_experts(
-    scope: Scope[Rows], config: Decoder, num_experts: int, inner_size: int, **routing: Any
-) -> Linear[Rows]:
+    scope: Scope[Rows],
+    config: Decoder,
+    num_experts: int,
+    inner_size: int,
+    layout: MlpLayout = SEPARATE,
+    *,
+    activation: Activation | ClampedSwiglu | None = None,  # by default, `hidden_act`
+    has_bias: bool = False,
+    width: int | None = None,  # of the experts' inputs and outputs, if not the hidden size
+    router_name: str = "gate",
+    **routing: Any,
+) -> Mixture[Rows]:
     """`routing` has the fields of `Router`, except for its weight."""
-    if activation_named(config.hidden_act) != "silu":
-        raise StartupError(f"experts with {config.hidden_act} are not supported; they need silu")
     exact = replace(scope.weights, dtype=torch.float32)
-    weight = exact.weight(f"{scope.prefix}gate", (num_experts, config.hidden_size))
+    weight = exact.weight(scope.prefix + router_name, (num_experts, config.hidden_size))
     router = Router(weight=weight.dequantised(torch.float32), **routing)
+    _check_choice(router)
+    shape = inner_size, width or config.hidden_size
+    experts = read_experts(scope, layout, num_experts, shape, has_bias)
+    return scope.ops.experts(router, experts, activation or activation_named(config.hidden_act))
+
+
+def with_shared_expert(routed: Linear[Rows], shared: Linear[Rows]) -> Linear[Rows]:
+    return lambda x, residual=None: routed(x, shared(x, residual))
+
+
+def sigmoid_gated(
+    scope: Scope[Rows], config: Decoder, name: str, expert: Linear[Rows]
+) -> Linear[Rows]:
+    """Weighs an expert by the sigmoid of one score, which every rank computes."""
+    ops = scope.ops
+    score = ops.linear(scope.projection(name, (1, config.hidden_size)))
+    sigmoid = ops.activation("sigmoid")
+
+    def gated(x: Rows, residual: Rows | None = None) -> Rows:
+        weighted = ops.multiply(expert(x), sigmoid(score(x)))
+        return weighted if residual is None else ops.add(weighted, residual)
+
+    return gated
+
+
+def in_latent_width(
+    scope: Scope[Rows], config: Decoder, names: tuple[str, str], width: int, routed: Mixture[Rows]
+) -> Linear[Rows]:
+    """Puts experts of this width between two projections. Their router sees the hidden states.
+
+    The second is linear, so each rank applies it to its own share and no sum is needed before it.
+    """
+    shape = width, config.hidden_size
+    narrow = scope.ops.linear(scope.projection(names[0], shape, has_bias=config.mlp_bias))
+    back = scope.projection(names[1], shape[::-1], has_bias=config.mlp_bias)
+    widen = scope.ops.linear(replace(back, bias=None) if scope.shard.rank else back)
+    return lambda x, residual=None: widen(routed(narrow(x), routed_on=x), residual)
+
+
+def _check_choice(router: Router) -> None:
+    num_experts = len(router.weight)
     group_size, rest = divmod(num_experts, router.num_groups)
     if (
         rest
         or router.num_chosen_groups > router.num_groups
-        or (router.num_chosen_groups < router.num_groups and group_size < 2)
+        or (router.num_chosen_groups < router.num_groups and group_size < router.num_best_in_group)
         or router.num_chosen > router.num_chosen_groups * group_size
     ):
         raise StartupError(
@@ -65,14 +124,3 @@ def routed_experts(
             f"{router.num_chosen_groups} of {router.num_groups} groups; the groups must be "
             "equal, hold at least two experts each, and offer enough to choose from"
         )
-    experts = (_read(scope.child(f"experts.{i}"), config, inner_size) for i in range(num_experts))
-    return scope.ops.experts(router, experts)
-
-
-def _read(scope: Scope[Rows], config: Decoder, inner_size: int) -> FeedForward:
-    shape, own = (inner_size, config.hidden_size), scope.shard.part(inner_size)
-    return FeedForward(
-        scope.projection("gate_proj", shape, rows=own, has_bias=config.mlp_bias),
-        scope.projection("up_proj", shape, rows=own, has_bias=config.mlp_bias),
-        scope.projection("down_proj", shape[::-1], columns=own, has_bias=config.mlp_bias),
-    )

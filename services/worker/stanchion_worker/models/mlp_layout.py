@@ -1,0 +1,99 @@
+"""Finds a rank's inner columns of an MLP or of a layer's experts, however they are stored."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from stanchion_worker.models.scope import Scope
+from stanchion_worker.operations import FeedForward, Projection
+from stanchion_worker.weights.weight import ALL, Floats
+
+
+@dataclass(frozen=True)
+class MlpLayout:
+    """The names of the modules. A gate that has the name of `up` is the first half of it."""
+
+    gate: str | None = "gate_proj"
+    up: str = "up_proj"
+    down: str = "down_proj"
+    is_interleaved: bool = False  # in a stack of experts, the rows of gate and up take turns
+
+
+SEPARATE = MlpLayout()
+NUMBERED = MlpLayout("w1", "w3", "w2")
+UNGATED = MlpLayout(gate=None)
+
+
+def read_mlp(
+    scope: Scope[Any], layout: MlpLayout, shape: tuple[int, int], has_bias: bool
+) -> FeedForward:
+    """`shape` is that of `up`: [inner size, width]."""
+    inner_size, width = shape
+    own, first = scope.shard.part(inner_size), inner_size if layout.gate == layout.up else 0
+
+    def inward(name: str, offset: int) -> Projection:
+        rows = range(own.start + offset, own.stop + offset)
+        return scope.projection(name, (first + inner_size, width), rows=rows, has_bias=has_bias)
+
+    return FeedForward(
+        inward(layout.gate, 0) if layout.gate else None,
+        inward(layout.up, first),
+        scope.projection(layout.down, (width, inner_size), columns=own, has_bias=has_bias),
+    )
+
+
+def read_experts(
+    scope: Scope[Any], layout: MlpLayout, count: int, shape: tuple[int, int], has_bias: bool
+) -> Iterator[FeedForward]:
+    """Each is a module of its own, unless the checkpoint has them stacked in two tensors."""
+    for inward, outward in (
+        (f"{layout.up}.weight", f"{layout.down}.weight"),
+        ("experts.gate_up_proj" if layout.gate else "experts.up_proj", "experts.down_proj"),
+    ):
+        if scope.prefix + inward in scope.weights.source:
+            return _unstacked(scope, layout, (inward, outward), (count, *shape), has_bias)
+    return (read_mlp(scope.child(f"experts.{i}"), layout, shape, has_bias) for i in range(count))
+
+
+def _unstacked(
+    scope: Scope[Any],
+    layout: MlpLayout,
+    names: tuple[str, str],
+    shape: tuple[int, int, int],
+    has_bias: bool,
+) -> Iterator[FeedForward]:
+    source, (count, inner_size, width) = scope.weights.source, shape
+    inward, outward = (scope.prefix + name for name in names)
+    shapes = {inward: (inner_size * (2 if layout.gate else 1), width), outward: (width, inner_size)}
+    # Some publishers store [inputs, outputs]. With a gate, at most one of the two can be square.
+    is_transposed = any(
+        rows != columns and name in source and source.entries[name].shape[1:] == (columns, rows)
+        for name, (rows, columns) in shapes.items()
+    )
+    stacks: dict[str, Tensor] = {}
+    biases: dict[str, Tensor] = {}
+    for name, size in shapes.items():
+        stack = source.read(name, (count, *(size[::-1] if is_transposed else size)))
+        stacks[name] = stack.mT if is_transposed else stack
+        if has_bias:
+            biases[name] = source.read(f"{name}_bias", (count, size[0]))
+
+    def projection(name: str, index: int, rows: slice, columns: slice = ALL) -> Projection:
+        weight = Floats(stacks[name][index, rows, columns], scope.weights.dtype)
+        bias = biases[name][index, rows].float().clone() if biases and not columns.start else None
+        return Projection(weight, bias, f"{name.removesuffix('.weight')}.{index}")
+
+    part = scope.shard.part(inner_size)
+    gate = up = own = slice(part.start, part.stop)
+    if layout.is_interleaved:
+        gate, up = (slice(2 * part.start + turn, 2 * part.stop, 2) for turn in (0, 1))
+    elif layout.gate:
+        up = slice(inner_size + part.start, inner_size + part.stop)
+    for index in range(count):
+        yield FeedForward(
+            projection(inward, index, gate) if layout.gate else None,
+            projection(inward, index, up),
+            projection(outward, index, ALL, own),
+        )
