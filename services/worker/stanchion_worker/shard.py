@@ -1,6 +1,6 @@
 """Which part of a model one rank holds. No size has to be a multiple of the number of ranks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 from stanchion_shared.errors import StartupError
@@ -25,6 +25,11 @@ class Shard:
     rank: int = 0
     num_ranks: int = 1
     collectives: Collectives[Any] | None = None  # None for a lone rank
+
+    @property
+    def peers(self) -> list["Shard"]:
+        """Every rank's, this one's too."""
+        return [replace(self, rank=rank) for rank in range(self.num_ranks)]
 
     def part(self, size: int, unit: int = 1) -> range:
         """This rank's among `size` items, each of which is `unit` rows or columns wide."""

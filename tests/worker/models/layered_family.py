@@ -14,37 +14,33 @@ from torch.nn import functional
 from stanchion_worker.models.attention import grouped_attention
 from stanchion_worker.models.families import DECODERS
 from stanchion_worker.models.families.llama import Llama
-from stanchion_worker.models.rope import RopeParameters, rope_frequencies
+from stanchion_worker.models.rope import RopeParameters
+from stanchion_worker.models.sublayer import sublayer
 
 
 class Layered(Llama, frozen=True, kw_only=True):
     kinds: list[dict[str, int]]  # of attention; the layers take them in turn
 
-    def vocabulary(self, scope):
-        (embed, head), scale = super().vocabulary(scope), scope.ops.scale(self.hidden_size**0.5)
-        return lambda: scale(embed()), head
+    @property
+    def embedding_scale(self):
+        return self.hidden_size**0.5
 
     def attention(self, scope, index):
         kind = self.kinds[index % len(self.kinds)]
-        spec = replace(
-            self.attention_spec(kind["size"], kind["window"]),
-            num_heads=kind["heads"],
-            num_kv_heads=kind["kv_heads"],
-            custom_scale=kind["temperature"] ** -0.5,
-            rope_frequencies=rope_frequencies(RopeParameters(), kind["theta"], kind["size"]),
-        )
+        rope, scale = RopeParameters(rope_theta=kind["theta"]), kind["temperature"] ** -0.5
+        spec = self.attention_spec(kind["size"], kind["window"], rope=rope, scale=scale)
+        spec = replace(spec, num_heads=kind["heads"], num_kv_heads=kind["kv_heads"])
         return grouped_attention(scope, self, spec)
 
     def layer(self, scope, index):
-        def normalised(half, name):
-            norm = self.norm(scope, name)
-            return lambda x, residual: scope.ops.add(residual, norm(half(x)))
-
-        layer = super().layer(scope, index)
-        return layer._replace(
-            output=normalised(layer.output, "output_norm"),
-            feed_forward=normalised(layer.feed_forward, "mlp_output_norm"),
-        )
+        names = "input_layernorm", "output_norm", "post_attention_layernorm", "mlp_output_norm"
+        norms = [self.norm(scope, name) for name in names]
+        attend, output = self.attention(scope.child("self_attn"), index)
+        feed_forward = self.feed_forward(scope.child("mlp"), index)
+        return [
+            sublayer(scope, norms[0], attend, output, after=norms[1]),
+            sublayer(scope, norms[2], None, feed_forward, after=norms[3]),
+        ]
 
 
 LOCAL = {"heads": 4, "kv_heads": 2, "size": 32, "window": 20, "temperature": 50, "theta": 100}

@@ -1,7 +1,5 @@
 """Each architecture computes what transformers does, and on cpu always the same bits."""
 
-import json
-
 import pytest
 import torch
 from torch.nn import functional
@@ -10,9 +8,9 @@ from stanchion_worker import _kernels
 from stanchion_worker.backends.cpu.startup import INSTRUCTION_SET_VARIABLE
 from stanchion_worker.models.dry_run import DryRun
 from stanchion_worker.models.loading import read_spec
-from stanchion_worker.plan import Chunk, StepPlan
+from stanchion_worker.plan import Chunk, StepPlan, Window
 from stanchion_worker.runner import RunnerOptions
-from tests.architectures import YARN, reference_logprobs, tiny_model, write_model
+from tests.architectures import YARN, reference_logprobs, tiny_model, with_config, write_model
 from tests.worker.backends.stepping import (
     assert_any_batching_gives,
     load,
@@ -95,12 +93,6 @@ def test_portable_attention_holds_few_scores_and_one_copy_of_the_keys(folders, n
     num_scores, num_key_heads = map(max, zip(*sizes, strict=True))
     assert num_scores <= 9000
     assert num_key_heads == spec_of(folders[name]).layers[0].num_kv_heads
-
-
-def with_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    return folder
 
 
 def test_yarn_without_an_original_length_stretches_the_stated_one(tmp_path):
@@ -200,6 +192,6 @@ def test_a_linear_layer_carries_the_name_of_its_module(folders):
 def test_a_mistral_that_alternates_its_window_is_not_given_it_in_every_layer(tmp_path):
     kinds = ["full_attention", "sliding_attention", "full_attention"]
     folder = with_config(write_model(tmp_path, "mistral"), layer_types=kinds)
-    assert [layer.window for layer in spec_of(folder).layers] == [None, 70, None]
+    assert [layer.window for layer in spec_of(folder).layers] == [None, Window(70), None]
     within = read_spec(RunnerOptions(folder=folder, max_model_len=70))
     assert {layer.window for layer in within.layers} == {None}

@@ -3,21 +3,14 @@
 Run with `-s`, this prints the rows of the table in docs/performance.md.
 """
 
-import dataclasses
 import json
 import re
-from collections.abc import Iterable
-from contextlib import nullcontext
-from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from stanchion_worker.models.loading import read_spec
-from stanchion_worker.runner import RunnerOptions
 from stanchion_worker.shard import Shard
-from stanchion_worker.weights import safetensors_source
+from tests.worker.ranks.meta_checkpoint import load_on_meta, meta_model
 
 _LLAMA = {"model_type": "llama", "vocab_size": 128_256, "num_key_value_heads": 8}
 MODELS = {
@@ -39,7 +32,6 @@ MODELS = {
 }
 BILLIONS_OF_WEIGHTS = {"Llama-3.1-8B": 8.03, "Llama-70B": 70.55, "DeepSeek-V3.1": 671.03}
 ON_EVERY_RANK = re.compile(r"norm\.|\.mlp\.gate\.|_a_proj|(o|down)_proj\.weight_scale")
-TYPES = {torch.bfloat16: "BF16", torch.float32: "F32", torch.int8: "I8"}
 
 
 def published_shapes(model):
@@ -58,12 +50,9 @@ def published_shapes(model):
 
 def describe(name, folder):
     """Writes all but the weights, and returns each tensor's shape and type. DeepSeek is W8A8."""
-    config = AutoConfig.for_model(**MODELS[name])
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
-    config.architectures = [type(model).__name__]
-    config.save_pretrained(folder)
-    (folder / "model.safetensors").touch()
+    model = meta_model(folder, MODELS[name])
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
     tensors = {key: (shape, torch.bfloat16) for key, shape in published_shapes(model)}
     assert round(model.num_parameters() / 1e9, 2) == BILLIONS_OF_WEIGHTS[name]
     if name.startswith("DeepSeek"):
@@ -76,64 +65,19 @@ def describe(name, folder):
     return tensors
 
 
-class MetaFile:
-    """Stands for an open safetensors file."""
-
-    def __init__(self, tensors):
-        self._tensors, self.unread = tensors, set(tensors)
-        self.keys = tensors.keys
-
-    def get_slice(self, name):
-        shape, dtype = self._tensors[name]
-        return SimpleNamespace(get_dtype=lambda: TYPES[dtype], get_shape=lambda: shape)
-
-    def get_tensor(self, name):
-        self.unread.discard(name)
-        shape, dtype = self._tensors[name]
-        return torch.empty(shape, dtype=dtype, device="meta")
-
-
-class Scales:
-    """A backend whose every operation only weighs what it is given."""
-
-    def __init__(self):
-        self.num_values = self.num_bytes = 0
-
-    def __getattr__(self, _):
-        return lambda *arguments: self._weigh(arguments)
-
-    def _weigh(self, value):
-        if isinstance(value, torch.Tensor):
-            self.num_values += value.numel()
-            self.num_bytes += value.nbytes
-        elif dataclasses.is_dataclass(value):
-            self._weigh(vars(value).values())
-        elif isinstance(value, Iterable) and not isinstance(value, str):
-            for item in value:
-                self._weigh(item)
-
-
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [("Llama-3.1-8B", [1, 2]), ("Llama-70B", [2, 4, 8, 16]), ("DeepSeek-V3.1", [16])],
 )
 @pytest.mark.slow
-def test_every_tensor_is_read_and_a_rank_holds_its_share(tmp_path, monkeypatch, name, sizes):
+def test_every_tensor_is_read_and_a_rank_holds_its_share(tmp_path, name, sizes):
     tensors = describe(name, tmp_path)
     for num_ranks in sizes:
-        file, scales = MetaFile(tensors), Scales()
-        monkeypatch.setattr(
-            safetensors_source, "safe_open", lambda *_, file=file, **__: nullcontext(file)
-        )
-        shard = Shard(num_ranks - 1, num_ranks)
-        spec = read_spec(RunnerOptions(folder=tmp_path, shard=shard))
-        file.unread = set(tensors)
-        spec.build(scales)
-
+        rank = load_on_meta(tmp_path, tensors, Shard(num_ranks - 1, num_ranks))
         share = 0
         for key, (shape, _) in tensors.items():
             num_parts = min(num_ranks, 8) if re.search(r"\.[kv]_proj", key) else num_ranks
             share += torch.Size(shape).numel() // (1 if ON_EVERY_RANK.search(key) else num_parts)
-        assert (file.unread, scales.num_values) == (set(), share)
-        cache_kib = 2 * sum(x.cached_values_per_token for x in spec.layers) / 2**10
-        print(f"\n| {name} | {num_ranks} | {scales.num_bytes / 2**30:.1f} | {cache_kib:.0f} |")
+        assert (rank.unread, rank.num_values) == (set(), share)
+        cache_kib = 2 * sum(x.cached_values_per_token for x in rank.spec.layers) / 2**10
+        print(f"\n| {name} | {num_ranks} | {rank.num_bytes / 2**30:.1f} | {cache_kib:.0f} |")

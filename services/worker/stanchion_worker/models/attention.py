@@ -1,9 +1,22 @@
-"""The first half of a layer, for this rank's heads."""
+"""Attention with grouped queries, for this rank's heads."""
+
+from typing import Literal, assert_never
+
+import torch
 
 from stanchion_worker.models.decoder import Attention, Decoder
 from stanchion_worker.models.scope import Scope
-from stanchion_worker.operations import AttentionSpec, Linear, Rows
-from stanchion_worker.shard import scaled
+from stanchion_worker.operations import AttentionSpec, Linear, Norm, Projection, Rows, Unary
+from stanchion_worker.shard import Shard, scaled
+
+Layout = Literal[
+    "plain",  # q_proj, k_proj and v_proj
+    "interleaved",  # likewise, but rope pairs neighbours; a norm of the heads must be weightless
+    "gated",  # in q_proj, each head's query is followed by a gate for its result
+    "fused",  # qkv_proj
+]
+# Of queries and keys: each head by q_norm or k_norm, or by no weight; or all heads as one.
+HeadNorm = Literal["each", "weightless", "across"]
 
 
 def grouped_attention(
@@ -11,23 +24,22 @@ def grouped_attention(
     config: Decoder,
     spec: AttentionSpec,
     *,
+    layout: Layout = "plain",
+    head_norm: HeadNorm | None = None,
     has_qkv_bias: bool = False,
-    has_head_norms: bool = False,
+    has_sinks: bool = False,
 ) -> Attention[Rows]:
-    ops, size, has_bias = scope.ops, spec.head_size, has_qkv_bias or config.attention_bias
-    layer, heads, kv_heads = scope.add_layer(spec)
-    queries, keys = ((n * size, config.hidden_size) for n in (spec.num_heads, spec.num_kv_heads))
-    qkv = ops.linear(
-        scope.projection("q_proj", queries, rows=scaled(heads, size), has_bias=has_bias),
-        scope.projection("k_proj", keys, rows=scaled(kv_heads, size), has_bias=has_bias),
-        scope.projection("v_proj", keys, rows=scaled(kv_heads, size), has_bias=has_bias),
-    )
-    attend, output = ops.attention(layer), attention_output(scope, config, spec, heads, size)
-    if not has_head_norms:
-        return lambda x: attend(qkv(x)), output
-    norms = [scope.norm("q_norm", size)] * len(heads) + [scope.norm("k_norm", size)] * len(kv_heads)
-    normalise = ops.slice_norms(norms, config.rms_norm_eps)
-    return lambda x: attend(normalise(qkv(x))), output
+    """`config.attention_bias` gives all four projections a bias."""
+    ops, (layer, heads, _) = scope.ops, scope.add_layer(spec)
+    parts = _projections(scope, config, spec, layout, has_qkv_bias or config.attention_bias)
+    qkv, normalise = ops.linear(*parts[:3]), _head_norms(scope, config, spec, head_norm)
+    sinks = scope.tensor("sinks", spec.num_heads)[heads.start : heads.stop] if has_sinks else None
+    attend = ops.attention(layer, sinks) if has_sinks else ops.attention(layer)
+    output = attention_output(scope, config, spec, heads, spec.head_size)
+    if layout != "gated":
+        return lambda x: attend(normalise(qkv(x))), output
+    gate, sigmoid = ops.linear(parts[3]), ops.activation("sigmoid")
+    return lambda x: ops.multiply(attend(normalise(qkv(x))), sigmoid(gate(x))), output
 
 
 def attention_output(
@@ -36,3 +48,63 @@ def attention_output(
     shape, own = (config.hidden_size, spec.num_heads * value_size), scaled(heads, value_size)
     projection = scope.projection("o_proj", shape, columns=own, has_bias=config.attention_bias)
     return scope.ops.linear(projection)
+
+
+def _projections(
+    scope: Scope[Rows], config: Decoder, spec: AttentionSpec, layout: Layout, has_bias: bool
+) -> list[Projection]:
+    """Queries, keys, values and perhaps gates."""
+    size, num_heads, num_kv_heads = spec.head_size, spec.num_heads, spec.num_kv_heads
+    heads, kv_heads = scope.shard.heads(num_heads, num_kv_heads)
+
+    def read(name: str, count: int, own: range, order: list[int] | None = None) -> Projection:
+        rows = [head * size + i for head in own for i in order] if order else scaled(own, size)
+        shape = count * size, config.hidden_size
+        return scope.projection(name, shape, rows=rows, has_bias=has_bias)
+
+    if layout == "fused":
+        count = num_heads + 2 * num_kv_heads
+        return [read("qkv_proj", count, own) for own in _side_by_side(spec, scope.shard)]
+    values = read("v_proj", num_kv_heads, kv_heads)
+    if layout == "gated":
+        queries, gates = (
+            read("q_proj", 2 * num_heads, scaled(heads, 2)[first::2], [*range(size)])
+            for first in (0, 1)
+        )
+        return [queries, read("k_proj", num_kv_heads, kv_heads), values, gates]
+    order, rotated = None, 2 * len(spec.rope_frequencies)
+    if layout == "interleaved" and rotated:
+        # Backends pair halves. Reordering queries and keys alike leaves their products as they are.
+        order = [*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, size)]
+    queries = read("q_proj", num_heads, heads, order)
+    return [queries, read("k_proj", num_kv_heads, kv_heads, order), values]
+
+
+def _head_norms(
+    scope: Scope[Rows], config: Decoder, spec: AttentionSpec, kind: HeadNorm | None
+) -> Unary[Rows]:
+    size, epsilon = spec.head_size, config.rms_norm_eps
+    heads, kv_heads = scope.shard.heads(spec.num_heads, spec.num_kv_heads)
+    match kind:
+        case None:
+            return lambda x: x
+        case "each":
+            query, key = (scope.norm(f"{x}_norm", size, offset=config.NORM_OFFSET) for x in "qk")
+        case "weightless":
+            query = key = Norm(torch.ones(size))
+        case "across":
+            counts = {"q_norm": spec.num_heads, "k_norm": spec.num_kv_heads}
+            norms = [scope.norm(x, n * size, offset=config.NORM_OFFSET) for x, n in counts.items()]
+            return scope.norms_across_ranks(
+                norms, epsilon, lambda shard: [scaled(x, size) for x in _side_by_side(spec, shard)]
+            )
+        case _:
+            assert_never(kind)
+    return scope.ops.slice_norms([query] * len(heads) + [key] * len(kv_heads), epsilon)
+
+
+def _side_by_side(spec: AttentionSpec, shard: Shard) -> list[range]:
+    """A rank's heads in a row of all queries, then all keys, then all values."""
+    heads, kv_heads = shard.heads(spec.num_heads, spec.num_kv_heads)
+    starts = spec.num_heads, spec.num_heads + spec.num_kv_heads
+    return [heads, *(range(start + kv_heads.start, start + kv_heads.stop) for start in starts)]

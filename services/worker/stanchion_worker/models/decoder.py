@@ -1,13 +1,14 @@
 """What the families that generate text share: the usual settings, and a stack of layers."""
 
-from collections.abc import Callable
-from typing import Annotated, Generic, Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Annotated, ClassVar
 
 import msgspec
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker.models.rope import RopeParameters, rope_frequencies
 from stanchion_worker.models.scope import Scope
+from stanchion_worker.models.sublayer import Sublayer, chain, sublayer
 from stanchion_worker.operations import AttentionSpec, Linear, Rows, Unary
 from stanchion_worker.plan import Window
 
@@ -16,17 +17,16 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 # From hidden states to the results of this rank's heads, and from those back.
 Attention = tuple[Unary[Rows], Linear[Rows]]
 
-
-class Layer(NamedTuple, Generic[Rows]):
-    attention_norm: Unary[Rows]
-    attend: Unary[Rows]  # the only part in which rows meet
-    output: Linear[Rows]
-    mlp_norm: Unary[Rows]
-    feed_forward: Linear[Rows]
+_EMBEDDING = "model.embed_tokens"
 
 
 class Decoder(msgspec.Struct, frozen=True, kw_only=True):
     """The fields are config.json's, with transformers' defaults. A family replaces what differs."""
+
+    ALIASES: ClassVar[Mapping[str, str]] = {}  # other keys of config.json, and the fields they set
+    RENAMES: ClassVar[Mapping[str, str]] = {}  # patterns in tensors' names, and their replacements
+    NORM_OFFSET: ClassVar[float] = 0  # added to the stored weight of a norm
+    HAS_PARTIAL_ROPE: ClassVar[bool] = False  # whether its code heeds `partial_rotary_factor`
 
     vocab_size: Size
     hidden_size: Size
@@ -45,7 +45,19 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
     rope_scaling: RopeParameters | None = None
     rope_parameters: RopeParameters | None = None
     partial_rotary_factor: float | None = None
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    layer_types: list[str] | None = None
+
+    @property
+    def embedding_scale(self) -> float:
+        return 1.0
+
+    @property
+    def logit_scale(self) -> float:
+        return 1.0
+
+    @property
+    def logit_cap(self) -> float | None:
+        return None
 
     def attention(self, scope: Scope[Rows], index: int) -> Attention[Rows]:
         raise NotImplementedError
@@ -54,86 +66,119 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
         raise NotImplementedError
 
     def norm(self, scope: Scope[Rows], name: str) -> Unary[Rows]:
-        return scope.rms_norm(name, self.hidden_size, self.rms_norm_eps)
+        return scope.rms_norm(name, self.hidden_size, self.rms_norm_eps, self.NORM_OFFSET)
 
-    def layer(self, scope: Scope[Rows], index: int) -> Layer[Rows]:
+    def layer(self, scope: Scope[Rows], index: int) -> list[Sublayer[Rows]]:
         norms = [self.norm(scope, f"{name}_layernorm") for name in ("input", "post_attention")]
-        attend, output = self.attention(scope.child("self_attn"), index)
-        feed_forward = self.feed_forward(scope.child("mlp"), index)
-        return Layer(norms[0], attend, scope.summed(output), norms[1], scope.summed(feed_forward))
+        return [
+            sublayer(scope, norms[0], *self.attention(scope.child("self_attn"), index)),
+            sublayer(scope, norms[1], None, self.feed_forward(scope.child("mlp"), index)),
+        ]
 
-    def vocabulary(self, scope: Scope[Rows]) -> tuple[Callable[[], Rows], Unary[Rows]]:
-        """The embedding and the output layer.
+    def layers(self, scope: Scope[Rows]) -> Unary[Rows]:
+        """From the scaled embedding to the hidden states of the logit rows."""
+        indices = range(self.num_hidden_layers)
+        layers = (self.layer(scope.child(f"model.layers.{index}"), index) for index in indices)
+        return chain([each for layer in layers for each in layer], scope.ops.logit_rows)
 
-        The output layer is split by token. The embedding is split by column, so that a lookup
-        needs no mask; a tied table is therefore read once for each.
-        """
-        name, shape = "model.embed_tokens", (self.vocab_size, self.hidden_size)
-        if self.tie_word_embeddings and scope.shard.num_ranks == 1:
-            return scope.ops.tied_embedding(scope.projection(name, shape))
-        rows, columns = map(scope.shard.part, shape)
-        embed = scope.ops.embedding(scope.projection(name, shape, columns=columns).weight)
-        name = name if self.tie_word_embeddings else "lm_head"
-        head = scope.ops.linear(scope.projection(name, shape, rows=rows))
-        join_logits, join_hidden = map(scope.joined, shape)
-        return lambda: join_hidden(embed()), lambda x: join_logits(head(x))
+    def hidden_states(
+        self, scope: Scope[Rows], embed: Callable[[], Rows] | None = None
+    ) -> Callable[[], Rows]:
+        """The result computes them for the current step's logit rows, after the last norm."""
+        lookup = embed or scope.embedding(_EMBEDDING, (self.vocab_size, self.hidden_size))
+        scale, layers = scope.scale(self.embedding_scale), self.layers(scope)
+        norm = self.norm(scope, "model.norm")
+        return lambda: norm(layers(scale(lookup())))
 
     def build(self, scope: Scope[Rows]) -> Callable[[], Rows]:
-        """The result computes the logits of the current step."""
-        embed, head = self.vocabulary(scope)
-        indices = range(self.num_hidden_layers)
-        layers = [self.layer(scope.child(f"model.layers.{index}"), index) for index in indices]
-        norm, logit_rows = self.norm(scope, "model.norm"), scope.ops.logit_rows
+        """The result computes the logits of the current step.
 
-        def model() -> Rows:
-            hidden = embed()
-            for layer in layers:
-                attended = layer.attend(layer.attention_norm(hidden))
-                if layer is layers[-1]:
-                    # The cache is written, and that is all that the other rows were for.
-                    hidden, attended = logit_rows(hidden), logit_rows(attended)
-                hidden = layer.output(attended, hidden)
-                hidden = layer.feed_forward(layer.mlp_norm(hidden), hidden)
-            return head(norm(hidden))
+        Ranks split the output layer by token and the embedding by column, so each reads a tied
+        table once for either.
+        """
+        ops, shape, embed = scope.ops, (self.vocab_size, self.hidden_size), None
+        if self.tie_word_embeddings and scope.shard.num_ranks == 1:
+            embed, head = ops.tied_embedding(scope.projection(_EMBEDDING, shape))
+        else:
+            rows = scope.shard.part(self.vocab_size)
+            head = ops.linear(scope.projection(self.output_module, shape, rows=rows))
+        hidden_states, join = self.hidden_states(scope, embed), scope.joined(self.vocab_size)
+        scale = scope.scale(self.logit_scale)
+        cap = ops.soft_cap(self.logit_cap) if self.logit_cap else lambda x: x
+        return lambda: join(cap(scale(head(hidden_states()))))
 
-        return model
+    @property
+    def output_module(self) -> str:
+        return _EMBEDDING if self.tie_word_embeddings else "lm_head"
 
-    def attention_spec(self, head_size: int = 0, window: int | None = None) -> AttentionSpec:
-        """Of one layer on all ranks. `dataclasses.replace` gives it another scale or rope."""
-        heads, rope = self.num_attention_heads, self.rope
+    def attention_spec(
+        self,
+        head_size: int = 0,
+        window: int | None = None,
+        *,
+        rope: RopeParameters | None = None,
+        scale: float | None = None,
+    ) -> AttentionSpec:
+        """Of one layer on all ranks. `dataclasses.replace` gives it a cap or other heads."""
+        heads, rope = self.num_attention_heads, rope or self.rope
         kv_heads = self.num_key_value_heads or heads
         size = head_size or self.head_dim or self.hidden_size // heads
-        if self.partial_rotary_factor not in (None, 1) or rope.partial_rotary_factor != 1:
-            raise StartupError(
-                "partial_rotary_factor is not supported; use a model that rotates whole heads"
-            )
         if heads % kv_heads or size % 2:
             raise StartupError(
                 f"config.json gives {heads} heads of size {size} over {kv_heads} KV heads; "
                 "the size must be even and the groups equal"
             )
+        frequencies = rope_frequencies(rope, size)
+        is_whole = 2 * len(frequencies) == size
+        if is_whole and rope.gain != 1:
+            scale = (scale or size**-0.5) * rope.gain
         return AttentionSpec(
             num_heads=heads,
             num_kv_heads=kv_heads,
             head_size=size,
-            rope_frequencies=rope_frequencies(rope, rope.rope_theta or self.rope_theta, size),
-            custom_scale=None if rope.gain == 1 else size**-0.5 * rope.gain,
+            rope_frequencies=frequencies,
+            rope_gain=1.0 if is_whole else rope.gain,
+            custom_scale=scale,
             window=Window(window) if window else None,
         )
 
-    def is_sliding(self, index: int, *, default: bool) -> bool:
-        if self.layer_types and index >= len(self.layer_types):
+    def layer_type(self, index: int, default: str, *others: str) -> str:
+        """As `layer_types` lists it, if there is such a list. It must be one of those given."""
+        if not self.layer_types:
+            return default
+        if index >= len(self.layer_types):
             raise StartupError(f"config.json's layer_types lacks layer {index}; list every layer")
-        return self.layer_types[index] == "sliding_attention" if self.layer_types else default
+        if (kind := self.layer_types[index]) not in (known := {default, *others}):
+            raise StartupError(
+                f"layer type {kind!r} (layer_types) is not supported; use a model with "
+                + " or ".join(sorted(known))
+            )
+        return kind
+
+    def is_sliding(self, index: int, *, default: bool) -> bool:
+        kinds = "full_attention", "sliding_attention"
+        return self.layer_type(index, kinds[default], *kinds) == "sliding_attention"
 
     @property
     def rope(self) -> RopeParameters:
-        """A `rope_scaling` that was added to a newer file leaves that file's theta as it is."""
+        """That of the layers with full attention, with all that config.json says elsewhere.
+
+        A `rope_scaling` that was added to a newer file leaves that file's theta as it is.
+        """
         saved = self.rope_parameters or RopeParameters()
+        saved = saved.full_attention or saved
         rope = self.rope_scaling or saved
+        shares = rope.partial_rotary_factor, saved.partial_rotary_factor, self.partial_rotary_factor
+        share = next((each for each in shares if each is not None), 1.0)
+        if share != 1 and not self.HAS_PARTIAL_ROPE:
+            raise StartupError(
+                "partial_rotary_factor is not supported in this family; use a model that rotates "
+                "whole heads"
+            )
         return msgspec.structs.replace(
             rope,
-            rope_theta=rope.rope_theta or saved.rope_theta,
+            rope_theta=rope.rope_theta or saved.rope_theta or self.rope_theta,
+            partial_rotary_factor=share,
             original_max_position_embeddings=rope.original_max_position_embeddings
             or self.max_position_embeddings,
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stanchion_worker.operations import FeedForward, Projection, Router
+from stanchion_worker.operations import DeltaRule, FeedForward, Projection, Router, StateSpace
 from stanchion_worker.weights.w8a8 import W8A8
 from stanchion_worker.weights.weight import Floats, Weight
 
@@ -24,6 +24,8 @@ class DryRun:
             for each in arguments:
                 if isinstance(each, Projection):
                     self.num_multiplications += self._hold(each.weight)
+                elif isinstance(each, DeltaRule | StateSpace):  # it decays, grows and is read
+                    self.num_multiplications += 3 * each.state_size
             return lambda *_, **__: None
 
         return note
@@ -39,12 +41,18 @@ class DryRun:
     def latent_attention(self, layer: int, *matrices: Tensor) -> Any:
         return self.attention(*(Projection(Floats(each)) for each in matrices))
 
-    def experts(self, router: Router, experts: Iterable[FeedForward]) -> Any:
+    def experts(
+        self, router: Router, experts: Iterable[FeedForward], activation: object = "silu"
+    ) -> Any:
         """The first stands for all, of which a model may have tens of thousands."""
-        for part in vars(next(iter(experts))).values():
+        first = next(iter(experts))
+        for part in filter(None, (first.gate, first.up, first.down)):
             size = self._hold(part.weight, len(router.weight))
             self.num_multiplications += router.num_chosen * size
-        self.operations |= {"experts", "swiglu"}
+        self.operations |= {
+            "experts",
+            "swiglu" if first.gate and activation == "silu" else "activation",
+        }
         return self.linear(Projection(Floats(router.weight)))
 
     def _hold(self, weight: Weight, copies: int = 1) -> int:

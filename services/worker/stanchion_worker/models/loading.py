@@ -1,11 +1,15 @@
 """Chooses between a built-in family and transformers' own code for a model."""
 
 import pkgutil
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from stanchion_shared.errors import StartupError
+from stanchion_worker.checkpoint import text_part
 from stanchion_worker.models.decoder import Decoder
 from stanchion_worker.models.dry_run import DryRun
 from stanchion_worker.models.families import DECODERS
@@ -22,24 +26,48 @@ class _Config(msgspec.Struct):
     architectures: list[str] | None = None
 
 
-def read_family(folder: Path) -> Decoder | None:
+def read_family(folder: Path, architecture: str | None = None) -> Decoder | None:
+    """Of the given architecture, or else of the one that config.json names."""
     path = folder / "config.json"
-    names = read_as(path, _Config, _REMEDY).architectures
-    name = DECODERS.get(names[0]) if names else None
-    return read_as(path, pkgutil.resolve_name(name), _REMEDY) if name else None
+    names = [architecture] if architecture else read_as(path, _Config, _REMEDY).architectures
+    if not names or names[0] not in DECODERS:
+        return None
+    family: type[Decoder] = pkgutil.resolve_name(DECODERS[names[0]])
+
+    def settings(config: dict[str, Any]) -> dict[str, Any]:
+        given = text_part.text_settings(config)
+        aliases = family.ALIASES.items()
+        return given | {field: given[key] for key, field in aliases if given.get(key) is not None}
+
+    return read_as(path, family, _REMEDY, settings)
 
 
 def read_spec(options: RunnerOptions) -> ModelSpec:
-    family, weights = read_family(options.folder), open_weights(options.folder, options.dtype)
-    if family is None:
+    if (family := read_family(options.folder)) is None:
+        weights = open_weights(options.folder, options.dtype)
         # Not at the top: transformers' modelling code takes seconds to import.
         from stanchion_worker.models.fallback.loading import read_fallback_spec
 
         return read_fallback_spec(options, weights)
-    length = context_length(family.num_positions, options.max_model_len)
-    scope = Scope(needs := DryRun(), weights, options.shard)
-    family.build(scope)()
+    spec = family_spec(options, family, type(family).build)
     head_weights = len(options.shard.part(family.vocab_size)) * family.hidden_size
+    return replace(spec, multiplications_per_token=spec.multiplications_per_token - head_weights)
+
+
+def family_spec(
+    options: RunnerOptions,
+    family: Decoder,
+    build: Callable[[Decoder, Scope[Any]], Callable[[], Any]],
+) -> ModelSpec:
+    """`build` is given the family as it is served, and is like its `build` or `hidden_states`."""
+    length = context_length(family.num_positions, options.max_model_len)
+    weights = open_weights(options.folder, options.dtype)
+    source = weights.source.renamed({**text_part.RENAMES, **family.RENAMES})
+    weights = replace(weights, source=source)
+    scope = Scope(needs := DryRun(), weights, options.shard)
+    build(family, scope)()
+    if not scope.layers:
+        raise StartupError("a model without attention is not supported; use one with some")
     # A window that holds the whole context is none, which more kernels can serve.
     layers = (
         replace(x, window=None) if x.window and x.window.size >= length else x for x in scope.layers
@@ -51,8 +79,8 @@ def read_spec(options: RunnerOptions) -> ModelSpec:
         vocab_size=family.vocab_size,
         context_length=length,
         num_weights=needs.num_weights,
-        multiplications_per_token=needs.num_multiplications - head_weights,
+        multiplications_per_token=needs.num_multiplications,
         is_static="experts" not in needs.operations and not scope.states,
         operations={*needs.operations, "sample"},
-        build=lambda ops: family.build(Scope(ops, weights, options.shard)),
+        build=lambda ops: build(family, Scope(ops, weights, options.shard)),
     )

@@ -14,7 +14,7 @@ class RopeParameters(msgspec.Struct, frozen=True):
     rope_type: str | None = None
     type: str | None = None  # an older name of `rope_type`
     rope_theta: float | None = None
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: float | None = None
     factor: float = 1.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
@@ -26,6 +26,9 @@ class RopeParameters(msgspec.Struct, frozen=True):
     attention_factor: float | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    # Where the layer types differ, these are given in place of all the above.
+    full_attention: "RopeParameters | None" = None
+    sliding_attention: "RopeParameters | None" = None
 
     @property
     def kind(self) -> str:
@@ -51,9 +54,19 @@ class RopeParameters(msgspec.Struct, frozen=True):
         return (1 + 0.1 * strength * math.log(max(self.factor, 1))) ** 2
 
 
-def rope_frequencies(rope: RopeParameters, theta: float, head_size: int) -> tuple[float, ...]:
+NO_ROPE = RopeParameters(partial_rotary_factor=0)
+
+
+def rope_frequencies(rope: RopeParameters, head_size: int) -> tuple[float, ...]:
+    theta, share = rope.rope_theta or 10_000.0, rope.partial_rotary_factor
+    size = head_size if share is None else int(head_size * share)
+    if size % 2 or not 0 <= size <= head_size:
+        raise StartupError(
+            f"partial_rotary_factor {share} would rotate {size} of a head's {head_size} "
+            "dimensions; it must give an even number of them"
+        )
     # In float32, as in training: at position 100,000 the last bit of a frequency shows.
-    frequencies = 1.0 / theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+    frequencies = 1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
     match rope.kind:
         case "default":
             pass
@@ -65,7 +78,7 @@ def rope_frequencies(rope: RopeParameters, theta: float, head_size: int) -> tupl
             unscaled = ((turns - rope.low_freq_factor) / band).clamp(0, 1)
             frequencies = (1 - unscaled) * frequencies / rope.factor + unscaled * frequencies
         case "yarn":
-            unscaled = 1 - _yarn_ramp(rope, theta, head_size)
+            unscaled = 1 - _yarn_ramp(rope, theta, size)
             frequencies = (1 - unscaled) * frequencies / rope.factor + unscaled * frequencies
         case other:
             raise StartupError(

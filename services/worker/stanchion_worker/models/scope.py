@@ -4,7 +4,9 @@ Ranks split a layer in a pair of products: each computes some of the first one's
 its inputs to the second, and the second's results are summed. A lone rank adds no operation.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Generic
 
 import torch
@@ -41,25 +43,39 @@ class Scope(Generic[Rows]):
         name: str,
         shape: tuple[int, int],
         *,
-        rows: range | None = None,
+        rows: Sequence[int] | None = None,
         columns: range | None = None,
         has_bias: bool = False,
     ) -> Projection:
         """The bias goes with the first column, so that parts which are summed add it once."""
         module = self.prefix + name
-        outputs, inputs = (ALL if x is None else slice(x.start, x.stop) for x in (rows, columns))
+        outputs = ALL if rows is None else _index(rows)
+        inputs = ALL if columns is None else slice(columns.start, columns.stop)
         weight = self.weights.weight(module, shape).part(outputs, inputs)
         bias = None if inputs.start else self.weights.bias(module, shape, outputs, has_bias)
         return Projection(weight, bias, module)
 
-    def norm(self, name: str, size: int, *, has_bias: bool = False) -> Norm:
+    def embedding(self, name: str, shape: tuple[int, int]) -> Callable[[], Rows]:
+        """Ranks split it by column, so that a lookup needs no mask."""
+        table = self.projection(name, shape, columns=self.shard.part(shape[1])).weight
+        embed, join = self.ops.embedding(table), self.joined(shape[1])
+        return lambda: join(embed())
+
+    def scale(self, factor: float) -> Unary[Rows]:
+        return self.ops.scale(factor) if factor != 1 else lambda x: x
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        """In float32."""
+        return self.weights.tensor(self.prefix + name, shape)
+
+    def norm(self, name: str, size: int, *, has_bias: bool = False, offset: float = 0) -> Norm:
         """msmodelslim adds a bias where it shifts outliers out of the next product's inputs."""
         module, vector = self.weights.norm_module(self.prefix + name), self.weights.vector
-        weight, bias = vector(f"{module}.weight", size), f"{module}.bias"
+        weight, bias = vector(f"{module}.weight", size) + offset, f"{module}.bias"
         return Norm(weight, vector(bias, size) if has_bias or bias in self.weights.source else None)
 
-    def rms_norm(self, name: str, size: int, epsilon: float) -> Unary[Rows]:
-        norm = self.norm(name, size)
+    def rms_norm(self, name: str, size: int, epsilon: float, offset: float = 0) -> Unary[Rows]:
+        norm = self.norm(name, size, offset=offset)
         if norm.bias is None:
             return self.ops.rms_norm(norm.weight, epsilon)
         return self.ops.slice_norms([norm], epsilon)
@@ -84,12 +100,46 @@ class Scope(Generic[Rows]):
 
     def joined(self, width: int) -> Unary[Rows]:
         """Sets side by side each rank's `shard.part(width)` of the columns."""
+        return self._gathered([[part] for part in self.shard.parts(width)])
+
+    def norms_across_ranks(
+        self, norms: Sequence[Norm], epsilon: float, columns: Callable[[Shard], list[range]]
+    ) -> Unary[Rows]:
+        """`slice_norms` of a row that no rank has whole. Each gives and gets its `columns`."""
+        normalise, own = self.ops.slice_norms(norms, epsilon), columns(self.shard)
+        if self.shard.collectives is None:
+            return normalise
+
+        def pick(x: torch.Tensor) -> torch.Tensor:
+            return torch.cat([x[:, part.start : part.stop] for part in own], dim=1)
+
+        gather = self._gathered([columns(peer) for peer in self.shard.peers])
+        if len(own) == 1:
+            keep = self.ops.columns(own[0])
+        else:
+            keep = self.ops.collective(pick, sum(map(len, own)))
+        return lambda x: keep(normalise(gather(x)))
+
+    def _gathered(self, columns: list[list[range]]) -> Unary[Rows]:
+        """A whole row, from the columns that each rank has. Some may have the same."""
         if (collectives := self.shard.collectives) is None:
             return lambda x: x
-        widths = [len(part) for part in self.shard.parts(width)]
+        widest = max(sum(map(len, parts)) for parts in columns)
+        places = {}  # by a part's start: a rank that has it, and where
+        for rank, parts in enumerate(columns):
+            for part, end in zip(parts, accumulate(map(len, parts)), strict=True):
+                places[part.start] = rank, slice(end - len(part), end)
+        in_order = [places[start] for start in sorted(places)]
 
         def join(x: torch.Tensor) -> torch.Tensor:
-            parts = collectives.gather(functional.pad(x, (0, max(widths) - x.shape[1])))
-            return torch.cat([part[:, :n] for part, n in zip(parts, widths, strict=True)], dim=1)
+            rows = collectives.gather(functional.pad(x, (0, widest - x.shape[1])))
+            return torch.cat([rows[rank][:, place] for rank, place in in_order], dim=1)
 
-        return self.ops.collective(join, width)
+        return self.ops.collective(join, sum(place.stop - place.start for _, place in in_order))
+
+
+def _index(rows: Sequence[int]) -> slice | torch.Tensor:
+    """A slice where it can be one, since that selects without a copy."""
+    if isinstance(rows, range) and rows.step == 1:
+        return slice(rows.start, rows.stop)
+    return torch.tensor(rows, device="cpu")

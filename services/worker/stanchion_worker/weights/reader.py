@@ -20,7 +20,7 @@ class WeightReader:
         return Floats(self.source.read(f"{module}.weight", shape), self.dtype)
 
     def bias(
-        self, module: str, shape: tuple[int, int], rows: slice, is_expected: bool
+        self, module: str, shape: tuple[int, int], rows: slice | Tensor, is_expected: bool
     ) -> Tensor | None:
         return self.vector(f"{module}.bias", shape[0], rows) if is_expected else None
 
@@ -28,8 +28,11 @@ class WeightReader:
         """Where a norm's tensors are, since a scheme may keep its own copy of them."""
         return module
 
-    def vector(self, name: str, size: int, part: slice = ALL) -> Tensor:
-        return self.source.read(name, (size,))[part].to(torch.float32, copy=True)
+    def vector(self, name: str, size: int, part: slice | Tensor = ALL) -> Tensor:
+        return self.tensor(name, (size,))[part]
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self.source.read(name, shape).to(torch.float32, copy=True)
 
 
 def refuse(scheme: str) -> NoReturn:

@@ -8,6 +8,7 @@ import msgspec
 import torch
 
 from stanchion_shared.errors import StartupError
+from stanchion_worker.checkpoint.text_part import text_settings
 from stanchion_worker.runner import WeightType
 from stanchion_worker.weights import w8a8
 from stanchion_worker.weights.json_files import read_as
@@ -34,7 +35,7 @@ def _choose_reader(folder: Path) -> type[WeightReader]:
     # msmodelslim may leave the source model's `quantization_config` behind, so its file decides.
     if description := min(folder.glob("quant_model_description*.json"), default=None):
         return w8a8.msmodelslim(read_as(description, dict[str, Any]))
-    config = read_as(path := folder / "config.json", _Config)
+    config = read_as(path := folder / "config.json", _Config, prepare=text_settings)
     if not (settings := config.quantization_config or config.compression_config):
         return WeightReader
     if (method := str(settings.get("quant_method", "an unnamed method"))) not in SCHEMES:

@@ -1,5 +1,6 @@
 """A source yields named tensors, whatever the format of its files."""
 
+import re
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +8,11 @@ from pathlib import Path
 import torch
 
 from stanchion_shared.errors import StartupError
+from stanchion_worker.checkpoint.text_part import is_of_tower
 
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+# Routers and an indexer's head weights are small, and often float32 in a 16-bit model.
+_ROUTER = re.compile(r"\.(gate|router(\.\w+)?|weights_proj)\.weight$")
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,13 @@ class Source:
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
+
+    def renamed(self, renames: Mapping[str, str]) -> "Source":
+        """Each pattern is replaced in turn, in every name."""
+        names = list(self.entries)
+        for pattern, replacement in renames.items():
+            names = [re.sub(pattern, replacement, name) for name in names]
+        return Source(self.path, dict(zip(names, self.entries.values(), strict=True)))
 
     def read(
         self, name: str, shape: tuple[int, ...], types: Container[str] = FLOAT_TYPES
@@ -50,6 +61,6 @@ class Source:
             FLOAT_TYPES[entry.type]
             for name, entry in self.entries.items()
             if len(entry.shape) == 2 and name.endswith(".weight") and entry.type in FLOAT_TYPES
-            if not name.endswith(".gate.weight")  # routers are held in float32 in any case
+            if not (_ROUTER.search(name) or is_of_tower(name))
         }
         return types.pop() if len(types) == 1 else torch.float32

@@ -61,7 +61,7 @@ class W8A8Reader(WeightReader):
         return W8A8(values, self._per_output(f"{module}.weight_scale", size).float().clone())
 
     def bias(
-        self, module: str, shape: tuple[int, int], rows: slice, is_expected: bool
+        self, module: str, shape: tuple[int, int], rows: slice | Tensor, is_expected: bool
     ) -> Tensor | None:
         if not (self._is_int8(module) and f"{module}.deq_scale" in self.source):
             # Smoothing can leave a bias on a layer that had none.

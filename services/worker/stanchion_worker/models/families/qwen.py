@@ -27,7 +27,7 @@ class Qwen3(Qwen2, frozen=True):
 
     def attention(self, scope: Scope[Rows], index: int) -> Attention[Rows]:
         spec = self.attention_spec(window=self.window(index))
-        return grouped_attention(scope, self, spec, has_head_norms=True)
+        return grouped_attention(scope, self, spec, head_norm="each")
 
 
 class Qwen3Moe(Qwen3, frozen=True):

@@ -1,0 +1,91 @@
+"""A checkpoint of real dimensions whose tensors are on the meta device."""
+
+import copy
+import dataclasses
+import json
+from collections.abc import Iterable
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from transformers import AutoConfig
+from transformers.core_model_loading import revert_weight_conversion
+
+from stanchion_worker.models.loading import read_spec
+from stanchion_worker.runner import RunnerOptions
+from stanchion_worker.shard import WHOLE
+from stanchion_worker.weights import safetensors_source
+from tests.architectures import model_class
+
+TYPES = {torch.bfloat16: "BF16", torch.float32: "F32", torch.int8: "I8"}
+
+
+def meta_model(folder, fields):
+    """transformers' model for this config.json, which is written as it is given."""
+    config = AutoConfig.for_model(**copy.deepcopy(fields))
+    with torch.device("meta"):
+        model = model_class(vars(config)).from_config(config)
+    named = {"architectures": [type(model).__name__]} | fields
+    (folder / "config.json").write_text(json.dumps(named))
+    return model
+
+
+def saved_tensors(model):
+    """The shape and type of each of a model's tensors, by the name that transformers saves."""
+    state = revert_weight_conversion(model, model.state_dict())
+    tied = "lm_head.weight" if getattr(model.config, "tie_word_embeddings", False) else "/"
+    return {k: (tuple(x.shape), torch.bfloat16) for k, x in state.items() if not k.endswith(tied)}
+
+
+def load_on_meta(folder, tensors, shard=WHOLE, **options):
+    """Builds one rank. `tensors` are shapes and types by name, and the folder has config.json."""
+    (folder / "model.safetensors").touch()
+    file, scales = MetaFile(tensors), Scales()
+    with mock.patch.object(safetensors_source, "safe_open", return_value=nullcontext(file)):
+        spec = read_spec(RunnerOptions(folder=folder, shard=shard, **options))
+        file.unread = set(tensors)
+        spec.build(scales)
+    return SimpleNamespace(
+        spec=spec, unread=file.unread, num_values=scales.num_values, num_bytes=scales.num_bytes
+    )
+
+
+class MetaFile:
+    """Stands for an open safetensors file."""
+
+    def __init__(self, tensors):
+        self._tensors, self.unread = tensors, set(tensors)
+        self.keys = tensors.keys
+
+    def get_slice(self, name):
+        shape, dtype = self._tensors[name]
+        return SimpleNamespace(get_dtype=lambda: TYPES[dtype], get_shape=lambda: shape)
+
+    def get_tensor(self, name):
+        self.unread.discard(name)
+        shape, dtype = self._tensors[name]
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+
+class Scales:
+    """A backend whose every operation only weighs what it is given."""
+
+    def __init__(self):
+        self.num_values = self.num_bytes = 0
+
+    def __getattr__(self, _):
+        return lambda *arguments, **named: self._weigh([arguments, named.values()])
+
+    def tied_embedding(self, table):
+        return self._weigh(table), None
+
+    def _weigh(self, value):
+        if isinstance(value, torch.Tensor):
+            self.num_values += value.numel()
+            self.num_bytes += value.nbytes
+        elif dataclasses.is_dataclass(value):
+            self._weigh(vars(value).values())
+        elif isinstance(value, Iterable) and not isinstance(value, str):
+            for item in value:
+                self._weigh(item)
