@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Set
+from itertools import count, islice
 from typing import ClassVar, TypeVar
 
 import numpy as np
@@ -14,8 +15,10 @@ from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.device_errors import check_alive
 from stanchion_worker.backends.portable.backend import PortableBackend
+from stanchion_worker.backends.portable.states import MAX_BATCH
 from stanchion_worker.backends.self_check import find_faults
-from stanchion_worker.plan import Chunk, Draw, StepPlan
+from stanchion_worker.operations import AttentionSpec, Unary
+from stanchion_worker.plan import Chunk, Draw, StateWrite, StepPlan
 from stanchion_worker.runner import DeviceError
 
 log = logging.getLogger(__name__)
@@ -29,13 +32,14 @@ class AcceleratorBackend(PortableBackend):
     """The portable backend, in which a subclass replaces the operations that it has kernels for."""
 
     kernels: ClassVar[frozenset[str]]  # the names of those operations
-    has_windows: ClassVar[bool] = False  # in its attention
+    # Whether its attention also takes sinks, and the queries of layers that cache nothing.
+    has_whole_attention: ClassVar[bool] = False
 
     def __init__(self, geometry: Geometry, device: torch.device, fallbacks: Set[str]) -> None:
         """`fallbacks` names the operations that stay portable all the same."""
         super().__init__(geometry, device)
         self._runtime = torch.get_device_module(device)
-        if any(x.latent_size or (x.window and not self.has_windows) for x in geometry.layers):
+        if not self._can_attend(geometry):
             fallbacks = {*fallbacks, "attention"}
         self._in_use = self.kernels - fallbacks
         self._dtype = geometry.weight_dtype
@@ -49,6 +53,15 @@ class AcceleratorBackend(PortableBackend):
                 *(f"{name} by torch" for name in sorted(self.kernels & fallbacks)),
             ]
         )
+
+    def attention(self, layer: int, sinks: Tensor | None = None) -> Unary[Tensor]:
+        if sinks is not None:
+            self._need_whole_attention()
+        return super().attention(layer, sinks)
+
+    def shared_attention(self, layer: int) -> Unary[Tensor]:
+        self._need_whole_attention()
+        return super().shared_attention(layer)
 
     def workspace_bytes(self, model: Callable[[], Tensor]) -> int:
         """Runs the largest step on a small cache, and sees what the device gets back after it.
@@ -69,25 +82,44 @@ class AcceleratorBackend(PortableBackend):
         """The name and version of what supplies the kernels."""
         raise NotImplementedError
 
+    def _can_attend(self, geometry: Geometry) -> bool:
+        """By default its storage holds one group, of plain heads, in memory of its own."""
+        return not geometry.layout.is_shared and all(map(_is_plain, geometry.layers))
+
+    def _need_whole_attention(self) -> None:
+        """The geometry does not tell of this, but a model is built before its cache."""
+        if "attention" in self._in_use and not self.has_whole_attention:
+            self._in_use -= {"attention"}
+            self.arithmetic += ", attention by torch"
+
     def _release_cache(self) -> None:
         """Undoes `prepare`."""
+        if self._geometry.states:
+            del self._states
+        self._pool = None
         del self._cache
 
     def _run_largest_step(self, model: Callable[[], Tensor]) -> int:
         """Every row yields logits, and is drawn from in the costliest way. Returns its blocks."""
-        geometry = self._geometry
+        geometry, blocks = self._geometry, count()
         length = min(geometry.max_step_tokens, geometry.context_length)
-        width = -(-length // geometry.block_size)
-        chunks = [
-            Chunk(
-                0,
-                min(length, geometry.max_step_tokens - first_row),
-                list(range(index * width, (index + 1) * width)),
-            )
-            for index, first_row in enumerate(range(0, geometry.max_step_tokens, length))
-        ]
-        num_blocks, rows = len(chunks) * width, list(range(geometry.max_step_tokens))
-        logits = self.prepare(model, num_blocks)(StepPlan([0] * len(rows), chunks, [], rows))
+        rows = list(range(geometry.max_step_tokens))
+
+        def chunk(num_tokens: int) -> Chunk:
+            widths = [-(-num_tokens // size) for size in geometry.layout.block_sizes]
+            first, *further = [list(islice(blocks, width)) for width in widths]
+            slot = list(islice(blocks, geometry.layout.blocks_per_state))
+            writes = (StateWrite(num_tokens, slot),) if slot else ()
+            return Chunk(0, num_tokens, first, tuple(further), state_writes=writes)
+
+        chunks = [chunk(min(length, len(rows) - first_row)) for first_row in rows[::length]]
+        num_blocks = next(blocks)
+        run = self.prepare(model, num_blocks)
+        if geometry.states:  # many short chunks hold more states at once than a long one
+            short = Chunk(0, 1, chunks[0].block_table, chunks[0].further_tables)
+            some = rows[:MAX_BATCH]
+            run(StepPlan([0] * len(some), [short] * len(some), [], some))
+        logits = run(StepPlan([0] * len(rows), chunks, [], rows))
         if "sample" in self._in_use:
             sampling = Sampling(top_p=0.9, logit_bias={0: 1.0}, num_top_logprobs=1)
             mask = np.full(-(-logits.shape[1] // 32), -1, np.int32)
@@ -97,6 +129,17 @@ class AcceleratorBackend(PortableBackend):
     def _return_unused_memory(self) -> None:
         gc.collect()
         self._runtime.empty_cache()
+
+
+def _is_plain(spec: AttentionSpec) -> bool:
+    """Whole heads are rotated, and every other field has its default."""
+    return 2 * len(spec.rope_frequencies) == spec.head_size and spec == AttentionSpec(
+        num_heads=spec.num_heads,
+        num_kv_heads=spec.num_kv_heads,
+        head_size=spec.head_size,
+        rope_frequencies=spec.rope_frequencies,
+        custom_scale=spec.custom_scale,
+    )
 
 
 Kind = TypeVar("Kind", bound=AcceleratorBackend)

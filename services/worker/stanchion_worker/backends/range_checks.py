@@ -1,9 +1,9 @@
 """Checks on the host of every index that a backend is about to follow."""
 
 from collections.abc import Collection
-from itertools import pairwise
+from itertools import chain, pairwise
 
-from stanchion_worker.plan import Draw, StepPlan
+from stanchion_worker.plan import Chunk, Draw, StepPlan
 from stanchion_worker.runner import RunnerTraits
 
 
@@ -17,20 +17,18 @@ def check_plan(plan: StepPlan, traits: RunnerTraits, max_step_tokens: int) -> No
     _check_range("logit row", plan.logit_rows, num_tokens)
     if any(first >= second for first, second in pairwise(plan.logit_rows)):
         raise ValueError(f"logit rows must ascend, got {plan.logit_rows}")
+    block_sizes = [group.block_size for group in traits.groups] or [traits.block_size]
     for chunk in plan.chunks:
         end = chunk.start + chunk.num_tokens
         if not 0 <= chunk.start < end <= traits.context_length:
             raise ValueError(
                 f"positions must be in [0, {traits.context_length}), got [{chunk.start}, {end})"
             )
-        if len(chunk.block_table) * traits.block_size < end:
-            raise ValueError(
-                f"{len(chunk.block_table)} blocks of {traits.block_size} cannot hold {end} tokens"
-            )
-        _check_range("block", chunk.block_table, traits.num_blocks)
+        _check_tables(chunk, block_sizes, traits.num_blocks)
+    _check_states(plan.chunks, traits)
     for copy in plan.copies:
         _check_range("block", (copy.source, copy.destination), traits.num_blocks)
-        _check_range("length of a copy", (copy.num_tokens,), traits.block_size + 1)
+        _check_range("length of a copy", (copy.num_tokens,), max(block_sizes) + 1)
 
 
 def check_draw(draw: Draw, num_rows: int, vocab_size: int) -> None:
@@ -43,6 +41,39 @@ def check_draw(draw: Draw, num_rows: int, vocab_size: int) -> None:
     num_words = -(-vocab_size // 32)
     if draw.mask is not None and draw.mask.shape != (num_words,):
         raise ValueError(f"a mask must have shape ({num_words},), got {draw.mask.shape}")
+
+
+def _check_tables(chunk: Chunk, block_sizes: list[int], num_blocks: int) -> None:
+    tables, end = (chunk.block_table, *chunk.further_tables), chunk.start + chunk.num_tokens
+    if len(tables) != len(block_sizes):
+        raise ValueError(f"a chunk needs {len(block_sizes)} block tables, got {len(tables)}")
+    for table, size in zip(tables, block_sizes, strict=True):
+        if len(table) * size < end:
+            raise ValueError(f"{len(table)} blocks of {size} cannot hold {end} tokens")
+        _check_range("block", table, num_blocks)
+
+
+def _check_states(chunks: list[Chunk], traits: RunnerTraits) -> None:
+    read, written = [], []
+    for chunk in chunks:
+        if chunk.state is not None:
+            read.append(chunk.state)
+        elif chunk.start and traits.blocks_per_state:
+            raise ValueError(f"a chunk that starts at {chunk.start} needs a state")
+        if chunk.state_writes:
+            ends, end = [write.end for write in chunk.state_writes], chunk.start + chunk.num_tokens
+            if any(first >= second for first, second in pairwise([chunk.start, *ends, end + 1])):
+                raise ValueError(f"state writes must ascend in ({chunk.start}, {end}], got {ends}")
+            written += [write.slot for write in chunk.state_writes]
+    for slot in (*read, *written):
+        if len(slot) != traits.blocks_per_state:
+            raise ValueError(f"a state takes {traits.blocks_per_state} blocks, got {len(slot)}")
+        _check_range("block", slot, traits.num_blocks)
+    taken = {block for slot in read for block in slot}
+    for block in chain.from_iterable(written):
+        if block in taken:
+            raise ValueError(f"a state is written to block {block}, which another one uses")
+        taken.add(block)
 
 
 def _check_range(what: str, values: Collection[int], limit: int) -> None:

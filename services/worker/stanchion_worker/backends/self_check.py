@@ -14,6 +14,7 @@ from stanchion_worker.backends.base import Backend, Geometry
 from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.operations import (
     Activation,
+    BidirectionalSpec,
     FeedForward,
     Norm,
     Operations,
@@ -139,7 +140,11 @@ class _Probes(Generic[Rows]):
             case "add":
                 return [self._feed(ops.add, _WIDTH, _WIDTH)]
             case "bidirectional_attention":
-                return [self._feed(ops.bidirectional_attention(2), 3 * 2 * 40)]
+                return [
+                    self._feed(
+                        ops.bidirectional_attention(BidirectionalSpec(num_heads=2)), 3 * 2 * 40
+                    )
+                ]
             case "attention":  # the second layer of each group
                 return [self._attention(layer) for layer in range(len(layers) // 2, len(layers))]
         return [self._feed(ops.logit_rows)]

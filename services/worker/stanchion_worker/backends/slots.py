@@ -18,3 +18,10 @@ def slots_of(chunks: list[Chunk], block_size: int) -> list[int]:
 def blocks_of(chunk: Chunk, block_size: int) -> list[int]:
     """Those that hold the chunk and all that precedes it."""
     return chunk.block_table[: -(-(chunk.start + chunk.num_tokens) // block_size)]
+
+
+def group_chunks(chunks: list[Chunk], group: int) -> list[Chunk]:
+    """As a group's storage sees them: with its own table as the only one."""
+    if not group:
+        return chunks
+    return [Chunk(chunk.start, chunk.num_tokens, chunk.table(group)) for chunk in chunks]

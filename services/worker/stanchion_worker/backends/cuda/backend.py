@@ -30,7 +30,6 @@ _SWIGLU_ELEMENTS = 2048
 class CudaBackend(AcceleratorBackend):
     name = "cuda"
     kernels = frozenset({"rms_norm", "swiglu", "attention", "sample"})
-    has_windows = True
     _captures_graphs = False
     _run_ahead: RunAhead | None = None
 
@@ -65,7 +64,8 @@ class CudaBackend(AcceleratorBackend):
         def compute(inputs: Inputs) -> Tensor:
             self._token_ids, self._logit_rows = inputs.token_ids, inputs.logit_rows
             self._step_positions = inputs.positions
-            cache.begin(inputs)
+            for storage in cache.storages:
+                storage.begin(inputs)
             return model()
 
         graphs = self._capture(compute) if self._captures_graphs else None

@@ -1,5 +1,6 @@
 """Paged attention in plain torch: gather each sequence's context, then attend."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -7,7 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from stanchion_worker.backends.base import Geometry
+from stanchion_worker.backends.portable.activations import capped
+from stanchion_worker.backends.portable.rope import Rotation
+from stanchion_worker.backends.shared_pool import view_blocks
 from stanchion_worker.backends.slots import blocks_of, positions_of, slots_of
+from stanchion_worker.operations import Sharpening
 from stanchion_worker.plan import StepPlan
 
 # Torch may hold all of a call's scores, and the pool is sized from a step with short contexts.
@@ -21,88 +26,161 @@ class _Context:
     slots: slice  # of those blocks: from the first visible one to the last that is written
     visible: Tensor  # [rows, slots]
 
+    def parts(self, num_heads: int) -> Iterator[tuple[slice, Tensor]]:
+        """Its rows and what they see, in runs whose scores are few enough."""
+        num_rows = max(_MAX_SCORES // (num_heads * self.visible.shape[1]), 1)
+        for first in range(0, len(self.visible), num_rows):
+            visible, row = self.visible[first : first + num_rows], self.rows.start + first
+            yield slice(row, row + len(visible)), visible
+
 
 class PagedAttention:
     def __init__(
-        self, geometry: Geometry, num_blocks: int, dtype: torch.dtype, device: torch.device
+        self,
+        geometry: Geometry,
+        num_blocks: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        pool: Tensor | None = None,
     ) -> None:
         self._spec = spec = geometry.attention
         self._block_size = geometry.block_size
         self._device = device
-        num_heads = 1 if spec.latent_size else 2 * spec.num_kv_heads
         # Slots come first, so that a pool that is little used touches few pages.
-        shape = num_blocks, self._block_size, spec.num_layers, num_heads, spec.head_size
-        self._blocks = torch.empty(shape, dtype=dtype, device=device)
-        self._cache = self._blocks.flatten(0, 1)
+        shape = self._block_size, spec.num_layers, spec.cached_values_per_token
+        if pool is None:
+            self._blocks = torch.empty(num_blocks, *shape, dtype=dtype, device=device)
+        else:
+            self._blocks = view_blocks(pool, dtype, *shape)
 
     def begin(self, plan: StepPlan) -> None:
         """Makes the plan's copies, and works out what all layers share."""
-        size = self._block_size
+        size, window = self._block_size, self._spec.window
         for copy in plan.copies:
             slots = slice(copy.num_tokens)
             self._blocks[copy.destination, slots] = self._blocks[copy.source, slots]
         self._contexts: list[_Context] = []
         row = 0
         for chunk in plan.chunks:
-            end = chunk.start + chunk.num_tokens
-            window = self._spec.window or end
-            first = max(chunk.start + 1 - window, 0)
+            first, end = window.start(chunk.start) if window else 0, chunk.start + chunk.num_tokens
             positions = torch.arange(first, end, device=self._device)
-            blocks = torch.tensor(blocks_of(chunk, size)[first // size :], device=self._device)
-            own, rows = positions[-chunk.num_tokens :, None], slice(row, row + chunk.num_tokens)
+            blocks = self._integers(blocks_of(chunk, size)[first // size :])
+            visible = positions <= positions[-chunk.num_tokens :, None]
+            if window:
+                starts = self._integers([window.start(own) for own in range(chunk.start, end)])
+                visible &= positions >= starts[:, None]
             slots = slice(first % size, first % size + end - first)
-            visible = (positions <= own) & (positions > own - window)
-            self._contexts.append(_Context(rows, blocks, slots, visible))
-            row = rows.stop
-        self._new_slots = torch.tensor(slots_of(plan.chunks, size), device=self._device)
-        table = self._spec.rope_table(torch.tensor(positions_of(plan.chunks), device=self._device))
-        self._cos, self._sin = table[:, None].chunk(2, dim=-1)
+            self._contexts.append(_Context(slice(row, row + len(visible)), blocks, slots, visible))
+            row += chunk.num_tokens
+        new_slots = self._integers(slots_of(plan.chunks, size))
+        self._new_slots = new_slots // size, new_slots % size
+        self._positions = self._integers(positions_of(plan.chunks))
+        self._rotate = Rotation(self._positions, self._spec.rope_frequencies)
 
-    def __call__(self, layer: int, x: Tensor, latents: Tensor | None = None) -> Tensor:
-        """`x` is queries, keys and values; beside latents, only queries, by head."""
-        spec, size = self._spec, self._spec.latent_size
-        if latents is None:
-            queries, keys, values = x.view(len(x), -1, spec.head_size).split_with_sizes(
-                [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1
-            )
-            queries, new = self._rotated(queries), torch.cat([self._rotated(keys), values], dim=1)
-        else:
-            queries = torch.cat([x[..., :size], self._rotated(x[..., size:]) * spec.rope_gain], 2)
-            new = torch.cat([latents[:, None, :size], self._rotated(latents[:, None, size:])], 2)
-        self._cache[:, layer][self._new_slots] = saturated(new, self._cache.dtype)
-        outputs = []
+    def __call__(self, layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
+        spec = self._spec
+        queries, keys, values = qkv.view(len(qkv), -1, spec.head_size).split_with_sizes(
+            [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1
+        )
+        self._write(layer, self._rotate(keys), values)
+        return self.attend(layer, queries, sinks)
+
+    def attend(self, layer: int, queries: Tensor, sinks: Tensor | None = None) -> Tensor:
+        """To what the layer has cached."""
+        spec, outputs = self._spec, []
+        queries = self._prepared(queries.view(len(queries), spec.num_heads, spec.head_size))
         for context in self._contexts:
-            entries = self._blocks[:, :, layer][context.blocks].flatten(0, 1)[context.slots]
-            entries = entries.to(x.dtype)
-            # Values as wide as the keys let torch use a kernel that never holds all the scores.
-            keys, values = (entries, entries) if size else entries.chunk(2, dim=1)
-            outputs.append(self._attend(queries, keys, values, context)[..., :size])
+            entries = self._read(layer, context, queries.dtype)
+            keys, values = entries.view(len(entries), 2, spec.num_kv_heads, -1).unbind(1)
+            for rows, visible in context.parts(spec.num_heads):
+                outputs.append(self._mix(queries[rows], keys, values, visible, sinks))
         return torch.cat(outputs).flatten(1)
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, context: _Context) -> Tensor:
-        """All are [tokens, heads, head_size].
+    def attend_to_latents(
+        self, layer: int, queries: Tensor, latents: Tensor, *for_indexer: Tensor
+    ) -> Tensor:
+        """Queries and the result are by head."""
+        spec, indexer, size = self._spec, self._spec.indexer, self._spec.latent_size or 0
+        queries, new, outputs = self._prepared(queries), [self._rotate(latents[:, None], size)], []
+        if indexer:
+            probes, index_keys, weights = for_indexer
+            probes = probes.view(len(probes), indexer.num_heads, indexer.head_size)
+            probes = self._rotate(probes, gain=spec.rope_gain)
+            new.append(self._rotate(index_keys[:, None]))
+        self._write(layer, *new)
+        for context in self._contexts:
+            entries = self._read(layer, context, queries.dtype)
+            keys, index_keys = entries[:, None, : spec.head_size], entries[:, spec.head_size :]
+            for rows, visible in context.parts(
+                spec.num_heads + (indexer.num_heads if indexer else 0)
+            ):
+                if indexer and len(keys) > indexer.num_picked:
+                    scores = (probes[rows].float() @ index_keys.float().T).relu_()
+                    merits = scores.mul_(weights[rows, :, None]).sum(1)
+                    visible = _best(merits, visible, indexer.num_picked)
+                # Values as wide as the keys let torch use a kernel that never holds all the scores.
+                outputs.append(self._mix(queries[rows], keys, keys, visible)[..., :size])
+        return torch.cat(outputs)
+
+    def _prepared(self, queries: Tensor) -> Tensor:
+        spec = self._spec
+        queries = self._rotate(queries, spec.latent_size or 0, spec.rope_gain)
+        if spec.sharpening is None:
+            return queries
+        gains = sharpening_gains(spec.sharpening, self._positions)
+        return (queries * gains[:, None, None]).to(queries.dtype)
+
+    def _write(self, layer: int, *parts: Tensor) -> None:
+        entries = torch.cat([part.flatten(1) for part in parts], dim=1)
+        self._blocks[:, :, layer][self._new_slots] = saturated(entries, self._blocks.dtype)
+
+    def _read(self, layer: int, context: _Context, dtype: torch.dtype) -> Tensor:
+        return self._blocks[:, :, layer][context.blocks].flatten(0, 1)[context.slots].to(dtype)
+
+    def _mix(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        visible: Tensor,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """The first three and the result are [tokens, heads, head_size].
 
         A group's queries pass as rows of one head, or torch may copy the keys for each of them.
         """
-        num_heads, (num_keys, num_kv_heads, _) = queries.shape[1], keys.shape
-        group, num_rows = num_heads // num_kv_heads, max(_MAX_SCORES // (num_heads * num_keys), 1)
-        own, outputs = queries[context.rows], []
-        for first in range(0, len(own), num_rows):
-            rows, visible = own[first : first + num_rows], context.visible[first : first + num_rows]
-            attended = functional.scaled_dot_product_attention(
-                rows.transpose(0, 1).reshape(1, num_kv_heads, group * len(rows), -1),
-                keys.transpose(0, 1)[None],
-                values.transpose(0, 1)[None],
-                attn_mask=visible.repeat(group, 1),
-                scale=self._spec.scale,
+        (num_rows, num_heads, _), num_kv_heads, spec = queries.shape, keys.shape[1], self._spec
+        group = num_heads // num_kv_heads
+        queries = queries.transpose(0, 1).reshape(1, num_kv_heads, group * num_rows, -1)
+        keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
+        visible = visible.repeat(group, 1)
+        if sinks is None and spec.score_cap is None:
+            mixed = functional.scaled_dot_product_attention(
+                queries, keys, values, attn_mask=visible, scale=spec.scale
             )
-            outputs.append(attended.reshape(num_heads, len(rows), -1).transpose(0, 1))
-        return torch.cat(outputs)
+        else:
+            scores = (queries.float() * spec.scale) @ keys.float().mT
+            if spec.score_cap is not None:
+                scores = capped(spec.score_cap, scores)
+            totals = scores.masked_fill_(~visible, -torch.inf).logsumexp(3, keepdim=True)
+            if sinks is not None:
+                totals = totals.logaddexp(sinks.repeat_interleave(num_rows).view_as(totals))
+            mixed = scores.sub_(totals).exp_().to(values.dtype) @ values
+        return mixed.reshape(num_heads, num_rows, -1).transpose(0, 1)
 
-    def _rotated(self, heads: Tensor) -> Tensor:
-        low, high = heads.chunk(2, dim=-1)
-        halves = [low * self._cos - high * self._sin, high * self._cos + low * self._sin]
-        return torch.cat(halves, dim=-1).to(heads.dtype)
+    def _integers(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self._device)
+
+
+def _best(merits: Tensor, visible: Tensor, count: int) -> Tensor:
+    """What remains visible. Of equal merits the earlier is kept."""
+    order = merits.masked_fill(~visible, -torch.inf).argsort(dim=1, descending=True, stable=True)
+    return torch.zeros_like(visible).scatter_(1, order[:, :count], True) & visible
+
+
+def sharpening_gains(sharpening: Sharpening, positions: Tensor) -> Tensor:
+    periods = (positions + sharpening.lead) // sharpening.period
+    return periods.float().log1p() * sharpening.strength + 1
 
 
 def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:

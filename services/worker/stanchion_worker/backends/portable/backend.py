@@ -2,8 +2,10 @@
 
 import platform
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,18 +13,29 @@ from torch.nn import functional
 
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.kv_storage import KVStorage
+from stanchion_worker.backends.portable import recurrences
+from stanchion_worker.backends.portable.activations import ACTIVATIONS, capped, gated
 from stanchion_worker.backends.portable.attention import PagedAttention
+from stanchion_worker.backends.portable.bidirectional import attend_both_ways
 from stanchion_worker.backends.portable.experts import Experts
 from stanchion_worker.backends.portable.int8 import Int8Linear, all_w8a8
 from stanchion_worker.backends.portable.sampler import sample_row
-from stanchion_worker.backends.slots import positions_of
+from stanchion_worker.backends.portable.states import States
+from stanchion_worker.backends.shared_pool import copy_blocks, shared_block_bytes
+from stanchion_worker.backends.slots import group_chunks, positions_of
 from stanchion_worker.operations import (
     Activation,
+    BidirectionalSpec,
+    ClampedSwiglu,
+    Convolution,
+    DeltaRule,
     FeedForward,
     Linear,
+    Mixture,
     Norm,
     Projection,
     Router,
+    StateSpace,
     Unary,
     joined_bias,
 )
@@ -31,18 +44,16 @@ from stanchion_worker.weights.w8a8 import W8A8
 from stanchion_worker.weights.weight import Weight
 
 _ACCELERATOR_WORKSPACE_BYTES = 2**30  # left to activations and logits
-_ACTIVATIONS: dict[Activation, Unary[Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-    "relu2": lambda x: x.relu().square(),
-}
+
+_Spec = TypeVar("_Spec", BidirectionalSpec, Convolution, DeltaRule, Router, StateSpace)
 
 
 class PortableBackend:
     name = "portable"
     _cache: KVStorage  # from `allocate_cache` on
+    _pool: Tensor | None = None  # if there is a shared one
+    _owns_pool = True
+    _states: States  # if the model has any
 
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         self.device = device
@@ -59,8 +70,15 @@ class PortableBackend:
 
     @property
     def block_bytes(self) -> int:
-        per_token = sum(spec.cached_values_per_token for spec in self._geometry.layers)
-        return self._geometry.block_size * per_token * self._cache_dtype.itemsize
+        geometry = self._geometry
+        needs = [
+            group.block_size * len(group.layers) * group.attention.cached_values_per_token
+            for group in geometry.groups
+        ]
+        needs = [count * self._cache_dtype.itemsize for count in needs]
+        if not geometry.layout.is_shared:
+            return sum(needs)
+        return shared_block_bytes([*needs, geometry.state_bytes_per_block])
 
     def bytes_per_weight(self, scheme: type[Weight]) -> float:
         return 1 if scheme is W8A8 else self._dtype.itemsize
@@ -110,23 +128,30 @@ class PortableBackend:
 
     def swiglu(self, gate: Projection, up: Projection) -> Unary[Tensor]:
         project = self.linear(gate, up)
-        return lambda x: _gated(functional.silu, project(x))
+        return lambda x: gated("silu", project(x))
 
     def activation(self, kind: Activation, is_gated: bool = False) -> Unary[Tensor]:
-        return partial(_gated, _ACTIVATIONS[kind]) if is_gated else _ACTIVATIONS[kind]
+        return partial(gated, kind) if is_gated else ACTIVATIONS[kind]
 
     def scale(self, factor: float) -> Unary[Tensor]:
         return lambda x: x * factor
 
+    def soft_cap(self, limit: float) -> Unary[Tensor]:
+        return lambda x: capped(limit, x.float()).to(x.dtype)
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 
-    def bidirectional_attention(self, num_heads: int) -> Unary[Tensor]:
-        def attend(rows: Tensor) -> Tensor:
-            # [3, 1, heads, tokens, head_size]
-            parts = rows.view(1, len(rows), 3, num_heads, -1).permute(2, 0, 3, 1, 4)
-            mixed = functional.scaled_dot_product_attention(parts[0], parts[1], parts[2])
-            return mixed[0].transpose(0, 1).flatten(1)
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
+
+    def columns(self, part: range) -> Unary[Tensor]:
+        # A copy, since a kernel that follows takes its rows to be adjacent and aligned.
+        own = slice(part.start, part.stop, part.step)
+        return lambda x: x[:, own].clone(memory_format=torch.contiguous_format)
+
+    def bidirectional_attention(self, spec: BidirectionalSpec) -> Unary[Tensor]:
+        attend = partial(attend_both_ways, self._held_spec(spec, self._dtype))
 
         def apply(x: Tensor) -> Tensor:
             chunks = torch.split(x, [chunk.num_tokens for chunk in self._chunks])
@@ -134,30 +159,61 @@ class PortableBackend:
 
         return apply
 
-    def attention(self, layer: int) -> Unary[Tensor]:
-        return lambda qkv: self._cache(layer, qkv)
+    def attention(self, layer: int, sinks: Tensor | None = None) -> Unary[Tensor]:
+        # A plug-in's storage need not know of sinks.
+        extras = [] if sinks is None else [sinks.to(self.device, torch.float32, copy=True)]
+
+        def apply(qkv: Tensor) -> Tensor:
+            storage, index = self._cache.places[layer]
+            attended: Tensor = storage(index, qkv, *extras)
+            return attended
+
+        return apply
+
+    def shared_attention(self, layer: int) -> Unary[Tensor]:
+        def apply(queries: Tensor) -> Tensor:
+            storage, index = self._cache.places[layer]
+            attended: Tensor = storage.attend(index, queries)
+            return attended
+
+        return apply
 
     def latent_attention(
         self, layer: int, key_up: Tensor, value_up: Tensor
-    ) -> Callable[[Tensor, Tensor], Tensor]:
+    ) -> Callable[..., Tensor]:
         key_up, value_up = self._held(key_up), self._held(value_up)
-        num_heads, plain_size, latent_size = key_up.shape
+        num_heads, plain_size, _ = key_up.shape
 
-        def apply(queries: Tensor, latents: Tensor) -> Tensor:
+        def apply(queries: Tensor, latents: Tensor, *for_indexer: Tensor) -> Tensor:
             heads = torch.unflatten(queries, 1, (num_heads, -1))
             absorbed = torch.einsum("thp,hpl->thl", heads[..., :plain_size], key_up)
             heads = torch.cat([absorbed, heads[..., plain_size:]], dim=2)
-            attended = self._cache(layer, heads, latents).view(-1, num_heads, latent_size)
+            storage, index = self._cache.places[layer]
+            attended = storage.attend_to_latents(index, heads, latents, *for_indexer)
             return torch.einsum("thl,hvl->thv", attended, value_up).flatten(1)
 
         return apply
 
-    def experts(self, router: Router, experts: Iterable[FeedForward]) -> Linear[Tensor]:
-        def hold(expert: FeedForward) -> Unary[Tensor]:
-            gate_up, down = self.swiglu(expert.gate, expert.up), self.linear(expert.down)
-            return lambda x: down(gate_up(x))
+    def convolution(self, state: int, spec: Convolution) -> Unary[Tensor]:
+        advance = partial(recurrences.convolve, self._held_spec(spec))
+        return lambda x: self._states(state, advance, x, x.shape[1])
 
-        return Experts(router, [hold(expert) for expert in experts], self.device)
+    def delta_rule(self, state: int, spec: DeltaRule) -> Unary[Tensor]:
+        advance = partial(recurrences.apply_delta_rule, self._held_spec(spec))
+        return lambda x: self._states(state, advance, x, len(spec.rates) * spec.value_size)
+
+    def state_space(self, state: int, spec: StateSpace) -> Unary[Tensor]:
+        advance = partial(recurrences.scan_state_space, self._held_spec(spec))
+        return lambda x: self._states(state, advance, x, len(spec.rates) * spec.value_size)
+
+    def experts(
+        self,
+        router: Router,
+        experts: Iterable[FeedForward],
+        activation: Activation | ClampedSwiglu = "silu",
+    ) -> Mixture[Tensor]:
+        held = [self._expert(expert, activation) for expert in experts]
+        return Experts(self._held_spec(router), held)
 
     def logit_rows(self, x: Tensor) -> Tensor:
         return x[self._logit_rows]
@@ -175,15 +231,23 @@ class PortableBackend:
     def on_tensors(self, apply: Unary[Tensor], width: int) -> Unary[Tensor]:
         return apply
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self._allocate(PagedAttention, num_blocks)
+    def allocate_cache(self, num_blocks: int, pool: Tensor | None = None) -> None:
+        """`pool` is the shared one of another backend, which then makes the plans' copies."""
+        self._allocate(PagedAttention, num_blocks, pool)
 
     def begin(self, plan: StepPlan) -> None:
         """Points the operations at a step."""
         self._chunks = plan.chunks
         self._token_ids = torch.tensor(plan.token_ids, dtype=torch.long, device=self.device)
         self._logit_rows = torch.tensor(plan.logit_rows, dtype=torch.long, device=self.device)
-        self._cache.begin(plan)
+        if self._pool is not None and self._owns_pool:
+            copy_blocks(self._pool, plan.copies)
+        copies = plan.copies if self._pool is None else []
+        for group, storage in enumerate(self._cache.storages):
+            chunks = group_chunks(plan.chunks, group)
+            storage.begin(StepPlan(plan.token_ids, chunks, copies, plan.logit_rows))
+        if self._geometry.states:
+            self._states.begin(plan.chunks)
 
     def workspace_bytes(self, model: Callable[[], Tensor]) -> int:
         return 0 if self.device.type == "cpu" else _ACCELERATOR_WORKSPACE_BYTES
@@ -201,9 +265,33 @@ class PortableBackend:
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
         return [sample_row(logits[draw.row].numpy(), draw) for draw in draws]
 
-    def _allocate(self, storage: type, num_blocks: int) -> None:
+    def _allocate(
+        self, storage: Callable[..., object], num_blocks: int, pool: Tensor | None = None
+    ) -> None:
+        """`storage` takes what `PagedAttention` does, but the pool only if there is one."""
+        self._owns_pool = pool is None
+        if pool is None and self._geometry.layout.is_shared:
+            pool = torch.empty(num_blocks, self.block_bytes, dtype=torch.uint8, device=self.device)
+        self._pool = pool
+        if pool is not None:
+            storage = partial(storage, pool=pool)
+            if self._geometry.states:
+                self._states = States(self._geometry, pool)
         arguments = num_blocks, self._cache_dtype, self.device
         self._cache = KVStorage(self._geometry, storage, *arguments)
+
+    def _expert(self, expert: FeedForward, activation: Activation | ClampedSwiglu) -> Unary[Tensor]:
+        down = self.linear(expert.down)
+        if expert.gate is None:
+            if isinstance(activation, ClampedSwiglu):
+                raise ValueError("a clamped SwiGLU needs experts that have a gate")
+            up, activate = self.linear(expert.up), ACTIVATIONS[activation]
+        elif activation == "silu":
+            gate_up = self.swiglu(expert.gate, expert.up)
+            return lambda x: down(gate_up(x))
+        else:
+            up, activate = self.linear(expert.gate, expert.up), partial(gated, activation)
+        return lambda x: down(activate(up(x)))
 
     def _positions(self) -> Tensor:
         return torch.tensor(positions_of(self._chunks), device=self.device)
@@ -215,14 +303,17 @@ class PortableBackend:
         # A copy, or the weight would change with the file that it was mapped from.
         return weight.to(self.device, self._dtype, copy=True)
 
+    def _held_spec(self, spec: _Spec, dtype: torch.dtype = torch.float32) -> _Spec:
+        tensors: dict[str, Any] = {
+            name: value.to(self.device, dtype, copy=True)
+            for name, value in vars(spec).items()
+            if isinstance(value, Tensor)
+        }
+        return replace(spec, **tensors)
+
 
 def _linear(
     weight: Tensor, bias: Tensor | None, x: Tensor, residual: Tensor | None = None
 ) -> Tensor:
     product = functional.linear(x, weight, bias)
     return product if residual is None else product.add_(residual)
-
-
-def _gated(function: Unary[Tensor], x: Tensor) -> Tensor:
-    gates, values = x.chunk(2, dim=1)
-    return function(gates) * values
