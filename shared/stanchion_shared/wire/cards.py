@@ -41,6 +41,9 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     # The most tokens of one sequence that the blocks hold, if not simply `pool_tokens`: a window
     # makes them more, and a recurrent state fewer.
     pool_limit: int | None = None
+    # If not, it has windows or a recurrent state, and a routing hash that it reports does not imply
+    # those before it.
+    resumes_anywhere: bool = True
     max_num_sequences: int
     max_step_tokens: int = 512
     generation_defaults: dict[str, float] = {}  # keyed by the API's names, such as "top_p"

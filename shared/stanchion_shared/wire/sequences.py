@@ -45,6 +45,7 @@ class PoolingSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     """Asks an encoder for the prompt's vector."""
 
     second_start: int | None = None  # in a pair of texts, the position at which the second begins
+    is_cached: bool = False  # the model keeps prefixes, so it matters where this is placed
 
 
 class SequenceSpec(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -65,9 +66,9 @@ class SequenceSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     call_trigger: str = ""
     num_prompt_logprobs: int | None = None  # as `Sampling.num_top_logprobs`, for the prompt
     cache_salt: str = ""  # sequences share cached prefixes only if their salts are equal
-    # Where the prompt's last message ends and the header of the answer begins. Templates drop
-    # earlier thinking, so the chat's next turn may part from this one there.
-    header_start: int | None = None
+    # How much of the prompt the chat's next turn will begin with. Templates drop earlier thinking,
+    # so the two may part before the prompt's end.
+    next_turn_start: int | None = None
     pooling: PoolingSpec | None = None
 
     @property
