@@ -68,11 +68,10 @@ class ModelRunner:
 
         multiplications_per_key = sum(2 * x.num_heads * x.head_size for x in spec.layers)
         groups = tuple(GroupShape(x.block_size, x.attention.window) for x in geometry.groups)
+        arithmetic = backend.arithmetic, f"weights {geometry.weight_dtype}", *spec.arithmetic
         self.traits = RunnerTraits(
             backend=backend.name,
-            arithmetic=f"{backend.arithmetic}, weights {geometry.weight_dtype}".replace(
-                "torch.", ""
-            ),
+            arithmetic=", ".join(arithmetic).replace("torch.", ""),
             vocab_size=spec.vocab_size,
             context_length=geometry.context_length,
             block_size=groups[0].block_size,

@@ -65,7 +65,8 @@ class MetaFile:
     def get_tensor(self, name):
         self.unread.discard(name)
         shape, dtype = self._tensors[name]
-        return torch.empty(shape, dtype=dtype, device="meta")
+        is_scalar = shape == (1,)  # whose value a family may read
+        return torch.ones(shape, dtype=dtype, device="cpu" if is_scalar else "meta")
 
 
 class Scales:

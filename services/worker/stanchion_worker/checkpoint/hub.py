@@ -28,6 +28,7 @@ _DECISIVE = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "*.jinja",
+    "chat_template.json",
     "*.safetensors.index.json",
     "quant_model_description*.json",
     "modules.json",
@@ -79,7 +80,8 @@ def complete(model: str, snapshot: Path) -> None:
 
 def _unaccounted_for(model: str, snapshot: Path) -> list[str]:
     """Of the files that nearly all such models have, those that the hub has not said it lacks."""
-    is_generator = re.search(rb"CausalLM|LMHead", (snapshot / "config.json").read_bytes())
+    config = (snapshot / "config.json").read_bytes()
+    is_generator = re.search(rb"CausalLM|LMHead|ConditionalGeneration", config)
     usual = ["tokenizer_config.json", *(["generation_config.json"] if is_generator else [])]
     find = partial(huggingface_hub.try_to_load_from_cache, model, revision=snapshot.name)
     return [name for name in usual if find(name) is None]

@@ -9,6 +9,7 @@ from stanchion_shared.errors import StartupError
 from stanchion_shared.wire.cards import ModelAssets
 from stanchion_worker.checkpoint import hub
 from stanchion_worker.checkpoint.file_digest import digest_file
+from stanchion_worker.checkpoint.text_part import text_settings
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _MODEL_FILES = ("config.json", "*.py", "model.safetensors.index.json")  # beside the weights
@@ -36,8 +37,9 @@ def read_assets(folder: Path, vocab_size: int, chat_template: str | None) -> Mod
         if name.endswith("_token") and isinstance(token, str | dict)
     }
     eos_ids = [t["id"] for t in added_tokens if t["content"] == special_tokens.get("eos_token")]
-    for name in ("generation_config.json", "config.json"):
-        listed = read_json(folder / name).get("eos_token_id")
+    config = read_json(folder / "config.json")
+    for fields in (read_json(folder / "generation_config.json"), config, text_settings(config)):
+        listed = fields.get("eos_token_id")
         eos_ids += [listed] if isinstance(listed, int) else listed or []
     return ModelAssets(
         tokenizer_json=tokenizer_json,
@@ -97,7 +99,9 @@ def _chat_templates(folder: Path, settings: dict[str, Any], override: str | None
         files["default"] = folder / "chat_template.jinja"
     if files:
         return {name: read_text(path) for name, path in files.items()}
-    listed = settings.get("chat_template") or []
+    # Without one of the tokenizer's, that of the processor which came with a tower serves.
+    owner = settings if settings.get("chat_template") else read_json(folder / "chat_template.json")
+    listed = owner.get("chat_template") or []
     if isinstance(listed, str):
         return {"default": listed}
     return {entry["name"]: entry["template"] for entry in listed}

@@ -14,9 +14,14 @@ Layout = Literal[
     "interleaved",  # likewise, but rope pairs neighbours; a norm of the heads must be weightless
     "gated",  # in q_proj, each head's query is followed by a gate for its result
     "fused",  # qkv_proj
+    "keys_as_values",  # k_proj gives both, which differ once they are normalised and rotated
 ]
-# Of queries and keys: each head by q_norm or k_norm, or by no weight; or all heads as one.
-HeadNorm = Literal["each", "weightless", "across"]
+HeadNorm = Literal[
+    "each",  # query and key, by q_norm or k_norm
+    "each_and_values",  # and each value, by no weight
+    "weightless",  # each query and key
+    "across",  # all queries as one by q_norm, and all keys by k_norm
+]
 
 
 def grouped_attention(
@@ -34,12 +39,28 @@ def grouped_attention(
     parts = _projections(scope, config, spec, layout, has_qkv_bias or config.attention_bias)
     qkv, normalise = ops.linear(*parts[:3]), _head_norms(scope, config, spec, head_norm)
     sinks = scope.tensor("sinks", spec.num_heads)[heads.start : heads.stop] if has_sinks else None
-    attend = ops.attention(layer, sinks) if has_sinks else ops.attention(layer)
+    attend = ops.attention(layer, sinks)
     output = attention_output(scope, config, spec, heads, spec.head_size)
     if layout != "gated":
         return lambda x: attend(normalise(qkv(x))), output
     gate, sigmoid = ops.linear(parts[3]), ops.activation("sigmoid")
     return lambda x: ops.multiply(attend(normalise(qkv(x))), sigmoid(gate(x))), output
+
+
+def shared_attention(
+    scope: Scope[Rows], config: Decoder, spec: AttentionSpec, layer: int
+) -> Attention[Rows]:
+    """Has only queries, each with a norm. They attend to the cache of that earlier layer."""
+    ops, size = scope.ops, spec.head_size
+    heads, _ = scope.shard.heads(spec.num_heads, spec.num_kv_heads)
+    shape, own = (spec.num_heads * size, config.hidden_size), scaled(heads, size)
+    project = ops.linear(
+        scope.projection("q_proj", shape, rows=own, has_bias=config.attention_bias)
+    )
+    norm = scope.norm("q_norm", size, offset=config.NORM_OFFSET)
+    normalise = ops.slice_norms([norm] * len(heads), config.rms_norm_eps)
+    attend, output = ops.shared_attention(layer), attention_output(scope, config, spec, heads, size)
+    return lambda x: attend(normalise(project(x))), output
 
 
 def attention_output(
@@ -65,7 +86,7 @@ def _projections(
     if layout == "fused":
         count = num_heads + 2 * num_kv_heads
         return [read("qkv_proj", count, own) for own in _side_by_side(spec, scope.shard)]
-    values = read("v_proj", num_kv_heads, kv_heads)
+    values = read("k_proj" if layout == "keys_as_values" else "v_proj", num_kv_heads, kv_heads)
     if layout == "gated":
         queries, gates = (
             read("q_proj", 2 * num_heads, scaled(heads, 2)[first::2], [*range(size)])
@@ -88,7 +109,7 @@ def _head_norms(
     match kind:
         case None:
             return lambda x: x
-        case "each":
+        case "each" | "each_and_values":
             query, key = (scope.norm(f"{x}_norm", size, offset=config.NORM_OFFSET) for x in "qk")
         case "weightless":
             query = key = Norm(torch.ones(size))
@@ -100,7 +121,10 @@ def _head_norms(
             )
         case _:
             assert_never(kind)
-    return scope.ops.slice_norms([query] * len(heads) + [key] * len(kv_heads), epsilon)
+    norms = [query] * len(heads) + [key] * len(kv_heads)
+    if kind == "each_and_values":
+        norms += [Norm(torch.ones(size))] * len(kv_heads)
+    return scope.ops.slice_norms(norms, epsilon)
 
 
 def _side_by_side(spec: AttentionSpec, shard: Shard) -> list[range]:

@@ -45,7 +45,14 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
     rope_scaling: RopeParameters | None = None
     rope_parameters: RopeParameters | None = None
     partial_rotary_factor: float | None = None
+    original_max_position_embeddings: Size | None = None
     layer_types: list[str] | None = None
+    served_length: int = 0  # not config.json's: the context, which the loader fills in
+
+    @classmethod
+    def for_model_type(cls, name: object) -> type["Decoder"]:
+        """One architecture may have text parts of several types."""
+        return cls
 
     @property
     def embedding_scale(self) -> float:
@@ -120,7 +127,7 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
         scale: float | None = None,
     ) -> AttentionSpec:
         """Of one layer on all ranks. `dataclasses.replace` gives it a cap or other heads."""
-        heads, rope = self.num_attention_heads, rope or self.rope
+        heads, rope = self.num_attention_heads, rope or (self.sliding_rope if window else self.rope)
         kv_heads = self.num_key_value_heads or heads
         size = head_size or self.head_dim or self.hidden_size // heads
         if heads % kv_heads or size % 2:
@@ -161,30 +168,44 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def rope(self) -> RopeParameters:
-        """That of the layers with full attention, with all that config.json says elsewhere.
+        """That of the layers with full attention.
 
         A `rope_scaling` that was added to a newer file leaves that file's theta as it is.
         """
         saved = self.rope_parameters or RopeParameters()
         saved = saved.full_attention or saved
         rope = self.rope_scaling or saved
-        shares = rope.partial_rotary_factor, saved.partial_rotary_factor, self.partial_rotary_factor
-        share = next((each for each in shares if each is not None), 1.0)
-        if share != 1 and not self.HAS_PARTIAL_ROPE:
+        if rope.partial_rotary_factor is None:
+            rope = msgspec.structs.replace(rope, partial_rotary_factor=saved.partial_rotary_factor)
+        return self.completed(rope, saved.rope_theta or self.rope_theta)
+
+    @property
+    def sliding_rope(self) -> RopeParameters:
+        stated = self.rope_parameters and self.rope_parameters.sliding_attention
+        return self.completed(stated, self.rope_theta) if stated else self.rope
+
+    def completed(self, rope: RopeParameters, default_theta: float) -> RopeParameters:
+        """With all that config.json says of it elsewhere."""
+        share = rope.partial_rotary_factor
+        share = self.partial_rotary_factor if share is None else share
+        if share not in (None, 1) and not self.HAS_PARTIAL_ROPE and rope.kind != "proportional":
             raise StartupError(
                 "partial_rotary_factor is not supported in this family; use a model that rotates "
                 "whole heads"
             )
         return msgspec.structs.replace(
             rope,
-            rope_theta=rope.rope_theta or saved.rope_theta or self.rope_theta,
+            rope_theta=rope.rope_theta or default_theta,
             partial_rotary_factor=share,
-            original_max_position_embeddings=rope.original_max_position_embeddings
+            original_max_position_embeddings=self.original_max_position_embeddings
+            or rope.original_max_position_embeddings
             or self.max_position_embeddings,
+            max_position_embeddings=self.max_position_embeddings,
+            served_length=self.served_length,
         )
 
     @property
     def num_positions(self) -> int:
         """Models that are stretched with YaRN after training still state their first length."""
-        stretched = self.rope.original_max_position_embeddings * self.rope.factor
+        stretched = self.rope.original_max_position_embeddings * self.rope.stretch
         return max(self.max_position_embeddings, int(stretched) if self.rope.kind == "yarn" else 0)

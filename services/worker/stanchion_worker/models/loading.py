@@ -1,5 +1,6 @@
 """Chooses between a built-in family and transformers' own code for a model."""
 
+import logging
 import pkgutil
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,13 +14,18 @@ from stanchion_worker.checkpoint import text_part
 from stanchion_worker.models.decoder import Decoder
 from stanchion_worker.models.dry_run import DryRun
 from stanchion_worker.models.families import DECODERS
+from stanchion_worker.models.rope import RopeParameters
 from stanchion_worker.models.scope import Scope
 from stanchion_worker.models.spec import ModelSpec, context_length
 from stanchion_worker.runner import RunnerOptions
 from stanchion_worker.weights.json_files import read_as
 from stanchion_worker.weights.registry import open_weights
+from stanchion_worker.weights.source import Source
+
+log = logging.getLogger(__name__)
 
 _REMEDY = "give a model in Hugging Face's layout"
+_SAMPLING_STEP = 97  # between the rows by which two tables are told apart
 
 
 class _Config(msgspec.Struct):
@@ -32,7 +38,8 @@ def read_family(folder: Path, architecture: str | None = None) -> Decoder | None
     names = [architecture] if architecture else read_as(path, _Config, _REMEDY).architectures
     if not names or names[0] not in DECODERS:
         return None
-    family: type[Decoder] = pkgutil.resolve_name(DECODERS[names[0]])
+    model_type = read_as(path, dict[str, Any], _REMEDY, text_part.text_settings).get("model_type")
+    family: type[Decoder] = pkgutil.resolve_name(DECODERS[names[0]]).for_model_type(model_type)
 
     def settings(config: dict[str, Any]) -> dict[str, Any]:
         given = text_part.text_settings(config)
@@ -64,6 +71,8 @@ def family_spec(
     weights = open_weights(options.folder, options.dtype)
     source = weights.source.renamed({**text_part.RENAMES, **family.RENAMES})
     weights = replace(weights, source=source)
+    is_tied = family.tie_word_embeddings and not _has_own_output_layer(source)
+    family = msgspec.structs.replace(family, served_length=length, tie_word_embeddings=is_tied)
     scope = Scope(needs := DryRun(), weights, options.shard)
     build(family, scope)()
     if not scope.layers:
@@ -78,9 +87,33 @@ def family_spec(
         weight_dtype=weights.dtype,
         vocab_size=family.vocab_size,
         context_length=length,
+        arithmetic=_rope_choice(family.rope),
         num_weights=needs.num_weights,
         multiplications_per_token=needs.num_multiplications,
         is_static="experts" not in needs.operations and not scope.states,
         operations={*needs.operations, "sample"},
         build=lambda ops: build(family, Scope(ops, weights, options.shard)),
     )
+
+
+def _has_own_output_layer(source: Source) -> bool:
+    """A checkpoint with a tower may be saved as tied although its text part is not."""
+    head, table = (source.entries.get(f"{x}.weight") for x in ("lm_head", "model.embed_tokens"))
+    if not (head and table and head.type == table.type):
+        return False
+    return not head.load()[::_SAMPLING_STEP].equal(table.load()[::_SAMPLING_STEP])
+
+
+def _rope_choice(rope: RopeParameters) -> tuple[str, ...]:
+    if rope.kind != "longrope":
+        return ()
+    original = rope.original_max_position_embeddings
+    if rope.is_long:
+        log.info(
+            "Long rope uses its long factors at every length, so that a cached prefix stays valid; "
+            "--max-model-len %d selects the short ones",
+            original,
+        )
+        return ("rope's long factors",)
+    log.info("Long rope uses its short factors, as the context is within %d tokens", original)
+    return ("rope's short factors",)

@@ -15,10 +15,13 @@ class RopeParameters(msgspec.Struct, frozen=True):
     type: str | None = None  # an older name of `rope_type`
     rope_theta: float | None = None
     partial_rotary_factor: float | None = None
-    factor: float = 1.0
+    factor: float | None = None
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
-    original_max_position_embeddings: int = 0  # unstated; `Decoder.rope` fills it in
+    # `Decoder.completed` fills these in.
+    original_max_position_embeddings: int = 0
+    max_position_embeddings: int = 0
+    served_length: int = 0
     # YaRN's
     beta_fast: float | None = None
     beta_slow: float | None = None
@@ -26,6 +29,10 @@ class RopeParameters(msgspec.Struct, frozen=True):
     attention_factor: float | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    llama_4_scaling_beta: float | None = None  # Mistral 3's
+    # Long rope's: what each pair's frequency is divided by
+    short_factor: tuple[float, ...] = ()
+    long_factor: tuple[float, ...] = ()
     # Where the layer types differ, these are given in place of all the above.
     full_attention: "RopeParameters | None" = None
     sliding_attention: "RopeParameters | None" = None
@@ -35,12 +42,28 @@ class RopeParameters(msgspec.Struct, frozen=True):
         return self.rope_type or self.type or "default"
 
     @property
+    def stretch(self) -> float:
+        if self.factor is None and self.kind == "longrope":
+            return self.max_position_embeddings / self.original_max_position_embeddings
+        return self.factor or 1.0
+
+    @property
+    def is_long(self) -> bool:
+        """Long rope was trained to change factors as a sequence grows, which would spoil its cache.
+
+        So one set serves all sequences: the long one, unless none can pass the original length.
+        """
+        return self.served_length > self.original_max_position_embeddings
+
+    @property
     def gain(self) -> float:
-        """What YaRN multiplies the rotated part of a score by: the square of each side's factor."""
-        if self.kind != "yarn":
+        """What the rotated part of a score is multiplied by: the square of each side's factor."""
+        if self.kind not in ("yarn", "longrope"):
             return 1.0
         if self.attention_factor is not None:
             return self.attention_factor**2
+        if self.kind == "longrope":
+            return 1 + math.log(max(self.stretch, 1), self.original_max_position_embeddings)
         if self.mscale and self.mscale_all_dim:
             return self._sharpening(self.mscale) / self._sharpening(self.mscale_all_dim)
         return self._sharpening(1)
@@ -51,7 +74,7 @@ class RopeParameters(msgspec.Struct, frozen=True):
         return 1.0 if self.kind == "default" else self._sharpening(self.mscale_all_dim or 0)
 
     def _sharpening(self, strength: float) -> float:
-        return (1 + 0.1 * strength * math.log(max(self.factor, 1))) ** 2
+        return (1 + 0.1 * strength * math.log(max(self.stretch, 1))) ** 2
 
 
 NO_ROPE = RopeParameters(partial_rotary_factor=0)
@@ -66,26 +89,43 @@ def rope_frequencies(rope: RopeParameters, head_size: int) -> tuple[float, ...]:
             "dimensions; it must give an even number of them"
         )
     # In float32, as in training: at position 100,000 the last bit of a frequency shows.
-    frequencies = 1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
+    spanned = head_size if rope.kind == "proportional" else size
+    periods = theta ** (torch.arange(0, spanned, 2, dtype=torch.float32) / spanned)
+    frequencies = 1.0 / periods
     match rope.kind:
         case "default":
             pass
         case "linear":
-            frequencies /= rope.factor
+            frequencies /= rope.stretch
         case "llama3":
             turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
             band = rope.high_freq_factor - rope.low_freq_factor
             unscaled = ((turns - rope.low_freq_factor) / band).clamp(0, 1)
-            frequencies = (1 - unscaled) * frequencies / rope.factor + unscaled * frequencies
+            frequencies = (1 - unscaled) * frequencies / rope.stretch + unscaled * frequencies
         case "yarn":
             unscaled = 1 - _yarn_ramp(rope, theta, size)
-            frequencies = (1 - unscaled) * frequencies / rope.factor + unscaled * frequencies
+            frequencies = (1 - unscaled) * frequencies / rope.stretch + unscaled * frequencies
+        case "longrope":
+            frequencies = 1.0 / (periods * _pair_factors(rope, len(periods)))
+        case "proportional":  # the pairs are those of the whole head, and the slow ones stand still
+            frequencies /= rope.stretch
+            frequencies[size // 2 :] = 0
         case other:
             raise StartupError(
                 f"rope type {other!r} is not supported; use a model with default, linear, "
-                "llama3 or yarn rope"
+                "llama3, yarn, longrope or proportional rope"
             )
     return tuple(frequencies.tolist())
+
+
+def _pair_factors(rope: RopeParameters, num_pairs: int) -> torch.Tensor:
+    name = "long_factor" if rope.is_long else "short_factor"
+    if len(factors := getattr(rope, name)) != num_pairs or not all(x > 0 for x in factors):
+        raise StartupError(
+            f"config.json's {name} has {len(factors)} values; it needs a positive one for each of "
+            f"{num_pairs} rotated pairs"
+        )
+    return torch.tensor(factors)
 
 
 def _yarn_ramp(rope: RopeParameters, theta: float, head_size: int) -> torch.Tensor:

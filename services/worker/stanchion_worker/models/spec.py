@@ -21,6 +21,7 @@ class ModelSpec:
     weight_dtype: torch.dtype
     vocab_size: int
     context_length: int
+    arithmetic: tuple[str, ...] = ()  # what was chosen at start, and changes the results
     num_weights: Mapping[type[Weight], int]  # by scheme
     multiplications_per_token: int  # in the layers' products
     is_static: bool

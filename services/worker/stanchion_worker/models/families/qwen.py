@@ -30,6 +30,12 @@ class Qwen3(Qwen2, frozen=True):
         return grouped_attention(scope, self, spec, head_norm="each")
 
 
+class Qwen3VL(Qwen3, frozen=True):
+    """Its rope has an axis each for time, height and width, and for text they are all the same."""
+
+    rope_theta: float = 500_000.0
+
+
 class Qwen3Moe(Qwen3, frozen=True):
     head_dim: Size | None = None
     num_key_value_heads: Size | None = 4
@@ -49,5 +55,17 @@ class Qwen3Moe(Qwen3, frozen=True):
         is_dense = (index + 1) % self.decoder_sparse_step or index in (self.mlp_only_layers or ())
         if is_dense or not count:
             return super().feed_forward(scope, index)
-        routing = {"num_chosen": self.num_experts_per_tok, "normalises": bool(self.norm_topk_prob)}
-        return routed_experts(scope, self, count, self.moe_intermediate_size, **routing)
+        return routed_experts(
+            *(scope, self, count, self.moe_intermediate_size),
+            num_chosen=self.num_experts_per_tok,
+            normalises=bool(self.norm_topk_prob),
+        )
+
+
+class Qwen3VLMoe(Qwen3Moe, frozen=True):
+    rope_theta: float = 500_000.0
+    num_key_value_heads: Size | None = 16
+    num_experts: Count = 60
+    num_experts_per_tok: Size = 4
+    moe_intermediate_size: Size = 1408
+    norm_topk_prob: bool | None = True
