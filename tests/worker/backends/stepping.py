@@ -1,6 +1,7 @@
 """Drives a runner by hand, as the step loop would."""
 
 import random
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from stanchion_worker.backends.builtin import load_runner
 from stanchion_worker.model_runner import ModelRunner
 from stanchion_worker.plan import BlockCopy, Chunk, StepPlan
 from stanchion_worker.runner import RunnerOptions
+from tests.worker.backends.hand_cache import Pool, Sequence, ranks_of
 
 
 def load(backend: str, folder: Path, **options: Any) -> ModelRunner:
@@ -28,7 +30,11 @@ def logits_of(
     chunk_size: int = 512,
     table: list[int] | None = None,
 ) -> torch.Tensor:
-    """Those of every position from `start` on."""
+    """Those of every position from `start` on. `start` and `table` are for a pool of one group."""
+    if _shares_pool(runner):
+        assert (start, table) == (0, None)
+        pool = Pool(runner)
+        return _continue(pool, Sequence(pool), tokens, chunk_size)
     table = table or list(range(len(tokens) // runner.traits.block_size + 1))
     rows = []
     for first in range(start, len(tokens), chunk_size):
@@ -40,6 +46,8 @@ def logits_of(
 
 def logits_after_reuse(runner: ModelRunner, tokens: list[int], num_cached: int) -> torch.Tensor:
     """Those from `num_cached` on, in other blocks, after `logits_of` has computed the tokens."""
+    if _shares_pool(runner):
+        return logits_after_fork(runner, tokens, num_cached)
     size = runner.traits.block_size
     num_shared, num_copied = divmod(num_cached, size)
     first_free = len(tokens) // size + 1
@@ -48,21 +56,61 @@ def logits_after_reuse(runner: ModelRunner, tokens: list[int], num_cached: int) 
     return logits_of(runner, tokens, start=num_cached, table=table)
 
 
+def logits_after_fork(runner: ModelRunner, tokens: list[int], num_cached: int) -> torch.Tensor:
+    """Those from `num_cached` on, where they leave another text in the middle of its chunk."""
+    pool, other = Pool(runner), [*tokens[:num_cached], *tokens[num_cached:][:5][::-1]]
+    parent, size = Sequence(pool), _step_tokens(runner)
+    while parent.length < num_cached:
+        ids = other[parent.length :][:size]
+        pool.step(ids, [parent.chunk(len(ids), snapshot=num_cached)], [])
+    return _continue(pool, parent.fork(num_cached), tokens, size)
+
+
+def batched_logits(
+    runner: ModelRunner, prompts: list[list[int]], expected: list[torch.Tensor], seed: int
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Runs the prompts in random chunks, company and blocks, some with a rejected draft.
+
+    Yields each step's logits, and their rows of `expected`.
+    """
+    rng, pool = random.Random(seed), Pool(runner, seed)
+    sequences = [Sequence(pool) for _ in prompts]
+    while waiting := [i for i, prompt in enumerate(prompts) if sequences[i].length < len(prompt)]:
+        tokens: list[int] = []
+        chunks, wanted = [], {}
+        for i in rng.sample(waiting, rng.randint(1, len(waiting))):
+            start, room = sequences[i].length, _step_tokens(runner) - len(tokens)
+            ahead = prompts[i][start:][:room]
+            if ids := ahead[: rng.choice([1, 1, 1, 2, 5, 17, 70])]:
+                draft = [token ^ 1 for token in ahead[len(ids) :][: rng.choice([0, 0, 2])]]
+                chunks.append(sequences[i].chunk(len(ids), num_rejected=len(draft)))
+                wanted |= dict(enumerate(expected[i][start : start + len(ids)], len(tokens)))
+                tokens += ids + draft
+        rows = sorted(rng.sample(list(wanted), rng.randint(0, len(wanted))))
+        logits = pool.step(tokens, chunks, rows)
+        assert len(logits) == len(rows)
+        if rows:
+            yield logits, torch.stack([wanted[row] for row in rows])
+
+
 def assert_any_batching_gives(
     runner: ModelRunner, prompts: list[list[int]], expected: list[torch.Tensor], seed: int
 ) -> None:
-    """Runs the prompts in random chunks, company and blocks, and compares every bit."""
-    rng = random.Random(seed)
-    blocks = rng.sample(range(120), 120)
-    done = [0] * len(prompts)
-    while waiting := [i for i, prompt in enumerate(prompts) if done[i] < len(prompt)]:
-        tokens, chunks, wanted = [], [], []
-        for i in rng.sample(waiting, rng.randint(1, len(waiting))):
-            ids = prompts[i][done[i] : done[i] + rng.choice([1, 1, 1, 2, 5, 17, 70])]
-            chunks.append(Chunk(done[i], len(ids), blocks[i :: len(prompts)]))
-            wanted.append(expected[i][done[i] : done[i] + len(ids)])
-            tokens += ids
-            done[i] += len(ids)
-        rows = sorted(rng.sample(range(len(tokens)), rng.randint(0, len(tokens))))
-        runner.forward(StepPlan(tokens, chunks, [], rows))
-        assert torch.equal(runner.logits, torch.cat(wanted)[rows])
+    """Compares every bit."""
+    for actual, wanted in batched_logits(runner, prompts, expected, seed):
+        assert torch.equal(actual, wanted)
+
+
+def _continue(pool: Pool, sequence: Sequence, tokens: list[int], chunk_size: int) -> torch.Tensor:
+    rows = []
+    while ids := tokens[sequence.length :][:chunk_size]:
+        rows.append(pool.step(ids, [sequence.chunk(len(ids))], range(len(ids))))
+    return torch.cat(rows)
+
+
+def _shares_pool(runner: ModelRunner) -> bool:
+    return len(runner.traits.groups) > 1 or bool(runner.traits.blocks_per_state)
+
+
+def _step_tokens(runner: ModelRunner) -> int:
+    return int(ranks_of(runner)[0]._max_step_tokens)
