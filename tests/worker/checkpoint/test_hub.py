@@ -25,6 +25,7 @@ DECISIVE = {
     "generation_config.json": b'{"temperature": 0.5}',
     "special_tokens_map.json": b'{"eos_token": "."}',
     "chat_template.jinja": b"{{ messages }}",
+    "chat_template.json": b'{"chat_template": "{{ images }}"}',
     "additional_chat_templates/tool_use.jinja": b"{{ tools }}",
     "modules.json": b"[]",
     "sentence_bert_config.json": b'{"do_lower_case": true}',

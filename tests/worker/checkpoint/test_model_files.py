@@ -47,6 +47,22 @@ def test_named_templates_are_read_from_their_own_files(folder):
     assert templates == {"default": "{{ a }}", "tool_use": "{{ tools }}"}
 
 
+def test_a_processors_template_serves_only_if_the_tokenizer_has_none(folder):
+    def template():
+        return model_files.read_assets(folder, 49152, None).chat_templates["default"]
+
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "{{ a }}"}))
+    assert "<|im_start|>" in template()
+    (folder / "tokenizer_config.json").write_text("{}")
+    assert template() == "{{ a }}"
+
+
+def test_end_tokens_are_taken_from_a_text_part_and_from_around_it(folder):
+    config = {"eos_token_id": [5, 6], "text_config": {"eos_token_id": 7}}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert model_files.read_assets(folder, 49152, None).eos_token_ids == (2, 5, 6, 7)
+
+
 @pytest.fixture
 def large_weights(folder, monkeypatch):
     """Large enough, and by the clock old enough, for their digest to be kept."""

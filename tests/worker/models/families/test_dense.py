@@ -54,7 +54,7 @@ def with_text_config(folder, **changes):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_it_matches_transformers_cold_cached_batched_and_on_two_ranks(originals, name):
-    print("ERR", name, proof.assert_matches_transformers(originals(name), ("portable",)))
+    proof.assert_matches_transformers(originals(name))
 
 
 @pytest.mark.parametrize("name", TEXT_ONLY)
@@ -75,7 +75,6 @@ def test_a_w8a8_checkpoint_is_near_its_float_twin(originals, name, tmp_path):
     folder = write_compressed_tensors(originals(name), tmp_path / "int8", tmp_path / "twin")
     assert "int8_linear" in spec_of(folder).operations
     errors = logits(folder).log_softmax(1) - reference_logprobs(tmp_path / "twin", TOKENS)
-    print("ERR", errors.abs().mean(1).median())
     assert errors.abs().mean(1).median() < 0.1
 
 

@@ -68,7 +68,7 @@ MODELS = {
         "gemma4_text",
         _GEMMA4
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "attention_bias": True}
-        | {"use_bidirectional_attention": "vision"}
+        | {"use_bidirectional_attention": "vision", "pad_token_id": 0}
         | {"wrapper": {"model_type": "gemma4", "vision_config": _TOWER}},
     ),
     "gemma4-experts": (
