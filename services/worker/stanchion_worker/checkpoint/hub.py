@@ -15,6 +15,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
 from stanchion_shared.errors import StartupError
+from stanchion_worker.checkpoint.word_list import WORD_LIST
 
 log = logging.getLogger(__name__)
 
@@ -103,8 +104,9 @@ def _ask_for_names(model: str, revision: str | None) -> list[str]:
 def _wanted(names: list[str]) -> list[str]:
     # Each stage of a sentence-transformers model has its settings in a folder.
     nested = [NAMED_TEMPLATES, *(["*/config.json"] if "modules.json" in names else [])]
+    wanted = [*_WANTED, *([] if "tokenizer.json" in names else [WORD_LIST])]
     return [
-        *filter_repo_objects(names, allow_patterns=_WANTED, ignore_patterns=["*/*", OTHER_FORMATS]),
+        *filter_repo_objects(names, allow_patterns=wanted, ignore_patterns=["*/*", OTHER_FORMATS]),
         *filter_repo_objects(names, allow_patterns=nested),
     ]
 

@@ -10,6 +10,7 @@ from stanchion_shared.wire.cards import ModelAssets
 from stanchion_worker.checkpoint import hub
 from stanchion_worker.checkpoint.file_digest import digest_file
 from stanchion_worker.checkpoint.text_part import text_settings
+from stanchion_worker.checkpoint.word_list import WORD_LIST, convert_word_list
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _MODEL_FILES = ("config.json", "*.py", "model.safetensors.index.json")  # beside the weights
@@ -28,8 +29,11 @@ def locate(model: str, revision: str | None) -> Path:
 
 
 def read_assets(folder: Path, vocab_size: int, chat_template: str | None) -> ModelAssets:
-    tokenizer_json = read_text(folder / "tokenizer.json")
-    added_tokens = read_json(folder / "tokenizer.json").get("added_tokens", [])
+    if (path := folder / "tokenizer.json").exists():
+        tokenizer_json, definition = read_text(path), read_json(path)
+    else:
+        definition = json.loads(tokenizer_json := convert_word_list(folder))
+    added_tokens = definition.get("added_tokens", [])
     settings = read_json(folder / "tokenizer_config.json")
     special_tokens = {
         name: token["content"] if isinstance(token, dict) else token
@@ -83,7 +87,8 @@ def _snapshot(model: str, revision: str | None) -> Path:
 
 def _lacking_file(folder: Path) -> str | None:
     shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
-    for name in ("config.json", "tokenizer.json", *sorted(set(shards))):
+    tokenizer = WORD_LIST if (folder / WORD_LIST).exists() else "tokenizer.json"
+    for name in ("config.json", tokenizer, *sorted(set(shards))):
         if not (folder / name).exists():
             return str(name)
     return None if any(folder.glob("*.safetensors")) else "safetensors file"

@@ -119,7 +119,12 @@ def test_gemma_3_as_written_for_transformers_4(copy_of):
 
 
 def test_gemma_2_as_written_for_transformers_4(copy_of):
-    old = {"layer_types": UNSET, "rope_parameters": UNSET, "rope_theta": 500.0, "hidden_act": "gelu"}
+    old = {
+        "layer_types": UNSET,
+        "rope_parameters": UNSET,
+        "rope_theta": 500.0,
+        "hidden_act": "gelu",
+    }
     assert error(with_config(copy_of("gemma2"), **old)) < 0.001
 
 

@@ -30,7 +30,11 @@ _QWEN = {
     "vocab_size": 151_936,
     "max_position_embeddings": 262_144,
     "rope_theta": 5_000_000,
-    "rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [24, 20, 20]},
+    "rope_scaling": {
+        "rope_type": "default",
+        "mrope_interleaved": True,
+        "mrope_section": [24, 20, 20],
+    },
 }
 # config.json, written for the transformers of its day; billions of weights for text; their prefix.
 MODELS = {
