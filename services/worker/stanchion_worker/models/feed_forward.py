@@ -117,7 +117,7 @@ def _check_choice(router: Router) -> None:
         rest
         or router.num_chosen_groups > router.num_groups
         or (router.num_chosen_groups < router.num_groups and group_size < router.num_best_in_group)
-        or router.num_chosen > router.num_chosen_groups * group_size
+        or not 0 < router.num_chosen <= router.num_chosen_groups * group_size
     ):
         raise StartupError(
             f"config.json chooses {router.num_chosen} of {num_experts} experts from "

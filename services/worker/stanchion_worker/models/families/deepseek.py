@@ -1,40 +1,32 @@
-"""DeepSeek-V3: all heads read one latent for each token, and most layers have experts."""
+"""DeepSeek-V2, V3 and V3.2: all heads read one latent for each token."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
+from stanchion_shared.errors import StartupError
 from stanchion_worker.models.attention import attention_output
-from stanchion_worker.models.decoder import Attention, Count, Decoder, Size
-from stanchion_worker.models.feed_forward import gated_mlp, routed_experts
+from stanchion_worker.models.decoder import Attention, Count, Size
+from stanchion_worker.models.families.deepseek_moe import DeepseekMoe
 from stanchion_worker.models.scope import Scope
-from stanchion_worker.operations import Linear, Projection, Rows, Unary
+from stanchion_worker.operations import Indexer, Linear, Projection, Rows, Unary
 from stanchion_worker.shard import scaled
 
-_LATENT_NORM_EPSILON = 1e-6  # DeepSeek's code does not take it from the configuration
+_INNER_NORM_EPSILON = 1e-6  # DeepSeek's code does not take it from the configuration
 
 
-class DeepseekV3(Decoder, frozen=True):
+class _Deepseek(DeepseekMoe, frozen=True):
     q_lora_rank: Size | None = 1536
     kv_lora_rank: Size = 512
     qk_nope_head_dim: Size = 128
     qk_rope_head_dim: Size = 64
     v_head_dim: Size = 128
     rope_interleave: bool = True
-    n_routed_experts: Count = 256
-    num_local_experts: Count = 0  # another name for it
-    n_shared_experts: Count | None = 1
-    num_experts_per_tok: Size = 8
-    moe_intermediate_size: Size = 2048
-    first_k_dense_replace: Count = 3
-    moe_layer_freq: Literal[1] = 1
-    scoring_func: Literal["softmax", "sigmoid"] = "sigmoid"
-    topk_method: Literal["noaux_tc"] = "noaux_tc"
-    n_group: Size = 8
-    topk_group: Size = 4
-    norm_topk_prob: bool | None = True
-    routed_scaling_factor: float = 2.5
+
+    def indexer(self, index: int) -> Indexer | None:
+        return None
 
     def attention(self, scope: Scope[Rows], index: int) -> Attention[Rows]:
         ops, rank, rotated = scope.ops, self.kv_lora_rank, self.qk_rope_head_dim
@@ -46,52 +38,57 @@ class DeepseekV3(Decoder, frozen=True):
             latent_size=rank,
             custom_scale=self.rope.latent_gain * (plain + rotated) ** -0.5,
             rope_gain=self.rope.gain,
+            indexer=self.indexer(index),
         )
         layer, heads, _ = scope.add_layer(spec)
-        queries = self._queries(scope, heads)
+        query_latent, queries = self._query_latent(scope), self._queries(scope, heads)
         down = self._from_hidden(scope, "kv_a_proj_with_mqa", spec.head_size)
         compress = ops.linear(self._with_rope_halves(down, spec.head_size))
-        normalise = ops.slice_norms([scope.norm("kv_a_layernorm", rank)], _LATENT_NORM_EPSILON)
+        normalise = ops.slice_norms([scope.norm("kv_a_layernorm", rank)], _INNER_NORM_EPSILON)
+        index_inputs = self._index_inputs(scope.child("indexer"), spec.indexer)
 
         # Its keys' half is applied transposed, where a scale for each output is of no use.
         shape = spec.num_heads * (plain + value), rank
         up = scope.projection("kv_b_proj", shape, rows=scaled(heads, plain + value))
         by_head = up.weight.dequantised(scope.weights.dtype).view(len(heads), -1, rank)
         attend = ops.latent_attention(layer, by_head[:, :plain], by_head[:, plain:])
-        output = attention_output(scope, self, spec, heads, value)
-        return lambda x: attend(queries(x), normalise(compress(x))), output
 
-    def feed_forward(self, scope: Scope[Rows], index: int) -> Linear[Rows]:
-        count, size = self.num_local_experts or self.n_routed_experts, self.moe_intermediate_size
-        if index < self.first_k_dense_replace or not count:
-            return gated_mlp(scope, self, self.intermediate_size)
-        is_sigmoid = self.scoring_func == "sigmoid"
-        bias = f"{scope.prefix}gate.e_score_correction_bias"
-        routed = routed_experts(
-            *(scope, self, count, size),
-            num_chosen=self.num_experts_per_tok,
-            is_sigmoid=is_sigmoid,
-            choice_bias=scope.weights.vector(bias, count) if is_sigmoid else None,
-            num_groups=self.n_group,
-            num_chosen_groups=self.topk_group,
-            normalises=bool(self.norm_topk_prob),
-            gain=self.routed_scaling_factor,
-        )
-        if not self.n_shared_experts:
-            return routed
-        shared = gated_mlp(scope.child("shared_experts"), self, self.n_shared_experts * size)
-        return lambda x, residual=None: routed(x, shared(x, residual))
+        def mix(x: Rows) -> Rows:
+            latent = query_latent(x)
+            return attend(queries(latent), normalise(compress(x)), *index_inputs(x, latent))
+
+        return mix, attention_output(scope, self, spec, heads, value)
+
+    def _query_latent(self, scope: Scope[Rows]) -> Unary[Rows]:
+        if (rank := self.q_lora_rank) is None:
+            return lambda x: x
+        compress = scope.ops.linear(self._from_hidden(scope, "q_a_proj", rank))
+        normalise = scope.rms_norm("q_a_layernorm", rank, _INNER_NORM_EPSILON)
+        return lambda x: normalise(compress(x))
 
     def _queries(self, scope: Scope[Rows], heads: range) -> Unary[Rows]:
         size, rank = self.qk_nope_head_dim + self.qk_rope_head_dim, self.q_lora_rank
         shape = self.num_attention_heads * size, rank or self.hidden_size
         up = scope.projection("q_b_proj" if rank else "q_proj", shape, rows=scaled(heads, size))
-        expand = scope.ops.linear(self._with_rope_halves(up, size))
-        if rank is None:
-            return expand
-        compress = scope.ops.linear(self._from_hidden(scope, "q_a_proj", rank))
-        normalise = scope.rms_norm("q_a_layernorm", rank, _LATENT_NORM_EPSILON)
-        return lambda x: expand(normalise(compress(x)))
+        return scope.ops.linear(self._with_rope_halves(up, size))
+
+    def _index_inputs(
+        self, scope: Scope[Rows], indexer: Indexer | None
+    ) -> Callable[[Rows, Rows], list[Rows]]:
+        """From the hidden states and the query's latent.
+
+        Every rank computes all heads, since all must pick the same tokens. The positive constants
+        that DeepSeek multiplies the merits by change no pick, and are left out.
+        """
+        if indexer is None:
+            return lambda x, latent: []
+        ops, heads, size = scope.ops, indexer.num_heads, indexer.head_size
+        shape = heads * size, self.q_lora_rank or self.hidden_size
+        queries = ops.linear(scope.projection("wq_b", shape))
+        key = ops.linear(scope.projection("wk", (size, self.hidden_size)))
+        normalise = ops.layer_norm(scope.norm("k_norm", size, has_bias=True), _INNER_NORM_EPSILON)
+        weights = ops.linear(scope.projection("weights_proj", (heads, self.hidden_size)))
+        return lambda x, latent: [queries(latent), normalise(key(x)), weights(x)]
 
     def _from_hidden(self, scope: Scope[Rows], name: str, size: int) -> Projection:
         return scope.projection(name, (size, self.hidden_size), has_bias=self.attention_bias)
@@ -110,3 +107,57 @@ class DeepseekV3(Decoder, frozen=True):
         ).flatten()
         bias = None if projection.bias is None else projection.bias[order]
         return replace(projection, weight=projection.weight.part(order), bias=bias)
+
+
+class DeepseekV2(_Deepseek, frozen=True):
+    n_routed_experts: Count | None = 64
+    n_shared_experts: Count | None = 2
+    num_experts_per_tok: Size = 6
+    moe_intermediate_size: Size = 1407
+    first_k_dense_replace: Count = 0
+    scoring_func: Literal["softmax"] = "softmax"
+    topk_method: Literal["greedy", "group_limited_greedy"] = "greedy"
+    n_group: Size | None = None
+    topk_group: Size | None = None
+    norm_topk_prob: bool | None = False
+    routed_scaling_factor: float = 1.0
+
+    def groups(self) -> dict[str, Any]:
+        return {} if self.topk_method == "greedy" else super().groups() | {"num_best_in_group": 1}
+
+    def feed_forward(self, scope: Scope[Rows], index: int) -> Linear[Rows]:
+        if self.norm_topk_prob:  # DeepSeek's code heeds it and transformers' does not
+            raise StartupError(
+                "norm_topk_prob is not supported in DeepSeek-V2; use a model that has it false"
+            )
+        return super().feed_forward(scope, index)
+
+
+class DeepseekV3(_Deepseek, frozen=True):
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+
+
+class DeepseekV32(DeepseekV3, frozen=True):
+    q_lora_rank: Size = 1536
+    index_n_heads: Size = 64
+    index_head_dim: Size = 128
+    index_topk: Size = 2048
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+
+    def indexer(self, index: int) -> Indexer:
+        self.layer_type(index, "indexed_attention", "deepseek_sparse_attention")
+        if self.index_head_dim < self.qk_rope_head_dim:
+            raise StartupError(
+                f"config.json's index_head_dim is {self.index_head_dim}; it must hold the "
+                f"{self.qk_rope_head_dim} dimensions that are rotated (qk_rope_head_dim)"
+            )
+        return Indexer(self.index_n_heads, self.index_head_dim, self.index_topk)
+
+    def is_dense(self, index: int) -> bool:
+        if self.mlp_layer_types is None:
+            return super().is_dense(index)
+        if index >= len(self.mlp_layer_types):
+            raise StartupError(
+                f"config.json's mlp_layer_types lacks layer {index}; list every layer"
+            )
+        return self.mlp_layer_types[index] == "dense"
