@@ -20,9 +20,9 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(engine STATIC
-  allocation.cpp attention.cpp bidirectional_attention.cpp experts.cpp grouped_product.cpp
-  kv_cache.cpp latent_attention.cpp layer_group.cpp linear.cpp matrix.cpp processor.cpp
-  row_operations.cpp sampler.cpp thread_pool.cpp)
+  allocation.cpp attention.cpp bidirectional_attention.cpp convolution.cpp experts.cpp
+  grouped_product.cpp indexer.cpp kv_cache.cpp latent_attention.cpp layer_group.cpp linear.cpp
+  matrix.cpp pool.cpp processor.cpp recurrence.cpp row_operations.cpp sampler.cpp thread_pool.cpp)
 target_link_libraries(engine PUBLIC Threads::Threads)
 target_include_directories(engine PUBLIC .)
 # Left to itself the compiler would fuse a product and a sum in one copy of a loop and not in
@@ -62,17 +62,19 @@ if(NOT nanobind_DIR)
     OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 endif()
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_kernels bindings.cpp)
+nanobind_add_module(_kernels
+  bindings/cache.cpp bindings/module.cpp bindings/operations.cpp bindings/sampler.cpp)
 target_link_libraries(_kernels PRIVATE engine)
 
 # Workers give the same bits only if their kernels are the same, so this is in their fingerprint.
-file(GLOB sources CONFIGURE_DEPENDS *.cpp *.h kernels/*)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp *.h bindings/* kernels/*)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
 foreach(source IN LISTS sources)
   file(SHA256 ${source} source_digest)
   string(SHA256 digest "${digest}${source_digest}")
 endforeach()
 string(SUBSTRING ${digest} 0 12 digest)
-target_compile_definitions(_kernels PRIVATE STANCHION_SOURCE_DIGEST="${digest}")
+set_property(SOURCE bindings/module.cpp
+  PROPERTY COMPILE_DEFINITIONS STANCHION_SOURCE_DIGEST="${digest}")
 
 install(TARGETS _kernels LIBRARY DESTINATION stanchion_worker)

@@ -1,5 +1,7 @@
 #include "attention.h"
 
+#include <numbers>
+
 namespace stanchion {
 namespace {
 
@@ -8,47 +10,53 @@ constexpr int kTileTokens = 32;
 // With fewer tasks than this for each thread, long contexts are divided between threads too.
 constexpr size_t kMinTasksPerThread = 4;
 
-// A head's slices of successive rows are too far apart for the hardware to foresee.
-void prefetch(const float* values, int count) {
-  for (int i = 0; i < count; i += 16) __builtin_prefetch(values + i, 0, 2);
-}
-
 }  // namespace
 
 PagedAttention::PagedAttention(SharedProcessor processor, const LayerGroup& group)
-    : GroupStorage(std::move(processor), group), window_(group.window) {
-  require(!window_ || *window_ > 0, "a window holds at least one token");
+    : GroupStorage(std::move(processor), group) {
   require(shape_.num_kv_heads > 0 && num_heads_ > 0 && num_heads_ % shape_.num_kv_heads == 0,
           "the heads must divide evenly among the KV heads");
-  require(rope_size() == shape_.head_size,
-          "rope needs one frequency per pair of a head's dimensions");
+}
+
+void PagedAttention::allocate(int num_blocks) {
+  cache_.emplace(shape_, num_blocks);
+  owns_pool_ = true;
+}
+
+void PagedAttention::place_in(const SharedPool& pool) {
+  cache_.emplace(shape_, pool);
+  owns_pool_ = false;
 }
 
 void PagedAttention::begin(const Step& step) {
   if (!cache_) throw std::logic_error("the cache has not been allocated");
-  for (const Step::BlockCopy& copy : step.copies) cache_->copy(copy, processor_->threads);
+  if (owns_pool_) {
+    for (const Step::BlockCopy& copy : step.copies) cache_->copy(copy, processor_->threads);
+  }
   page_offsets_.clear();
   tiles_.clear();
-  num_rows_ = 0;
+  int row = 0;
   for (const Step::Chunk& chunk : step.chunks) {
-    add_chunk(chunk, num_rows_);
-    num_rows_ += chunk.num_tokens;
+    add_chunk(chunk, row);
+    row += chunk.num_tokens;
   }
   divide_work();
-  compute_rotations(step, num_rows_);
+  take_positions(step);
 }
 
 void PagedAttention::add_chunk(const Step::Chunk& chunk, int first_row) {
   const int end = chunk.start + chunk.num_tokens, block_pages = shape_.block_size / kPageTokens;
+  const int first_page = first_visible(chunk.start) / kPageTokens;
   for (int position = chunk.start; position < end;) {
     int stop = std::min({end, position + kTileTokens, round_up(position + 1, kSpanTokens)});
-    tiles_.push_back({first_row + position - chunk.start, stop - position, position,
-                      page_offsets_.size(), std::max(first_visible(position), 0) / kSpanTokens});
+    int page = first_visible(position) / kPageTokens;
+    tiles_.push_back({first_row + position - chunk.start, stop - position, position, page,
+                      page_offsets_.size() + page - first_page});
     position = stop;
   }
-  for (int page = 0; page * kPageTokens < end; ++page) {
-    int block = chunk.block_table.at(page / block_pages);
-    page_offsets_.push_back(cache_->page_offset(block, page % block_pages));
+  const Step::Blocks& table = table_of(chunk);
+  for (int page = first_page; page * kPageTokens < end; ++page) {
+    page_offsets_.push_back(cache_->page_offset(table.at(page / block_pages), page % block_pages));
   }
 }
 
@@ -56,15 +64,15 @@ void PagedAttention::divide_work() {
   const size_t num_threads = processor_->threads.size();
   spans_are_tasks_ =
       num_threads > 1 && tiles_.size() * shape_.num_kv_heads < kMinTasksPerThread * num_threads &&
-      std::any_of(
-          tiles_.begin(), tiles_.end(), [](const Tile& tile) { return tile.num_spans() > 1; });
+      std::ranges::any_of(tiles_,
+                          [](const Tile& tile) { return tile.end_span() - tile.first_span() > 1; });
   tasks_.clear();
   size_t partials = 0;
   // Head by head, so that a thread's next task mostly reads the keys that it has just read.
   for (int head = 0; head < shape_.num_kv_heads; ++head) {
     for (const Tile& tile : tiles_) {
-      int stride = spans_are_tasks_ ? 1 : tile.num_spans() - tile.first_span;
-      for (int span = tile.first_span; span < tile.num_spans(); span += stride) {
+      int stride = spans_are_tasks_ ? 1 : tile.end_span() - tile.first_span();
+      for (int span = tile.first_span(); span < tile.end_span(); span += stride) {
         tasks_.push_back({tile, head, span, span + stride, partials});
         if (spans_are_tasks_) partials += tile.num_tokens * group_size() * partial_bytes();
       }
@@ -76,32 +84,36 @@ void PagedAttention::divide_work() {
   }
 }
 
-void PagedAttention::run(int layer, const Rows& qkv, Rows& out) {
-  if (qkv.count() != num_rows_) throw std::logic_error("attention takes all of a step's rows");
-  out.resize(num_rows_);
-  ThreadPool& threads = processor_->threads;
-  // All before any is read: a chunk may attend to a block that another fills in this step.
-  if (num_rows_ == 1) {
+void PagedAttention::store(int layer, const Rows& qkv) {
+  require_all_rows(qkv);
+  if (qkv.count() == 1) {
     for (int head = 0; head < shape_.num_kv_heads; ++head) store(layer, qkv, tiles_[0], head, 0);
-  } else {
-    threads.run(int(tiles_.size()) * shape_.num_kv_heads, [&](int task, int thread) {
-      store(layer, qkv, tiles_[task % tiles_.size()], int(task / tiles_.size()), thread);
-    });
+    return;
   }
+  processor_->threads.run(int(tiles_.size()) * shape_.num_kv_heads, [&](int task, int thread) {
+    store(layer, qkv, tiles_[task % tiles_.size()], int(task / tiles_.size()), thread);
+  });
+}
+
+void PagedAttention::attend(int layer, const Rows& queries, const std::vector<float>& sinks,
+                            Rows& out) {
+  require_all_rows(queries);
+  out.resize(queries.count());
+  ThreadPool& threads = processor_->threads;
   threads.run(int(tasks_.size()), [&](int task, int thread) {
-    const std::byte* partials = attend(layer, qkv, task, thread);
-    if (!spans_are_tasks_) finish(tasks_[task], partials, out);
+    const std::byte* partials = attend(layer, queries, task, thread);
+    if (!spans_are_tasks_) finish(tasks_[task], partials, sinks.data(), out);
   });
   if (!spans_are_tasks_) return;
   std::byte* results = processor_->shared_scratch.data();
   threads.run(int(tasks_.size()), [&](int index, int) {
     const Task& task = tasks_[index];
-    if (task.first_span > task.tile.first_span) return;
-    for (int span = 1; span < task.tile.num_spans() - task.first_span; ++span) {
+    if (task.first_span > task.tile.first_span()) return;
+    for (int span = 1; span < task.tile.end_span() - task.first_span; ++span) {
       processor_->kernels.merge(results + task.partials, results + tasks_[index + span].partials,
                                 task.tile.num_tokens * group_size(), shape_.head_size);
     }
-    finish(task, results + task.partials, out);
+    finish(task, results + task.partials, sinks.data(), out);
   });
 }
 
@@ -115,24 +127,23 @@ void PagedAttention::store(int layer, const Rows& qkv, const Tile& tile, int kv_
   for (int token = 0; token < tile.num_tokens; ++token) {
     int row = tile.first_row + token, position = tile.position + token;
     const float* key = qkv[row] + (num_heads_ + kv_head) * size;
-    std::byte* page =
-        cache_->head_base(layer, kv_head) + page_offsets_[tile.page_table + position / kPageTokens];
-    processor_->kernels.rotate(key, rotation(row), size, 1, rotated);
+    std::byte* page = cache_->head_base(layer, kv_head) + page_offset(tile, position / kPageTokens);
+    rotate_key(key, size, row, rotated);
     kernels().store(rotated, key + shape_.num_kv_heads * size, size, page, position % kPageTokens);
   }
 }
 
-// Beyond the tile's last page the list repeats that one, so that kernels can read whole vectors.
+// The list repeats the tile's first and last pages, so that kernels can read whole vectors.
 void PagedAttention::list_pages(int layer, const Task& task, int span,
                                 const std::byte** pages) const {
   const std::byte* base = cache_->head_base(layer, task.kv_head);
   for (int i = 0; i < kSpanPages; ++i) {
-    int page = std::min(span * kSpanPages + i, task.tile.num_pages() - 1);
-    pages[i] = base + page_offsets_[task.tile.page_table + page];
+    int page = std::clamp(span * kSpanPages + i, task.tile.first_page, task.tile.num_pages() - 1);
+    pages[i] = base + page_offset(task.tile, page);
   }
 }
 
-std::byte* PagedAttention::attend(int layer, const Rows& qkv, size_t task_index, int thread) {
+std::byte* PagedAttention::attend(int layer, const Rows& queries, size_t task_index, int thread) {
   const Task& task = tasks_[task_index];
   const Tile& tile = task.tile;
   const int size = shape_.head_size, group = group_size(), num_rows = tile.num_tokens * group;
@@ -140,18 +151,17 @@ std::byte* PagedAttention::attend(int layer, const Rows& qkv, size_t task_index,
   std::byte* merged =
       spans_are_tasks_ ? processor_->shared_scratch.data() + task.partials : scratch;
   std::byte* latest = scratch + num_rows * partial_bytes();
-  auto* queries = reinterpret_cast<float*>(scratch + 2 * num_rows * partial_bytes());
+  auto* prepared = reinterpret_cast<float*>(scratch + 2 * num_rows * partial_bytes());
 
   const Task& next_task = tasks_[std::min(task_index + 1, tasks_.size() - 1)];
   for (int token = 0; token < next_task.tile.num_tokens; ++token) {
-    prefetch(qkv[next_task.tile.first_row + token] + next_task.kv_head * group * size,
+    prefetch(queries[next_task.tile.first_row + token] + next_task.kv_head * group * size,
              group * size);
   }
   for (int i = 0; i < num_rows; ++i) {
     int row = tile.first_row + i / group, head = task.kv_head * group + i % group;
-    processor_->kernels.rotate(qkv[row] + head * size, rotation(row), size, scale_,
-                               queries + i * size);
-    kernels().prepare_query(queries + i * size, size);
+    rotate_query(queries[row] + head * size, size, row, prepared + i * size);
+    kernels().prepare_query(prepared + i * size, size);
   }
 
   for (int span = task.first_span; span < task.end_span; ++span) {
@@ -159,12 +169,14 @@ std::byte* PagedAttention::attend(int layer, const Rows& qkv, size_t task_index,
     list_pages(layer, task, span, pages);
     span + 1 < task.end_span ? list_pages(layer, task, span + 1, next_pages)
                              : list_pages(layer, next_task, next_task.first_span, next_pages);
+    Interval visible[kTileTokens];
+    list_visible(tile.position, tile.num_tokens, span, visible);
     kernels().attend({
-        .queries = queries,
+        .queries = prepared,
         .num_rows = num_rows,
         .rows_per_token = group,
-        .num_visible = tile.position + 1 - span * kSpanTokens,
-        .num_hidden = first_visible(tile.position) - span * kSpanTokens,
+        .visible = visible,
+        .score_cap = score_cap_,
         .head_size = size,
         .pages = pages,
         .next_pages = next_pages,
@@ -175,23 +187,42 @@ std::byte* PagedAttention::attend(int layer, const Rows& qkv, size_t task_index,
   return merged;
 }
 
-void PagedAttention::finish(const Task& task, const std::byte* partials, Rows& out) const {
+void PagedAttention::finish(const Task& task, const std::byte* partials, const float* sinks,
+                            Rows& out) const {
   const int size = shape_.head_size, group = group_size();
   for (int i = 0; i < task.tile.num_tokens * group; ++i, partials += partial_bytes()) {
-    float* head = out[task.tile.first_row + i / group] + (task.kv_head * group + i % group) * size;
-    processor_->kernels.finish(partials, size, head);
+    int row = task.tile.first_row + i / group, head = task.kv_head * group + i % group;
+    processor_->kernels.finish(partials, size, sinks[head], out[row] + head * size);
   }
 }
 
-SharedOperation attention(std::shared_ptr<PagedAttention> shared, int layer) {
+SharedOperation attention(std::shared_ptr<PagedAttention> shared, int layer,
+                          std::vector<float> sinks) {
   shared->require_layer(layer);
+  if (sinks.empty()) sinks.assign(shared->num_heads(), kNoSink);
+  require(int(sinks.size()) == shared->num_heads(), "attention needs one sink per head, or none");
+  for (float& sink : sinks) sink *= std::numbers::log2e_v<float>;
   auto output_width = [=](const Widths& widths) {
     require(widths == std::vector{shared->input_width()},
             "attention takes queries, keys and values side by side");
     return shared->output_width();
   };
   return make_operation(output_width, [=](const Step&, const Inputs& inputs, Rows& out) {
-    shared->run(layer, *inputs[0], out);
+    // All before any is read: a chunk may attend to a block that another fills in this step.
+    shared->store(layer, *inputs[0]);
+    shared->attend(layer, *inputs[0], sinks, out);
+  });
+}
+
+SharedOperation shared_attention(std::shared_ptr<PagedAttention> shared, int layer) {
+  shared->require_layer(layer);
+  const std::vector<float> sinks(shared->num_heads(), kNoSink);
+  auto output_width = [=](const Widths& widths) {
+    require(widths == std::vector{shared->output_width()}, "shared attention takes only queries");
+    return shared->output_width();
+  };
+  return make_operation(output_width, [=](const Step&, const Inputs& inputs, Rows& out) {
+    shared->attend(layer, *inputs[0], sinks, out);
   });
 }
 

@@ -13,10 +13,13 @@ class PagedAttention final : public GroupStorage {
   int output_width() const { return num_heads_ * shape_.head_size; }
 
   size_t block_bytes() const override { return shape_.block_bytes(); }
-  void allocate(int num_blocks) override { cache_.emplace(shape_, num_blocks); }
+  void allocate(int num_blocks) override;
+  void place_in(const SharedPool& pool) override;
   void begin(const Step& step) override;
 
-  void run(int layer, const Rows& qkv, Rows& out);
+  void store(int layer, const Rows& qkv);
+  // A row starts with its queries. `sinks` has one score for each head, for powers of two.
+  void attend(int layer, const Rows& queries, const std::vector<float>& sinks, Rows& out);
 
  private:
   // Consecutive tokens of one chunk, whose positions lie in one span.
@@ -24,10 +27,11 @@ class PagedAttention final : public GroupStorage {
     int first_row;
     int num_tokens;
     int position;
-    size_t page_table;  // where the chunk's pages start in `page_offsets_`
-    int first_span;     // the first that its window reaches into
+    int first_page;     // the first that its window reaches into
+    size_t page_table;  // where that one is in `page_offsets_`
 
-    int num_spans() const { return position / kSpanTokens + 1; }
+    int first_span() const { return first_page / kSpanPages; }
+    int end_span() const { return position / kSpanTokens + 1; }
     int num_pages() const { return ceil_div(position + num_tokens, kPageTokens); }
   };
 
@@ -42,24 +46,29 @@ class PagedAttention final : public GroupStorage {
   void add_chunk(const Step::Chunk& chunk, int first_row);
   void divide_work();
   void store(int layer, const Rows& qkv, const Tile& tile, int kv_head, int thread);
+  size_t page_offset(const Tile& tile, int page) const {
+    return page_offsets_[tile.page_table + page - tile.first_page];
+  }
   void list_pages(int layer, const Task& task, int span, const std::byte** pages) const;
-  std::byte* attend(int layer, const Rows& qkv, size_t task_index, int thread);
-  void finish(const Task& task, const std::byte* partials, Rows& out) const;
+  std::byte* attend(int layer, const Rows& queries, size_t task_index, int thread);
+  void finish(const Task& task, const std::byte* partials, const float* sinks, Rows& out) const;
 
-  int first_visible(int position) const { return window_ ? position + 1 - *window_ : -kSpanTokens; }
   int group_size() const { return num_heads_ / shape_.num_kv_heads; }
 
-  std::optional<int> window_;
   std::optional<KvCache> cache_;
 
-  int num_rows_ = 0;
   std::vector<size_t> page_offsets_;
   std::vector<Tile> tiles_;
   std::vector<Task> tasks_;
   bool spans_are_tasks_ = false;
 };
 
-// One layer of the group. Takes queries, keys and values side by side.
-SharedOperation attention(std::shared_ptr<PagedAttention> shared, int layer);
+// One layer of the group. Takes queries, keys and values side by side. `sinks` is empty, or has one
+// score for each head.
+SharedOperation attention(std::shared_ptr<PagedAttention> shared, int layer,
+                          std::vector<float> sinks = {});
+
+// Takes only queries, and attends to what that layer has cached.
+SharedOperation shared_attention(std::shared_ptr<PagedAttention> shared, int layer);
 
 }  // namespace stanchion

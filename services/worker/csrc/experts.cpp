@@ -16,13 +16,14 @@ int best_of(const float* values, int count) {
   return int(std::max_element(values, values + count) - values);
 }
 
-float sum_of_best_two(const float* values, int count) {
+// Of the best one or two.
+float sum_of_best(const float* values, int count, int num_best) {
   float best = kOut, second = kOut;
   for (int i = 0; i < count; ++i) {
     second = std::max(second, std::min(best, values[i]));
     best = std::max(best, values[i]);
   }
-  return best + second;
+  return num_best == 1 ? best : best + second;
 }
 
 std::vector<GroupedProduct::Group> groups_of(const Linears& layers,
@@ -37,20 +38,23 @@ std::vector<GroupedProduct::Group> groups_of(const Linears& layers,
 }  // namespace
 
 Experts::Experts(std::shared_ptr<GroupedProduct> product, std::shared_ptr<Linear> router,
-                 Routing routing, Linears gate_ups, Linears downs)
+                 Routing routing, Linears ups, std::optional<Activation> activation, Linears downs)
     : product_(std::move(product)),
       router_(std::move(router)),
       routing_(std::move(routing)),
-      gate_ups_(std::move(gate_ups)),
-      downs_(std::move(downs)),
-      width_(router_->matrix().num_inputs()) {
-  require(router_->output_width({width_}) == num_experts() && gate_ups_.size() == downs_.size(),
+      ups_(std::move(ups)),
+      activation_(activation),
+      downs_(std::move(downs)) {
+  require(router_->output_width({router_->matrix().num_inputs()}) == num_experts() &&
+              ups_.size() == downs_.size(),
           "the router must score every expert");
+  width_ = ups_[0]->matrix().num_inputs();
   inner_width_ = downs_[0]->matrix().num_inputs();
+  out_width_ = downs_[0]->matrix().num_outputs();
   for (int i = 0; i < num_experts(); ++i) {
-    require(gate_ups_[i]->matrix().gated() && !downs_[i]->matrix().gated() &&
-                gate_ups_[i]->output_width({width_}) == inner_width_ &&
-                downs_[i]->output_width({inner_width_}) == width_,
+    require(ups_[i]->matrix().gated() == !activation_ && !downs_[i]->matrix().gated() &&
+                ups_[i]->output_width({width_}) == inner_width_ &&
+                downs_[i]->output_width({inner_width_}) == out_width_,
             "all experts must have one shape");
   }
   const Routing& r = routing_;
@@ -58,14 +62,21 @@ Experts::Experts(std::shared_ptr<GroupedProduct> product, std::shared_ptr<Linear
               num_experts() % r.num_groups == 0 && 0 < r.num_chosen &&
               r.num_chosen <= num_experts() / r.num_groups * r.num_chosen_groups,
           "the chosen groups must hold enough experts");
+  require(r.num_best_in_group == 1 || r.num_best_in_group == 2,
+          "a group counts as its best one or two experts");
   if (r.choice_bias.empty()) routing_.choice_bias.resize(num_experts());
-  require(int(r.choice_bias.size()) == num_experts(), "a bias needs one value per expert");
+  if (r.expert_gains.empty()) routing_.expert_gains.resize(num_experts(), 1);
+  require(int(r.choice_bias.size()) == num_experts() && int(r.expert_gains.size()) == num_experts(),
+          "a bias or a gain needs one value per expert");
 }
 
 int Experts::output_width(const Widths& input_widths) const {
-  require(input_widths == std::vector{width_} || input_widths == std::vector{width_, width_},
-          "experts take rows of the router's width, and a residual like them");
-  return width_;
+  const int routed_width = router_->matrix().num_inputs();
+  require(
+      input_widths == std::vector{width_, routed_width} ||
+          input_widths == std::vector{width_, routed_width, out_width_},
+      "experts take rows of their own width and of the router's, and a residual like their output");
+  return out_width_;
 }
 
 // In place.
@@ -89,7 +100,7 @@ void Experts::choose(const float* scores, float* merits, Choice* choices) const 
   if (r.num_chosen_groups < r.num_groups) {
     float* groups = merits + count;
     for (int g = 0; g < r.num_groups; ++g) {
-      groups[g] = sum_of_best_two(merits + g * group_size, group_size);
+      groups[g] = sum_of_best(merits + g * group_size, group_size, r.num_best_in_group);
     }
     for (int i = 0; i < r.num_chosen_groups; ++i) groups[best_of(groups, r.num_groups)] = kOut;
     for (int g = 0; g < r.num_groups; ++g) {
@@ -103,7 +114,9 @@ void Experts::choose(const float* scores, float* merits, Choice* choices) const 
     total += scores[expert];
   }
   const float gain = r.normalises ? r.gain / (total + 1e-20f) : r.gain;
-  for (int i = 0; i < r.num_chosen; ++i) choices[i].weight = scores[choices[i].expert] * gain;
+  for (int i = 0; i < r.num_chosen; ++i) {
+    choices[i].weight = scores[choices[i].expert] * gain * r.expert_gains[choices[i].expert];
+  }
 }
 
 // Returns how many rows each expert has.
@@ -117,13 +130,13 @@ std::vector<int> Experts::sort_by_expert() {
 
 void Experts::run(const Step& step, const Inputs& inputs, Rows& out) {
   const Rows& x = *inputs[0];
-  const Rows* residual = residual_of(inputs);
-  out.resize(x.count());
+  const Rows* residual = inputs.size() > 2 ? inputs[2].get() : nullptr;
+  out.resize(common_count(inputs));
   Processor& processor = product_->processor();
   const int num_chosen = routing_.num_chosen, num_sorted = x.count() * num_chosen;
 
   Rows& scores = product_->buffer(kScores, x.count(), num_experts());
-  router_->run(step, {inputs[0]}, scores);
+  router_->run(step, {inputs[1]}, scores);
   choices_.resize(num_sorted);
   for (Scratch& scratch : processor.thread_scratch) {
     scratch.reserve((num_experts() + routing_.num_groups) * sizeof(float));
@@ -137,23 +150,30 @@ void Experts::run(const Step& step, const Inputs& inputs, Rows& out) {
 
   Rows& sorted = product_->buffer(kSorted, num_sorted, width_);
   Rows& inner = product_->buffer(kInner, num_sorted, inner_width_);
-  Rows& results = product_->buffer(kResults, num_sorted, width_);
+  Rows& results = product_->buffer(kResults, num_sorted, out_width_);
   processor.threads.run(x.count(), [&](int row, int) {
     for (int i = row * num_chosen; i < (row + 1) * num_chosen; ++i) {
-      std::copy_n(x[row], width_, sorted[choices_[i].sorted_row]);
+      const float weight = routing_.weighs_inputs ? choices_[i].weight : 1;
+      std::transform(x[row], x[row] + width_, sorted[choices_[i].sorted_row],
+                     [weight](float value) { return value * weight; });
     }
   });
-  product_->run(groups_of(gate_ups_, counts), sorted, inner);
+  product_->run(groups_of(ups_, counts), sorted, inner);
+  if (activation_) {
+    processor.threads.run(num_sorted, [&](int row, int) {
+      processor.kernels.activations[int(*activation_)](inner[row], inner_width_, inner[row]);
+    });
+  }
   product_->run(groups_of(downs_, counts), inner, results);
 
-  processor.threads.run(x.count(), [&, width = width_](int row, int) {
+  processor.threads.run(x.count(), [&, width = out_width_](int row, int) {
     float* total = out[row];
     auto add = [&](const float* term, float weight) {
       for (int column = 0; column < width; ++column) total[column] += weight * term[column];
     };
     std::fill_n(total, width, 0.0f);
     for (int i = row * num_chosen; i < (row + 1) * num_chosen; ++i) {
-      add(results[choices_[i].sorted_row], choices_[i].weight);
+      add(results[choices_[i].sorted_row], routing_.weighs_inputs ? 1 : choices_[i].weight);
     }
     if (residual) add((*residual)[row], 1);
   });

@@ -15,14 +15,19 @@ struct Routing {
   std::vector<float> choice_bias;  // may be empty
   int num_groups;
   int num_chosen_groups;
+  int num_best_in_group;
   bool normalises;
   float gain;
+  std::vector<float> expert_gains;  // may be empty
+  bool weighs_inputs;
 };
 
+// Takes the experts' input, the router's, and perhaps a residual.
 class Experts final : public Operation {
  public:
+  // Either every one of `ups` is gated, or `activation` follows them.
   Experts(std::shared_ptr<GroupedProduct> product, std::shared_ptr<Linear> router, Routing routing,
-          Linears gate_ups, Linears downs);
+          Linears ups, std::optional<Activation> activation, Linears downs);
 
   int output_width(const Widths& input_widths) const override;
   void run(const Step& step, const Inputs& inputs, Rows& out) override;
@@ -42,10 +47,12 @@ class Experts final : public Operation {
   std::shared_ptr<GroupedProduct> product_;
   std::shared_ptr<Linear> router_;
   Routing routing_;
-  Linears gate_ups_;
+  Linears ups_;
+  std::optional<Activation> activation_;
   Linears downs_;
   int width_;
   int inner_width_;
+  int out_width_;
   std::vector<Choice> choices_;  // [row][num_chosen]
 };
 

@@ -26,9 +26,11 @@ size_t GroupedProduct::divide_work(const std::vector<Group>& groups) {
   for (const auto& [layer, num_rows] : groups) {
     const ProductKernels& kernels = layer->matrix().product_kernels();
     const int num_tiles = ceil_div(num_rows, kernels.max_tile_rows);
+    const EvenSplit bands = {num_tiles, ceil_div(num_tiles, kBandTiles)};
+    for (int band = 0; band < bands.num_parts; ++band) {
+      bands_.push_back({int(tiles_.size()) + bands.begin(band), bands.size(band)});
+    }
     for (int tile = 0; tile < num_tiles; ++tile) {
-      if (tile % kBandTiles == 0) bands_.push_back({int(tiles_.size()), 0});
-      ++bands_.back().num_tiles;
       int size = num_rows / num_tiles + (tile < num_rows % num_tiles);
       tiles_.push_back({layer, row, size, packed});
       row += size;
@@ -67,7 +69,7 @@ void GroupedProduct::run(const std::vector<Group>& groups, const Rows& x, Rows& 
           .num_inputs = matrix.padded_inputs(),
           .scales = matrix.scales(column),
           .bias = layer.bias(column),
-          .gated = matrix.gated(),
+          .gating = layer.gating(),
           .residual = nullptr,
           .out = out[tile.first_row] + (matrix.gated() ? column / 2 : column),
           .out_stride = out.stride(),

@@ -1,12 +1,12 @@
 // The pool of keys and values.
 //
 // A block is one or more of the pages that kernels/pages.h describes. The pool is
-// [slab][layer][KV head][page in slab]: neighbouring blocks are neighbours in memory for each
-// head, which suits the prefetchers, and yet low block ids touch only the start of the pool.
+// [slab][layer][KV head][page in slab]. In a pool of its own a slab is several blocks: neighbouring
+// blocks are neighbours in memory for each head, which suits the prefetchers, and yet low block ids
+// touch only the start of the pool. In a shared pool a slab is a block.
 #pragma once
 
-#include "processor.h"
-#include "program.h"
+#include "pool.h"
 
 namespace stanchion {
 
@@ -24,6 +24,7 @@ struct CacheShape {
 class KvCache {
  public:
   KvCache(const CacheShape& shape, int num_blocks);
+  KvCache(const CacheShape& shape, const SharedPool& pool);
 
   // A page starts at `head_base(layer, head) + page_offset(block, page)`.
   std::byte* head_base(int layer, int head) const;
@@ -33,9 +34,11 @@ class KvCache {
   void copy(const Step::BlockCopy& copy, ThreadPool& threads);
 
  private:
-  size_t slab_bytes() const;
+  explicit KvCache(const CacheShape& shape);
 
   CacheShape shape_;
+  size_t slab_pages_;
+  size_t slab_bytes_;
   Memory memory_;
 };
 

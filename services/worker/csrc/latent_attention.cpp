@@ -19,52 +19,74 @@ std::vector<GroupedProduct::Group> groups_of(const Linears& heads, int num_rows)
 
 }  // namespace
 
-PagedLatents::PagedLatents(SharedProcessor processor, const LayerGroup& group)
-    : GroupStorage(std::move(processor), group), rope_gain_(group.rope_gain) {
-  require(
-      std::min({shape_.num_layers, shape_.block_size, num_heads_, rope_size(), latent_size()}) > 0,
-      "latent attention needs heads, a latent and a part to rotate");
+PagedLatents::PagedLatents(SharedProcessor processor, const LayerGroup& group,
+                           std::optional<IndexerSpec> indexer)
+    : GroupStorage(std::move(processor), group) {
+  require(std::min({shape_.num_layers, shape_.block_size, num_heads_, latent_size()}) > 0,
+          "latent attention needs heads and a latent");
+  if (!indexer) return;
+  require(!group.window, "an indexer cannot pick within a window");
+  require(rope_size() <= indexer->head_size, "rope cannot turn more than an indexer's dimensions");
+  indexer_.emplace(processor_, *indexer, shape_.format, group.rope_gain);
 }
 
 void PagedLatents::allocate(int num_blocks) {
-  require(shape_.head_size % 16 == 0 && num_blocks > 0,
-          "a latent with its rotated part must be a multiple of 16 wide");
-  memory_ = stanchion::allocate(num_blocks * block_bytes());
+  require(num_blocks > 0, "a pool needs blocks");
+  set_memory(stanchion::allocate(num_blocks * block_bytes()), block_bytes());
+  owns_pool_ = true;
+}
+
+void PagedLatents::place_in(const SharedPool& pool) {
+  require(block_bytes() <= pool.block_bytes(), "a group's block must fit in the pool's");
+  set_memory(pool.memory(), pool.block_bytes());
+  owns_pool_ = false;
+}
+
+void PagedLatents::set_memory(Memory memory, size_t block_stride) {
+  require(shape_.head_size % 16 == 0 && (!indexer_ || indexer_->spec().head_size % 16 == 0),
+          "a latent with its rotated part, and an indexer's key, must be multiples of 16 wide");
+  memory_ = std::move(memory);
+  block_stride_ = block_stride;
 }
 
 std::byte* PagedLatents::layer_base(int layer) const {
   return memory_.get() + entry_bytes() * shape_.block_size * layer;
 }
 
-size_t PagedLatents::offset_of(const std::vector<int>& block_table, int position) const {
-  return block_table[position / shape_.block_size] * block_bytes() +
+size_t PagedLatents::offset_of(const Step::Blocks& table, int position) const {
+  return table[position / shape_.block_size] * block_stride_ +
          position % shape_.block_size * entry_bytes();
+}
+
+void PagedLatents::copy_blocks(const Step& step) {
+  for (const Step::BlockCopy& copy : step.copies) {
+    for (int layer = 0; layer < shape_.num_layers; ++layer) {
+      std::byte* base = layer_base(layer);
+      std::memmove(base + copy.destination * block_stride_, base + copy.source * block_stride_,
+                   copy.num_tokens * entry_bytes());
+    }
+  }
 }
 
 void PagedLatents::begin(const Step& step) {
   if (!memory_) throw std::logic_error("the cache has not been allocated");
-  for (const Step::BlockCopy& copy : step.copies) {
-    for (int layer = 0; layer < shape_.num_layers; ++layer) {
-      std::byte* base = layer_base(layer);
-      std::memmove(base + copy.destination * block_bytes(), base + copy.source * block_bytes(),
-                   copy.num_tokens * entry_bytes());
-    }
-  }
+  if (owns_pool_) copy_blocks(step);
+  if (indexer_) indexer_->begin(step);
   offsets_.clear();
   std::vector<Task> tiles;
   const int tile_tokens = std::max(kTaskQueries / num_heads_, 1);
   for (int index = 0; index < int(step.chunks.size()); ++index) {
     const Step::Chunk& chunk = step.chunks[index];
     for (int position = chunk.start; position < chunk.start + chunk.num_tokens; ++position) {
-      if (position == chunk.start || position % kSpanTokens == 0 ||
+      if (position == chunk.start || position % kSpanTokens == 0 || has_picks(position) ||
           tiles.back().num_tokens == tile_tokens) {
         tiles.push_back({index, int(offsets_.size()), 0, position, 0, num_heads_});
       }
       ++tiles.back().num_tokens;
-      offsets_.push_back(offset_of(chunk.block_table, position));
+      offsets_.push_back(offset_of(table_of(chunk), position));
     }
   }
-  compute_rotations(step, offsets_.size());
+  take_positions(step);
   // With too few tiles to go round, the threads divide the heads.
   const int wanted = ceil_div(processor_->threads.size(), std::max(int(tiles.size()), 1));
   const int task_heads = std::max(ceil_div(num_heads_, wanted), kMinTaskHeads);
@@ -82,27 +104,37 @@ void PagedLatents::begin(const Step& step) {
 }
 
 void PagedLatents::store(int layer, const Rows& latents) {
-  if (latents.count() != int(offsets_.size())) {
-    throw std::logic_error("attention takes all of a step's rows");
-  }
+  require_all_rows(latents);
   processor_->threads.run(latents.count(), [&](int row, int thread) {
     auto* key = reinterpret_cast<float*>(processor_->thread_scratch[thread].data());
     std::copy_n(latents[row], latent_size(), key);
-    processor_->kernels.rotate(latents[row] + latent_size(), rotation(row), rope_size(), 1,
-                               key + latent_size());
+    rotate_key(latents[row] + latent_size(), rope_size(), row, key + latent_size());
     kernels().store_latent(key, shape_.head_size, layer_base(layer) + offsets_[row]);
+  });
+}
+
+void PagedLatents::pick(int layer, const Step& step, const Rows& queries, const Rows& keys,
+                        const Rows& weights) {
+  std::byte* base = layer_base(layer) + latent_bytes();
+  for (Scratch& scratch : processor_->thread_scratch) scratch.reserve(keys.width() * sizeof(float));
+  processor_->threads.run(keys.count(), [&](int row, int thread) {
+    auto* scratch = reinterpret_cast<float*>(processor_->thread_scratch[thread].data());
+    indexer_->store(keys[row], rotations_, row, scratch, base + offsets_[row]);
+  });
+  indexer_->pick(queries, weights, rotations_, [&](int chunk, int position) {
+    return base + offset_of(table_of(step.chunks[chunk]), position);
   });
 }
 
 void PagedLatents::attend(int layer, const Step& step, const Rows& queries, Rows& heads) {
   processor_->threads.run(int(tasks_.size()), [&](int index, int thread) {
     const Task& task = tasks_[index];
-    attend(layer, task, step.chunks[task.chunk].block_table, queries, heads,
+    attend(layer, task, table_of(step.chunks[task.chunk]), queries, heads,
            processor_->thread_scratch[thread].data());
   });
 }
 
-void PagedLatents::attend(int layer, const Task& task, const std::vector<int>& block_table,
+void PagedLatents::attend(int layer, const Task& task, const Step::Blocks& table,
                           const Rows& queries, Rows& heads, std::byte* scratch) const {
   const int size = shape_.head_size, num_queries = task.num_tokens * task.num_heads;
   std::byte* pages[kSpanPages];
@@ -119,32 +151,37 @@ void PagedLatents::attend(int layer, const Task& task, const std::vector<int>& b
   for (int i = 0; i < num_queries; ++i) {
     float* query = prepared + i * size;
     std::transform(place_of(i), place_of(i) + latent_size(), query,
-                   [scale = scale_](float x) { return x * scale; });
+                   [scale = scales_[row_of(i)]](float x) { return x * scale; });
     const float* head_end = queries[row_of(i)] + (head_of(i) + 1) * (queries.width() / num_heads_);
-    processor_->kernels.rotate(head_end - rope_size(), rotation(row_of(i)), rope_size(),
-                               scale_ * rope_gain_, query + latent_size());
+    rotate_query(head_end - rope_size(), rope_size(), row_of(i), query + latent_size());
     kernels().prepare_query(query, size);
   }
-  const int end = task.position + task.num_tokens;
-  for (int first = 0; first < end; first += kSpanTokens) {
-    for (int i = 0; i < std::min(kSpanTokens, end - first); ++i) {
-      kernels().unfold_latent(layer_base(layer) + offset_of(block_table, first + i), size,
-                              pages[i / kPageTokens], i % kPageTokens);
+  const int* picks = has_picks(task.position) ? indexer_->picks(task.first_row) : nullptr;
+  const int position = picks ? indexer_->spec().num_picked - 1 : task.position;
+  const int first_span = first_visible(position) / kSpanTokens;
+  for (int span = first_span; span <= position / kSpanTokens; ++span) {
+    Interval visible[kTaskQueries];
+    list_visible(position, task.num_tokens, span, visible);
+    for (int i = visible[0].begin; i < visible[task.num_tokens - 1].end; ++i) {
+      const int place = span * kSpanTokens + i;
+      kernels().unfold_latent(layer_base(layer) + offset_of(table, picks ? picks[place] : place),
+                              size, pages[i / kPageTokens], i % kPageTokens);
     }
     kernels().attend({
         .queries = prepared,
         .num_rows = num_queries,
         .rows_per_token = task.num_heads,
-        .num_visible = task.position + 1 - first,
+        .visible = visible,
+        .score_cap = score_cap_,
         .head_size = size,
         .pages = pages,
         .next_pages = pages,
-        .partials = first ? latest : merged,
+        .partials = span > first_span ? latest : merged,
     });
-    if (first) processor_->kernels.merge(merged, latest, num_queries, size);
+    if (span > first_span) processor_->kernels.merge(merged, latest, num_queries, size);
   }
   for (int i = 0; i < num_queries; ++i) {
-    processor_->kernels.finish(merged + i * partial_bytes(), size, prepared);
+    processor_->kernels.finish(merged + i * partial_bytes(), size, kNoSink, prepared);
     std::copy_n(prepared, latent_size(), place_of(i));
   }
 }
@@ -174,18 +211,24 @@ LatentAttention::LatentAttention(std::shared_ptr<PagedLatents> shared, int layer
 
 int LatentAttention::output_width(const Widths& input_widths) const {
   const int num_heads = shared_->num_heads(), query_size = plain_size_ + shared_->rope_size();
-  require(input_widths == std::vector{num_heads * query_size, shared_->shape().head_size},
-          "latent attention takes queries and latents");
+  Widths expected = {num_heads * query_size, shared_->shape().head_size};
+  if (const auto& indexer = shared_->indexer()) {
+    const IndexerSpec& spec = indexer->spec();
+    expected.insert(expected.end(),
+                    {spec.num_heads * spec.head_size, spec.head_size, spec.num_heads});
+  }
+  require(input_widths == expected,
+          "latent attention takes queries and latents, and an indexer's queries, key and weights");
   return num_heads * value_size_;
 }
 
 void LatentAttention::run(const Step& step, const Inputs& inputs, Rows& out) {
   const Rows& queries = *inputs[0];
-  const int num_rows = queries.count(), num_heads = shared_->num_heads();
-  require(num_rows == inputs[1]->count(), "every query needs its latent");
+  const int num_rows = common_count(inputs), num_heads = shared_->num_heads();
   out.resize(num_rows);
   // All before any is read: a chunk may attend to a block that another fills in this step.
   shared_->store(layer_, *inputs[1]);
+  if (shared_->indexer()) shared_->pick(layer_, step, *inputs[2], *inputs[3], *inputs[4]);
 
   // [head][row]
   Rows& plain = product_->buffer(kPlain, num_heads * num_rows, plain_size_);

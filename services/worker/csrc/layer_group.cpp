@@ -1,37 +1,76 @@
 #include "layer_group.h"
 
-#include <cmath>
 #include <numbers>
 
 namespace stanchion {
+namespace {
+
+constexpr float kLog2E = std::numbers::log2e_v<float>;
+
+}  // namespace
+
+const AttentionKernels& attention_kernels(const Kernels& kernels, Format cache_format) {
+  if (cache_format == Format::kInt16) return kernels.int16_attention;
+  return cache_format == Format::kFloat16 ? kernels.float16_attention : kernels.float32_attention;
+}
 
 GroupStorage::GroupStorage(SharedProcessor processor, const LayerGroup& group)
     : processor_(std::move(processor)),
       shape_(group.shape),
       num_heads_(group.num_heads),
-      scale_(group.custom_scale
-                 ? *group.custom_scale * std::numbers::log2e_v<float>
-                 : std::numbers::log2e_v<float> / std::sqrt(float(shape_.head_size))),
-      rope_frequencies_(group.rope_frequencies) {}
-
-const AttentionKernels& GroupStorage::kernels() const {
-  const Kernels& all = processor_->kernels;
-  if (shape_.format == Format::kInt16) return all.int16_attention;
-  return shape_.format == Format::kFloat16 ? all.float16_attention : all.float32_attention;
+      score_cap_(group.score_cap.value_or(0) * kLog2E),
+      rotations_(group.rope_frequencies),
+      scale_(group.custom_scale ? *group.custom_scale * kLog2E
+                                : kLog2E / std::sqrt(float(shape_.head_size))),
+      rope_gain_(group.rope_gain),
+      sharpening_(group.sharpening),
+      window_(group.window),
+      table_(group.table) {
+  require(!window_ || window_->size > 0, "a window holds at least one token");
+  require(!sharpening_ || sharpening_->period > 0, "sharpening needs a positive period");
+  require(rope_size() <= shape_.head_size, "rope cannot turn more than a head's dimensions");
 }
 
-void GroupStorage::compute_rotations(const Step& step, size_t num_rows) {
-  const int half = rope_size() / 2;
-  rotations_.resize(num_rows * rope_size());
-  float* rotation = rotations_.data();
+void GroupStorage::take_positions(const Step& step) {
+  rotations_.clear();
+  scales_.clear();
   for (const Step::Chunk& chunk : step.chunks) {
-    for (int token = 0; token < chunk.num_tokens; ++token, rotation += rope_size()) {
-      for (int i = 0; i < half; ++i) {
-        double angle = float(chunk.start + token) * rope_frequencies_[i];
-        rotation[i] = float(std::cos(angle));
-        rotation[half + i] = float(std::sin(angle));
+    for (int position = chunk.start; position < chunk.start + chunk.num_tokens; ++position) {
+      rotations_.append(position);
+      double factor = 1;
+      if (const auto& s = sharpening_) {
+        factor += s->strength * std::log1p((position + s->lead) / s->period);
       }
+      scales_.push_back(float(scale_ * factor));
     }
+  }
+}
+
+void GroupStorage::require_all_rows(const Rows& x) const {
+  if (x.count() != rotations_.count()) {
+    throw std::logic_error("attention takes all of a step's rows");
+  }
+}
+
+void GroupStorage::rotate_key(const float* key, int size, int row, float* out) const {
+  processor_->kernels.rotate(key, size, rotations_[row], rope_size(), 1, 1, out);
+}
+
+void GroupStorage::rotate_query(const float* query, int size, int row, float* out) const {
+  processor_->kernels.rotate(query, size, rotations_[row], rope_size(), rope_gain_, scales_[row],
+                             out);
+}
+
+int GroupStorage::first_visible(int position) const {
+  if (!window_) return 0;
+  if (window_->is_fixed) return position - position % window_->size;
+  return std::max(position + 1 - window_->size, 0);
+}
+
+void GroupStorage::list_visible(int position, int num_tokens, int span, Interval* visible) const {
+  auto slot_of = [&](int place) { return std::clamp(place - span * kSpanTokens, 0, kSpanTokens); };
+  for (int token = 0; token < num_tokens; ++token) {
+    visible[token] = {slot_of(first_visible(position + token)), slot_of(position + token + 1)};
   }
 }
 

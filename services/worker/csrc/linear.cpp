@@ -11,19 +11,11 @@ constexpr int kMinBandTiles = 6;
 // How much of the next matrix a thread fetches while it waits between products.
 constexpr size_t kReadAheadBytes = 256 << 10;
 
-// Cuts [0, total) into parts whose sizes differ by one at most.
-struct EvenSplit {
-  int total;
-  int num_parts;
-  int begin(int part) const { return int(int64_t(total) * part / num_parts); }
-  int size(int part) const { return begin(part + 1) - begin(part); }
-};
-
 }  // namespace
 
 Linear::Linear(SharedProcessor processor, std::shared_ptr<const Matrix> matrix,
-               const std::vector<float>& bias)
-    : processor_(std::move(processor)), matrix_(std::move(matrix)) {
+               const std::vector<float>& bias, Gating gating)
+    : processor_(std::move(processor)), matrix_(std::move(matrix)), gating_(gating) {
   if (bias.empty()) return;
   require(int(bias.size()) == matrix_->num_outputs(), "a bias needs one value per output");
   bias_.resize(size_t(matrix_->num_panels()) * processor_->kernels.panel_width);
@@ -57,8 +49,8 @@ const std::byte* Linear::panel_after(int task, int num_tasks, int thread) const 
 
 void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
   const Rows& x = *inputs[0];
-  const Rows* residual = residual_of(inputs);
-  out.resize(x.count());
+  const Rows* residual = inputs.size() > 1 ? inputs[1].get() : nullptr;
+  out.resize(common_count(inputs));
   if (x.count() == 0) return;
 
   const Matrix& matrix = *matrix_;
@@ -90,7 +82,7 @@ void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
           .num_inputs = matrix.padded_inputs(),
           .scales = matrix.scales(column),
           .bias = bias(column),
-          .gated = matrix.gated(),
+          .gating = gating(),
           .residual = residual ? (*residual)[row] + out_column : nullptr,
           .out = out[row] + out_column,
           .out_stride = out.stride(),

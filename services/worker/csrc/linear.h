@@ -10,10 +10,11 @@ class Linear final : public Operation {
  public:
   // `bias` is empty, or has one value per output of the matrix.
   Linear(SharedProcessor processor, std::shared_ptr<const Matrix> matrix,
-         const std::vector<float>& bias);
+         const std::vector<float>& bias, Gating gating = {});
 
   const Matrix& matrix() const { return *matrix_; }
   const float* bias(int column) const { return bias_.empty() ? nullptr : &bias_[column]; }
+  const Gating* gating() const { return matrix_->gated() ? &gating_ : nullptr; }
 
   int output_width(const Widths& input_widths) const override;
   void run(const Step& step, const Inputs& inputs, Rows& out) override;
@@ -27,6 +28,7 @@ class Linear final : public Operation {
   std::shared_ptr<const Matrix> matrix_;
   std::shared_ptr<const Matrix> next_matrix_;
   std::vector<float> bias_;  // by column
+  Gating gating_;
 };
 
 }  // namespace stanchion

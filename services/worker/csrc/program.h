@@ -12,10 +12,17 @@ class Matrix;
 
 // Mirrors `stanchion_worker.plan`. Python has checked every index in it.
 struct Step {
+  using Blocks = std::vector<int>;
+  struct StateWrite {
+    int end;
+    Blocks slot;
+  };
   struct Chunk {
     int start;
     int num_tokens;
-    std::vector<int> block_table;
+    std::vector<Blocks> tables;  // by group
+    Blocks state = {};           // empty for zeros
+    std::vector<StateWrite> state_writes = {};
   };
   struct BlockCopy {
     int source;
@@ -27,6 +34,19 @@ struct Step {
   std::vector<Chunk> chunks;
   std::vector<BlockCopy> copies;
   std::vector<int> logit_rows;
+
+  // Where each chunk starts in an input, which must hold all of the step's rows.
+  std::vector<int> first_rows(const Rows& x) const {
+    std::vector<int> rows;
+    int num_rows = 0;
+    for (const Chunk& chunk : chunks) {
+      require(chunk.num_tokens > 0, "a chunk cannot be empty");
+      rows.push_back(num_rows);
+      num_rows += chunk.num_tokens;
+    }
+    require(num_rows == x.count(), "an operation on sequences takes all of a step's rows");
+    return rows;
+  }
 };
 
 using Inputs = std::vector<std::shared_ptr<Rows>>;
@@ -65,11 +85,12 @@ SharedOperation make_operation(OutputWidth output_width, Run run) {
   return std::make_shared<Made>(std::move(output_width), std::move(run));
 }
 
-// The optional second input, which an operation adds to its result.
-inline const Rows* residual_of(const Inputs& inputs) {
-  if (inputs.size() < 2) return nullptr;
-  require(inputs[1]->count() == inputs[0]->count(), "the residual has other rows than the input");
-  return inputs[1].get();
+// Returns how many rows the inputs have.
+inline int common_count(const Inputs& inputs) {
+  for (const auto& x : inputs) {
+    require(x->count() == inputs[0]->count(), "an operation takes inputs of the same rows");
+  }
+  return inputs[0]->count();
 }
 
 class Program {

@@ -6,14 +6,15 @@
 namespace stanchion {
 namespace {
 
-// Fewer rows are done sooner than another thread can be told of them.
-constexpr int kRowsPerTask = 32;
+// Fewer values are done sooner than another thread can be told of them.
+constexpr int kValuesPerTask = 16 << 10;
 
 template <class Body>
-void for_each_row(ThreadPool& threads, int num_rows, const Body& body) {
-  threads.run(ceil_div(num_rows, kRowsPerTask), [&](int task, int) {
-    int end = std::min((task + 1) * kRowsPerTask, num_rows);
-    for (int row = task * kRowsPerTask; row < end; ++row) body(row);
+void for_each_row(ThreadPool& threads, const Rows& out, const Body& body) {
+  const int task_rows = ceil_div(kValuesPerTask, out.width());
+  threads.run(ceil_div(out.count(), task_rows), [&](int task, int) {
+    int end = std::min((task + 1) * task_rows, out.count());
+    for (int row = task * task_rows; row < end; ++row) body(row);
   });
 }
 
@@ -23,8 +24,7 @@ SharedOperation row_by_row(SharedProcessor processor, OutputWidth output_width, 
   return make_operation(output_width, [=](const Step&, const Inputs& inputs, Rows& out) {
     const Rows& x = *inputs[0];
     out.resize(x.count());
-    for_each_row(processor->threads, x.count(),
-                 [&](int row) { body(x[row], out.width(), out[row]); });
+    for_each_row(processor->threads, out, [&](int row) { body(x[row], out.width(), out[row]); });
   });
 }
 
@@ -100,7 +100,7 @@ SharedOperation activation(SharedProcessor processor, Activation function, bool 
   };
   return row_by_row(processor, output_width, [=](const float* x, int width, float* out) {
     processor->kernels.activations[int(function)](x, width, out);
-    if (gated) std::transform(out, out + width, x + width, out, std::multiplies());
+    if (gated) processor->kernels.multiply_values(out, x + width, width, out);
   });
 }
 
@@ -111,11 +111,9 @@ SharedOperation scaled_sum(SharedProcessor processor, float factor) {
     return widths[0];
   };
   return make_operation(output_width, [=](const Step&, const Inputs& inputs, Rows& out) {
-    const int count = inputs[0]->count(), width = out.width();
-    for (const auto& x : inputs)
-      require(x->count() == count, "a sum takes inputs of the same rows");
-    out.resize(count);
-    for_each_row(processor->threads, count, [&](int row) {
+    const int width = out.width();
+    out.resize(common_count(inputs));
+    for_each_row(processor->threads, out, [&](int row) {
       float* sums = out[row];
       std::copy_n((*inputs[0])[row], width, sums);
       for (size_t i = 1; i < inputs.size(); ++i) {
@@ -123,6 +121,48 @@ SharedOperation scaled_sum(SharedProcessor processor, float factor) {
       }
       std::transform(sums, sums + width, sums, [factor](float sum) { return sum * factor; });
     });
+  });
+}
+
+SharedOperation soft_cap(SharedProcessor processor, float limit) {
+  require(limit > 0, "a cap must be positive");
+  auto output_width = [](const Widths& widths) {
+    require(widths.size() == 1, "a cap takes one input");
+    return widths[0];
+  };
+  return row_by_row(processor, output_width, [=](const float* x, int width, float* out) {
+    processor->kernels.soft_cap(x, width, limit, out);
+  });
+}
+
+SharedOperation multiply(SharedProcessor processor) {
+  auto output_width = [](const Widths& widths) {
+    require(widths.size() == 2 && (widths[1] == widths[0] || widths[1] == 1),
+            "a product takes two inputs of one width, or a second of one column");
+    return widths[0];
+  };
+  return make_operation(output_width, [=](const Step&, const Inputs& inputs, Rows& out) {
+    const Rows &x = *inputs[0], &y = *inputs[1];
+    const int width = out.width();
+    out.resize(common_count(inputs));
+    for_each_row(processor->threads, out, [&](int row) {
+      if (y.width() > 1) return processor->kernels.multiply_values(x[row], y[row], width, out[row]);
+      std::transform(x[row], x[row] + width, out[row],
+                     [factor = *y[row]](float value) { return value * factor; });
+    });
+  });
+}
+
+SharedOperation columns(SharedProcessor processor, int first, int count, int step) {
+  auto output_width = [=](const Widths& widths) {
+    require(widths.size() == 1 && first >= 0 && count > 0 && step > 0 &&
+                first + int64_t(count - 1) * step < widths[0],
+            "the columns must be some of a row's");
+    return count;
+  };
+  return row_by_row(processor, output_width, [=](const float* x, int width, float* out) {
+    if (step == 1) return void(std::copy_n(x + first, width, out));
+    for (int i = 0; i < width; ++i) out[i] = x[first + i * step];
   });
 }
 

@@ -25,6 +25,14 @@ SharedOperation activation(SharedProcessor processor, Activation function, bool 
 // The sum of one input or several, in their order, times a factor.
 SharedOperation scaled_sum(SharedProcessor processor, float factor);
 
+SharedOperation soft_cap(SharedProcessor processor, float limit);
+
+// Value by value. A second input of one column applies to all.
+SharedOperation multiply(SharedProcessor processor);
+
+// `count` of a row's columns, which are `step` apart.
+SharedOperation columns(SharedProcessor processor, int first, int count, int step);
+
 SharedOperation logit_rows();
 
 }  // namespace stanchion

@@ -10,6 +10,11 @@
 
 namespace stanchion {
 
+// A head's slices of successive rows are too far apart for the hardware to foresee.
+inline void prefetch(const float* values, int count) {
+  for (int i = 0; i < count; i += 16) __builtin_prefetch(values + i, 0, 2);
+}
+
 class Rows {
  public:
   Rows(int capacity, int width) : capacity_(capacity), width_(width) {

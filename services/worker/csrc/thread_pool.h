@@ -16,6 +16,14 @@
 
 namespace stanchion {
 
+// Cuts [0, total) into parts whose sizes differ by one at most.
+struct EvenSplit {
+  int total;
+  int num_parts;
+  int begin(int part) const { return int(int64_t(total) * part / num_parts); }
+  int size(int part) const { return begin(part + 1) - begin(part); }
+};
+
 class ThreadPool {
  public:
   explicit ThreadPool(int num_threads);  // the caller of `run` counts as one
@@ -36,7 +44,7 @@ class ThreadPool {
   }
 
   int share_begin(int num_tasks, int thread) const {
-    return int(int64_t(num_tasks) * thread / size());
+    return EvenSplit{num_tasks, size()}.begin(thread);
   }
 
   // Memory that `thread` expects to read next, and fetches while it waits. Called by that thread.

@@ -4,10 +4,11 @@
 //        score sums over ascending dimensions, an output over ascending positions, and the total
 //        weight lane by lane. Each span yields a `Partial`, and those merge in ascending order.
 //        All of that is fixed by the query's position alone, whatever the chunk or the batch.
-// Slots beyond a query's position may hold anything: their scores are replaced, not multiplied
-// away, and their values are never read.
+// Slots beyond a query's position or behind its window may hold anything: their scores are
+// replaced, not multiplied away, and their values are never read.
 #pragma once
 
+#include "kernels/activations.h"
 #include "kernels/latents.h"
 
 namespace stanchion::STANCHION_ISA {
@@ -80,15 +81,21 @@ struct PagedAttention {
   }
 
   // Turns scores into the factors of the stored values, in place.
-  static Partial softmax(const SpanAttention& span, float* scores, int count) {
+  static Partial softmax(const SpanAttention& span, float* scores, Interval visible) {
+    if (visible.begin == visible.end) return {kHiddenScore, 0};
     const std::byte* const* pages = span.pages;
-    const int head_size = span.head_size, last = (count - 1) / kLanes * kLanes;
-    Floats largest = load_first(scores + last, count - last, -kInfinity);
+    const int head_size = span.head_size;
+    const int first = visible.begin / kLanes * kLanes, last = (visible.end - 1) / kLanes * kLanes;
+    if (span.score_cap)
+      soft_cap(scores + first, visible.end - first, span.score_cap, scores + first);
+    store(scores + first,
+          lane_numbers() < visible.begin - first ? splat(-kInfinity) : load(scores + first));
+    Floats largest = load_first(scores + last, visible.end - last, -kInfinity);
     store(scores + last, largest);
-    for (int i = 0; i < last; i += kLanes) largest = greater(largest, load(scores + i));
+    for (int i = first; i < last; i += kLanes) largest = greater(largest, load(scores + i));
     float max_score = max_of(largest);
     Floats total = {};
-    for (int i = 0; i <= last; i += kLanes) {
+    for (int i = first; i <= last; i += kLanes) {
       Floats weights = power_of_two(load(scores + i) - max_score);
       total += weights;
       if constexpr (Pages::kScaled) weights *= scales_at(pages, Pages::value_scales(head_size), i);
@@ -98,6 +105,7 @@ struct PagedAttention {
   }
 
   // Adds the values at positions [begin, end) to `kVectors` of each row's sums, from `column`.
+  // Those count as zero at the start of the span.
   template <int kRows, int kVectors>
   [[gnu::noinline]] static void weigh(const SpanAttention& span, const RowScores* weights,
                                       int begin, int end, int column, std::byte* partials) {
@@ -146,6 +154,7 @@ struct PagedAttention {
   template <int kRows>
   static void weigh_head(const SpanAttention& span, const RowScores* weights, int begin, int end,
                          std::byte* partials) {
+    if (begin >= end) return;
     int column = 0;
     for (; column + kAttentionWidth <= span.head_size; column += kAttentionWidth) {
       weigh<kRows, kAttentionVectors>(span, weights, begin, end, column, partials);
@@ -159,47 +168,78 @@ struct PagedAttention {
 
   template <int kRows>
   static void attend_rows(const SpanAttention& span, int first_row) {
-    int num_visible[kRows], num_hidden[kRows];
+    Interval visible[kRows];
     for (int row = 0; row < kRows; ++row) {
-      int token = (first_row + row) / span.rows_per_token;
-      num_visible[row] = lesser(span.num_visible + token, kSpanTokens);
-      num_hidden[row] = lesser(span.num_hidden + token, kSpanTokens);
+      visible[row] = span.visible[(first_row + row) / span.rows_per_token];
     }
     alignas(kCacheLine) RowScores scores[kRows];
     const float* queries = span.queries + first_row * span.head_size;
-    for (int first = 0; first < num_visible[kRows - 1]; first += kAttentionWidth) {
+    for (int first = visible[0].begin / kAttentionWidth * kAttentionWidth;
+         first < visible[kRows - 1].end; first += kAttentionWidth) {
       (first_row ? score<kRows, false> : score<kRows, true>)(span, queries, first, scores);
     }
+    // Each row takes alone what it sees before and after the part that all of them see.
+    const Interval common = {visible[kRows - 1].begin,
+                             greater(visible[0].end, visible[kRows - 1].begin)};
     size_t stride = partial_bytes(span.head_size);
     std::byte* partials = span.partials + first_row * stride;
     for (int row = 0; row < kRows; ++row) {
-      for (int i = 0; i < num_hidden[row]; ++i) scores[row][i] = kHiddenScore;
-      *reinterpret_cast<Partial*>(partials + row * stride) =
-          softmax(span, scores[row], num_visible[row]);
+      std::byte* partial = partials + row * stride;
+      *reinterpret_cast<Partial*>(partial) = softmax(span, scores[row], visible[row]);
+      if (visible[row].begin) std::memset(sums_of(partial), 0, span.head_size * sizeof(float));
+      weigh_head<1>(span, scores + row, visible[row].begin, lesser(common.begin, visible[row].end),
+                    partial);
     }
-    weigh_head<kRows>(span, scores, 0, num_visible[0], partials);
+    weigh_head<kRows>(span, scores, common.begin, common.end, partials);
     for (int row = 1; row < kRows; ++row) {
-      if (num_visible[row] == num_visible[0]) continue;
-      weigh_head<1>(span, scores + row, num_visible[0], num_visible[row], partials + row * stride);
+      weigh_head<1>(span, scores + row, common.end, visible[row].end, partials + row * stride);
+    }
+  }
+
+  template <int kRows>
+  static void rate_rows(const SpanAttention& span, int first_row, const float* weights,
+                        float* merits) {
+    alignas(kCacheLine) RowScores scores[kRows];
+    for (int first = 0; first < span.visible->end; first += kAttentionWidth) {
+      score<kRows, false>(span, span.queries + first_row * span.head_size, first, scores);
+    }
+    for (int i = 0; i < span.visible->end; i += kLanes) {
+      Floats sums = first_row ? load(merits + i) : Floats{};
+      UNROLLED for (int row = 0; row < kRows; ++row) {
+        sums = multiply_add(splat(weights[first_row + row]), relu(load(scores[row] + i)), sums);
+      }
+      store(merits + i, sums);
+    }
+  }
+
+  // Calls `body(Constant<count>{}, first_row)` for ascending tiles of nearly equal size.
+  template <class Body>
+  static void for_each_tile(int num_rows, const Body& body) {
+    int num_tiles = ceil_div(num_rows, kAttentionRows);
+    for (int tile = 0, first_row = 0; tile < num_tiles; ++tile) {
+      int end_row = (tile + 1) * num_rows / num_tiles;
+      with_constant<kAttentionRows>(end_row - first_row, [&](auto rows) { body(rows, first_row); });
+      first_row = end_row;
     }
   }
 
   static void attend(const SpanAttention& span) {
-    int num_tiles = ceil_div(span.num_rows, kAttentionRows);
-    for (int tile = 0, first_row = 0; tile < num_tiles; ++tile) {
-      int end_row = (tile + 1) * span.num_rows / num_tiles;
-      with_constant<kAttentionRows>(end_row - first_row, [&](auto rows) {
-        attend_rows<decltype(rows)::value>(span, first_row);
-      });
-      first_row = end_row;
-    }
+    for_each_tile(span.num_rows, [&](auto rows, int first_row) {
+      attend_rows<decltype(rows)::value>(span, first_row);
+    });
+  }
+
+  static void rate(const SpanAttention& span, const float* weights, float* merits) {
+    for_each_tile(span.num_rows, [&](auto rows, int first_row) {
+      rate_rows<decltype(rows)::value>(span, first_row, weights, merits);
+    });
   }
 };
 
 template <class Pages>
-constexpr AttentionKernels kAttentionKernels = {Pages::store_token, Pages::prepare_query,
-                                                PagedAttention<Pages>::attend, store_latent<Pages>,
-                                                unfold_latent<Pages>};
+constexpr AttentionKernels kAttentionKernels = {
+    Pages::store_token,          Pages::prepare_query, PagedAttention<Pages>::attend,
+    PagedAttention<Pages>::rate, store_latent<Pages>,  unfold_latent<Pages>};
 
 inline void merge(std::byte* partials, const std::byte* later, int num_rows, int head_size) {
   size_t stride = partial_bytes(head_size);
@@ -218,8 +258,11 @@ inline void merge(std::byte* partials, const std::byte* later, int num_rows, int
   }
 }
 
-inline void finish(const std::byte* partial, int head_size, float* out) {
-  float inverse = 1 / reinterpret_cast<const Partial*>(partial)->total_weight;
+inline void finish(const std::byte* partial, int head_size, float sink, float* out) {
+  auto& keys = *reinterpret_cast<const Partial*>(partial);
+  float max_score = greater(sink, keys.max_score);
+  Floats factors = power_of_two(Floats{keys.max_score - max_score, sink - max_score});
+  float inverse = factors[0] / (keys.total_weight * factors[0] + factors[1]);
   for (int i = 0; i < head_size; i += kLanes) store(out + i, load(sums_of(partial) + i) * inverse);
 }
 

@@ -36,24 +36,34 @@ inline void layer_norm(const float* x, const float* weight, const float* bias, i
   }
 }
 
-inline void rms_norm(const float* x, const float* weight, int width, float epsilon, float* out) {
+inline float sum_of_squares(const float* x, int width) {
   Floats squares = {};
   for (int i = 0; i < width; i += kLanes) {
     Floats values = load_first(x + i, width - i);
     squares = multiply_add(values, values, squares);
   }
-  float scale = 1 / __builtin_sqrtf(sum_of(squares) / width + epsilon);
+  return sum_of(squares);
+}
+
+inline void rms_norm(const float* x, const float* weight, int width, float epsilon, float* out) {
+  float scale = 1 / __builtin_sqrtf(sum_of_squares(x, width) / width + epsilon);
   for (int i = 0; i < width; i += kLanes) store(out + i, load(x + i) * scale * load(weight + i));
 }
 
-inline void rotate(const float* __restrict head, const float* __restrict rotation, int head_size,
-                   float scale, float* __restrict out) {
-  int half = head_size / 2;
+inline void multiply_values(const float* x, const float* y, int width, float* out) {
+  for (int i = 0; i < width; i += kLanes) store(out + i, load(x + i) * load(y + i));
+}
+
+inline void rotate(const float* __restrict head, int head_size, const float* __restrict rotation,
+                   int rope_size, float gain, float scale, float* __restrict out) {
+  const int half = rope_size / 2;
+  const float factor = scale * gain;
   for (int i = 0; i < half; ++i) {
     float cos = rotation[i], sin = rotation[half + i];
-    out[i] = (head[i] * cos - head[half + i] * sin) * scale;
-    out[half + i] = (head[half + i] * cos + head[i] * sin) * scale;
+    out[i] = (head[i] * cos - head[half + i] * sin) * factor;
+    out[half + i] = (head[half + i] * cos + head[i] * sin) * factor;
   }
+  for (int i = rope_size; i < head_size; ++i) out[i] = head[i] * scale;
 }
 
 }  // namespace stanchion::STANCHION_ISA

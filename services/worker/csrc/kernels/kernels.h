@@ -10,8 +10,17 @@ namespace stanchion {
 enum class Format { kFloat32, kBFloat16, kFloat16, kInt16, kInt8, kW8A8 };
 inline constexpr int kNumFormats = 6;
 
-enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kRelu2 };
-inline constexpr int kNumActivations = 5;
+enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid };
+inline constexpr int kNumActivations = 6;
+
+// What a gated product makes of a gate `g` and a value `u`: `activation(g) * u`, unless it has a
+// limit, and then what `ClampedSwiglu` in stanchion_worker/operations.py describes.
+struct Gating {
+  Activation activation = Activation::kSilu;
+  bool has_limit = false;
+  float limit = 0;
+  float sharpness = 0;
+};
 
 // Rows of activations and of weights are stored padded to a multiple of this many values.
 inline constexpr int kRowUnit = 64;
@@ -38,7 +47,7 @@ struct TileProduct {
   // Of the panel's columns. `scales` is given for the integer formats, `bias` may be null.
   const float* scales;
   const float* bias;
-  bool gated;             // the panel's first half gates its second half
+  const Gating* gating;   // if not null, the panel's first half gates its second half
   const float* residual;  // may be null; strided as `out` is
   float* out;
   size_t out_stride;
@@ -62,14 +71,18 @@ struct alignas(64) Partial {
   float total_weight;
 };
 
+struct Interval {
+  int begin, end;
+};
+
 // The query heads that share a KV head, for consecutive tokens, against one span of keys.
 struct SpanAttention {
   const float* queries;  // [num_rows, head_size], prepared; 2^score is a key's weight
   int num_rows;
   int rows_per_token;
-  int num_visible;  // to the first token, at least 1; each later token sees one more
-  // Of those, how many a sliding window has left behind. It too grows by one, from any sign.
-  int num_hidden = -kSpanTokens;
+  // By token, the slots of the span that it sees, which may be none. Neither end ever falls.
+  const Interval* visible;
+  float score_cap;  // 0 for none
   int head_size;
   const std::byte* const* pages;       // `kSpanPages`, all readable
   const std::byte* const* next_pages;  // as many, of the span that is likely to follow
@@ -80,6 +93,8 @@ struct AttentionKernels {
   void (*store)(const float* key, const float* value, int head_size, std::byte* page, int slot);
   void (*prepare_query)(float* query, int head_size);
   void (*attend)(const SpanAttention&);
+  // The rows are one token's. Writes `kSpanTokens` sums over them of `weight * relu(score)`.
+  void (*rate)(const SpanAttention&, const float* weights, float* merits);
   // See kernels/latents.h.
   void (*store_latent)(const float* latent, int size, std::byte* entry);
   void (*unfold_latent)(const std::byte* entry, int size, std::byte* page, int slot);
@@ -88,13 +103,49 @@ struct AttentionKernels {
 inline constexpr int kQueryTile = 6;  // queries that `attend_to_all` takes at a time
 inline constexpr int kHeadUnit = 32;  // a multiple of two vectors, in every instruction set
 
-// One head of one sequence, in which every token sees every other.
+// One head of one sequence, in which a token sees both ways.
 struct HeadAttention {
   const float *queries, *keys, *values;  // each [num_tokens, head_size]
   size_t stride;
   int num_tokens, head_size;
   int padded_tokens, padded_size;  // the same two, as multiples of `kHeadUnit`
-  float* scratch;                  // laid out in kernels/bidirectional_attention.h
+  int reach;                       // a token sees none that is further away
+  const float* rotations;          // [num_tokens, rope_size]
+  int rope_size;
+  // May be null. Added to the unscaled scores, by distance from -`max_distance` on.
+  const float* distance_bias;
+  int max_distance;
+  float* scratch;  // laid out in kernels/bidirectional_attention.h
+  float* out;
+  size_t out_stride;
+};
+
+// Some channels of one token.
+struct TokenConvolution {
+  const float* const* inputs;  // by tap
+  const float* weights;        // [num_taps, stride]
+  size_t stride;
+  const float* bias;
+  int num_taps, num_channels;
+  float* out;
+};
+
+inline constexpr int kStripColumns = 32;  // the unit of a recurrent state's layout
+
+// One token's factors in one head's recurrence. See kernels/recurrence.h.
+struct Gates {
+  float decay, recall, input, output, skip;
+};
+
+// Consecutive tokens, for whole strips or the last columns of one head.
+struct HeadRecurrence {
+  const float *queries, *keys;  // each [num_tokens, key_size]
+  const float* values;          // [num_tokens, num_columns]
+  size_t stride;
+  const Gates* gates;  // by token
+  int num_tokens, key_size, num_columns;
+  const float* source;  // the state before them
+  float* destination;   // and after; it may be the source
   float* out;
   size_t out_stride;
 };
@@ -108,17 +159,27 @@ struct Kernels {
   void (*spread)(const float* group, int count, float* out);  // see kernels/integers.h
 
   void (*activations[kNumActivations])(const float* x, int width, float* out);
+  void (*soft_cap)(const float* x, int width, float limit, float* out);
+  void (*multiply_values)(const float* x, const float* y, int width, float* out);
+  float (*sum_of_squares)(const float* x, int width);
   void (*layer_norm)(const float* x, const float* weight, const float* bias, int width,
                      float epsilon, float* out);
   void (*rms_norm)(const float* x, const float* weight, int width, float epsilon, float* out);
-  // `rotation` holds `head_size / 2` cosines and then as many sines.
-  void (*rotate)(const float* head, const float* rotation, int head_size, float scale, float* out);
+  // Turns the start of a head by `rotation`, which holds `rope_size / 2` cosines and then as many
+  // sines, and multiplies it by `gain`. The whole head is multiplied by `scale`.
+  void (*rotate)(const float* head, int head_size, const float* rotation, int rope_size, float gain,
+                 float scale, float* out);
   AttentionKernels float32_attention;
   AttentionKernels float16_attention;
   AttentionKernels int16_attention;
   void (*merge)(std::byte* partials, const std::byte* later, int num_rows, int head_size);
-  void (*finish)(const std::byte* partial, int head_size, float* out);
+  // `sink` is one more score, which has no value. Minus infinity changes nothing.
+  void (*finish)(const std::byte* partial, int head_size, float sink, float* out);
   void (*attend_to_all)(const HeadAttention&);
+
+  void (*convolve)(const TokenConvolution&);
+  void (*delta_rule)(const HeadRecurrence&);
+  void (*state_space)(const HeadRecurrence&);
 
   // Pads with minus infinity to whole blocks. Returns whether every logit is finite.
   bool (*copy_logits)(const float* logits, int count, float* scores);

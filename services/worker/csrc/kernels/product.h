@@ -188,7 +188,7 @@ struct IntegerProduct {
 };
 
 inline int output_width(const TileProduct& product) {
-  return product.gated ? kPanelWidth / 2 : kPanelWidth;
+  return product.gating ? kPanelWidth / 2 : kPanelWidth;
 }
 
 // What `write_outputs` touches is in memory or in another core's cache, and with few rows the wait
@@ -220,7 +220,7 @@ inline void write_outputs(const TileProduct product, const RowSums* sums) {
     for (int row = 0; row < product.num_rows; ++row) {
       size_t offset = row * product.out_stride + column;
       Floats value = output(row, column);
-      if (product.gated) value = silu(value) * output(row, width + column);
+      if (product.gating) value = gated(*product.gating, value, output(row, width + column));
       if (product.residual) value += load(product.residual + offset);
       store(product.out + offset, value);
     }

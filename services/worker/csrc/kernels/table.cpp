@@ -5,6 +5,7 @@
 #include "kernels/elementwise.h"
 #include "kernels/logits.h"
 #include "kernels/product.h"
+#include "kernels/recurrence.h"
 
 namespace stanchion::STANCHION_ISA {
 
@@ -20,7 +21,10 @@ extern constinit const Kernels kKernels = {
     .widen = widen,
     .spread = spread,
     .activations = {activate<silu>, activate<gelu>, activate<gelu_tanh>, activate<relu>,
-                    activate<relu2>},
+                    activate<relu2>, activate<sigmoid>},
+    .soft_cap = soft_cap,
+    .multiply_values = multiply_values,
+    .sum_of_squares = sum_of_squares,
     .layer_norm = layer_norm,
     .rms_norm = rms_norm,
     .rotate = rotate,
@@ -30,6 +34,9 @@ extern constinit const Kernels kKernels = {
     .merge = merge,
     .finish = finish,
     .attend_to_all = attend_to_all,
+    .convolve = convolve,
+    .delta_rule = advance<true>,
+    .state_space = advance<false>,
     .copy_logits = copy_logits,
     .apply_mask = apply_mask,
     .block_maxima = block_maxima,

@@ -1,9 +1,15 @@
 import pytest
+import torch
 
 from stanchion_shared.process import machine
 from stanchion_worker import _kernels
 from stanchion_worker.backends.cpu.startup import INSTRUCTION_SET_VARIABLE
 from tests.checkpoints import write_llama
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="package")

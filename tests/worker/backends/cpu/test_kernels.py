@@ -13,6 +13,7 @@ from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.operations import Activation, AttentionSpec
 from stanchion_worker.plan import Chunk, StepPlan
 from stanchion_worker.weights.weight import Floats
+from tests.worker.backends.cpu.sequences import relative_error
 
 # Format: (the checkpoint's type, the error allowed relative to a row's largest output).
 FORMATS = {
@@ -27,11 +28,6 @@ FORMATS = {
 @pytest.fixture
 def processor(instruction_set):
     return _kernels.Processor(instruction_set, 3)
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
 
 
 def apply(operation, *tensors, token_ids=()):
@@ -50,10 +46,6 @@ def apply(operation, *tensors, token_ids=()):
 def linear(processor, name, *parts, bias=(), gated=False):
     matrix = _kernels.Matrix(processor, parts, _kernels.Format[name], gated)
     return _kernels.Linear(processor, matrix, bias)
-
-
-def relative_error(actual, expected):
-    return ((actual - expected).abs().amax(1) / expected.abs().amax(1)).max()
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -151,6 +143,27 @@ def test_adding_and_scaling_round_as_float32_does(processor):
     assert torch.equal(apply(_kernels.scaled_sum(processor, 0.3), x), x * 0.3)
 
 
+@pytest.mark.parametrize("limit", [0.7, 50.0])
+def test_a_soft_cap_is_exact_near_zero_and_at_infinity(processor, limit):
+    x = torch.randn(70, 77) * torch.logspace(-6, 4, 70)[:, None]
+    x[0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    actual = apply(_kernels.soft_cap(processor, limit), x).double()
+    expected = limit * (x.double() / limit).tanh()
+    torch.testing.assert_close(actual, expected, atol=0, rtol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("width", [1, 777])
+def test_multiplying_rounds_as_float32_does(processor, width):
+    x, y = torch.randn(70, 777), torch.randn(70, width)
+    assert torch.equal(apply(_kernels.multiply(processor), x, y), x * y)
+
+
+@pytest.mark.parametrize("part", [range(77), range(5, 6), range(30, 77), range(1, 77, 3)])
+def test_columns_are_copied(processor, part):
+    x, operation = torch.randn(70, 77), _kernels.columns(processor, part[0], len(part), part.step)
+    assert torch.equal(apply(operation, x), x[:, part])
+
+
 def attention_backends(instruction_set, cache_type, num_heads, num_kv_heads, head_size):
     spec = AttentionSpec(
         num_heads=num_heads,
@@ -219,6 +232,10 @@ def test_mismatched_shapes_are_refused_when_recorded(processor):
         _kernels.Program().append(operation, [_kernels.Rows(1, 4)], _kernels.Rows(1, 9))
     with pytest.raises(ValueError, match="one width"):
         _kernels.scaled_sum(processor, 1).output_width([4, 5])
+    with pytest.raises(ValueError, match="second of one column"):
+        _kernels.multiply(processor).output_width([4, 2])
+    with pytest.raises(ValueError, match="some of a row's"):
+        _kernels.columns(processor, 2, 3, 1).output_width([4])
     with pytest.raises(ValueError, match="equal halves"):
         _kernels.activation(processor, _kernels.Activation.relu, True).output_width([5])
     with pytest.raises(ValueError, match="same inputs"):

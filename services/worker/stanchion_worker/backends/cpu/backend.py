@@ -1,7 +1,6 @@
 """The operations as native kernels, with the portable ones standing in where told to."""
 
 from collections.abc import Callable, Iterable, Sequence, Set
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,19 +9,26 @@ from torch import Tensor, nn
 from stanchion_shared.wire.sequences import TokenLogprobs
 from stanchion_worker import _kernels
 from stanchion_worker.backends.base import Geometry
+from stanchion_worker.backends.cpu.cache import Cache, without_layers
 from stanchion_worker.backends.cpu.direct_calls import DirectCalls
+from stanchion_worker.backends.cpu.products import Products, format_of, listed
 from stanchion_worker.backends.cpu.tape import Handle, Operation, Tape, TorchOperation
 from stanchion_worker.backends.draws import NOT_FINITE, NOTHING_ALLOWED, uniform
-from stanchion_worker.backends.kv_storage import KVStorage
 from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.backends.portable.int8 import all_w8a8
 from stanchion_worker.operations import (
     Activation,
+    BidirectionalSpec,
+    ClampedSwiglu,
+    Convolution,
+    DeltaRule,
     FeedForward,
     Linear,
+    Mixture,
     Norm,
     Projection,
     Router,
+    StateSpace,
     Unary,
     joined_bias,
 )
@@ -49,19 +55,20 @@ class CpuBackend:
         quantization: str | None = None,
         fallbacks: Set[str] = frozenset(),
     ) -> None:
-        """`fallbacks` names the methods whose work is left to the portable backend."""
+        """`fallbacks` names the methods whose work is left to the portable backend.
+
+        "attention" stands for all that read the layers' cache, since each side has its own format.
+        """
         self._geometry = geometry
         self._fallbacks = fallbacks
         self._processor = _kernels.Processor(instruction_set, num_threads)
-        # The layers are in one of the two caches, and the other has none.
-        native, portable = geometry, replace(geometry, layers=())
-        if "attention" in fallbacks:
-            native, portable = portable, native
+        attends = "attention" not in fallbacks
+        portable = without_layers(geometry) if attends else geometry
         self._portable = PortableBackend(portable, self.device)
         self._uses_torch = bool(fallbacks)
         self._tape = Tape()
         self._direct_calls = DirectCalls(geometry.max_step_tokens)
-        self._format = _format(quantization or geometry.weight_dtype)
+        self._products = Products(self._processor, geometry.weight_dtype, quantization)
         cache_type = "int16" if geometry.cache_type == "auto" else geometry.cache_type
         self.arithmetic = ", ".join(
             [
@@ -71,25 +78,29 @@ class CpuBackend:
                 *(f"{name} by {self._portable.arithmetic}" for name in sorted(fallbacks)),
             ]
         )
-        self._grouped = _kernels.GroupedProduct(self._processor)
-        self._cache = KVStorage(native, _storage, self._processor, _format(cache_type))
-        native_bytes = sum(storage.block_bytes for storage in self._cache.storages)
-        self.block_bytes = native_bytes + self._portable.block_bytes
+        self._cache = Cache(
+            geometry,
+            self._processor,
+            format_of(cache_type),
+            attends=attends,
+            portable_bytes=self._portable.block_bytes,
+        )
+        self.block_bytes = self._cache.block_bytes
 
     def bytes_per_weight(self, scheme: type[Weight]) -> float:
-        return 1 if scheme is W8A8 else getattr(torch, self._format.name).itemsize
+        return 1 if scheme is W8A8 else getattr(torch, self._products.format.name).itemsize
 
     def embedding(self, table: Weight) -> Callable[[], Handle]:
         if "embedding" in self._fallbacks:
             return self._by_torch(self._portable.embedding(table), table.shape[1])
         # Quantising a table that is only looked up would gain no speed.
-        matrix = self._matrix([table], _format(self._geometry.weight_dtype))
+        matrix = self._products.matrix([table], format_of(self._geometry.weight_dtype))
         return self._kernel(_kernels.embedding, matrix)
 
     def tied_embedding(self, table: Projection) -> tuple[Callable[[], Handle], Linear[Handle]]:
         if "tied_embedding" in self._fallbacks:
             return self.embedding(table.weight), self.linear(table)
-        matrix = self._matrix([table.weight], self._format)
+        matrix = self._products.matrix([table.weight], self._products.format)
         return (
             self._kernel(_kernels.embedding, matrix),
             self._kernel(_kernels.Linear, matrix, []),
@@ -101,7 +112,7 @@ class CpuBackend:
     def layer_norm(self, norm: Norm, epsilon: float) -> Unary[Handle]:
         if "layer_norm" in self._fallbacks:
             return self._by_torch(self._portable.layer_norm(norm, epsilon))
-        weight, bias = norm.weight.tolist(), _listed(norm.bias) or [0.0] * len(norm.weight)
+        weight, bias = norm.weight.tolist(), listed(norm.bias) or [0.0] * len(norm.weight)
         return self._kernel(_kernels.layer_norm, weight, bias, epsilon)
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> Unary[Handle]:
@@ -114,18 +125,18 @@ class CpuBackend:
             return self._by_torch(self._portable.slice_norms(norms, epsilon))
         sizes = [len(norm.weight) for norm in norms]
         weights = torch.cat([norm.weight for norm in norms]).tolist()
-        biases = _listed(joined_bias(norms))
+        biases = listed(joined_bias(norms))
         return self._kernel(_kernels.slice_norms, sizes, weights, biases, epsilon)
 
     def linear(self, *parts: Projection) -> Linear[Handle]:
         if self._falls_back("linear", parts):
             return self._by_torch(self._portable.linear(*parts), sum(len(p.weight) for p in parts))
-        return self._recorder(self._product(parts))
+        return self._recorder(self._products.linear(*parts))
 
     def swiglu(self, gate: Projection, up: Projection) -> Unary[Handle]:
         if self._falls_back("swiglu", (gate, up)):
             return self._by_torch(self._portable.swiglu(gate, up), len(up.weight))
-        return self._recorder(self._product((gate, up), gated=True))
+        return self._recorder(self._products.gated(gate, up, "silu"))
 
     def activation(self, kind: Activation, is_gated: bool = False) -> Unary[Handle]:
         if "activation" in self._fallbacks:
@@ -138,44 +149,88 @@ class CpuBackend:
             return self._by_torch(self._portable.scale(factor))
         return self._kernel(_kernels.scaled_sum, factor)
 
+    def soft_cap(self, limit: float) -> Unary[Handle]:
+        if "soft_cap" in self._fallbacks:
+            return self._by_torch(self._portable.soft_cap(limit))
+        return self._kernel(_kernels.soft_cap, limit)
+
     def add(self, x: Handle, y: Handle) -> Handle:
         if "add" in self._fallbacks:
             return self._by_torch(self._portable.add)(x, y)
         return self._kernel(_kernels.scaled_sum, 1)(x, y)
 
-    def bidirectional_attention(self, num_heads: int) -> Unary[Handle]:
+    def multiply(self, x: Handle, y: Handle) -> Handle:
+        if "multiply" in self._fallbacks:
+            return self._by_torch(self._portable.multiply)(x, y)
+        return self._kernel(_kernels.multiply)(x, y)
+
+    def columns(self, part: range) -> Unary[Handle]:
+        if "columns" in self._fallbacks:
+            return self._by_torch(self._portable.columns(part), len(part))
+        return self._kernel(_kernels.columns, part.start, len(part), part.step)
+
+    def bidirectional_attention(self, spec: BidirectionalSpec) -> Unary[Handle]:
         if "bidirectional_attention" in self._fallbacks:
-            apply = self._portable.bidirectional_attention(num_heads)
+            apply = self._portable.bidirectional_attention(spec)
             return lambda x: self._by_torch(apply, x.width // 3)(x)
-        return self._kernel(_kernels.bidirectional_attention, num_heads)
+        return self._kernel(_kernels.bidirectional_attention, spec)
 
-    def attention(self, layer: int) -> Unary[Handle]:
+    def attention(self, layer: int, sinks: Tensor | None = None) -> Unary[Handle]:
         if "attention" in self._fallbacks:
-            spec = self._geometry.layers[layer]
-            return self._by_torch(self._portable.attention(layer), spec.num_heads * spec.head_size)
-        return self._recorder(_kernels.attention(*self._cache.places[layer]))
+            spec, apply = self._geometry.layers[layer], self._portable.attention(layer, sinks)
+            return self._by_torch(apply, spec.num_heads * spec.head_size)
+        return self._recorder(_kernels.attention(*self._cache.places[layer], listed(sinks)))
 
-    def latent_attention(
-        self, layer: int, key_up: Tensor, value_up: Tensor
-    ) -> Callable[[Handle, Handle], Handle]:
+    def shared_attention(self, layer: int) -> Unary[Handle]:
+        if "attention" in self._fallbacks:
+            return self._by_torch(self._portable.shared_attention(layer))
+        return self._recorder(_kernels.shared_attention(*self._cache.places[layer]))
+
+    def latent_attention(self, layer: int, key_up: Tensor, value_up: Tensor) -> _Recorder:
         if "attention" in self._fallbacks:
             apply = self._portable.latent_attention(layer, key_up, value_up)
             return self._by_torch(apply, value_up.shape[:2].numel())
-        into_latent = [self._exact_product(head.T) for head in key_up]
-        to_value = [self._exact_product(head) for head in value_up]
-        arguments = *self._cache.places[layer], self._grouped, into_latent, to_value
+        into_latent = [self._products.exact(head.T) for head in key_up]
+        to_value = [self._products.exact(head) for head in value_up]
+        arguments = *self._cache.places[layer], self._products.grouped, into_latent, to_value
         return self._recorder(_kernels.LatentAttention(*arguments))
 
-    def experts(self, router: Router, experts: Iterable[FeedForward]) -> Linear[Handle]:
+    def convolution(self, state: int, spec: Convolution) -> Unary[Handle]:
+        if "convolution" in self._fallbacks:
+            return self._by_torch(self._portable.convolution(state, spec))
+        activation = _kernels.Activation[spec.activation] if spec.activation else None
+        return self._kernel(_kernels.convolution, self._cache.states[state], spec, activation)
+
+    def delta_rule(self, state: int, spec: DeltaRule) -> Unary[Handle]:
+        if "delta_rule" in self._fallbacks:
+            width = len(spec.rates) * spec.value_size
+            return self._by_torch(self._portable.delta_rule(state, spec), width)
+        return self._kernel(_kernels.delta_rule, self._cache.states[state], spec)
+
+    def state_space(self, state: int, spec: StateSpace) -> Unary[Handle]:
+        if "state_space" in self._fallbacks:
+            width = len(spec.rates) * spec.value_size
+            return self._by_torch(self._portable.state_space(state, spec), width)
+        return self._kernel(_kernels.state_space, self._cache.states[state], spec)
+
+    def experts(
+        self,
+        router: Router,
+        experts: Iterable[FeedForward],
+        activation: Activation | ClampedSwiglu = "silu",
+    ) -> Mixture[Handle]:
         if "experts" in self._fallbacks:
-            return self._by_torch(self._portable.experts(router, experts))
-        gate_ups, downs = [], []
-        for expert in experts:
-            gate_ups.append(self._product((expert.gate, expert.up), gated=True))
-            downs.append(self._product((expert.down,)))
-        scorer, bias = self._exact_product(router.weight), _listed(router.choice_bias)
-        mixture = _kernels.Experts(self._grouped, scorer, router, bias, gate_ups, downs)
-        return self._recorder(mixture)
+            apply = self._portable.experts(router, experts, activation)
+            record = self._by_torch(lambda x, on, *residual: apply(x, *residual, routed_on=on))
+        else:
+            record = self._recorder(self._products.experts(router, experts, activation))
+
+        def mix(
+            x: Handle, residual: Handle | None = None, /, *, routed_on: Handle | None = None
+        ) -> Handle:
+            return record(x, routed_on or x, residual)
+
+        return mix
 
     def logit_rows(self, x: Handle) -> Handle:
         if "logit_rows" in self._fallbacks:
@@ -199,24 +254,25 @@ class CpuBackend:
         return 0
 
     def prepare(self, model: Callable[[], Handle], num_blocks: int) -> Callable[[StepPlan], Tensor]:
-        self._portable.allocate_cache(num_blocks)
-        for storage in self._cache.storages:
-            storage.allocate(num_blocks)
+        self._portable.allocate_cache(num_blocks, self._cache.allocate(num_blocks))
         result = model()
-        segments, output = self._tape.compile(result, self._geometry.max_step_tokens)
+        segments, buffers = self._tape.compile(result, self._geometry.max_step_tokens)
+        output = buffers[result]
+        # Logits that are scaled or capped pass through several.
+        logit_buffers = {rows for x, rows in buffers.items() if x.width == result.width}
         num_resident_rows = _RESIDENT_LOGIT_BYTES // (result.width * torch.float32.itemsize)
 
         def run(plan: StepPlan) -> Tensor:
             step = _kernels.Step(plan)
+            self._cache.begin(step)
             if self._uses_torch:
                 self._portable.begin(plan)
-            for storage in self._cache.storages:
-                storage.begin(step)
             if not plan.chunks:
                 return torch.empty(0, result.width)
             for segment in segments:
                 segment(step)
-            output.trim(num_resident_rows)
+            for rows in logit_buffers:
+                rows.trim(num_resident_rows)
             return torch.from_numpy(output.view())
 
         return run
@@ -227,26 +283,6 @@ class CpuBackend:
         uniforms = [uniform(draw) for draw in draws]
         outcomes = _kernels.sample(self._processor, logits.numpy(), draws, uniforms)
         return [_sample_of(outcome) for outcome in outcomes]
-
-    def _product(self, parts: Sequence[Projection], *, gated: bool = False) -> _kernels.Linear:
-        if int8 := all_w8a8(parts):
-            values = [each.values.contiguous() for each in int8]
-            scales = torch.cat([each.scales for each in int8]).tolist()
-            matrix = _kernels.Matrix(self._processor, values, _kernels.Format.w8a8, gated, scales)
-        else:
-            matrix = self._matrix([part.weight for part in parts], self._format, gated)
-        return _kernels.Linear(self._processor, matrix, _listed(joined_bias(parts)))
-
-    def _matrix(
-        self, parts: list[Weight], format_: _kernels.Format, gated: bool = False
-    ) -> _kernels.Matrix:
-        values = [part.dequantised(self._geometry.weight_dtype).contiguous() for part in parts]
-        return _kernels.Matrix(self._processor, values, format_, gated)
-
-    def _exact_product(self, weight: Tensor) -> _kernels.Linear:
-        """For the small matrices that `--quantization` leaves alone."""
-        matrix = _kernels.Matrix(self._processor, [weight.contiguous()], _format(weight.dtype))
-        return _kernels.Linear(self._processor, matrix, [])
 
     def _falls_back(self, name: str, parts: Sequence[Projection]) -> bool:
         return ("int8_linear" if all_w8a8(parts) else name) in self._fallbacks
@@ -259,22 +295,6 @@ class CpuBackend:
 
     def _by_torch(self, apply: Callable[..., Tensor], width: int | None = None) -> _Recorder:
         return self._recorder(TorchOperation(apply, width))
-
-
-def _storage(
-    geometry: Geometry, processor: _kernels.Processor, format_: _kernels.Format
-) -> _kernels.GroupStorage:
-    group = geometry.attention
-    kind = _kernels.PagedLatents if group.latent_size else _kernels.PagedAttention
-    return kind(processor, group, geometry.block_size, format_)
-
-
-def _listed(values: Tensor | None) -> list[float]:
-    return [] if values is None else values.tolist()
-
-
-def _format(name: str | torch.dtype) -> _kernels.Format:
-    return _kernels.Format[str(name).removeprefix("torch.")]
 
 
 def _sample_of(outcome: _kernels.Outcome) -> Sample | DrawFailure:

@@ -56,8 +56,10 @@ class Tape:
         """Removes the last call, and returns its operation."""
         return self._calls.pop().operation
 
-    def compile(self, result: Handle, max_rows: int) -> tuple[list[Segment], _kernels.Rows]:
-        """The segments to run in order, and the buffer in which they leave `result`."""
+    def compile(
+        self, result: Handle, max_rows: int
+    ) -> tuple[list[Segment], dict[Handle, _kernels.Rows]]:
+        """The segments to run in order, and the buffers. Only that of `result` is not reused."""
         buffers = self._assign_buffers(result, max_rows)
         segments: list[Segment] = []
         program = None
@@ -72,7 +74,7 @@ class Tape:
                 segments.append(program.run)
             program.append(call.operation, inputs, out)
         self._calls = []
-        return segments, buffers[result]
+        return segments, buffers
 
     def _assign_buffers(self, result: Handle, max_rows: int) -> dict[Handle, _kernels.Rows]:
         """Reuses a buffer after its last reader, so that all layers share a few warm ones."""
