@@ -1,11 +1,13 @@
 """Compiles the kernels for a GPU that is not here, and prints what was compiled as JSON lines.
 
-It runs the backend's own launches at Llama-3.1-8B's shape, with each launch stopped after its
-compile. So types, constants and alignments are those of a real run.
+It runs the backend's own launches at Llama-3.1-8B's shape, and for a group with the widest heads
+and every option. Each launch is stopped after its compile, so types, constants and alignments are
+those of a real run.
 """
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -16,8 +18,8 @@ from triton.runtime.jit import JITFunction
 
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cuda.backend import CudaBackend
-from stanchion_worker.operations import AttentionSpec, Projection
-from stanchion_worker.plan import Chunk, StepPlan
+from stanchion_worker.operations import AttentionSpec, Projection, Sharpening
+from stanchion_worker.plan import Chunk, StepPlan, Window
 from stanchion_worker.weights.weight import Floats
 from tests.worker.backends.accelerators import runtime_stand_in
 
@@ -26,8 +28,18 @@ STEPS = [[1], [1, 3, 17], [16], [1] * 5, [2, 33]]  # the lengths of their chunks
 
 def launch_everything(dtype):
     spec = AttentionSpec(num_heads=32, num_kv_heads=8, head_size=128, rope_frequencies=(1.0,) * 64)
+    other = replace(
+        spec,
+        num_heads=8,
+        num_kv_heads=4,
+        head_size=256,
+        rope_gain=1.2,
+        score_cap=50.0,
+        sharpening=Sharpening(0.1, 8192),
+        window=Window(8192, is_fixed=True),
+    )
     geometry = Geometry(
-        layers=(spec,),
+        layers=(spec, other),
         weight_dtype=dtype,
         cache_type="auto",
         block_size=16,
@@ -38,9 +50,16 @@ def launch_everything(dtype):
     embed, attend = backend.embedding(Floats(torch.zeros(1, 48 * 128))), backend.attention(0)
     norm = backend.rms_norm(torch.ones(4096), 1e-5)
     swiglu = backend.swiglu(*[Projection(Floats(torch.zeros(14336, 1)))] * 2)
-    run = backend.prepare(lambda: swiglu(norm(attend(embed()))[:, :1]), 4)
+    other_attend, shared = backend.attention(1, torch.zeros(8)), backend.shared_attention(1)
+
+    def model():
+        x = norm(attend(embed()))
+        return swiglu(shared(other_attend(x))[:, :1])
+
+    run = backend.prepare(model, 6)
     for lengths in STEPS:
-        run(StepPlan([0] * sum(lengths), [Chunk(0, n, [0, 1, 2]) for n in lengths], [], []))
+        chunks = [Chunk(0, n, [0, 1, 2], ([3, 4, 5],)) for n in lengths]
+        run(StepPlan([0] * sum(lengths), chunks, [], []))
 
 
 def main(type_name, *capabilities):

@@ -29,8 +29,8 @@ def test_every_kernel_compiles_for_ampere_and_hopper_once_for_all_steps(tmp_path
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     for capability in (80, 90):
         names = Counter(each["name"] for each in kernels if each["capability"] == capability)
-        # Attention has a narrow and a wide tile.
-        assert names == Counter(rms_norm=1, swiglu=1, rotate_and_cache=1, attend=2, join_splits=1)
+        # Each of two groups has a narrow and a wide tile, and one also rotates queries alone.
+        assert names == Counter(rms_norm=1, swiglu=1, rotate_and_cache=3, attend=4, join_splits=2)
     for kernel in kernels:
         assert kernel["cubin_bytes"] > 0
         assert kernel["shared_bytes"] <= SMALLEST_SHARED_MEMORY

@@ -1,6 +1,8 @@
 """Each Triton kernel, and the sampler, against the portable backend."""
 
 import random
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,10 +13,17 @@ from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cuda.backend import CudaBackend
 from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.constraints.masks import pack
-from stanchion_worker.operations import AttentionSpec, Projection
-from stanchion_worker.plan import Chunk, Draw, DrawFailure, StepPlan
+from stanchion_worker.operations import AttentionSpec, Projection, Sharpening
+from stanchion_worker.plan import Chunk, Draw, DrawFailure, StepPlan, Window
+from stanchion_worker.runner import GroupShape
 from stanchion_worker.weights.weight import Floats
 from tests.worker.backends.accelerators.scenarios import CUDA_TYPES, IS_INTERPRETED, ragged_plans
+from tests.worker.backends.stepping import (
+    batched_logits,
+    logits_after_fork,
+    logits_of,
+    random_tokens,
+)
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 NUM_BLOCKS = 300
@@ -105,6 +114,66 @@ def test_a_long_context_is_split_and_joined(gpu, dtype, num_new):
     for start, count in ((0, length), (length, num_new)):
         plan = StepPlan(token_ids[start : start + count], [Chunk(start, count, table)], [], [])
         assert_close(runs[0](plan), runs[1](plan), dtype)
+
+
+PLAIN = AttentionSpec(num_heads=4, num_kv_heads=2, head_size=24, rope_frequencies=(1.0, 0.3, 0.1))
+GROUPS = {
+    "windows": (
+        replace(PLAIN, window=Window(20), score_cap=1.5, rope_gain=1.4),
+        replace(PLAIN, window=Window(24, is_fixed=True), num_kv_heads=1, rope_frequencies=()),
+    ),
+    "beside a portable one": (
+        replace(PLAIN, num_heads=1, num_kv_heads=1, head_size=272),
+        replace(PLAIN, sharpening=Sharpening(0.5, 9, 1)),
+    ),
+}
+
+
+class AttentionRunner:
+    """Its logits are each group's attention with sinks, plus other queries' to the same cache."""
+
+    _max_step_tokens = 40
+
+    def __init__(self, backend, geometry):
+        def embedding(width):
+            return backend.embedding(Floats(noise(64, width).to(geometry.weight_dtype)))
+
+        def group(layer, spec):
+            qkv = embedding((spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size)
+            queries = embedding(spec.num_heads * spec.head_size)
+            own = backend.attention(layer, noise(spec.num_heads) + 1)
+            shared = backend.shared_attention(layer)
+            return lambda: own(qkv()) + shared(queries())
+
+        groups = [group(*each) for each in enumerate(geometry.layers)]
+        self._backend = backend
+        self._run = backend.prepare(lambda: torch.cat([x() for x in groups], dim=1), NUM_BLOCKS)
+        shapes = [GroupShape(x.block_size, x.attention.window) for x in geometry.groups]
+        self.traits = SimpleNamespace(
+            groups=shapes, block_size=16, num_blocks=NUM_BLOCKS, blocks_per_state=0
+        )
+
+    def forward(self, plan):
+        self.logits = self._run(plan)[plan.logit_rows]
+
+
+@pytest.mark.parametrize("dtype", CUDA_TYPES)
+@pytest.mark.parametrize("name", GROUPS)
+@pytest.mark.parametrize("is_batched", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_groups_that_differ_share_a_pool_full_of_nan(gpu, dtype, name, is_batched):
+    sizes = {"context_length": 100, "max_step_tokens": 40}
+    geometry = Geometry(layers=GROUPS[name], weight_dtype=dtype, **sizes)
+    cuda = CudaBackend(geometry, gpu, set())
+    runner, tokens = AttentionRunner(cuda, geometry), random_tokens(70 if is_batched else 43, vocab_size=64)
+    assert "by torch" not in cuda.arithmetic
+    reference = AttentionRunner(PortableBackend(geometry, torch.device("cpu")), geometry)
+    expected = logits_of(reference, tokens)
+    if is_batched:
+        steps = batched_logits(runner, [tokens, tokens[:9]], [expected] * 2, seed=3)
+    else:
+        steps = [(logits_after_fork(runner, tokens, 37), expected[37:])]
+    for actual, wanted in steps:
+        assert_close(actual, wanted, dtype)
 
 
 def test_a_float16_cache_saturates_rather_than_overflows(gpu):

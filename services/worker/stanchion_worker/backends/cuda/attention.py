@@ -9,7 +9,10 @@ from torch import Tensor
 
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cuda import kernels
-from stanchion_worker.backends.cuda.layout import Inputs
+from stanchion_worker.backends.cuda.layout import GroupInputs, Tiling
+from stanchion_worker.backends.portable.attention import sharpening_gains
+from stanchion_worker.backends.shared_pool import view_blocks
+from stanchion_worker.operations import AttentionSpec
 from stanchion_worker.plan import BlockCopy
 
 _MAX_HEAD_SIZE = 256
@@ -21,75 +24,93 @@ _KEY_TILE_BYTES = 16 * 1024  # with its values and two stages, within any GPU's 
 _ROTATED_VECTORS = 32
 
 
+def has_kernels(spec: AttentionSpec) -> bool:
+    return spec.head_size <= _MAX_HEAD_SIZE and not spec.latent_size
+
+
 class TritonAttention:
     def __init__(
-        self, geometry: Geometry, num_blocks: int, dtype: torch.dtype, device: torch.device
+        self,
+        geometry: Geometry,
+        num_blocks: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        pool: Tensor | None = None,
     ) -> None:
         self._spec = spec = geometry.attention
-        if spec.head_size > _MAX_HEAD_SIZE:
-            raise ValueError(
-                f"the head size must be at most {_MAX_HEAD_SIZE}, got {spec.head_size}"
-            )
         self._block_size = geometry.block_size
         self._group = spec.num_heads // spec.num_kv_heads
         self._padded_size = max(triton.next_power_of_2(spec.head_size), 16)
         self._narrow_lanes = max(triton.next_power_of_2(self._group), _NARROW_LANES)
         self._wide_lanes = max(self._narrow_lanes, _WIDE_LANES)
-        self.narrow_tokens: int = self._narrow_lanes // self._group
-        self.wide_tokens: int = self._wide_lanes // self._group
         properties = torch.get_device_module(device).get_device_properties(device)
         self._num_programs = properties.multi_processor_count * _PROGRAMS_PER_PROCESSOR
         self._frequencies = torch.tensor(spec.rope_frequencies, device=device)
-        self._cache = torch.empty(
-            (spec.num_layers, 2, num_blocks * self._block_size, spec.num_kv_heads, spec.head_size),
-            dtype=dtype,
-            device=device,
+        self._no_sinks = torch.full([spec.num_heads], -torch.inf, device=device)
+        shape = spec.num_layers, 2, self._block_size, spec.num_kv_heads, spec.head_size
+        if pool is None:
+            self._cache = torch.empty(num_blocks, *shape, dtype=dtype, device=device)
+        else:
+            self._cache = view_blocks(pool, dtype, *shape)
+        self._layers = [layer.unbind(1) for layer in self._cache.unbind(1)]  # keys and values
+        self._sizes = {"BLOCK_SIZE": self._block_size, "BLOCK_STRIDE": self._cache.stride(0)}
+
+    def tiling(self, group: int) -> Tiling:
+        return Tiling(
+            group=group,
+            block_size=self._block_size,
+            window=self._spec.window,
+            narrow_tokens=self._narrow_lanes // self._group,
+            wide_tokens=self._wide_lanes // self._group,
         )
 
     def copy(self, copies: Sequence[BlockCopy]) -> None:
         for copy in copies:
-            source, destination = (
-                self._cache.narrow(2, block * self._block_size, copy.num_tokens)
-                for block in (copy.source, copy.destination)
-            )
-            destination.copy_(source)
+            slots = self._cache.narrow(3, 0, copy.num_tokens)
+            slots[copy.destination] = slots[copy.source]
 
-    def begin(self, inputs: Inputs) -> None:
+    def begin(self, inputs: GroupInputs) -> None:
         """Works out what all layers share, on the device, so that it can be captured."""
         self._inputs = inputs
         angles = inputs.positions[:, None] * self._frequencies
-        self._rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+        self._gains = self._rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+        if self._spec.sharpening:
+            self._gains = sharpening_gains(self._spec.sharpening, inputs.positions)
 
-    def __call__(self, layer: int, qkv: Tensor) -> Tensor:
+    def __call__(self, layer: int, x: Tensor, sinks: Tensor | None = None) -> Tensor:
+        """`x` is queries, and after them any keys and values to cache."""
         spec, inputs = self._spec, self._inputs
-        keys, values = self._cache[layer]
-        queries = keys.new_empty(len(qkv), spec.num_heads * spec.head_size)
-        kernels.rotate_and_cache[(triton.cdiv(qkv.numel() // spec.head_size, _ROTATED_VECTORS),)](
-            *(qkv, self._rotation, inputs.slots, queries, keys, values, len(qkv)),
+        keys, values = self._layers[layer]
+        queries = keys.new_empty(len(x), spec.num_heads * spec.head_size)
+        kernels.rotate_and_cache[(triton.cdiv(x.numel() // spec.head_size, _ROTATED_VECTORS),)](
+            *(x, self._rotation, self._gains, inputs.slots, queries, keys, values, len(x)),
             LIMIT=torch.finfo(keys.dtype).max,
+            ROPE_GAIN=spec.rope_gain,
+            IS_SHARPENED=spec.sharpening is not None,
             HEADS=spec.num_heads,
-            KV_HEADS=spec.num_kv_heads,
+            KV_HEADS=0 if x.shape == queries.shape else spec.num_kv_heads,
             HEAD_SIZE=spec.head_size,
             PADDED_SIZE=self._padded_size,
+            PAIRS=len(spec.rope_frequencies),
             VECTORS=_ROTATED_VECTORS,
+            **self._sizes,
         )
-        output = qkv.new_empty(queries.shape)
+        output = x.new_empty(queries.shape)
+        operands = queries, keys, values, self._no_sinks if sinks is None else sinks
         for tiles, num_lanes in (
             (inputs.narrow_tiles, self._narrow_lanes),
             (inputs.wide_tiles, self._wide_lanes),
         ):
             if len(tiles):
-                self._attend(queries, keys, values, tiles, num_lanes, output)
+                self._attend(operands, tiles, num_lanes, output)
         return output
 
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        """To what the layer has cached."""
+        return self(layer, queries)
+
     def _attend(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        tiles: Tensor,
-        num_lanes: int,
-        output: Tensor,
+        self, operands: Sequence[Tensor], tiles: Tensor, num_lanes: int, output: Tensor
     ) -> None:
         spec, num_tiles = self._spec, len(tiles) // 4
         # Contexts are split until the GPU is full. Their lengths play no part: a graph fixes this.
@@ -104,13 +125,15 @@ class TritonAttention:
             "PADDED_SIZE": self._padded_size,
         }
         kernels.attend[num_tiles, spec.num_kv_heads, num_splits](
-            *(queries, keys, values, tiles, self._inputs.tables, output, sums, scales, num_splits),
+            *(*operands, tiles, self._inputs.tables, output, sums, scales, num_splits),
             SCALE=math.log2(math.e) * spec.scale,
-            WINDOW=spec.window or 0,
-            BLOCK_SIZE=self._block_size,
+            CAP=math.log2(math.e) * (spec.score_cap or 0),
+            WINDOW=spec.window.size if spec.window else 0,
+            IS_FIXED=spec.window is not None and spec.window.is_fixed,
             LANES=num_lanes,
-            KEYS=min(_KEY_TILE_BYTES // (self._padded_size * keys.element_size()), 64),
+            KEYS=min(_KEY_TILE_BYTES // (self._padded_size * self._cache.element_size()), 64),
             num_stages=2,
+            **self._sizes,
             **shape,
         )
         if num_splits > 1:

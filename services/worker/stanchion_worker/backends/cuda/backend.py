@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 import triton
@@ -12,12 +12,13 @@ from torch import Tensor
 from stanchion_worker.backends.accelerator import AcceleratorBackend, checked_backend
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cuda import kernels, sampler
-from stanchion_worker.backends.cuda.attention import TritonAttention
+from stanchion_worker.backends.cuda.attention import TritonAttention, has_kernels
 from stanchion_worker.backends.cuda.graphs import DecodeGraphs
-from stanchion_worker.backends.cuda.layout import Inputs, lay_out
+from stanchion_worker.backends.cuda.layout import Inputs, Tiling, lay_out
 from stanchion_worker.backends.cuda.run_ahead import RunAhead
 from stanchion_worker.backends.cuda.transfers import start_download, upload
 from stanchion_worker.backends.device_errors import check_alive, summary
+from stanchion_worker.backends.portable.attention import PagedAttention
 from stanchion_worker.operations import Projection, Unary
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 
@@ -30,6 +31,7 @@ _SWIGLU_ELEMENTS = 2048
 class CudaBackend(AcceleratorBackend):
     name = "cuda"
     kernels = frozenset({"rms_norm", "swiglu", "attention", "sample"})
+    has_whole_attention = True
     _captures_graphs = False
     _run_ahead: RunAhead | None = None
 
@@ -55,34 +57,37 @@ class CudaBackend(AcceleratorBackend):
     def prepare(self, model: Callable[[], Tensor], num_blocks: int) -> Callable[[StepPlan], Tensor]:
         if "attention" not in self._in_use or not self._geometry.layers:
             return super().prepare(model, num_blocks)
-        self._allocate(TritonAttention, num_blocks)
-        geometry, cache = self._geometry, self._cache
-        # One layout serves every group, so its tiles fit the one with the most queries for a key.
-        narrow = min(each.narrow_tokens for each in cache.storages)
-        wide = min(each.wide_tokens for each in cache.storages)
+        self._allocate(_storage, num_blocks)
+        every = dict(enumerate(self._cache.storages))
+        own = {group: x for group, x in every.items() if isinstance(x, TritonAttention)}
+        tilings = [storage.tiling(group) for group, storage in own.items()]
+        portable_groups = sorted(every.keys() - own.keys())
 
         def compute(inputs: Inputs) -> Tensor:
             self._token_ids, self._logit_rows = inputs.token_ids, inputs.logit_rows
             self._step_positions = inputs.positions
-            for storage in cache.storages:
-                storage.begin(inputs)
+            for storage, group_inputs in zip(own.values(), inputs.groups, strict=True):
+                storage.begin(group_inputs)
             return model()
 
-        graphs = self._capture(compute) if self._captures_graphs else None
+        # Portable attention's work depends on the contexts' lengths.
+        captures = self._captures_graphs and not portable_groups and num_blocks >= len(own)
+        graphs = self._capture(compute, tilings) if captures else None
 
         def run(plan: StepPlan) -> Tensor:
-            for storage in cache.storages:
-                storage.copy(plan.copies)
+            self._begin_cache(plan, portable_groups)
+            if self._pool is None:
+                own[0].copy(plan.copies)
             if not plan.chunks:
                 return torch.empty(0, 0)
             if graphs is not None and graphs.covers(plan):
                 return graphs.replay(plan)
-            layout = lay_out(plan, geometry.block_size, narrow, wide)
+            layout = lay_out(plan, tilings)
             return compute(layout.views(upload(layout.words, self.device))).float()
 
         if graphs is None:
             return torch.inference_mode()(run)
-        self._run_ahead = RunAhead(run, graphs, geometry)
+        self._run_ahead = RunAhead(run, graphs, tilings, self._geometry.context_length)
         return torch.inference_mode()(self._run_ahead.run)
 
     @torch.inference_mode()
@@ -104,13 +109,19 @@ class CudaBackend(AcceleratorBackend):
     def _library(self) -> str:
         return f"Triton {triton.__version__}"
 
+    def _can_attend(self, geometry: Geometry) -> bool:
+        """If it has kernels for only some groups, the others are portable."""
+        return not geometry.layers or any(map(has_kernels, geometry.layers))
+
     def _release_cache(self) -> None:
         super()._release_cache()
         self._run_ahead = None
 
-    def _capture(self, compute: Callable[[Inputs], Tensor]) -> DecodeGraphs | None:
+    def _capture(
+        self, compute: Callable[[Inputs], Tensor], tilings: Sequence[Tiling]
+    ) -> DecodeGraphs | None:
         try:
-            return DecodeGraphs(compute, self._geometry, self.device)
+            return DecodeGraphs(compute, self._geometry, tilings, self.device)
         except RuntimeError as error:
             check_alive(self.device)
             log.warning(
@@ -119,6 +130,11 @@ class CudaBackend(AcceleratorBackend):
             )
             self._captures_graphs = False
             return None
+
+
+def _storage(group: Geometry, *arguments: Any, **options: Any) -> TritonAttention | PagedAttention:
+    kind = TritonAttention if has_kernels(group.attention) else PagedAttention
+    return kind(group, *arguments, **options)
 
 
 def _rms_norm(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:

@@ -6,14 +6,14 @@ else outlives a replay, which lets them share a memory pool in any order.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stanchion_worker.backends.base import Geometry
-from stanchion_worker.backends.cuda.layout import Inputs, lay_out_padded
+from stanchion_worker.backends.cuda.layout import Inputs, Tiling, lay_out_padded
 from stanchion_worker.backends.cuda.transfers import staged
 from stanchion_worker.plan import Chunk, StepPlan
 
@@ -24,15 +24,19 @@ _NOTHING = StepPlan([], [], [], [])
 
 class DecodeGraphs:
     def __init__(
-        self, compute: Callable[[Inputs], Tensor], geometry: Geometry, device: torch.device
+        self,
+        compute: Callable[[Inputs], Tensor],
+        geometry: Geometry,
+        tilings: Sequence[Tiling],
+        device: torch.device,
     ) -> None:
-        """Captures `compute`, and checks each graph against it. Writes the cache's slot 0."""
-        self._block_size = geometry.block_size
+        """Captures `compute`, and checks each graph against it. Writes a block for each group."""
+        self._tilings = tilings
         self._device = device
         self._buckets = [size for size in _BUCKETS if size <= geometry.max_step_tokens]
         largest = self._buckets[-1]
-        header = lay_out_padded(_NOTHING, self._block_size, largest).words
-        table_words = largest * -(-geometry.context_length // self._block_size)
+        header = lay_out_padded(_NOTHING, tilings, largest).words
+        table_words = largest * sum(-(-geometry.context_length // x.block_size) for x in tilings)
         # The layout pads the tables to a multiple of four words.
         self._words = torch.zeros(len(header) + table_words + 3, dtype=torch.int32, device=device)
         self._logits = compute(self._load(_NOTHING, largest)).float()
@@ -64,13 +68,14 @@ class DecodeGraphs:
         return self._logits[:num_rows].clone()
 
     def _load(self, plan: StepPlan, size: int) -> Inputs:
-        layout = lay_out_padded(plan, self._block_size, size)
+        layout = lay_out_padded(plan, self._tilings, size)
         source = staged(layout.words, self._device)
         self._words[: len(source)].copy_(source, non_blocking=True)
         return layout.views(self._words)
 
     def _check(self, compute: Callable[[Inputs], Tensor], size: int) -> None:
-        inputs = self._load(StepPlan([1], [Chunk(0, 1, [0])], [], [0]), size)
+        first, *further = ([tiling.group] for tiling in self._tilings)
+        inputs = self._load(StepPlan([1], [Chunk(0, 1, first, tuple(further))], [], [0]), size)
         self._graphs[size].replay()
         expected = compute(inputs)[0].float()
         if not (self._logits[0] - expected).abs().max() <= 0.02 * expected.abs().max():

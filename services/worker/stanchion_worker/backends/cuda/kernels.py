@@ -1,10 +1,14 @@
-"""The Triton kernels. Tensors are contiguous, and sums are float32 whatever their type.
+"""The Triton kernels. Sums are float32, and tensors contiguous but for a cache's blocks.
 
 What varies between steps is never specialised on, so nothing is compiled after start-up.
 """
 
+import math
+
 import triton
 import triton.language as tl
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -49,43 +53,56 @@ def swiglu(
 @triton.jit(do_not_specialize=["num_rows"])
 def rotate_and_cache(
     qkv,  # [rows, HEADS + 2 * KV_HEADS, HEAD_SIZE]
-    rotation,  # [rows, HEAD_SIZE]: cosines, then sines
+    rotation,  # [rows, 2 * PAIRS]: cosines, then sines
+    gains,  # [rows], of the queries; read if IS_SHARPENED
     slots,  # [rows]; negative for a row of padding, which is not cached
     queries,  # [rows, HEADS, HEAD_SIZE]
-    keys,  # [slots, KV_HEADS, HEAD_SIZE]
-    values,  # [slots, KV_HEADS, HEAD_SIZE]
+    keys,  # [blocks, BLOCK_SIZE, KV_HEADS, HEAD_SIZE]
+    values,  # the same
     num_rows,
     LIMIT: tl.constexpr,  # the largest value of the cache's type
+    ROPE_GAIN: tl.constexpr,  # of the queries' rotated part
+    IS_SHARPENED: tl.constexpr,
     HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,  # 0 for queries alone
     HEAD_SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     VECTORS: tl.constexpr,
 ):
-    """A program takes VECTORS adjacent heads of `qkv`. Element i turns with i + HEAD_SIZE / 2."""
-    HALF: tl.constexpr = HEAD_SIZE // 2
+    """A program takes VECTORS adjacent heads of `qkv`. Element i < PAIRS turns with i + PAIRS."""
     vectors = tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)[:, None]
     row, head = vectors // (HEADS + 2 * KV_HEADS), vectors % (HEADS + 2 * KV_HEADS)
-    dims = tl.arange(0, PADDED_SIZE // 2)[None, :]
-    inside = (row < num_rows) & (dims < HALF)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    is_key = (head >= HEADS) & (head < HEADS + KV_HEADS)
-
-    low = tl.load(qkv + vectors * HEAD_SIZE + dims, mask=inside, other=0.0).to(tl.float32)
-    high = tl.load(qkv + vectors * HEAD_SIZE + HALF + dims, mask=inside, other=0.0).to(tl.float32)
-    cos = tl.load(rotation + row * HEAD_SIZE + dims, mask=inside, other=0.0)
-    sin = tl.load(rotation + row * HEAD_SIZE + HALF + dims, mask=inside, other=0.0)
-    new_low = _saturated(tl.where(is_value, low, low * cos - high * sin), LIMIT)
-    new_high = _saturated(tl.where(is_value, high, high * cos + low * sin), LIMIT)
-
-    target = queries + (row * HEADS + head) * HEAD_SIZE + dims
-    _store_halves(target, new_low, new_high, inside & is_query, HALF)
     slot = tl.load(slots + row, mask=row < num_rows, other=-1).to(tl.int64)
-    is_cached = inside & (slot >= 0)
-    offsets = (slot * KV_HEADS + head - HEADS) * HEAD_SIZE + dims
-    _store_halves(keys + offsets, new_low, new_high, is_cached & is_key, HALF)
-    offsets -= KV_HEADS * HEAD_SIZE
-    _store_halves(values + offsets, new_low, new_high, is_cached & is_value, HALF)
+    is_kept = (row < num_rows) & (is_query | (slot >= 0))
+    place = slot // BLOCK_SIZE * BLOCK_STRIDE + (slot % BLOCK_SIZE * KV_HEADS + head) * HEAD_SIZE
+    cached = tl.where(is_value, values + (place - KV_HEADS * HEAD_SIZE), keys + place)
+    own = queries + (row * HEADS + head) * HEAD_SIZE
+    source, target = qkv + vectors * HEAD_SIZE, tl.where(is_query, own, cached - HEADS * HEAD_SIZE)
+    gain = tl.full([VECTORS, 1], 1.0, tl.float32)
+    if IS_SHARPENED:
+        gain = tl.load(gains + row, mask=is_kept & is_query, other=1.0)
+
+    if PAIRS > 0:
+        dims = tl.arange(0, PADDED_SIZE // 2)[None, :]
+        inside = is_kept & (dims < PAIRS)
+        low = tl.load(source + dims, mask=inside, other=0.0).to(tl.float32)
+        high = tl.load(source + PAIRS + dims, mask=inside, other=0.0).to(tl.float32)
+        turned_gain = tl.where(is_query, gain * ROPE_GAIN, 1.0)
+        cos = tl.load(rotation + 2 * row * PAIRS + dims, mask=inside, other=0.0) * turned_gain
+        sin = tl.load(rotation + (2 * row + 1) * PAIRS + dims, mask=inside, other=0.0) * turned_gain
+        new_low = tl.where(is_value, low, low * cos - high * sin)
+        new_high = tl.where(is_value, high, high * cos + low * sin)
+        tl.store(target + dims, _saturated(new_low, LIMIT), mask=inside)
+        tl.store(target + PAIRS + dims, _saturated(new_high, LIMIT), mask=inside)
+    if 2 * PAIRS < HEAD_SIZE:
+        rest = 2 * PAIRS + tl.arange(0, PADDED_SIZE)[None, :]
+        is_rest = is_kept & (rest < HEAD_SIZE)
+        plain = tl.load(source + rest, mask=is_rest, other=0.0).to(tl.float32)
+        tl.store(target + rest, _saturated(plain * gain, LIMIT), mask=is_rest)
 
 
 @triton.jit
@@ -95,29 +112,32 @@ def _saturated(x, LIMIT: tl.constexpr):
 
 
 @triton.jit
-def _store_halves(target, low, high, mask, HALF: tl.constexpr):
-    tl.store(target, low, mask=mask)
-    tl.store(target + HALF, high, mask=mask)
+def _window_start(position, WINDOW: tl.constexpr, IS_FIXED: tl.constexpr):
+    return position - position % WINDOW if IS_FIXED else tl.maximum(position + 1 - WINDOW, 0)
 
 
 @triton.jit(do_not_specialize=["num_splits"])
 def attend(
     queries,  # [rows, KV_HEADS * GROUP, HEAD_SIZE]
-    keys,  # [slots, KV_HEADS, HEAD_SIZE], the step's own included
-    values,  # [slots, KV_HEADS, HEAD_SIZE]
+    keys,  # [blocks, BLOCK_SIZE, KV_HEADS, HEAD_SIZE], the step's own included
+    values,  # the same
+    sinks,  # [KV_HEADS * GROUP]; -inf for none
     tiles,  # [tiles, 4]: first row, number of tokens, first position, offset into `tables`
-    tables,  # block tables, end to end
+    tables,  # block tables, end to end, without their entries before a window
     output,  # as `queries`; written if there is one split
     partial_sums,  # [tiles, KV_HEADS, splits, LANES, HEAD_SIZE]; written otherwise
     partial_scales,  # [tiles, KV_HEADS, splits, LANES, 2]: highest score, sum of weights
     num_splits,
     SCALE: tl.constexpr,  # of the scores, times log2(e)
-    WINDOW: tl.constexpr,  # how many tokens each one sees; 0 for all
+    CAP: tl.constexpr,  # the same; 0 for none
+    WINDOW: tl.constexpr,  # how many tokens each one sees at most; 0 for all
+    IS_FIXED: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
 ):
@@ -125,7 +145,8 @@ def attend(
 
     A tile is consecutive tokens of one sequence. Its lanes are token-major pairs of a token and a
     query head of the group, so the group reads its keys once. Keys are taken KEYS at a time in
-    order of position, under a running softmax. No slot past the tile's last token is read.
+    order of position, under a running softmax. No slot is read that is past the tile's last token
+    or before the window of its first.
     """
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first_row = tl.load(tiles + 4 * tile).to(tl.int64)
@@ -140,28 +161,35 @@ def attend(
     heads = ((first_row + token) * KV_HEADS + kv_head) * GROUP + lanes % GROUP
     query = tl.load(queries + heads[:, None] * HEAD_SIZE + dims, mask=inside, other=0.0)
 
-    span = tl.cdiv(start + num_tokens, num_splits * KEYS) * KEYS
-    begin, end = split * span, tl.minimum((split + 1) * span, start + num_tokens)
+    lowest = 0
     if WINDOW:
-        begin = tl.maximum(begin, start + 1 - WINDOW)
+        earliest = _window_start(start + token, WINDOW, IS_FIXED)
+        lowest = _window_start(start, WINDOW, IS_FIXED)
+    span = tl.cdiv(start + num_tokens - lowest, num_splits * KEYS) * KEYS
+    begin = lowest + split * span
+    end = tl.minimum(begin + span, start + num_tokens)
+    sink = tl.load(sinks + kv_head * GROUP + lanes % GROUP)
+    sink = tl.where(split == 0, sink * _LOG2_E, float("-inf"))
     # Finite, so that a lane that sees no key in this split gets weights of 0 rather than NaN.
-    highest = tl.full([LANES], -1e30, tl.float32)
-    total = tl.full([LANES], 0.0, tl.float32)
+    highest = tl.maximum(sink, -1e30)
+    total = tl.exp2(sink - highest)
     sums = tl.full([LANES, PADDED_SIZE], 0.0, tl.float32)
     for first in range(begin, end, KEYS):
         positions = first + tl.arange(0, KEYS)
         is_key = positions < end
         blocks = tl.load(table + positions // BLOCK_SIZE, mask=is_key, other=0).to(tl.int64)
-        slots = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
-        offsets = (slots[:, None] * KV_HEADS + kv_head) * HEAD_SIZE + dims
+        places = blocks * BLOCK_STRIDE + (positions % BLOCK_SIZE * KV_HEADS + kv_head) * HEAD_SIZE
+        offsets = places[:, None] + dims
         is_cached = is_key[:, None] & (dims < HEAD_SIZE)
         key = tl.load(keys + offsets, mask=is_cached, other=0.0)
         value = tl.load(values + offsets, mask=is_cached, other=0.0)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
+        if CAP:
+            scores = (2 * tl.sigmoid(scores * (2 / CAP)) - 1) * CAP  # tanh
         is_visible = is_key[None, :] & (positions[None, :] <= start + token[:, None])
         if WINDOW:
-            is_visible &= positions[None, :] > start + token[:, None] - WINDOW
+            is_visible &= positions[None, :] >= earliest[:, None]
         scores = tl.where(is_visible, scores, float("-inf"))
         new_highest = tl.maximum(highest, tl.max(scores, axis=1))
         weights = tl.exp2(scores - new_highest[:, None])

@@ -1,5 +1,6 @@
 """A step as one array of int32, so that it reaches the device in one copy."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -8,82 +9,117 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stanchion_worker.backends.slots import blocks_of, positions_of, slots_of
-from stanchion_worker.plan import StepPlan
+from stanchion_worker.backends.slots import group_chunks, positions_of, slots_of
+from stanchion_worker.plan import Chunk, StepPlan, Window
 
 _ALIGNMENT = 4  # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
 _NO_SLOT = -1
 _EMPTY_TILE = [0, 0, 0, 0]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
+    """How the kernels take one group of layers."""
+
+    group: int
+    block_size: int
+    window: Window | None
+    narrow_tokens: int
+    wide_tokens: int
+
+    def live_blocks(self, chunk: Chunk) -> tuple[int, list[int]]:
+        """The entries of its table that the chunk reads or writes, after how many stale ones."""
+        first = self.window.start(chunk.start) // self.block_size if self.window else 0
+        end = -(-(chunk.start + chunk.num_tokens) // self.block_size)
+        return first, chunk.table(self.group)[first:end]
+
+
+class GroupInputs(NamedTuple):
+    """`kernels.attend` describes the tiles."""
+
+    positions: Tensor
+    slots: Tensor
+    narrow_tiles: Tensor
+    wide_tiles: Tensor
+    tables: Tensor  # of all groups
+
+
 class Inputs(NamedTuple):
-    """Views of a layout on the device. `kernels.attend` describes the tiles."""
+    """Views of a layout on the device."""
 
     token_ids: Tensor
     positions: Tensor
-    slots: Tensor
     logit_rows: Tensor
-    narrow_tiles: Tensor
-    wide_tiles: Tensor
-    tables: Tensor  # last, so that nothing moves when its length changes
+    groups: list[GroupInputs]
 
 
 @dataclass(frozen=True)
 class Layout:
     words: NDArray[np.int32]
-    sizes: list[int]  # of all the `Inputs` but the last
+    sizes: list[int]  # of all parts but the tables, which are last so that their length moves none
 
     def views(self, words: Tensor) -> Inputs:
         """`words` starts with a copy of this layout's."""
         *starts, last = accumulate(map(_aligned, self.sizes), initial=0)
-        parts = [words[start : start + n] for start, n in zip(starts, self.sizes, strict=True)]
-        return Inputs._make([*parts, words[last:]])
+        token_ids, positions, logit_rows, *rest = (
+            words[start : start + n] for start, n in zip(starts, self.sizes, strict=True)
+        )
+        triples = zip(rest[::3], rest[1::3], rest[2::3], strict=True)
+        groups = [GroupInputs(positions, *each, words[last:]) for each in triples]
+        return Inputs(token_ids, positions, logit_rows, groups)
 
 
-def lay_out(plan: StepPlan, block_size: int, narrow_tokens: int, wide_tokens: int) -> Layout:
+def lay_out(plan: StepPlan, tilings: Sequence[Tiling]) -> Layout:
     """A chunk that fits one narrow tile gets it. Longer ones are cut into wide tiles."""
-    positions, slots = positions_of(plan.chunks), slots_of(plan.chunks, block_size)
     tables: list[int] = []
-    narrow: list[int] = []
-    wide: list[int] = []
-    row = 0
-    for chunk in plan.chunks:
-        tiles = narrow if chunk.num_tokens <= narrow_tokens else wide
-        for first in range(0, chunk.num_tokens, wide_tokens):
-            count = min(wide_tokens, chunk.num_tokens - first)
-            tiles += row + first, count, chunk.start + first, len(tables)
-        tables += blocks_of(chunk, block_size)
-        row += chunk.num_tokens
-    return _packed(plan.token_ids, positions, slots, plan.logit_rows, narrow, wide, tables)
+    parts = [plan.token_ids, positions_of(plan.chunks), plan.logit_rows]
+    for tiling in tilings:
+        narrow: list[int] = []
+        wide: list[int] = []
+        row = 0
+        for chunk in plan.chunks:
+            tiles = narrow if chunk.num_tokens <= tiling.narrow_tokens else wide
+            table = _append_table(tables, tiling, chunk)
+            for first in range(0, chunk.num_tokens, tiling.wide_tokens):
+                count = min(tiling.wide_tokens, chunk.num_tokens - first)
+                tiles += row + first, count, chunk.start + first, table
+            row += chunk.num_tokens
+        parts += _slots(plan, tiling), narrow, wide
+    return _packed(parts, tables)
 
 
-def lay_out_padded(plan: StepPlan, block_size: int, num_rows: int) -> Layout:
+def lay_out_padded(plan: StepPlan, tilings: Sequence[Tiling], num_rows: int) -> Layout:
     """Its sizes depend on `num_rows` alone: every row is a narrow tile, and yields logits."""
-    positions, slots = positions_of(plan.chunks), slots_of(plan.chunks, block_size)
     tables: list[int] = []
-    tiles: list[int] = []
-    for chunk in plan.chunks:
-        for position in range(chunk.start, chunk.start + chunk.num_tokens):
-            tiles += len(tiles) // len(_EMPTY_TILE), 1, position, len(tables)
-        tables += blocks_of(chunk, block_size)
-    num_spare = num_rows - len(positions)
-    return _packed(
-        plan.token_ids + [0] * num_spare,
-        positions + [0] * num_spare,
-        slots + [_NO_SLOT] * num_spare,
-        list(range(num_rows)),
-        tiles + _EMPTY_TILE * num_spare,
-        [],
-        tables,
-    )
+    zeros = [0] * (num_spare := num_rows - len(plan.token_ids))
+    parts = [plan.token_ids + zeros, positions_of(plan.chunks) + zeros, list(range(num_rows))]
+    for tiling in tilings:
+        tiles: list[int] = []
+        for chunk in plan.chunks:
+            table = _append_table(tables, tiling, chunk)
+            for position in range(chunk.start, chunk.start + chunk.num_tokens):
+                tiles += len(tiles) // len(_EMPTY_TILE), 1, position, table
+        parts += _slots(plan, tiling) + [_NO_SLOT] * num_spare, tiles + _EMPTY_TILE * num_spare, []
+    return _packed(parts, tables)
 
 
-def _packed(*parts: list[int]) -> Layout:
+def _append_table(tables: list[int], tiling: Tiling, chunk: Chunk) -> int:
+    """Leaves out the stale entries. Returns where the table would begin with them."""
+    num_stale, blocks = tiling.live_blocks(chunk)
+    tables += blocks
+    return len(tables) - len(blocks) - num_stale
+
+
+def _slots(plan: StepPlan, tiling: Tiling) -> list[int]:
+    return slots_of(group_chunks(plan.chunks, tiling.group), tiling.block_size)
+
+
+def _packed(parts: list[list[int]], tables: list[int]) -> Layout:
     words: list[int] = []
-    for part in parts:
+    for part in (*parts, tables):
         words += part
         words += [0] * (-len(words) % _ALIGNMENT)
-    return Layout(np.array(words, np.int32), [len(part) for part in parts[:-1]])
+    return Layout(np.array(words, np.int32), [len(part) for part in parts])
 
 
 def _aligned(size: int) -> int:

@@ -12,10 +12,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cuda.graphs import DecodeGraphs
+from stanchion_worker.backends.cuda.layout import Tiling
 from stanchion_worker.backends.cuda.transfers import upload
-from stanchion_worker.backends.slots import blocks_of
 from stanchion_worker.plan import Chunk, Draw, StepPlan
 
 # A wrong guess delays the real step by a whole one, so arrivals and drafts pause the guessing.
@@ -31,12 +30,16 @@ class _Guess:
 
 class RunAhead:
     def __init__(
-        self, run: Callable[[StepPlan], Tensor], graphs: DecodeGraphs, geometry: Geometry
+        self,
+        run: Callable[[StepPlan], Tensor],
+        graphs: DecodeGraphs,
+        tilings: Sequence[Tiling],
+        context_length: int,
     ) -> None:
         self._run = run
         self._graphs = graphs
-        self._block_size = geometry.block_size
-        self._context_length = geometry.context_length
+        self._tilings = tilings
+        self._context_length = context_length
         self._chunks: list[Chunk] = []  # of the last step, if it only decoded
         self._guess: _Guess | None = None
         self._streak = 0
@@ -62,7 +65,10 @@ class RunAhead:
         rows = [draw.row for draw in draws if draw.given_token_id is None]
         if len(draws) != len(self._chunks) or rows != list(range(len(draws))):
             return
-        chunks = [Chunk(chunk.start + 1, 1, list(chunk.block_table)) for chunk in self._chunks]
+        chunks = [
+            Chunk(x.start + 1, 1, list(x.block_table), tuple(map(list, x.further_tables)))
+            for x in self._chunks
+        ]
         if any(chunk.start >= self._capacity(chunk) for chunk in chunks):
             return
         plan = StepPlan([0] * len(chunks), chunks, [], rows)
@@ -78,18 +84,22 @@ class RunAhead:
         """Equal tokens at equal positions over equal blocks, with no step between: equal logits."""
         if plan.copies or not guess.token_ids:
             return None
-        tables = [blocks_of(chunk, self._block_size) for chunk in guess.chunks]
-        row_by_block = {table[-1]: row for row, table in enumerate(tables)}
+        tables = [self._live_blocks(chunk) for chunk in guess.chunks]
+        row_by_block = {own[0][-1]: row for row, own in enumerate(tables)}
         rows = []
         for chunk, token_id in zip(plan.chunks, plan.token_ids, strict=True):
-            table = blocks_of(chunk, self._block_size)
-            if (row := row_by_block.get(table[-1])) is None:
+            own = self._live_blocks(chunk)
+            if (row := row_by_block.get(own[0][-1])) is None:
                 return None
             guessed = guess.token_ids[row], guess.chunks[row].start, tables[row]
-            if (token_id, chunk.start, table) != guessed:
+            if (token_id, chunk.start, own) != guessed:
                 return None
             rows.append(row)
         return rows
 
+    def _live_blocks(self, chunk: Chunk) -> list[list[int]]:
+        return [tiling.live_blocks(chunk)[1] for tiling in self._tilings]
+
     def _capacity(self, chunk: Chunk) -> int:
-        return min(len(chunk.block_table) * self._block_size, self._context_length)
+        covered = (len(chunk.table(x.group)) * x.block_size for x in self._tilings)
+        return min(*covered, self._context_length)

@@ -240,14 +240,7 @@ class PortableBackend:
         self._chunks = plan.chunks
         self._token_ids = torch.tensor(plan.token_ids, dtype=torch.long, device=self.device)
         self._logit_rows = torch.tensor(plan.logit_rows, dtype=torch.long, device=self.device)
-        if self._pool is not None and self._owns_pool:
-            copy_blocks(self._pool, plan.copies)
-        copies = plan.copies if self._pool is None else []
-        for group, storage in enumerate(self._cache.storages):
-            chunks = group_chunks(plan.chunks, group)
-            storage.begin(StepPlan(plan.token_ids, chunks, copies, plan.logit_rows))
-        if self._geometry.states:
-            self._states.begin(plan.chunks)
+        self._begin_cache(plan, range(len(self._cache.storages)))
 
     def workspace_bytes(self, model: Callable[[], Tensor]) -> int:
         return 0 if self.device.type == "cpu" else _ACCELERATOR_WORKSPACE_BYTES
@@ -279,6 +272,19 @@ class PortableBackend:
                 self._states = States(self._geometry, pool)
         arguments = num_blocks, self._cache_dtype, self.device
         self._cache = KVStorage(self._geometry, storage, *arguments)
+
+    def _begin_cache(self, plan: StepPlan, groups: Iterable[int]) -> None:
+        """The shared pool, the states, and the storages of these groups."""
+        if self._pool is not None and self._owns_pool:
+            copy_blocks(self._pool, plan.copies)
+        copies = plan.copies if self._pool is None else []
+        for group in groups:
+            own = StepPlan(
+                plan.token_ids, group_chunks(plan.chunks, group), copies, plan.logit_rows
+            )
+            self._cache.storages[group].begin(own)
+        if self._geometry.states:
+            self._states.begin(plan.chunks)
 
     def _expert(self, expert: FeedForward, activation: Activation | ClampedSwiglu) -> Unary[Tensor]:
         down = self.linear(expert.down)

@@ -1,4 +1,4 @@
-"""Carries recurrent states through a step's chunks, from the slots they read to those they write."""
+"""Carries recurrent states through a step's chunks, from the slots read to those written."""
 
 from collections import defaultdict
 from collections.abc import Callable
