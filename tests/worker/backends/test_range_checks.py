@@ -1,9 +1,12 @@
+import msgspec
 import numpy as np
 import pytest
 import torch
 
 from stanchion_shared.wire.sequences import Sampling
-from stanchion_worker.plan import BlockCopy, Chunk, Draw, StepPlan
+from stanchion_worker.backends.range_checks import check_plan
+from stanchion_worker.plan import BlockCopy, Chunk, Draw, StateWrite, StepPlan
+from stanchion_worker.runner import GroupShape, RunnerTraits
 from tests.checkpoints import write_llama
 from tests.worker.backends.stepping import load, logits_of
 
@@ -48,6 +51,41 @@ def test_a_bad_plan_is_refused_and_the_runner_goes_on(runner, plan, complaint):
     with pytest.raises(ValueError, match="row must"):
         runner.sample([Draw(0, Sampling())])
     assert torch.equal(logits_of(runner, [5, 6, 7]), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"further_tables": ()}, "needs 2 block tables, got 1"),
+        ({"further_tables": ([],)}, "0 blocks of 48 cannot hold 20"),
+        ({"further_tables": ([9],)}, "block must"),
+        ({"state": None}, "starts at 17 needs a state"),
+        ({"state": [3]}, "takes 2 blocks, got 1"),
+        ({"state": [3, -1]}, "block must"),
+        ({"state_writes": (StateWrite(17, [5, 6]),)}, r"ascend in \(17, 20\], got \[17\]"),
+        ({"state_writes": (StateWrite(21, [5, 6]),)}, "ascend"),
+        ({"state_writes": (StateWrite(20, [5, 6]), StateWrite(18, [7, 8]))}, "ascend"),
+        ({"state_writes": (StateWrite(20, [5, 9]),)}, "block must"),
+        ({"state_writes": (StateWrite(20, [5, 4]),)}, "written to block 4"),
+        ({"state_writes": (StateWrite(18, [5, 6]), StateWrite(20, [6, 7]))}, "written to block 6"),
+    ],
+)
+def test_every_table_and_slot_of_a_shared_pool_is_checked(change, complaint):
+    traits = RunnerTraits(
+        backend="any",
+        arithmetic="any",
+        vocab_size=2,
+        context_length=40,
+        block_size=16,
+        num_blocks=9,
+        context_per_token=1,
+        groups=(GroupShape(16), GroupShape(48)),
+        blocks_per_state=2,
+    )
+    chunk = Chunk(17, 3, [0, 1], ([2],), [3, 4], (StateWrite(18, [5, 6]), StateWrite(20, [7, 8])))
+    check_plan(StepPlan([1] * 3, [chunk], [BlockCopy(0, 2, 47)], []), traits, 8)
+    with pytest.raises(ValueError, match=complaint):
+        check_plan(StepPlan([1] * 3, [msgspec.structs.replace(chunk, **change)], [], []), traits, 8)
 
 
 @pytest.mark.parametrize(

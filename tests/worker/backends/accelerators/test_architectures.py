@@ -67,9 +67,9 @@ def test_deepseek_in_w8a8_runs_on_the_devices_int8_product(request, tmp_path, ca
 
 
 @pytest.mark.parametrize(
-    ("kind", "window", "is_fused"), [("gpu", 20, True), ("npu", 0, True), ("npu", 20, False)]
+    ("kind", "window", "is_fused"), [("gpu", 20, True), ("npu", 0, False), ("npu", 20, False)]
 )
-def test_layers_that_differ_get_the_devices_attention_if_it_can_serve_them_all(
+def test_layers_that_differ_get_the_devices_attention_if_it_can_share_a_pool(
     request, tmp_path, monkeypatch, caplog, kind, window, is_fused
 ):
     layered_family.install(monkeypatch)

@@ -164,7 +164,10 @@ def test_groups_that_differ_share_a_pool_full_of_nan(gpu, dtype, name, is_batche
     sizes = {"context_length": 100, "max_step_tokens": 40}
     geometry = Geometry(layers=GROUPS[name], weight_dtype=dtype, **sizes)
     cuda = CudaBackend(geometry, gpu, set())
-    runner, tokens = AttentionRunner(cuda, geometry), random_tokens(70 if is_batched else 43, vocab_size=64)
+    runner, tokens = (
+        AttentionRunner(cuda, geometry),
+        random_tokens(70 if is_batched else 43, vocab_size=64),
+    )
     assert "by torch" not in cuda.arithmetic
     reference = AttentionRunner(PortableBackend(geometry, torch.device("cpu")), geometry)
     expected = logits_of(reference, tokens)

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import jsonschema
 import pytest
@@ -11,9 +12,12 @@ import xgrammar
 from stanchion_shared.vocabulary.compiled_grammars import pack_grammar, tokenizer_info
 from stanchion_shared.vocabulary.token_bytes import read_vocabulary
 from stanchion_shared.wire.sequences import GrammarSpec, Sampling
+from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.builtin import choose_npu
 from stanchion_worker.checkpoint import model_files
+from stanchion_worker.operations import AttentionSpec, Sharpening
 from stanchion_worker.plan import Chunk, StepPlan
+from stanchion_worker.weights.weight import Floats
 from tests.checkpoints import write_llama
 from tests.e2e.test_reported_failures import MATH_SCHEMA
 from tests.worker.backends.accelerators import scenarios, torch_npu_stand_in
@@ -145,3 +149,28 @@ def test_an_operation_that_means_something_else_is_caught_at_start(
     assert "swiglu failed its self-check" in warning
     expected = logits_of(load("portable", folder, kv_cache_bytes=2**22), random_tokens(20))
     torch.testing.assert_close(logits_of(runner, random_tokens(20)), expected, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "build"),
+    [
+        ({"score_cap": 30.0}, lambda ops: ops.attention(0)),
+        ({"rope_gain": 1.2}, lambda ops: ops.attention(0)),
+        ({"rope_frequencies": (1.0,) * 32}, lambda ops: ops.attention(0)),
+        ({"sharpening": Sharpening(0.1, 2)}, lambda ops: ops.attention(0)),
+        ({}, lambda ops: ops.attention(0, torch.zeros(1))),
+        ({}, lambda ops: [ops.attention(0), ops.shared_attention(0)][0]),
+    ],
+)
+def test_what_its_storage_cannot_know_of_is_left_to_portable_attention(npu, change, build):
+    from stanchion_worker.backends.npu.backend import NpuBackend
+
+    plain = AttentionSpec(num_heads=1, num_kv_heads=1, head_size=128, rope_frequencies=(1.0,) * 64)
+    sizes = {"block_size": 128, "context_length": 8, "max_step_tokens": 8}
+    geometry = Geometry(layers=(replace(plain, **change),), weight_dtype=torch.float16, **sizes)
+    backend = NpuBackend(geometry, npu, set())
+    embed, attend = backend.embedding(Floats(torch.ones(1, 3 * 128))), build(backend)
+    torch_npu_stand_in.calls.clear()
+    backend.prepare(lambda: attend(embed()), 1)(StepPlan([0, 0], [Chunk(0, 2, [0])], [], []))
+    assert not torch_npu_stand_in.calls
+    assert backend.arithmetic.count("attention by torch") == 1

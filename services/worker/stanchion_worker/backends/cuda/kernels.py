@@ -185,7 +185,7 @@ def attend(
         value = tl.load(values + offsets, mask=is_cached, other=0.0)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
-        if CAP:
+        if CAP > 0:
             scores = (2 * tl.sigmoid(scores * (2 / CAP)) - 1) * CAP  # tanh
         is_visible = is_key[None, :] & (positions[None, :] <= start + token[:, None])
         if WINDOW:

@@ -1,0 +1,76 @@
+"""A family of each kind on each accelerator: by hand in a spoilt pool, and through the engine."""
+
+from functools import partial
+
+import pytest
+
+from stanchion_shared.wire.sequences import Sampling
+from stanchion_worker.backends.builtin import choose_cuda, choose_npu
+from stanchion_worker.backends.cuda import graphs
+from tests.worker.backends.accelerators import scenarios
+from tests.worker.backends.stepping import random_tokens
+from tests.worker.models import proof
+from tests.worker.models.families import tiny_dense
+from tests.worker.models.families.tiny_experts import write_variant
+from tests.worker.models.families.tiny_hybrids import write_hybrid
+
+WRITERS = {
+    name: partial(write, name=name)
+    for write, names in {
+        tiny_dense.write: ("gemma2", "gemma4-small", "ministral3", "phi4-long-rope"),
+        write_variant: ("gpt-oss", "llama4-scout", "deepseek-v3.2"),
+        write_hybrid: ("qwen3.5", "granite", "nemotron-moe", "lfm2"),
+    }.items()
+    for name in names
+}
+DEVICES = ["npu", pytest.param("cuda", marks=pytest.mark.slow)]
+# In float32 no rounding tips a router or an indexer.
+OPTIONS = {"dtype": "float32", "kv_cache_bytes": 2**25, "max_step_tokens": 32}
+
+
+@pytest.mark.skipif(not scenarios.IS_INTERPRETED, reason="it runs on the stand-ins")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", WRITERS)
+def test_float16_is_close_to_the_reference_cold_and_cached(tmp_path, device, name):
+    runner = proof.assert_close_on(device, WRITERS[name](tmp_path))
+    has_kernels = device == "cuda" and name != "deepseek-v3.2"
+    assert ("attention by torch" not in runner.traits.arithmetic) == has_kernels
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["gemma4-small", "gpt-oss", "qwen3.5", "nemotron-moe"])
+def test_a_next_turn_is_served_from_the_cache(request, tmp_path, caplog, device, name):
+    folder = WRITERS[name](tmp_path)
+    choose, fixture = (choose_cuda, "gpu") if device == "cuda" else (choose_npu, "npu")
+    runner = scenarios.load_on(
+        choose, request.getfixturevalue(fixture), folder, enforce_eager=True, **OPTIONS
+    )
+    assert not caplog.messages
+    rig, sampling = scenarios.rig_for(runner, step_tokens=32), Sampling(num_top_logprobs=0)
+    first = rig.run(prompt_ids := random_tokens(50), 3, sampling=sampling)
+    history = prompt_ids + rig.tokens(first)
+    second = rig.run(next_ids := history + random_tokens(9, seed=1), 3, sampling=sampling)
+    assert rig.cached(second) == len(history) - 1
+    scenarios.check_against_portable(rig, folder, {first: prompt_ids, second: next_ids}, 0.002)
+
+
+@pytest.mark.slow
+def test_graphs_run_ahead_over_several_groups_and_past_a_window(gpu, tmp_path, monkeypatch, caplog):
+    layers = {"num_hidden_layers": 2, "layer_types": [tiny_dense.LOCAL, tiny_dense.GLOBAL]}
+    folder = tiny_dense.write(tmp_path, "gemma2", sliding_window=5, **layers)
+    runner = scenarios.load_on(choose_cuda, gpu, folder, **OPTIONS | {"max_step_tokens": 8})
+    assert not caplog.messages
+    replay, ran_ahead = graphs.DecodeGraphs.replay, []
+
+    def watched(self, plan, token_ids=None):
+        ran_ahead.append(token_ids is not None)
+        return replay(self, plan, token_ids)
+
+    monkeypatch.setattr(graphs.DecodeGraphs, "replay", watched)
+    rig, prompts = scenarios.rig_for(runner, step_tokens=8, speculates=False), {}
+    for seed, count in enumerate([22, 9]):
+        ids = random_tokens(4, seed)
+        prompts[rig.add(ids, count, sampling=Sampling(seed, num_top_logprobs=0))] = ids
+    rig.finish()
+    scenarios.check_against_portable(rig, folder, prompts, 0.002)
+    assert ran_ahead == [False] * 3 + [True] * 19

@@ -1,0 +1,129 @@
+"""The probes notice each thing that a kernel could leave out, and the portable one stands in."""
+
+from dataclasses import replace
+
+import msgspec
+import pytest
+import torch
+
+from stanchion_worker.backends.base import Geometry
+from stanchion_worker.backends.cpu import startup
+from stanchion_worker.backends.portable.backend import PortableBackend
+from stanchion_worker.backends.self_check import find_faults
+from stanchion_worker.operations import AttentionSpec, Indexer, Sharpening
+from stanchion_worker.plan import Window
+from tests.worker.backends.stepping import load, logits_after_fork, logits_of, random_tokens
+from tests.worker.models.families import tiny_dense
+from tests.worker.models.families.tiny_hybrids import write_hybrid
+
+CPU = torch.device("cpu")
+LOOSEST_TOLERANCE = 0.05
+PLAIN = AttentionSpec(num_heads=2, num_kv_heads=1, head_size=16, rope_frequencies=(1.0, 0.1))
+GEOMETRY = Geometry(
+    layers=(
+        replace(PLAIN, window=Window(4096), score_cap=50.0),
+        replace(PLAIN, window=Window(8192, is_fixed=True), sharpening=Sharpening(0.1, 8192)),
+        replace(PLAIN, latent_size=12, indexer=Indexer(2, 16, 2048)),
+    ),
+    states=(100,),
+    weight_dtype=torch.float32,
+    context_length=2**17,
+    max_step_tokens=512,
+)
+
+
+def faults_of(kind, name, change_geometry=lambda geometry: geometry):
+    geometry = replace(GEOMETRY, operations={name})
+    faults = find_faults(lambda x, _: kind(change_geometry(x), CPU), geometry, LOOSEST_TOLERANCE)
+    assert all("differs" in fault for fault in faults.values()), faults
+    return set(faults)
+
+
+@pytest.mark.parametrize(
+    ("layer", "change"),
+    [
+        (0, {"window": None}),
+        (0, {"score_cap": None}),
+        (1, {"window": Window(101)}),
+        (1, {"sharpening": None}),
+        (2, {"indexer": Indexer(2, 16, 2048)}),
+    ],
+)
+def test_an_option_is_felt_although_the_model_needs_a_long_context_for_it(layer, change):
+    def changed(geometry):
+        specs = list(geometry.layers[:3])
+        specs[layer] = replace(specs[layer], **change)
+        return replace(geometry, layers=(*specs, *specs))
+
+    assert faults_of(PortableBackend, "attention", changed) == {"attention"}
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("experts", {"bias": None}),
+        ("experts", {"num_best_in_group": 2}),
+        ("experts", {"expert_gains": None}),
+        ("experts", {"weighs_inputs": False}),
+        ("bidirectional_attention", {"reach": None}),
+        ("bidirectional_attention", {"rope_frequencies": ()}),
+        ("bidirectional_attention", {"distance_bias": None}),
+        ("convolution", {"bias": None}),
+        ("delta_rule", {"step_bias": torch.zeros(4)}),
+        ("state_space", {"step_limits": (0.0, 100.0)}),
+        ("state_space", {"skips": torch.zeros(4)}),
+    ],
+)
+def test_a_field_that_is_ignored_is_noticed(name, change):
+    class Careless(PortableBackend):
+        def _held_spec(self, spec, *options):
+            return super()._held_spec(replace(spec, **change), *options)
+
+    assert faults_of(Careless, name) == {name}
+
+
+def test_sinks_that_are_ignored_are_noticed():
+    class Careless(PortableBackend):
+        def attention(self, layer, sinks=None):
+            return super().attention(layer)
+
+    assert faults_of(PortableBackend, "attention") == set()
+    assert faults_of(Careless, "attention") == {"attention"}
+
+
+@pytest.mark.parametrize("name", ["convolution", "delta_rule", "state_space"])
+def test_a_state_that_is_written_at_the_wrong_token_is_noticed(name):
+    class Early(PortableBackend):
+        def begin(self, plan):
+            super().begin(msgspec.structs.replace(plan, chunks=list(map(early, plan.chunks))))
+
+    def early(chunk):
+        if chunk.num_tokens != 5:
+            return chunk
+        writes = tuple(msgspec.structs.replace(x, end=x.end - 1) for x in chunk.state_writes)
+        return msgspec.structs.replace(chunk, state_writes=writes)
+
+    assert faults_of(Early, name) == {name}
+
+
+@pytest.mark.parametrize(
+    ("family", "operations"),
+    [
+        ("qwen3-next", ["attention", "convolution", "delta_rule", "multiply", "columns"]),
+        ("nemotron", ["state_space"]),
+        ("gemma4-small", ["attention", "soft_cap"]),
+    ],
+)
+def test_the_portable_operation_stands_in_with_the_pool_still_shared(
+    tmp_path, monkeypatch, family, operations
+):
+    folder = (tiny_dense.write if family in tiny_dense.MODELS else write_hybrid)(tmp_path, family)
+    tokens, options = random_tokens(60), {"kv_cache_dtype": "float32", "kv_cache_bytes": 2**23}
+    reference = load("portable", folder, **options)
+    expected = logits_of(reference, tokens)[41:]
+    for name in operations:
+        monkeypatch.setattr(startup, "find_faults", lambda *_, name=name: {name: "it was told to"})
+        runner = load("cpu", folder, **options)
+        assert f"{name} by torch" in runner.traits.arithmetic
+        assert runner.traits.num_blocks == reference.traits.num_blocks
+        assert (logits_after_fork(runner, tokens, 41) - expected).abs().max() < 2e-4
