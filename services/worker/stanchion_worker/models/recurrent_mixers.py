@@ -161,7 +161,7 @@ def _own_values(scope: Scope[Any], name: str, part: _Part) -> Tensor:
 
 
 def _own_rows(parts: Sequence[_Part], turns: int = 1) -> list[Sequence[int]]:
-    """Of each part, where they lie one after another, or take several turns at that."""
+    """Of each part. With several turns, each turn holds an equal piece of every part."""
     sizes = [part.size // turns for part in parts]
     *starts, stride = accumulate(sizes, initial=0)
     return [

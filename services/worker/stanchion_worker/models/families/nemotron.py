@@ -6,7 +6,6 @@ from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
-from stanchion_shared.errors import StartupError
 from stanchion_worker.models.attention import grouped_attention
 from stanchion_worker.models.decoder import Attention, Count, Decoder, Size
 from stanchion_worker.models.feed_forward import (
@@ -72,10 +71,6 @@ class NemotronH(Decoder, frozen=True, kw_only=True):
     routed_scaling_factor: float = 1.0
 
     def layers(self, scope: Scope[Rows]) -> Unary[Rows]:
-        if self.tie_word_embeddings:  # NVIDIA's code would tie them, and transformers' would not
-            raise StartupError(
-                "tie_word_embeddings is not supported in Nemotron-H; set it to false"
-            )
         kinds = self.layer_types or [_LETTERS[each] for each in self.hybrid_override_pattern]
         listed = msgspec.structs.replace(self, layer_types=kinds, num_hidden_layers=len(kinds))
         return Decoder.layers(listed, scope)
