@@ -21,8 +21,8 @@ _QWEN_MOE = _QWEN | {
 }
 _TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
 _MROPE = {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True}
-_GRANITE = {
-    "head_dim": UNSET,
+_NARROW_HEADS = {"head_dim": UNSET, "num_attention_heads": 6}
+_GRANITE = _NARROW_HEADS | {
     "layer_types": [_LINEAR, _FULL, _LINEAR],
     "intermediate_size": 40,
     "shared_intermediate_size": 56,
@@ -51,7 +51,7 @@ _NEMOTRON_MOE = _NEMOTRON | {
     "moe_shared_expert_intermediate_size": 56,
     "routed_scaling_factor": 2.5,
 }
-_LFM2 = {"head_dim": UNSET, "layer_types": ["conv", _FULL, "conv"]}
+_LFM2 = _NARROW_HEADS | {"layer_types": ["conv", _FULL, "conv"]}
 _LFM2_MOE = _LFM2 | {
     "num_dense_layers": 1,
     "num_experts": 8,
