@@ -6,9 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-IMPLEMENTATION = "stanchion"
+from stanchion_worker.models.fallback.masks import labelled_mask
+
+# The names that a model's attention is set to. One that is served builds no masks.
+WITHOUT_MASKS = "stanchion"
+WITH_MASKS = "stanchion_with_masks"
+
+NOT_USED = "does not use transformers' attention interface"
 
 
 @dataclass(frozen=True)
@@ -19,7 +25,7 @@ class AttentionCall:
     keys: Tensor
     values: Tensor
     scale: float
-    has_mask: bool
+    mask: Tensor | None
     options: Mapping[str, Any]
 
 
@@ -27,6 +33,13 @@ Attend = Callable[[AttentionCall], Tensor]
 
 # Not an argument of the model: some do not pass their keywords on to their layers.
 _attend: ContextVar[Attend] = ContextVar("attend")
+
+
+def select(model: nn.Module, implementation: str) -> None:
+    """Unlike `set_attn_implementation`, which leaves alone a model whose source it doubts."""
+    for module in model.modules():
+        if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+            config._attn_implementation = implementation
 
 
 def run(
@@ -59,10 +72,12 @@ def _attention(
         keys,
         values,
         scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
-        has_mask=attention_mask is not None,
+        mask=attention_mask,
         options=options,
     )
     return _attend.get()(call)[None], None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionInterface.register(WITHOUT_MASKS, _attention)
+AttentionInterface.register(WITH_MASKS, _attention)
+AttentionMaskInterface.register(WITH_MASKS, labelled_mask)

@@ -3,17 +3,20 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
+from transformers import cache_utils
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker.backends.device_errors import summary
+from stanchion_worker.models.fallback import interface
 from stanchion_worker.models.fallback.comparison import check_backend, compare_with_own_pass
-from stanchion_worker.models.fallback.inspection import Inspection, UnsuitableError, inspect_model
-from stanchion_worker.models.fallback.interface import IMPLEMENTATION
+from stanchion_worker.models.fallback.errors import UnsuitableError
+from stanchion_worker.models.fallback.inspection import inspect_model
 from stanchion_worker.models.fallback.paged_model import PagedModel
 from stanchion_worker.models.spec import ModelSpec, context_length
 from stanchion_worker.runner import RunnerOptions
@@ -21,6 +24,12 @@ from stanchion_worker.weights.reader import WeightReader
 from stanchion_worker.weights.weight import Floats
 
 log = logging.getLogger(__name__)
+
+_KEYS_AND_VALUES = (
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.DummyLayer,  # of a layer that caches nothing itself
+)
 
 
 def read_fallback_spec(options: RunnerOptions, weights: WeightReader) -> ModelSpec:
@@ -32,12 +41,13 @@ def read_fallback_spec(options: RunnerOptions, weights: WeightReader) -> ModelSp
             raise UnsuitableError("is not built in, which --tensor-parallel-size needs")
         if type(weights) is not WeightReader:
             raise UnsuitableError("is not built in, which a quantised checkpoint needs")
+        _check_cache(config)
         model = _read_model(config, weights.dtype, options)
         limit = _num_positions(config.get_text_config(), options.max_model_len)
         length = context_length(limit, options.max_model_len)
         with _threads(options.num_threads):
-            found = inspect_model(model, weights.dtype)
-            _check_windows(config.get_text_config(), found, length)
+            found = inspect_model(model, weights.dtype, length)
+            interface.select(model, interface.WITHOUT_MASKS)
             # Code that takes a token's row in the step for its position goes as far as a step does.
             reach = min(max(length, options.max_step_tokens), limit)
             sample = compare_with_own_pass(model, found, length, reach)
@@ -46,13 +56,19 @@ def read_fallback_spec(options: RunnerOptions, weights: WeightReader) -> ModelSp
     except StartupError:
         raise
     except Exception as error:  # a model's code may raise anything
+        if error.args == (interface.WITH_MASKS,):  # from a table of its own attention classes
+            raise StartupError(f"{name} cannot be served: it {interface.NOT_USED}") from None
         raise StartupError(
             f"{name} cannot be served: transformers fails to run it as a causal model with paged "
             f"attention ({type(error).__name__}: {summary(error)})"
         ) from error
     log.info("%s is not built in, so it runs by its code in transformers", name)
+    # A window that holds the whole context is none, which more kernels can serve.
+    layers = tuple(
+        replace(x, window=None) if x.window and x.window.size >= length else x for x in found.layers
+    )
     return ModelSpec(
-        layers=found.layers,
+        layers=layers,
         weight_dtype=weights.dtype,
         vocab_size=found.vocab_size,
         context_length=length,
@@ -61,7 +77,7 @@ def read_fallback_spec(options: RunnerOptions, weights: WeightReader) -> ModelSp
         is_static=False,
         operations={"embedding", "linear", "attention", "sample"},
         build=lambda ops: ops.torch_model(PagedModel(model, found, ops), found.vocab_size),
-        check=partial(check_backend, name, sample, options.max_step_tokens),
+        check=partial(check_backend, name, sample, len(set(layers)), options.max_step_tokens),
     )
 
 
@@ -77,7 +93,20 @@ def _read_config(options: RunnerOptions) -> Any:
     )
     if config.is_encoder_decoder:
         raise UnsuitableError("has an encoder")
-    return config
+    # Its towers need further packages, and no text passes through them.
+    return config.text_config if config.model_type == "gemma3n" else config
+
+
+def _check_cache(config: Any) -> None:
+    """What a layer keeps beside keys and values may matter only in a long text."""
+    for index, layer in enumerate(transformers.DynamicCache(config=config).layers):
+        if isinstance(layer, cache_utils.LinearAttentionCacheLayerMixin):
+            what = "a recurrent or convolution state"
+        elif type(layer) not in _KEYS_AND_VALUES:
+            what = f"more than keys and values ({type(layer).__name__})"
+        else:
+            continue
+        raise UnsuitableError(f"keeps {what} in layer {index}, which only a built-in family can")
 
 
 def _read_model(config: Any, dtype: torch.dtype, options: RunnerOptions) -> Any:
@@ -86,7 +115,7 @@ def _read_model(config: Any, dtype: torch.dtype, options: RunnerOptions) -> Any:
         options.folder,
         config=config,
         dtype=dtype,
-        attn_implementation=IMPLEMENTATION,
+        attn_implementation=interface.WITH_MASKS,
         trust_remote_code=options.trust_remote_code,
         use_safetensors=True,
         output_loading_info=True,
@@ -113,16 +142,3 @@ def _num_positions(config: Any, max_model_len: int | None) -> int:
     if limit is None:
         raise UnsuitableError("states no context length; give --max-model-len")
     return limit
-
-
-def _check_windows(config: Any, found: Inspection, length: int) -> None:
-    # Many models apply a window through the mask alone, which the interface never sees.
-    windows = set(found.windows)
-    if set(getattr(config, "layer_types", None) or ["unstated"]) != {"full_attention"}:
-        names = "sliding_window", "attention_chunk_size"
-        windows |= {window for name in names if (window := getattr(config, name, None))}
-    if (shortest := min(windows, default=length)) < length:
-        raise StartupError(
-            f"this model's sliding-window attention is not supported; give --max-model-len "
-            f"{shortest}, within which it equals full attention"
-        )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from stanchion_worker.models.fallback import interface
 from stanchion_worker.models.fallback.float32 import compute_in_float32, sharing_copy
 
 LOGITS = "the logits"
@@ -42,7 +43,7 @@ class OwnPass:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = sharing_copy(model)
-        self._model.set_attn_implementation("eager")
+        interface.select(self._model, "eager")
         compute_in_float32(self._model)
         self._model.get_input_embeddings().register_forward_hook(_nudge_second_sequence)
         takes = inspect.signature(model.forward).parameters
