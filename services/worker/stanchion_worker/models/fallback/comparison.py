@@ -154,7 +154,9 @@ def _differences(
     short = range(min(count, 3))
     cold = _Case("on a cold prompt", range(count), 0, near)
     yield from paged.step(tokens, [cold, _Case("beside another sequence", short, 1, near)])
-    yield from paged.step(tokens, [_Case("from a cached prefix", range(half, count), 1, near)], half)
+    yield from paged.step(
+        tokens, [_Case("from a cached prefix", range(half, count), 1, near)], half
+    )
     if far.stop > count:
         text = tokens[: len(far)]
         where = f"at positions up to {far.stop:,}"

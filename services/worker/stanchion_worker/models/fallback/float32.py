@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
-from stanchion_worker.models.fallback.paged_model import is_plain_linear, matrix_of
+from stanchion_worker.models.fallback.linear_layers import is_plain_linear, matrix_of
 from stanchion_worker.weights.weight import Floats, Weight
 
 _TILE_WEIGHTS = 2**18  # few enough to stay in the CPU's cache between widening and multiplying

@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from stanchion_worker.models.fallback import interface
 from stanchion_worker.models.fallback.errors import UnsuitableError
+from stanchion_worker.models.fallback.float32 import compute_in_float32, sharing_copy
 from stanchion_worker.models.fallback.interface import AttentionCall
 from stanchion_worker.models.fallback.masks import window_of
 from stanchion_worker.operations import AttentionSpec
 from stanchion_worker.plan import Window
 
 _NUM_TOKENS = 4
+_HEAD_UNIT = 16  # the native kernels take multiples of this
 _APPLIED_OPTIONS = {"sliding_window", "softcap", "s_aux"}
 _IDLE_OPTIONS = {"dropout", "position_ids", "cache_position", "logits_to_keep"}
 
@@ -28,9 +30,10 @@ class Inspection:
     dtype: torch.dtype  # of the weights
 
 
-@torch.inference_mode()
 def inspect_model(model: Any, dtype: torch.dtype, context_length: int) -> Inspection:
-    """Takes a model that is set to `interface.WITH_MASKS`."""
+    model = sharing_copy(model)  # a pass in 16 bits may round a buffer for good
+    compute_in_float32(model)
+    interface.select(model, interface.WITH_MASKS)
     calls: list[AttentionCall] = []
     called: set[nn.Module] = set()
 
@@ -40,7 +43,8 @@ def inspect_model(model: Any, dtype: torch.dtype, context_length: int) -> Inspec
         return call.values.repeat_interleave(call.queries.shape[1] // call.values.shape[1], dim=1)
 
     positions = torch.arange(_NUM_TOKENS)
-    with nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.add(module)):
+    hook = nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.add(module))
+    with hook, torch.inference_mode():
         logits = interface.run(model, attend_to_itself, positions + 10, positions)
     if not calls:
         raise UnsuitableError(interface.NOT_USED)
@@ -83,9 +87,9 @@ def _check_stated_windows(
 
 
 def _spec(call: AttentionCall, window: Window | None, first: AttentionCall) -> AttentionSpec:
-    """Heads are padded to one even size. All take the first's scale, to make few groups."""
+    """Heads are padded with zeros. All take the first's scale, to make few groups."""
     size = max(call.keys.shape[2], call.values.shape[2])
-    size += size % 2
+    size += -size % _HEAD_UNIT
     return AttentionSpec(
         num_heads=call.queries.shape[1],
         num_kv_heads=call.keys.shape[1],

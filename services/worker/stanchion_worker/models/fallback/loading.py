@@ -15,6 +15,7 @@ from stanchion_shared.errors import StartupError
 from stanchion_worker.backends.device_errors import summary
 from stanchion_worker.models.fallback import interface
 from stanchion_worker.models.fallback.comparison import check_backend, compare_with_own_pass
+from stanchion_worker.models.fallback.constants import unround_constants
 from stanchion_worker.models.fallback.errors import UnsuitableError
 from stanchion_worker.models.fallback.inspection import inspect_model
 from stanchion_worker.models.fallback.paged_model import PagedModel
@@ -25,6 +26,8 @@ from stanchion_worker.weights.weight import Floats
 
 log = logging.getLogger(__name__)
 
+# Only their text parts are loaded: the rest needs further packages, or adds masks for images.
+_WRAPPERS = {"gemma3n", "gemma4_unified"}
 _KEYS_AND_VALUES = (
     cache_utils.DynamicLayer,
     cache_utils.DynamicSlidingWindowLayer,
@@ -47,7 +50,6 @@ def read_fallback_spec(options: RunnerOptions, weights: WeightReader) -> ModelSp
         length = context_length(limit, options.max_model_len)
         with _threads(options.num_threads):
             found = inspect_model(model, weights.dtype, length)
-            interface.select(model, interface.WITHOUT_MASKS)
             # Code that takes a token's row in the step for its position goes as far as a step does.
             reach = min(max(length, options.max_step_tokens), limit)
             sample = compare_with_own_pass(model, found, length, reach)
@@ -56,7 +58,7 @@ def read_fallback_spec(options: RunnerOptions, weights: WeightReader) -> ModelSp
     except StartupError:
         raise
     except Exception as error:  # a model's code may raise anything
-        if error.args == (interface.WITH_MASKS,):  # from a table of its own attention classes
+        if error.args == (interface.WITHOUT_MASKS,):  # from a table of its own attention classes
             raise StartupError(f"{name} cannot be served: it {interface.NOT_USED}") from None
         raise StartupError(
             f"{name} cannot be served: transformers fails to run it as a causal model with paged "
@@ -93,8 +95,14 @@ def _read_config(options: RunnerOptions) -> Any:
     )
     if config.is_encoder_decoder:
         raise UnsuitableError("has an encoder")
-    # Its towers need further packages, and no text passes through them.
-    return config.text_config if config.model_type == "gemma3n" else config
+    if config.model_type in _WRAPPERS:
+        config.text_config.architectures = config.architectures
+        return config.text_config
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and "auto_map" not in fields:
+        raise UnsuitableError(
+            f"is not built in, and transformers has no causal model of the type {config.model_type}"
+        )
+    return config
 
 
 def _check_cache(config: Any) -> None:
@@ -115,7 +123,7 @@ def _read_model(config: Any, dtype: torch.dtype, options: RunnerOptions) -> Any:
         options.folder,
         config=config,
         dtype=dtype,
-        attn_implementation=interface.WITH_MASKS,
+        attn_implementation=interface.WITHOUT_MASKS,
         trust_remote_code=options.trust_remote_code,
         use_safetensors=True,
         output_loading_info=True,
@@ -123,6 +131,7 @@ def _read_model(config: Any, dtype: torch.dtype, options: RunnerOptions) -> Any:
     model, report = loaded
     if missing := report["missing_keys"]:  # transformers would fill them with random numbers
         raise UnsuitableError(f"lacks the tensor {min(missing)}")
+    unround_constants(model)
     return model.eval().requires_grad_(False)
 
 

@@ -57,7 +57,7 @@ class OwnPass:
             options = {
                 "use_cache": True,
                 "position_ids": torch.arange(start, start + len(token_ids)).expand_as(batch),
-                self._cache_keyword: _SkippedPrefix(start),
+                self._cache_keyword: _SkippedPrefix(self._model.config, start),
             }
         outputs = trace(
             self._model, batch.shape, lambda: self._model(input_ids=batch, **options).logits
@@ -94,8 +94,8 @@ def _nudge_second_sequence(_module: nn.Module, _inputs: object, embedded: Tensor
 class _SkippedPrefix(DynamicCache):
     """Counts tokens that it does not hold, as the cache of a sliding window does."""
 
-    def __init__(self, num_tokens: int) -> None:
-        super().__init__()
+    def __init__(self, config: Any, num_tokens: int) -> None:
+        super().__init__(config=config)
         self._num_skipped = num_tokens
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
