@@ -27,7 +27,8 @@ from stanchion_worker.weights.weight import Floats
 log = logging.getLogger(__name__)
 
 # Only their text parts are loaded: the rest needs further packages, or adds masks for images.
-_WRAPPERS = {"gemma3n", "gemma4_unified"}
+_WRAPPERS = {"gemma3n": "gemma3n_text", "gemma4_unified": "gemma4_unified_text"}
+_TEXT_PART = {r"^model\.language_model\.": "model."}
 _KEYS_AND_VALUES = (
     cache_utils.DynamicLayer,
     cache_utils.DynamicSlidingWindowLayer,
@@ -126,6 +127,7 @@ def _read_model(config: Any, dtype: torch.dtype, options: RunnerOptions) -> Any:
         attn_implementation=interface.WITHOUT_MASKS,
         trust_remote_code=options.trust_remote_code,
         use_safetensors=True,
+        key_mapping=_TEXT_PART if config.model_type in _WRAPPERS.values() else None,
         output_loading_info=True,
     )
     model, report = loaded
