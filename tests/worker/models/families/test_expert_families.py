@@ -12,7 +12,7 @@ from tests.architectures import UNSET, YARN, reference_logprobs, with_config
 from tests.quantised import write_msmodelslim
 from tests.worker.backends.stepping import load, logits_of
 from tests.worker.models import proof
-from tests.worker.models.families.tiny_experts import VARIANTS, write_variant
+from tests.worker.models.families.tiny_experts import NUM_PICKED, VARIANTS, write_variant
 
 ONE_OF_EACH = [
     "deepseek-v2",
@@ -74,8 +74,9 @@ def test_int8_weights_stay_close_and_batching_changes_no_bit(folder_of, tmp_path
     if is_w8a8:
         folder = write_msmodelslim(folder, tmp_path / "w8a8")
     logprobs = logits_of(load("cpu", folder, **options), proof.TOKENS).log_softmax(1)
-    # The median, since any rounding tips some tokens to other experts or picks.
-    assert 1e-4 < (logprobs - expected).abs().mean(1).median() < 0.15
+    # Any rounding tips a few tokens to other experts, and a random indexer to other picks for most.
+    errors = (logprobs - expected).abs().mean(1)[: NUM_PICKED if name == "deepseek-v3.2" else None]
+    assert 1e-4 < errors.median() < 0.08
     proof.assert_same_bits_on_cpu(folder, **options)
 
 
@@ -85,8 +86,8 @@ def test_an_indexer_that_picks_every_token_changes_the_result_only_after_its_lim
     sparse = portable_logits(folder_of("deepseek-v3.2"))
     full = portable_logits(changed("deepseek-v3.2", index_topk=2048))
     differences = (sparse - full).abs().amax(1)
-    assert differences[:37].max() < 1e-4
-    assert differences[37:].median() > 0.1
+    assert differences[:NUM_PICKED].max() < 1e-4
+    assert differences[NUM_PICKED:].median() > 0.1
 
 
 def as_before_transformers_5(folder):

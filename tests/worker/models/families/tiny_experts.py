@@ -2,6 +2,7 @@
 
 from tests.architectures import UNSET, YARN, write_model
 
+NUM_PICKED = 37
 _LATENT = {
     "num_key_value_heads": 4,
     "head_dim": UNSET,
@@ -20,7 +21,9 @@ _ROUTED = {
 _IN_GROUPS = _ROUTED | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
 _NUMBERED = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 40}
 # With few heads, many tokens have a merit of exactly 0, and transformers breaks ties at will.
-_INDEXED = _LATENT | _IN_GROUPS | {"index_n_heads": 24, "index_head_dim": 32, "index_topk": 37}
+_INDEXED = (
+    _LATENT | _IN_GROUPS | {"index_n_heads": 24, "index_head_dim": 32, "index_topk": NUM_PICKED}
+)
 _LLAMA4 = {
     "num_hidden_layers": 4,
     "num_local_experts": 4,
