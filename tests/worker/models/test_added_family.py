@@ -62,7 +62,8 @@ def test_the_self_check_tries_every_kind_of_layer(folder, caplog):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])
-def test_a_block_holds_each_layer_in_its_own_shape(folder, backend):
-    token_bytes = 2 * (2 * 32 + 1 * 16 + 2 * 32) * 4
-    runner = load(backend, folder, kv_cache_dtype="float32", kv_cache_bytes=1600 * token_bytes)
-    assert runner.traits.num_blocks * runner.traits.block_size == 1600
+def test_a_block_holds_more_tokens_of_the_layers_that_cache_less(folder, backend):
+    local_bytes, global_bytes = 2 * (2 * 2 * 32 * 4), 2 * 1 * 16 * 4  # for one token
+    runner = load(backend, folder, kv_cache_dtype="float32", kv_cache_bytes=1600 * local_bytes)
+    sizes = [group.block_size for group in runner.traits.groups]
+    assert (runner.traits.num_blocks, sizes) == (100, [16, 16 * local_bytes // global_bytes])

@@ -47,7 +47,7 @@ def test_unsupported_or_mismatched_config(tmp_path, changes, complaint):
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
-        ({"hidden_act": "gelu"}, "experts with gelu"),
+        ({"hidden_act": "mish"}, "activation 'mish'"),
         ({"n_group": 5}, "4 of 12 experts from 2 of 5"),
     ],
 )

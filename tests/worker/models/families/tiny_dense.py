@@ -102,6 +102,6 @@ MODELS = {
 }
 
 
-def write(folder, name, **overrides):
+def write(folder, name):
     model_type, sizes = MODELS[name]
-    return write_model(folder, model_type, **sizes | overrides)
+    return write_model(folder, model_type, **sizes)

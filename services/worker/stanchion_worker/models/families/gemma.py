@@ -1,7 +1,7 @@
 """Gemma 2 and 3: local layers between the global ones, and a norm on both sides of a sublayer."""
 
 from dataclasses import replace
-from typing import ClassVar, NoReturn
+from typing import Annotated, ClassVar, NoReturn
 
 import msgspec
 
@@ -59,7 +59,7 @@ class Gemma2(Gemma, frozen=True):
 
     max_position_embeddings: Size = 8192
     sliding_window_pattern: Size = 2
-    query_pre_attn_scalar: float = 256
+    query_pre_attn_scalar: Annotated[float, msgspec.Meta(gt=0)] = 256
     attn_logit_softcapping: float | None = 50.0
     final_logit_softcapping: float | None = 30.0
     use_bidirectional_attention: bool | None = None
