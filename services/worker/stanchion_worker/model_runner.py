@@ -55,6 +55,7 @@ class ModelRunner:
                 )
                 if collectives:
                     num_blocks = collectives.minimum(num_blocks)
+                _check_one_sequence_fits(geometry, num_blocks)
                 self._run = backend.prepare(model, num_blocks)
                 if spec.check:
                     spec.check(self._run)
@@ -98,6 +99,15 @@ class ModelRunner:
     def logits(self) -> torch.Tensor:
         """[logit rows, vocab_size] of the last step; the next may overwrite them."""
         return self._logits
+
+
+def _check_one_sequence_fits(geometry: Geometry, num_blocks: int) -> None:
+    least = len(geometry.groups) + geometry.layout.blocks_per_state
+    if num_blocks < least:
+        raise StartupError(
+            f"the KV pool has {num_blocks} of the {least} blocks that one token needs in this "
+            "model; free some memory or raise --kv-cache-memory"
+        )
 
 
 def _block_size(options: RunnerOptions) -> int:

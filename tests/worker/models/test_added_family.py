@@ -2,6 +2,7 @@
 
 import pytest
 
+from stanchion_shared.errors import StartupError
 from stanchion_worker import _kernels
 from stanchion_worker.backends.cpu import startup
 from stanchion_worker.models.loading import read_spec
@@ -67,3 +68,8 @@ def test_a_block_holds_more_tokens_of_the_layers_that_cache_less(folder, backend
     runner = load(backend, folder, kv_cache_dtype="float32", kv_cache_bytes=1600 * local_bytes)
     sizes = [group.block_size for group in runner.traits.groups]
     assert (runner.traits.num_blocks, sizes) == (100, [16, 16 * local_bytes // global_bytes])
+
+
+def test_a_pool_without_a_block_for_each_group_is_refused(folder):
+    with pytest.raises(StartupError, match="has 1 of the 2 blocks"):
+        load("portable", folder, kv_cache_dtype="float32", kv_cache_bytes=20_000)
