@@ -6,6 +6,7 @@ from stanchion_scheduler.service import SchedulerService
 from stanchion_scheduler.settings import SchedulerSettings
 from stanchion_shared.bus import EmbeddedBus
 from stanchion_shared.hints import MemoryHints
+from stanchion_shared.wire.hashing import routing_hashes
 from stanchion_shared.wire.messages import CacheEvent, Cancel, Submit
 from tests.harness import builders
 from tests.harness.servers import eventually
@@ -75,6 +76,13 @@ async def test_replicas_place_by_each_others_records(fleet):
     assert await fleet.worker_of(fleet.submit(PREFIX, scheduler=other)) == holder
 
 
+async def test_a_prompt_goes_to_the_worker_that_has_a_snapshot_of_it(fleet):
+    workers = [await fleet.add_worker(resumes_anywhere=False) for _ in range(4)]
+    snapshot = routing_hashes(builders.attempt(PREFIX).prefix_key(), PREFIX)[-2:-1]
+    await fleet.hints.apply(CacheEvent(workers[2].id, workers[2].id, 1, snapshot, is_reset=True))
+    assert await fleet.worker_of(fleet.submit(PREFIX)) == workers[2].id
+
+
 async def test_a_hot_prefix_spreads_once_its_worker_is_full(fleet):
     workers = [await fleet.add_worker(max_num_sequences=2) for _ in range(2)]
     for _ in range(4):
@@ -83,7 +91,7 @@ async def test_a_hot_prefix_spreads_once_its_worker_is_full(fleet):
 
 
 async def test_a_store_that_hangs_is_given_up(fleet):
-    fleet.hints.match = lambda _: asyncio.Event().wait()
+    fleet.hints.match = lambda *_: asyncio.Event().wait()
     workers = {(await fleet.add_worker()).id for _ in range(2)}
     assert {await fleet.worker_of(fleet.submit([seed] * 100)) for seed in range(4)} == workers
 

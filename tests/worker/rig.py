@@ -1,14 +1,17 @@
 """An engine on the fake backend, driven step by step."""
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
+from itertools import chain
 
+from stanchion_worker.cache.assembly import pool_limit
 from stanchion_worker.cache.prefix_tree import Block
 from stanchion_worker.constraints.library import GrammarLibrary
 from stanchion_worker.engine.generation import Engine
 from stanchion_worker.runner import RunnerTraits
 from tests.harness import builders
 from tests.harness.plugins.fake_backend import FakeRunner
+from tests.worker.layered_runner import LayeredRunner
 
 
 class Rig:
@@ -16,13 +19,15 @@ class Rig:
         assets = assets or builders.assets()
         blobs = options.pop("grammar_blobs", {})
         num_seats = options.pop("num_seats", 256)
+        context_length = options.pop("context_length", 8192)
         declared = options.pop("traits", {})
-        self.runner = options.pop("runner", None) or FakeRunner(
+        fake = LayeredRunner if "groups" in declared else FakeRunner
+        self.runner = options.pop("runner", None) or fake(
             traits=RunnerTraits(
                 backend="fake",
                 arithmetic="none",
                 vocab_size=assets.vocab_size,
-                context_length=8192,
+                context_length=context_length,
                 block_size=block_size,
                 num_blocks=num_blocks,
                 context_per_token=3000,
@@ -33,6 +38,8 @@ class Rig:
         card = builders.card(
             num_blocks=traits.num_blocks,
             block_size=traits.block_size,
+            context_length=context_length,
+            pool_limit=pool_limit(traits, step_tokens),
             max_step_tokens=step_tokens,
             max_num_sequences=num_seats,
         )
@@ -42,7 +49,7 @@ class Rig:
         )
         self.engine = Engine(self.runner, card, assets, library, **options)
         self.pool, self.batcher = self.engine._pool, self.engine._batcher
-        [self.paged] = self.batcher._cache.groups
+        self.card, self.cache = card, self.batcher._cache
         self.outputs, self.failures = defaultdict(list), {}
         self.hashes = set()
         self.num_steps = 0
@@ -93,34 +100,62 @@ class Rig:
     def finish_reason(self, attempt_id):
         return self.outputs[attempt_id][-1].finish_reason
 
-    def tables(self):
-        return [allocation.tables[0] for allocation in self.batcher.running.values()]
-
     def check_pool(self):
-        """Every block is in exactly one state, and the tree, the holders and the hashes agree."""
-        pool, holders = self.pool, defaultdict(int)
-        for table in self.tables():
-            assert table.ids == [block.id for block in table.blocks]
-            for block in table.blocks:
-                holders[block] += 1
-        assert all(block.num_holders == count for block, count in holders.items())
-        ids = [*pool._empty_ids, *pool._evictable, *(block.id for block in holders)]
-        assert sorted(ids) == list(range(pool.num_blocks))
+        """Every block is in exactly one state, and the trees, the holders and the hashes agree."""
+        pool, allocations = self.pool, list(self.batcher.running.values())
+        groups = [
+            _paged_blocks(group, [each.paged[index] for each in allocations])
+            for index, group in enumerate(self.cache.groups)
+        ]
+        if self.cache.states:
+            groups.append(_state_blocks(self.cache.states, [each.state for each in allocations]))
+        held, cached, hashes = zip(*groups, strict=True)
+        evictable = [*pool._expendable, *pool._evictable]
+        assert sorted(chain(pool._empty_ids, evictable, *held)) == list(range(pool.num_blocks))
+        assert sorted(evictable) == sorted(chain(*cached))
+        assert self.hashes == set.intersection(*hashes)
 
-        order = {block_id: index for index, block_id in enumerate(pool._evictable)}
-        nodes, in_tree = list(self.paged.tree.roots.values()), set()
-        assert all(root.children for root in nodes)
-        while nodes:
-            node = nodes.pop()
-            assert [c.token_ids for c in node.children] == sorted(
-                c.token_ids for c in node.children
-            )
-            if isinstance(node, Block):
-                in_tree.add(node)
-                assert not node.children or len(node.token_ids) == self.paged.block_size
-                if node.id in order:
-                    assert all(order[c.id] < order[node.id] for c in node.children)
-            nodes += node.children
-        unheld = in_tree - holders.keys()
-        assert sorted(order) == sorted(block.id for block in unheld)
-        assert self.hashes == {each for block in in_tree for each in block.hashes}
+
+def _paged_blocks(group, tables):
+    """The ids that are held, those that are only cached, and the hashes at which it can resume."""
+    holders = Counter(block for table in tables for block in table.blocks[table.first_held :])
+    assert all(table.ids == [block.id for block in table.blocks] for table in tables)
+    assert all(block.num_holders == count for block, count in holders.items())
+    window = getattr(group.tree, "window", None)
+    order = {block_id: index for index, block_id in enumerate(group.pool._evictable)}
+    nodes, cached, hashes = [(root, 0, 0) for root in group.tree.roots.values()], [], set()
+    while nodes:
+        node, end, gap_end = nodes.pop()
+        for siblings in (node.children, node.gaps):
+            assert [c.token_ids for c in siblings] == sorted(c.token_ids for c in siblings)
+            assert all(c.parent is node and c.is_gap == (siblings is node.gaps) for c in siblings)
+        if not isinstance(node, Block) or node.is_gap:
+            assert node.children or node.gaps
+            assert node not in holders
+            gap_end = end // group.block_size
+        else:
+            assert not node.children or len(node.token_ids) == group.block_size
+            if node not in holders:
+                cached.append(node.id)
+                assert window or all(order[c.id] < order[node.id] for c in node.children)
+            for run, each in enumerate(node.hashes, (end - len(node.token_ids)) // 16 + 1):
+                if not window or group.tree.first_needed(run * 16) >= gap_end:
+                    hashes.add(each)
+        nodes += [(c, end + len(c.token_ids), gap_end) for c in node.children + node.gaps]
+    return [block.id for block in holders], cached, hashes
+
+
+def _state_blocks(group, tables):
+    holders = Counter(table.snapshot for table in tables if table.snapshot)
+    slots = [table.slot for table in tables if table.slot and not table.snapshot]
+    slots += [slot for table in tables for slot in table.spares] + [n.slot for n in holders]
+    nodes, cached, hashes = list(group.tree.roots.values()), [], set()
+    while nodes:
+        node = nodes.pop()
+        assert node.slot or node.children
+        assert node.num_holders == holders[node]
+        if node.slot:
+            cached += [] if node.num_holders else node.slot
+            hashes |= {node.routing_hash} - {None}
+        nodes += node.children.values()
+    return list(chain(*slots)), cached, hashes

@@ -38,11 +38,13 @@ class BlockIndex:
             except HintsError:
                 self._events.clear()
 
-    async def match(self, prompts: Sequence[Sequence[bytes]]) -> list[dict[str, int]] | None:
+    async def match(
+        self, prompts: Sequence[Sequence[bytes]], is_sparse: bool
+    ) -> list[dict[str, int]] | None:
         """None if Redis is down or slow. Until a slow call returns, no other is made."""
         if self._lookup is not None and not self._lookup.done():
             return None
-        self._lookup = asyncio.create_task(self._match_after_record(prompts))
+        self._lookup = asyncio.create_task(self._match_after_record(prompts, is_sparse))
         await asyncio.wait([self._lookup], timeout=_LOOKUP_S)
         return self._lookup.result() if self._lookup.done() else None
 
@@ -56,13 +58,13 @@ class BlockIndex:
                 task.cancel()
 
     async def _match_after_record(
-        self, prompts: Sequence[Sequence[bytes]]
+        self, prompts: Sequence[Sequence[bytes]], is_sparse: bool
     ) -> list[dict[str, int]] | None:
         # A burst with one prefix would scatter if a lookup overtook the placements before it.
         if self._record is not None:
             await self._record
         with contextlib.suppress(HintsError):
-            return await self._hints.match(prompts)
+            return await self._hints.match(prompts, is_sparse)
         return None
 
     async def _try_to_record(self, placements: Placements) -> None:

@@ -168,7 +168,8 @@ class SchedulerService(Service):
             return
         has_choice = len(placer.workers) > 1
         prompts = [_hashes(entry) if has_choice else [] for entry in entries]
-        stored = await self._index.match(prompts) if has_choice else None
+        is_sparse = not all(worker.card.resumes_anywhere for worker in placer.workers.values())
+        stored = await self._index.match(prompts, is_sparse) if has_choice else None
 
         recent = RecentPlacements()
         for number, (entry, hashes) in enumerate(zip(entries, prompts, strict=True)):
@@ -194,7 +195,7 @@ class SchedulerService(Service):
 
 
 def _hashes(entry: Waiting) -> list[bytes]:
-    if entry.attempt.spec.pooling is not None:
+    if (pooling := entry.attempt.spec.pooling) and not pooling.is_cached:
         return []  # an encoder caches nothing
     if entry.hashes is None:
         attempt = entry.attempt

@@ -66,6 +66,11 @@ class RunnerTraits:
     blocks_per_state: int = 0  # in the slot of a sequence's recurrent state, if the model has one
 
     @property
+    def resumes_anywhere(self) -> bool:
+        """Whether all that is cached of a prefix always suffices to go on from its end."""
+        return not (self.blocks_per_state or any(group.window for group in self.groups))
+
+    @property
     def takes_drafts(self) -> bool:
         """A draft makes a longer chunk of a decode, at any position."""
         return self.resume_alignment == 1 and self.takes_mixed_steps

@@ -32,8 +32,13 @@ class Hints(ABC):
         """Notes, for each (boot id, routing hashes), blocks that the worker is about to compute."""
 
     @abstractmethod
-    async def match(self, prompts: Sequence[Sequence[bytes]]) -> list[dict[str, int]]:
-        """For each chain of routing hashes: by boot id, how many leading ones the worker has."""
+    async def match(
+        self, prompts: Sequence[Sequence[bytes]], is_sparse: bool = False
+    ) -> list[dict[str, int]]:
+        """For each chain of routing hashes: by boot id, after how many the worker can resume.
+
+        A search ends at the first hash that no worker has, unless they report only some of a chain.
+        """
 
     @abstractmethod
     async def close(self) -> None: ...

@@ -55,20 +55,22 @@ class MemoryHints(Hints):
                 placed_until[routing_hash] = self._clock() + PLACEMENT_TTL_S
                 placed_until.move_to_end(routing_hash)
 
-    async def match(self, prompts: Sequence[Sequence[bytes]]) -> list[dict[str, int]]:
-        return [self._match(hashes) for hashes in prompts]
+    async def match(
+        self, prompts: Sequence[Sequence[bytes]], is_sparse: bool = False
+    ) -> list[dict[str, int]]:
+        return [self._match(hashes, is_sparse) for hashes in prompts]
 
     async def close(self) -> None:
         self._workers.clear()
 
-    def _match(self, hashes: Sequence[bytes]) -> dict[str, int]:
+    def _match(self, hashes: Sequence[bytes], is_sparse: bool) -> dict[str, int]:
         now = self._clock()
         matches = {}
         for boot_id, blocks in self._workers.items():
             for count, routing_hash in enumerate(hashes, start=1):
                 if routing_hash in blocks.cached or blocks.placed_until.get(routing_hash, 0) > now:
                     matches[boot_id] = count
-                else:
+                elif not is_sparse:
                     break
         return matches
 

@@ -82,8 +82,9 @@ end
 """
 
 _MATCH = """
+local prompts, is_sparse = unpack(input)
 local results = {}
-for p, hashes in ipairs(input) do
+for p, hashes in ipairs(prompts) do
     local counts = {}
     for depth, hash in ipairs(hashes) do
         local entries, goes_on = redis.call('HGETALL', block_key .. hash), false
@@ -91,11 +92,11 @@ for p, hashes in ipairs(input) do
             local boot_id = entries[i]
             if not is_live(boot_id, entries[i + 1]) then
                 redis.call('HDEL', block_key .. hash, boot_id)
-            elseif (counts[boot_id] or 0) == depth - 1 then
+            elseif is_sparse or (counts[boot_id] or 0) == depth - 1 then
                 counts[boot_id], goes_on = depth, true
             end
         end
-        if not goes_on then break end
+        if not (goes_on or is_sparse) then break end
     end
     results[p] = counts
 end
@@ -138,8 +139,10 @@ class RedisHints(Hints):
         data = [(boot_id, _hex(hashes)) for boot_id, hashes in placements]
         await self._call(self._record(args=[msgspec.msgpack.encode(data)]))
 
-    async def match(self, prompts: Sequence[Sequence[bytes]]) -> list[dict[str, int]]:
-        data = [_hex(hashes) for hashes in prompts]
+    async def match(
+        self, prompts: Sequence[Sequence[bytes]], is_sparse: bool = False
+    ) -> list[dict[str, int]]:
+        data = [_hex(hashes) for hashes in prompts], is_sparse
         packed = await self._call(self._match(args=[msgspec.msgpack.encode(data)]))
         # Lua cannot tell an empty map from an empty list.
         return [counts or {} for counts in msgspec.msgpack.decode(packed)]

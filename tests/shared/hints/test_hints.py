@@ -47,6 +47,12 @@ async def test_a_match_counts_leading_hashes_for_each_worker(hints):
     assert await hints.match([[A, B, C, D], [D, A], []]) == [{"one": 3, "two": 1}, {}, {}]
 
 
+async def test_a_sparse_match_finds_each_workers_deepest_hash(hints):
+    await hints.apply(event(1, [B], is_reset=True))
+    await hints.apply(event(1, [B, D], boot_id="two", is_reset=True))
+    assert await hints.match([[A, B, C, D], [A, C]], is_sparse=True) == [{"one": 2, "two": 4}, {}]
+
+
 async def test_an_eviction_shortens_the_match(hints):
     await hints.record([("one", [A, B])])
     await hints.apply(event(1, [A, B], is_reset=True))

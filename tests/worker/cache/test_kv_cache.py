@@ -10,6 +10,7 @@ from stanchion_worker.cache.hash_journal import HashJournal
 from stanchion_worker.cache.kv_cache import KVCache
 from stanchion_worker.cache.paged_group import PagedGroup
 from stanchion_worker.cache.prefix_tree import PrefixTree
+from stanchion_worker.cache.state_group import StateGroup
 
 KEY = PrefixKey("model", "salt", "weights")
 
@@ -18,20 +19,10 @@ def paged(pool, block_size):
     return PagedGroup(pool, PrefixTree(HashJournal()), block_size)
 
 
-class ResumesOnlyAt:
-    """As a recurrent state does, at its snapshots."""
-
-    def __init__(self, group, positions):
-        self.group, self.positions = group, positions
-
-    def match(self, key, token_ids, limit):
-        longest = self.group.match(key, token_ids, limit).num_cached_tokens
-        return self.group.match(key, token_ids, max(p for p in self.positions if p <= longest))
-
-
-def run(cache, token_ids, key=KEY):
-    hit = cache.match(key, token_ids, len(token_ids) - 1)
+def run(cache, token_ids, key=KEY, points=None):
+    hit = cache.match(key, token_ids, len(token_ids) - 1, points)
     assert cache.reserve(hit, len(token_ids), 0) is not None
+    hit.chunk(hit.num_cached_tokens, len(token_ids), len(token_ids))
     cache.commit(hit, token_ids, len(token_ids))
     cache.release(hit)
     return hit.num_cached_tokens
@@ -54,15 +45,11 @@ def test_routing_hashes_are_those_of_earlier_releases_whatever_the_weights():
 
 @pytest.mark.parametrize(("alignment", "expected"), [(1, 22), (4, 12), (5, 0)])
 def test_a_hit_ends_where_every_group_can_resume(alignment, expected):
-    pool = BlockPool(64)
-    groups = [
-        paged(pool, 16),
-        ResumesOnlyAt(paged(pool, 4), [0, 12, 22, 29]),
-        ResumesOnlyAt(paged(pool, 4), [0, 12, 22, 27]),
-    ]
-    cache = KVCache(pool, groups, alignment)
-    run(cache, list(range(31)))
-    assert run(cache, list(range(31))) == expected
+    pool, prompt = BlockPool(64), list(range(31))
+    states = StateGroup(pool, HashJournal().add_group(), 2)
+    cache = KVCache(pool, [paged(pool, 16), paged(pool, 4)], states, alignment)
+    run(cache, prompt, points={12, 22})
+    assert run(cache, prompt) == expected
 
 
 def test_room_is_made_in_all_groups_or_in_none():

@@ -2,24 +2,25 @@
 
 import random
 from collections import Counter
+from itertools import count, product
 
 import pytest
 
 from stanchion_shared.wire.sequences import Sampling
-from stanchion_worker.plan import Draw
-from stanchion_worker.runner import StepTooLargeError
+from stanchion_worker.plan import Draw, Window
+from stanchion_worker.runner import GroupShape, StepTooLargeError
 from tests.harness.plugins.fake_backend import RAISE, FakeRunner
 from tests.worker.rig import Rig
 
 ALPHABET = [20, 21, 22]  # so small that prefixes, duplicates and right guesses are common
 
 
-def expected_tokens(runner, spec_fields, prompt_ids, count):
+def expected_tokens(runner, spec_fields, prompt_ids, num_tokens):
     digest, output_ids = 0, []
     for token_id in prompt_ids:
         digest += hash((digest, token_id))
     sampling = spec_fields["sampling"]
-    for position in range(count):
+    for position in range(num_tokens):
         counts = Counter(output_ids) if sampling.has_penalties else {}
         draw = Draw(0, sampling, position=position, output_counts=counts)
         output_ids.append(FakeRunner._draw(runner, draw, digest, 0).token_id)
@@ -29,15 +30,16 @@ def expected_tokens(runner, spec_fields, prompt_ids, count):
 
 def watch_writes(rig):
     """Fails a step that writes to a shared block, or over what a block has published."""
-    forward, size = rig.runner.forward, rig.paged.block_size
+    forward = rig.runner.forward
     violations = []
 
     def checked_forward(plan):
-        blocks = {b.id: b for table in rig.tables() for b in table.blocks}
+        tables = [table for each in rig.batcher.running.values() for table in each.paged]
+        blocks = {b.id: b for table in tables for b in table.blocks[table.first_held :]}
         written = [(copy.destination, 0) for copy in plan.copies]
-        for chunk in plan.chunks:
-            positions = range(chunk.start, chunk.start + chunk.num_tokens)
-            written += [(chunk.block_table[p // size], p % size) for p in positions]
+        for chunk, (index, group) in product(plan.chunks, enumerate(rig.cache.groups)):
+            positions, size = range(chunk.start, chunk.start + chunk.num_tokens), group.block_size
+            written += [(chunk.table(index)[p // size], p % size) for p in positions]
         for block_id, offset in written:
             if blocks[block_id].num_holders != 1 or offset < len(blocks[block_id].token_ids):
                 violations.append((block_id, offset))
@@ -135,6 +137,24 @@ def test_a_step_that_runs_out_of_memory_is_retried_smaller(seed, caplog):
     assert "ran out of memory" in caplog.text
 
 
+@pytest.mark.parametrize("seed", range(48))
+def test_windows_and_states_that_share_a_pool_are_never_read_wrongly(seed):
+    rng = random.Random(seed)
+    windows = [None, Window(3), Window(9), Window(20), Window(8, is_fixed=True)]
+    groups = [GroupShape(rng.choice([1, 2, 4, 16]), x) for x in rng.sample(windows, 1 + seed % 3)]
+    traits = {"groups": tuple(groups), "blocks_per_state": rng.choice([0, 1, 3])}
+    step_tokens = rng.choice([3, 17, 512])
+    rigs = (
+        Rig(num_blocks, groups[0].block_size, step_tokens, traits=traits, caches=seed % 10 != 0)
+        for num_blocks in count(rng.choice([1, 1, 60, 300]), 3)
+    )
+    rig = next(rig for rig in rigs if rig.card.pool_limit >= 64)
+    if seed % 4 == 0:
+        limit_memory(rig, 9, rng)
+    check_random_traffic(rig, rng)
+    assert not rig.runner.wrong_reads
+
+
 def test_a_sequence_fails_when_even_one_token_does_not_fit():
     rig = Rig()
     limit_memory(rig, 0, random.Random(0))
@@ -194,12 +214,12 @@ def check_random_traffic(rig, rng):
     assert not preempted
     assert rig.pool.num_free == rig.pool.num_blocks
     for attempt_id, (prompt_ids, max_tokens, fields) in submitted.items():
-        count = len(rig.tokens(attempt_id)) if attempt_id in cancelled else max_tokens
+        num_tokens = len(rig.tokens(attempt_id)) if attempt_id in cancelled else max_tokens
         if RAISE in prompt_ids:
             assert attempt_id in rig.failures or attempt_id in cancelled
             continue
         assert attempt_id not in rig.failures
-        assert rig.tokens(attempt_id) == expected_tokens(rig.runner, fields, prompt_ids, count)
+        assert rig.tokens(attempt_id) == expected_tokens(rig.runner, fields, prompt_ids, num_tokens)
         if "num_prompt_logprobs" in fields and rig.outputs[attempt_id]:
             assert len(rig.outputs[attempt_id][0].prompt_logprobs) == len(prompt_ids) - 1
 

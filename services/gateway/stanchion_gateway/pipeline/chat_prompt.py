@@ -4,7 +4,7 @@ import re
 import secrets
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -17,12 +17,22 @@ from stanchion_gateway.pipeline.tool_prompt import ToolSupport, add_tools, probe
 from stanchion_gateway.text.chat_template import ChatTemplate, TemplateRefusal
 from stanchion_gateway.text.codec import Codec
 from stanchion_gateway.text.control_text import ControlText, map_strings
+from stanchion_gateway.text.tokenizer import Tokenizer
 from stanchion_shared.errors import bad_request
+from stanchion_shared.prefixes import common_length
 
 _PUNCTUATION = re.compile(r"[^\w\s]")
+_NEXT_TURN = [{"role": "assistant", "content": "~"}, {"role": "user", "content": "~"}]
+_LEAD_CHARACTERS = 256  # before two texts part, so that a cut there changes no token at the parting
 
 
-def encode_chat(task: PromptTask, chat: Chat, limits: PromptLimits) -> tuple[list[int], Layout]:
+class ChatPrompt(NamedTuple):
+    token_ids: list[int]
+    layout: Layout
+    num_transient: int | None = None  # how many of its last tokens the chat's next turn will lack
+
+
+def encode_chat(task: PromptTask, chat: Chat, limits: PromptLimits) -> ChatPrompt:
     settings, codec, param = limits.model.settings, limits.model.codec, limits.param
     template = _choose_template(codec, param, has_tools=bool(chat.tools))
     dialect = choose_dialect(settings.tool_call_parser, template.source)
@@ -56,7 +66,29 @@ def encode_chat(task: PromptTask, chat: Chat, limits: PromptLimits) -> tuple[lis
     codec.check_token_ids(prompt_ids, param)
     reasoning = choose_reasoning(settings.reasoning_parser, dialect, template.source)
     continued = messages[-1]["content"] if chat.ending == "continued" else None
-    return prompt_ids, layout_after(text, continued, reasoning, calls)
+    layout = layout_after(text, continued, reasoning, calls)
+    if limits.model.card.resumes_anywhere or chat.ending != "new_turn":
+        return ChatPrompt(prompt_ids, layout)
+    return ChatPrompt(
+        prompt_ids, layout, _num_transient(codec.tokenizer, template, variables, text)
+    )
+
+
+def _num_transient(
+    tokenizer: Tokenizer, template: ChatTemplate, variables: dict[str, Any], text: str
+) -> int | None:
+    """Renders a next turn to see. A template may drop the answer's header, or earlier thinking."""
+    later = variables | {"messages": [*variables["messages"], *_NEXT_TURN]}
+    try:
+        later_text = render_aliased(tokenizer.controls, template.render, later)
+    except TemplateRefusal:
+        return None
+    start = max(common_length(text, later_text, len(text)) - _LEAD_CHARACTERS, 0)
+    tail, later_tail = [
+        tokenizer.encode_aliased(each[start:], add_special_tokens=False)
+        for each in (text, later_text)
+    ]
+    return len(tail) - common_length(tail, later_tail, len(tail))
 
 
 def _num_characters(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> int:
@@ -100,11 +132,17 @@ def _render(
     variables.update(documents=chat.documents, add_generation_prompt=chat.ending == "new_turn")
     render = partial(_render_open, template) if chat.ending == "continued" else template.render
     try:
-        return controls.unshield(_alias_assembled(controls, render, controls.shield(variables)))
+        return render_aliased(controls, render, variables)
     except TemplateRefusal as refusal:
         reason = controls.unshield(controls.unalias(str(refusal)))
         message = f"The model's chat template refused these messages: {reason}"
         raise bad_request(message, param=param) from None
+
+
+def render_aliased(
+    controls: ControlText, render: Callable[[dict[str, Any]], str], variables: dict[str, Any]
+) -> str:
+    return controls.unshield(_alias_assembled(controls, render, controls.shield(variables)))
 
 
 def _alias_assembled(

@@ -48,7 +48,7 @@ def plan_generation(model: Model, task: GenerationTask, caller: Caller) -> Plan:
     model.require_generator()
     _check_limits(task, model.settings)
     most, codec = _max_tokens(model, task), model.codec
-    prompts, layout = fit_prompts(model, task, most)
+    prompts, layout, next_turn_start = fit_prompts(model, task, most)
     layout = constrain(layout, task.constraint)
     grammar = layout_grammar(layout)
 
@@ -67,6 +67,7 @@ def plan_generation(model: Model, task: GenerationTask, caller: Caller) -> Plan:
         call_trigger=layout.call_trigger,
         num_prompt_logprobs=task.logprobs if task.scores_prompt else None,
         cache_salt=salt,
+        next_turn_start=next_turn_start,
     )
     if task.min_tokens and len(common.stop_token_ids) >= codec.vocabulary.num_tokens:
         raise bad_field("min_tokens", "cannot be met: stop_token_ids holds every token")

@@ -48,11 +48,11 @@ class PromptLimits:
             raise bad_field(self.param, "gave no tokens; send some text")
         if len(prompt_ids) + room > card.context_length:
             raise self._too_long(str(len(prompt_ids)))
-        if len(prompt_ids) + room > card.pool_tokens:
+        if len(prompt_ids) + room > card.max_sequence_tokens:
             raise bad_request(
                 f"The prompt has {len(prompt_ids)} tokens, but the KV cache holds only "
-                f"{card.pool_tokens} for prompt and answer together. Shorten the prompt, or start "
-                "the worker with a larger --kv-cache-memory.",
+                f"{card.max_sequence_tokens} for prompt and answer together. Shorten the prompt, "
+                "or start the worker with a larger --kv-cache-memory.",
                 param=self.param,
                 code="kv_cache_too_small",
             )

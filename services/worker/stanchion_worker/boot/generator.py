@@ -13,6 +13,7 @@ from typing import get_args
 from stanchion_shared.errors import StartupError
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.sequences import ANSWER_START
+from stanchion_worker.cache.assembly import pool_limit
 from stanchion_worker.checkpoint import model_files
 from stanchion_worker.runner import BuiltinBackend, Runner, RunnerOptions, RunnerTraits
 from stanchion_worker.settings import WorkerSettings
@@ -40,6 +41,8 @@ def load_model(
         context_length=traits.context_length,
         block_size=traits.block_size,
         num_blocks=traits.num_blocks,
+        pool_limit=checked_pool_limit(traits, settings.max_num_batched_tokens),
+        resumes_anywhere=traits.resumes_anywhere,
         max_num_sequences=min(settings.max_num_seqs, settings.max_num_batched_tokens),
         max_step_tokens=settings.max_num_batched_tokens,
         generation_defaults=model_files.read_generation_defaults(folder),
@@ -54,13 +57,22 @@ def load_model(
         "Loaded %s in %.1f s on the %s backend, with a KV cache of %s tokens",
         *(card.model, time.monotonic() - started_at, card.backend, f"{card.pool_tokens:,}"),
     )
-    if card.pool_tokens < card.context_length:
+    if card.max_sequence_tokens < card.context_length:
         log.warning(
             "The KV cache is smaller than the context of %s tokens, so it limits a sequence's "
-            "length; --kv-cache-memory enlarges it",
-            f"{card.context_length:,}",
+            "length to %s; --kv-cache-memory enlarges it",
+            *(f"{card.context_length:,}", f"{card.max_sequence_tokens:,}"),
         )
     return runner, card, assets
+
+
+def checked_pool_limit(traits: RunnerTraits, max_step_tokens: int) -> int:
+    if limit := pool_limit(traits, max_step_tokens):
+        return limit
+    raise StartupError(
+        f"The KV pool's {traits.num_blocks} blocks cannot hold even one sequence of this model, "
+        "which needs some for each kind of layer; free some memory or raise --kv-cache-memory"
+    )
 
 
 def digest_of(*parts: str) -> str:

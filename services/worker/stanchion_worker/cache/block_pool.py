@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Callable
 
+Forget = Callable[[], None]
+
 
 class BlockPool:
     """A block is empty, held by a sequence, or evictable: cached and held by none."""
@@ -11,26 +13,28 @@ class BlockPool:
         self.num_blocks = num_blocks
         # A stack with the lowest id on top: memory that is never needed is never touched.
         self._empty_ids = list(reversed(range(num_blocks)))
-        self._evictable: OrderedDict[int, Callable[[], None]] = OrderedDict()  # oldest first
+        self._expendable: OrderedDict[int, Forget] = OrderedDict()  # oldest first
+        self._evictable: OrderedDict[int, Forget] = OrderedDict()  # likewise, and after those
 
     @property
     def num_free(self) -> int:
-        return len(self._empty_ids) + len(self._evictable)
+        return len(self._empty_ids) + len(self._expendable) + len(self._evictable)
 
     def take(self) -> int:
-        """An empty block, or else the least recently used one."""
+        """An empty block, or else an expendable one, or else the least recently used."""
         if self._empty_ids:
             return self._empty_ids.pop()
-        block_id, forget = self._evictable.popitem(last=False)
+        block_id, forget = (self._expendable or self._evictable).popitem(last=False)
         forget()
         return block_id
 
-    def keep(self, block_id: int, forget: Callable[[], None]) -> None:
+    def keep(self, block_id: int, forget: Forget, *, is_expendable: bool = False) -> None:
         """Makes a block evictable. `forget` tells its group when that happens."""
-        self._evictable[block_id] = forget
+        (self._expendable if is_expendable else self._evictable)[block_id] = forget
 
     def revive(self, block_id: int) -> None:
-        self._evictable.pop(block_id, None)
+        if self._evictable.pop(block_id, None) is None:
+            self._expendable.pop(block_id, None)
 
     def empty(self, block_id: int) -> None:
         self.revive(block_id)

@@ -1,28 +1,51 @@
-"""Which routing hashes have entered or left the cache since the scheduler was last told."""
+"""The routing hashes at which the cache can resume, as changes since it was last asked."""
 
 from collections import Counter
+from collections.abc import Callable
 
 
-class HashJournal:
-    """Counts, because sibling blocks that begin alike hold the same hashes."""
+class GroupHashes:
+    """Those at which one group can resume. It counts: siblings that begin alike share hashes."""
 
-    def __init__(self) -> None:
-        self._counts: Counter[bytes] = Counter()
-        self._changed: set[bytes] = set()
+    def __init__(self, changed: set[bytes], settle: Callable[[], None]) -> None:
+        self.counts: Counter[bytes] = Counter()
+        self.settle = settle
+        self._changed = changed
 
     def add(self, routing_hash: bytes) -> None:
-        self._counts[routing_hash] += 1
-        if self._counts[routing_hash] == 1:
+        self.counts[routing_hash] += 1
+        if self.counts[routing_hash] == 1:
             self._changed.add(routing_hash)
 
     def remove(self, routing_hash: bytes) -> None:
-        self._counts[routing_hash] -= 1
-        if self._counts[routing_hash] == 0:
-            del self._counts[routing_hash]
+        self.counts[routing_hash] -= 1
+        if self.counts[routing_hash] == 0:
+            del self.counts[routing_hash]
             self._changed.add(routing_hash)
+
+
+class HashJournal:
+    """A hash is reported while every group has it."""
+
+    def __init__(self) -> None:
+        self._groups: list[GroupHashes] = []
+        self._changed: set[bytes] = set()
+        self._reported: set[bytes] = set()
+
+    def add_group(self, settle: Callable[[], None] = lambda: None) -> GroupHashes:
+        """`settle` lets the group catch up on changes before they are taken."""
+        self._groups.append(GroupHashes(self._changed, settle))
+        return self._groups[-1]
 
     def take_changes(self) -> tuple[list[bytes], list[bytes]]:
         """Returns (added, removed)."""
-        changed, self._changed = self._changed, set()
-        added = [each for each in changed if each in self._counts]
-        return added, [each for each in changed if each not in self._counts]
+        present = self._changed
+        for group in self._groups:
+            group.settle()
+        for group in self._groups:
+            present = {each for each in present if each in group.counts}
+        added, removed = present - self._reported, (self._changed - present) & self._reported
+        self._changed.clear()
+        self._reported |= added
+        self._reported -= removed
+        return list(added), list(removed)

@@ -6,69 +6,86 @@ from typing import Protocol
 
 from stanchion_shared.wire.hashing import PrefixKey
 from stanchion_worker.cache.block_pool import BlockPool
-from stanchion_worker.plan import BlockCopy
+from stanchion_worker.cache.paged_group import PagedGroup, PagedTable
+from stanchion_worker.cache.return_points import ReturnPoints
+from stanchion_worker.cache.state_group import StateGroup, StateTable
+from stanchion_worker.plan import BlockCopy, Chunk
 
 
 class GroupTable(Protocol):
     """What one sequence has in one group. Until `hold`, any change to the cache makes it stale."""
 
     num_cached_tokens: int
-    ids: list[int]
 
     def num_revived(self) -> int:
         """How many evictable blocks `hold` would take out of the pool for good."""
 
     def num_lacking(self, num_tokens: int) -> int:
-        """How many more blocks `resume` and `grow` would take."""
+        """How many more blocks it would take to resume, and to `grow`."""
 
     def hold(self) -> None:
         """Keeps all that the hit consists of from being evicted."""
 
-    def resume(self) -> BlockCopy | None:
-        """Gives the sequence a copy of the cached block that it would write to."""
-
     def grow(self, num_tokens: int) -> int:
-        """Returns how many tokens there is now room for."""
-
-    def commit(self, token_ids: Sequence[int], num_computed: int) -> None: ...
+        """Makes room for the next chunk towards that many tokens. Returns how far it reaches."""
 
     def release(self) -> None: ...
-
-
-class CacheGroup(Protocol):
-    def match(self, key: PrefixKey, token_ids: Sequence[int], limit: int) -> GroupTable:
-        """The longest prefix of at most `limit` tokens from which this group can resume."""
 
 
 @dataclass(eq=False, slots=True)
 class Allocation:
     """What one sequence has in every group: a hit, and once it is reserved, room to go on."""
 
-    tables: list[GroupTable]
+    paged: list[PagedTable]
+    state: StateTable | None
+    points: ReturnPoints
     num_cached_tokens: int
+    parting: int  # where the tokens leave all that is cached, whether or not it can resume there
     capacity: int = 0  # in tokens
+    awaits_copy: bool = False
 
     @property
-    def block_table(self) -> list[int]:
-        """The first group's, which is the paged one."""
-        return self.tables[0].ids
+    def tables(self) -> Sequence[GroupTable]:
+        return [self.state, *self.paged] if self.state else self.paged
+
+    def chunk(self, start: int, end: int, num_known_tokens: int) -> Chunk:
+        """Tokens beyond the known ones are a draft."""
+        first, *further = [table.ids for table in self.paged]
+        if self.state is None:
+            return Chunk(start, end - start, first, tuple(further))
+        # A step may be committed short of its end: after a late mask, or a draft that went wrong.
+        stops = self.points.between(start, end).union(range(max(num_known_tokens - 1, start), end))
+        writes = self.state.plan_writes(stops - {start, end}, end)
+        return Chunk(start, end - start, first, tuple(further), self.state.slot, writes)
 
 
 @dataclass(frozen=True)
 class KVCache:
     pool: BlockPool
-    groups: Sequence[CacheGroup]
+    groups: Sequence[PagedGroup]
+    states: StateGroup | None = None
     alignment: int = 1  # a hit is a multiple of this
     reuses_prefixes: bool = True
+    return_interval: int | None = None  # None: every group resumes at any token
 
-    def match(self, key: PrefixKey, token_ids: Sequence[int], limit: int) -> Allocation:
-        """The longest prefix of at most `limit` tokens from which all groups can resume."""
+    def match(
+        self, key: PrefixKey, token_ids: Sequence[int], limit: int, points: set[int] | None = None
+    ) -> Allocation:
+        """The longest prefix of at most `limit` tokens from which all groups can resume.
+
+        `points` are the return points that the caller knows of, now or later.
+        """
+        returns = ReturnPoints(set() if points is None else points, self.return_interval or 2**62)
+        parting = 0
         while True:
-            tables = [group.match(key, token_ids, limit) for group in self.groups]
-            lengths = {table.num_cached_tokens for table in tables}
-            limit = min(lengths) // self.alignment * self.alignment
+            paged = [group.match(key, token_ids, limit) for group in self.groups]
+            state = self.states.match(key, token_ids, limit) if self.states else None
+            parting = max(parting, *(table.num_matched_tokens for table in paged))
+            hit = Allocation(paged, state, returns, 0, parting)
+            lengths = {table.num_cached_tokens for table in hit.tables}
+            hit.num_cached_tokens = limit = min(lengths) // self.alignment * self.alignment
             if lengths == {limit}:
-                return Allocation(tables, limit)
+                return hit
 
     def reserve(self, hit: Allocation, num_tokens: int, num_spare: int) -> list[BlockCopy] | None:
         """Takes a hit and room for `num_tokens`, unless that leaves under `num_spare` blocks.
@@ -80,22 +97,37 @@ class KVCache:
             return None
         for table in hit.tables:  # all first, or one group's new block might be another's hit
             table.hold()
-        copies = [copy for table in hit.tables if (copy := table.resume())]
+        hit.points.chosen.update((hit.num_cached_tokens, hit.parting))
+        if hit.state:
+            hit.state.renew(hit.points.chosen)
+        copies = [copy for table in hit.paged if (copy := table.resume())]
+        hit.awaits_copy = bool(copies)
         self.grow(hit, num_tokens)
         return copies
 
     def grow(self, allocation: Allocation, num_tokens: int) -> bool:
-        """Makes room in all groups, or in none."""
+        """Makes room in all groups, or in none. With a window or a state, it lasts one chunk."""
         if num_tokens > allocation.capacity:
             if sum(t.num_lacking(num_tokens) for t in allocation.tables) > self.pool.num_free:
                 return False
             allocation.capacity = min([table.grow(num_tokens) for table in allocation.tables])
         return True
 
-    def commit(self, allocation: Allocation, token_ids: Sequence[int], num_computed: int) -> None:
-        """Lets other sequences reuse the first `num_computed` tokens, which must be computed."""
-        for table in allocation.tables if self.reuses_prefixes else ():
-            table.commit(token_ids, num_computed)
+    def commit(self, allocation: Allocation, token_ids: Sequence[int], num_computed: int) -> int:
+        """Moves on past tokens that are computed, and lets other sequences reuse them.
+
+        Returns how far it came, which is less if the pool had no room for the state at that token.
+        """
+        allocation.awaits_copy = False
+        if state := allocation.state:
+            num_computed = state.commit(token_ids, num_computed, allocation.points)
+            if state.num_lacking(num_computed):
+                allocation.capacity = 0
+        for table in allocation.paged:
+            if self.reuses_prefixes:
+                table.commit(token_ids, num_computed)
+            table.advance(num_computed, allocation.points)
+        return num_computed
 
     def release(self, allocation: Allocation) -> None:
         for table in allocation.tables:

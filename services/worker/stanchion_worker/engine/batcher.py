@@ -10,7 +10,7 @@ from stanchion_worker.cache.kv_cache import KVCache
 from stanchion_worker.engine.preemption import Lane, Occupancy
 from stanchion_worker.engine.sequence import Sequence
 from stanchion_worker.engine.step_budget import Allowance, StepBudget
-from stanchion_worker.plan import Chunk, StepPlan
+from stanchion_worker.plan import StepPlan
 from stanchion_worker.runner import RunnerTraits
 
 _MAX_LOOKAHEAD = 32  # waiting sequences considered in one step
@@ -61,15 +61,15 @@ class Batcher:
             return False
         self._budget.token_limit = max(num_tokens // 2, least)
         # A copy may not have been made, and its source may be gone by now.
-        destinations = {copy.destination for copy in step.plan.copies}
         for sequence, allocation in reversed(list(self.running.items())):
-            if not destinations.isdisjoint(allocation.block_table):
+            if allocation.awaits_copy:
                 self._occupancy.requeue(sequence)
         return True
 
     def _schedule(self, lane: Lane, then: Lane | None = None) -> Step | None:
-        decoding = [s for s in _decoding(lane) if self._occupancy.make_room(s)]
-        del decoding[self._budget.token_limit :]
+        for sequence in [s for s in lane.running if not s.sits_out]:
+            self._occupancy.make_room(sequence)
+        decoding = _decoding(lane)[: self._budget.token_limit]
         room = self._budget.token_limit - len(decoding)
         if self._traits.takes_mixed_steps and room >= self._traits.min_step_tokens:
             return self._fill(lane, then, decoding, decodes=True, prefills=True)
@@ -173,14 +173,14 @@ class Batcher:
             return False
         # An interactive prompt never waits for a background one, which may be paused.
         others = self.running if sequence.attempt.is_background else lane.running
-        return any(
-            other.num_computed_tokens <= index < other.num_prompt_tokens
-            and other.token_ids[index] == sequence.token_ids[index]
-            and not other.sits_out
-            and other.prefix_key == sequence.prefix_key
-            and other.token_ids[:index] == sequence.token_ids[:index]
-            for other in others
-        )
+        for other in others:
+            is_alike = index < other.num_prompt_tokens and (
+                other.token_ids[index] == sequence.token_ids[index]
+            )
+            if is_alike and not other.sits_out and (end := sequence.num_reusable(other)) > index:
+                other.return_points.add(end)
+                return True
+        return False
 
     def _decode(self, step: Step, sequence: Sequence) -> None:
         """A draft is never worth a preemption."""
@@ -196,7 +196,8 @@ class Batcher:
 
     def _prefill(self, step: Step, sequence: Sequence) -> None:
         start = sequence.num_computed_tokens
-        if count := self._chunk_length(step, sequence, start):
+        count = self._chunk_length(step, sequence, start)
+        if count and self._cache.grow(self.running[sequence], start + count):
             step.allowance.spend(start, count)
             self._add_chunk(step, sequence, sequence.token_ids[start : start + count])
 
@@ -219,7 +220,7 @@ class Batcher:
         first_row, offset = len(plan.logit_rows), len(plan.token_ids) - start
         end = start + len(token_ids)
         plan.token_ids.extend(token_ids)
-        plan.chunks.append(Chunk(start, len(token_ids), self.running[sequence].block_table))
+        plan.chunks.append(self.running[sequence].chunk(start, end, len(sequence.token_ids)))
         plan.logit_rows.extend(range(offset + max(start, sequence.first_logit_index), offset + end))
         step.scheduled.append(ScheduledChunk(sequence, end, range(first_row, len(plan.logit_rows))))
 

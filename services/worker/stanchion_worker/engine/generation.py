@@ -12,11 +12,8 @@ from stanchion_shared.errors import bad_request
 from stanchion_shared.vocabulary.token_bytes import read_vocabulary
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import Attempt, AttemptId
-from stanchion_worker.cache.block_pool import BlockPool
+from stanchion_worker.cache.assembly import build_cache
 from stanchion_worker.cache.hash_journal import HashJournal
-from stanchion_worker.cache.kv_cache import KVCache
-from stanchion_worker.cache.paged_group import PagedGroup
-from stanchion_worker.cache.prefix_tree import PrefixTree
 from stanchion_worker.constraints.constraint import MASK_GRACE_S, Constraint
 from stanchion_worker.constraints.library import GrammarLibrary
 from stanchion_worker.constraints.masks import Masks
@@ -63,9 +60,9 @@ class Engine:
         self._grammars = grammars
         self._on_suspect = on_suspect
         self._speculates = speculates and runner.traits.takes_drafts
-        self._pool, self._journal = BlockPool(card.num_blocks), HashJournal()
-        paged = PagedGroup(self._pool, PrefixTree(self._journal), card.block_size)
-        cache = KVCache(self._pool, [paged], runner.traits.resume_alignment, caches)
+        self._journal = HashJournal()
+        cache = build_cache(runner.traits, card.max_step_tokens, self._journal, caches)
+        self._pool = cache.pool
         self._budget = StepBudget(card.max_step_tokens, runner.traits.context_per_token)
         num_seats = min(card.max_num_sequences, card.max_step_tokens)
         self._occupancy = Occupancy(cache, num_seats)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 
 from stanchion_worker.cache.kv_cache import Allocation, KVCache
 from stanchion_worker.engine.sequence import Sequence
@@ -10,6 +10,7 @@ from stanchion_worker.plan import BlockCopy
 
 _MAX_HEADROOM = 0.5  # of the pool
 _HEADROOM_KEPT = 0.998  # by each step, so it halves in about 350
+_NUM_NEIGHBOURS = 32  # waiting sequences that a newcomer is compared with
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +40,10 @@ class Occupancy:
 
     def add(self, sequence: Sequence) -> None:
         waiting = self._lane(sequence).waiting
+        if self._cache.return_interval:
+            self._mark_parting(
+                sequence, [*self.running, *islice(reversed(waiting), _NUM_NEIGHBOURS)]
+            )
         # A resumed one goes first: a client is in the middle of reading it.
         waiting.insert(0 if sequence.position else len(waiting), sequence)
 
@@ -57,15 +62,19 @@ class Occupancy:
         self._lane(sequence).waiting.appendleft(sequence)
 
     def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:
-        sequence.num_computed_tokens = num_computed_tokens
-        self._cache.commit(self.running[sequence], sequence.token_ids, num_computed_tokens)
+        sequence.num_computed_tokens = self._cache.commit(
+            self.running[sequence], sequence.token_ids, num_computed_tokens
+        )
 
     def count_step(self) -> None:
         self._headroom *= _HEADROOM_KEPT
 
     def match(self, sequence: Sequence) -> Allocation:
         return self._cache.match(
-            sequence.prefix_key, sequence.token_ids, sequence.first_logit_index
+            sequence.prefix_key,
+            sequence.token_ids,
+            sequence.first_logit_index,
+            sequence.return_points,
         )
 
     def may_start(self, lane: Lane) -> bool:
@@ -94,7 +103,7 @@ class Occupancy:
         return True
 
     def make_room(self, sequence: Sequence) -> bool:
-        """Finds a block for the sequence's last token. False if it has had to give way itself."""
+        """Finds the blocks for its next chunk. False if it has had to give way itself."""
         while (allocation := self.running.get(sequence)) is not None:
             if self._cache.grow(allocation, len(sequence.token_ids)):
                 return True
@@ -114,6 +123,14 @@ class Occupancy:
             headroom = self._headroom + self._cache.pool.num_free - num_free
             self._headroom = min(headroom, _MAX_HEADROOM * self._cache.pool.num_blocks)
         return True
+
+    def _mark_parting(self, sequence: Sequence, others: list[Sequence]) -> None:
+        """Has those that will compute most of its prompt keep what it needs to go on from there."""
+        lengths = [sequence.num_reusable(other) for other in others]
+        longest = max(lengths, default=0)
+        for other, length in zip(others, lengths, strict=True):
+            if length == longest:
+                other.return_points.add(length)
 
     def _lacks_seat(self, sequence: Sequence) -> bool:
         return sequence not in self.running and len(self.running) >= self._num_seats

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from stanchion_shared.prefixes import common_length
 from stanchion_shared.wire.hashing import PrefixKey
 from stanchion_shared.wire.messages import Attempt
 from stanchion_shared.wire.sequences import TokenLogprobs
@@ -24,11 +25,13 @@ class Sequence:
     prompt_logprobs: list[TokenLogprobs] | None = None  # while they are being collected
     prompt_id_set: frozenset[int] = frozenset()
     output_counts: Counter[int] = field(default_factory=Counter)
+    return_points: set[int] = field(init=False)  # from which later requests are likely to go on
 
     def __post_init__(self) -> None:
         spec, output_ids = self.attempt.spec, self.attempt.output_ids
         self.token_ids = spec.prompt_ids + output_ids
         self.num_prompt_tokens = len(spec.prompt_ids)
+        self.return_points = {self.num_prompt_tokens - 1, spec.next_turn_start or 0}
         self.is_suspect = self.attempt.is_suspect
         if spec.num_prompt_logprobs is not None and not output_ids:
             self.prompt_logprobs = []
@@ -51,6 +54,14 @@ class Sequence:
         if self.prompt_logprobs is not None:
             return len(self.prompt_logprobs)
         return len(self.token_ids) - 1
+
+    def num_reusable(self, other: "Sequence") -> int:
+        """How many tokens it could take from the other's prompt, if that has yet to reach them."""
+        limit = min(self.first_logit_index, other.num_prompt_tokens)
+        if other.num_computed_tokens >= limit or other.prefix_key != self.prefix_key:
+            return 0
+        num_common = common_length(self.token_ids, other.token_ids, limit)
+        return num_common if num_common > other.num_computed_tokens else 0
 
     def append(self, token_id: int) -> None:
         self.token_ids.append(token_id)
