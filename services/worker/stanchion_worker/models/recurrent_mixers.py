@@ -37,29 +37,41 @@ class _Part:
     size: int
     own: range  # this rank's share of it
 
-    @classmethod
-    def of(cls, count: int, own: range, unit: int = 1) -> "_Part":
-        return cls(count * unit, scaled(own, unit))
-
 
 @dataclass(frozen=True, kw_only=True)
-class GatedDeltaNet:
+class _Recurrence:
+    """Behind a convolution. The heads of a group share their keys."""
+
     num_heads: int
-    num_key_heads: int
+    num_groups: int
     key_size: int
     value_size: int
     num_taps: int
     activation: Activation
-    is_fused: bool  # two matrices, ordered by key head, hold what four otherwise do
+
+    def _divide(self, shard: Shard) -> tuple[range, _Part, _Part, _Part]:
+        """This rank's groups, its keys, its values, and its share of one number for each head."""
+        if self.num_heads % self.num_groups:
+            raise StartupError(
+                f"config.json gives a recurrent layer {self.num_heads} heads in "
+                f"{self.num_groups} groups; the groups must be equal"
+            )
+        heads, groups = shard.heads(self.num_heads, self.num_groups)
+        keys = _Part(self.num_groups * self.key_size, scaled(groups, self.key_size))
+        values = _Part(self.num_heads * self.value_size, scaled(heads, self.value_size))
+        return groups, keys, values, _Part(self.num_heads, heads)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedDeltaNet(_Recurrence):
+    is_fused: bool  # two matrices, ordered by group, hold what four otherwise do
 
     def build(self, scope: Scope[Rows], config: Decoder) -> Attention[Rows]:
         ops, width = scope.ops, config.hidden_size
-        heads, key_heads = _own_heads(scope.shard, self.num_heads, self.num_key_heads)
-        keys = _Part.of(self.num_key_heads, key_heads, self.key_size)
-        values = _Part.of(self.num_heads, heads, self.value_size)
-        scalars, channels = _Part(self.num_heads, heads), [keys, keys, values]
+        groups, keys, values, scalars = self._divide(scope.shard)
+        channels = [keys, keys, values]
         if self.is_fused:
-            turns = self.num_key_heads
+            turns = self.num_groups
             *qkv, z = _projections(scope, "in_proj_qkvz", [*channels, values], width, turns=turns)
             b, a = _projections(scope, "in_proj_ba", [scalars, scalars], width, turns=turns)
         else:
@@ -69,37 +81,29 @@ class GatedDeltaNet:
         project, gate = ops.linear(*qkv, a, b), _gate(scope, z)
         convolve = _convolution(scope, "conv1d", channels, self.num_taps, False, self.activation)
         rule = DeltaRule(
-            num_key_heads=len(key_heads),
+            num_key_heads=len(groups),
             key_size=self.key_size,
             value_size=self.value_size,
             rates=-_own_values(scope, "A_log", scalars).exp(),
             step_bias=_own_values(scope, "dt_bias", scalars),
         )
         recur = ops.delta_rule(scope.add_state(rule.state_size), rule)
-        norms = [scope.norm("norm", self.value_size)] * len(heads)
+        norms = [scope.norm("norm", self.value_size)] * len(scalars.own)
         normalise = ops.slice_norms(norms, config.rms_norm_eps)
         output = _output(scope, values, width, False)
         return lambda x: ops.multiply(normalise(recur(convolve(project(x)))), gate(x)), output
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mamba2:
-    num_heads: int
-    num_groups: int
-    key_size: int
-    value_size: int
-    num_taps: int
-    activation: Activation
+class Mamba2(_Recurrence):
     has_bias: bool  # in the products
     has_convolution_bias: bool
     step_limits: tuple[float, float]
 
     def build(self, scope: Scope[Rows], config: Decoder) -> Attention[Rows]:
         ops, width = scope.ops, config.hidden_size
-        heads, groups = _own_heads(scope.shard, self.num_heads, self.num_groups)
-        keys = _Part.of(self.num_groups, groups, self.key_size)
-        values = _Part.of(self.num_heads, heads, self.value_size)
-        scalars, channels = _Part(self.num_heads, heads), [values, keys, keys]
+        groups, keys, values, scalars = self._divide(scope.shard)
+        channels = [values, keys, keys]
         z, *rest = _projections(
             scope, "in_proj", [values, *channels, scalars], width, self.has_bias
         )
@@ -130,7 +134,8 @@ class Mamba2:
             return scope.ops.slice_norms(norms[groups.start : groups.stop], epsilon)
 
         def columns(shard: Shard) -> list[range]:
-            return [scaled(shard.heads(self.num_heads, self.num_groups)[0], self.value_size)]
+            _, _, values, _ = self._divide(shard)
+            return [values.own]
 
         return scope.norms_across_ranks(norms, epsilon, columns)
 
@@ -145,15 +150,6 @@ def short_convolution(
     convolve = _convolution(scope, "conv", [channels], num_taps, has_bias, None)
     output = _output(scope, channels, width, has_bias)
     return lambda x: ops.multiply(convolve(ops.multiply(before(x), values(x))), after(x)), output
-
-
-def _own_heads(shard: Shard, num_heads: int, num_groups: int) -> tuple[range, range]:
-    if num_heads % num_groups:
-        raise StartupError(
-            f"config.json gives a recurrent layer {num_heads} heads in {num_groups} groups; "
-            "the groups must be equal"
-        )
-    return shard.heads(num_heads, num_groups)
 
 
 def _own_values(scope: Scope[Any], name: str, part: _Part) -> Tensor:

@@ -57,7 +57,7 @@ class Qwen35(Llama, frozen=True, kw_only=True):
     def _delta_net(self) -> GatedDeltaNet:
         return GatedDeltaNet(
             num_heads=self.linear_num_value_heads,
-            num_key_heads=self.linear_num_key_heads,
+            num_groups=self.linear_num_key_heads,
             key_size=self.linear_key_head_dim,
             value_size=self.linear_value_head_dim,
             num_taps=self.linear_conv_kernel_dim,
