@@ -12,11 +12,14 @@ import xgrammar
 from stanchion_shared.vocabulary.compiled_grammars import pack_grammar, tokenizer_info
 from stanchion_shared.vocabulary.token_bytes import read_vocabulary
 from stanchion_shared.wire.sequences import GrammarSpec, Sampling
+from stanchion_worker.backends.accelerator import checked_backend
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.builtin import choose_npu
 from stanchion_worker.checkpoint import model_files
+from stanchion_worker.model_runner import ModelRunner
 from stanchion_worker.operations import AttentionSpec, Sharpening
 from stanchion_worker.plan import Chunk, StepPlan
+from stanchion_worker.runner import RunnerOptions
 from stanchion_worker.weights.weight import Floats
 from tests.checkpoints import write_llama
 from tests.e2e.test_reported_failures import MATH_SCHEMA
@@ -137,6 +140,20 @@ def test_shapes_outside_the_limits_use_portable_attention(
     rig = scenarios.rig_for(runner)
     scenarios.check_against_portable(rig, folder, scenarios.chat_for_six_turns(rig), 0.02)
     assert set(torch_npu_stand_in.calls) == {"npu_rms_norm", "npu_swiglu"}
+
+
+def test_a_plug_in_whose_cache_takes_no_pool_keeps_its_attention(npu, folder):
+    from stanchion_worker.backends.npu.backend import NpuBackend
+
+    class PlugIn(NpuBackend):
+        def allocate_cache(self, num_blocks):
+            super().allocate_cache(num_blocks)
+
+    options = RunnerOptions(folder=folder, block_size=128, kv_cache_bytes=2**22)
+    runner = ModelRunner(options, lambda geometry: checked_backend(PlugIn, geometry, npu))
+    torch_npu_stand_in.calls.clear()
+    logits_of(runner, random_tokens(5))
+    assert torch_npu_stand_in.calls["npu_fused_infer_attention_score"] == 2
 
 
 def test_an_operation_that_means_something_else_is_caught_at_start(

@@ -27,11 +27,11 @@ class NpuBackend(AcceleratorBackend):
         project, width = self.linear(gate, up), len(up.weight)
         return lambda x: torch_npu.npu_swiglu(project(x)) if len(x) else x.new_empty(0, width)
 
-    def allocate_cache(self, num_blocks: int) -> None:
+    def allocate_cache(self, num_blocks: int, pool: Tensor | None = None) -> None:
         if "attention" in self._in_use:
             self._allocate(FusedAttention, num_blocks)
         else:
-            super().allocate_cache(num_blocks)
+            super().allocate_cache(num_blocks, pool)
 
     def _int8_linear(self, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Linear[Tensor]:
         if "int8_linear" not in self._in_use:
