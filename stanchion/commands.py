@@ -194,7 +194,7 @@ def _first_request(card: Card) -> tuple[str, dict[str, object]]:
     if card.encoder.task == "embed":
         return "/v1/embeddings", {"input": "Hello"}
     if card.encoder.width > 1:
-        return "/pooling", {"input": "Hello"}
+        return "/classify", {"input": "Hello"}
     return "/v1/rerank", {"query": "Where is Paris?", "documents": ["Cats purr", "In France"]}
 
 

@@ -1,6 +1,7 @@
 """Joins an encoder and a backend. A batch is its sequences end to end, with no padding."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
 from typing import Any
@@ -14,8 +15,10 @@ from stanchion_shared.wire.sequences import SequenceSpec
 from stanchion_worker.backends.base import Backend, Geometry
 from stanchion_worker.backends.device_errors import classified_errors
 from stanchion_worker.models.dry_run import DryRun
+from stanchion_worker.models.encoder import Encoder
+from stanchion_worker.models.pooling_model import PoolingModel
 from stanchion_worker.models.scope import Scope
-from stanchion_worker.models.sentence_transformers import EncoderSpec, Pooling
+from stanchion_worker.models.sentence_transformers import Pooling
 from stanchion_worker.operations import Operations
 from stanchion_worker.plan import Chunk, StepPlan
 from stanchion_worker.runner import RunnerOptions
@@ -33,11 +36,13 @@ _POOLERS: dict[Pooling, Callable[[Tensor], Tensor]] = {
 class EncoderRunner:
     def __init__(
         self,
-        spec: EncoderSpec,
+        spec: PoolingModel,
         options: RunnerOptions,
         make_backend: Callable[[Geometry], Backend[Any]],
     ) -> None:
         family, weights = spec.family, open_weights(options.folder, options.dtype)
+        assert isinstance(family, Encoder)
+        weights = replace(weights, source=weights.source.renamed(family.RENAMES))
         self._pooling = spec.pooling
 
         def build(ops: Operations[Any]) -> Callable[[], Any]:

@@ -1,10 +1,12 @@
 """The worker's settings. Where vLLM has a flag for the same thing, the name is vLLM's."""
 
+import json
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ByteSize, Field, model_validator
+from pydantic import ByteSize, Field, field_validator, model_validator
+from pydantic_settings import NoDecode
 
 from stanchion_shared.errors import StartupError
 from stanchion_shared.process.machine import available_cores
@@ -13,16 +15,58 @@ from stanchion_worker.runner import CacheType, Device, Quantization, RunnerOptio
 from stanchion_worker.shard import WHOLE, Shard
 from stanchion_worker.torchrun import host_defaults
 
+_OVERRIDABLE = (
+    "architectures",
+    "classifier_from_token",
+    "method",
+    "is_original_qwen3_reranker",  # vLLM's older word for the method that two tokens get here
+    "id2label",
+    "num_labels",
+    "problem_type",
+    "is_matryoshka",
+    "matryoshka_dimensions",
+)
 
-class WorkerSettings(ServiceSettings):
+
+class PoolingSettings(ServiceSettings):
+    """What a checkpoint is served as, and how its input is written."""
+
+    runner: Literal["auto", "generate", "pooling"] = Field(
+        "auto", description="whether the model yields text or vectors; auto asks its files"
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = Field(
+        "auto", description="serve the model as an embedder or a classifier"
+    )
+    hf_overrides: Annotated[dict[str, Any], NoDecode] = Field(
+        {}, description="JSON with the keys of config.json that decide how a model pools"
+    )
+    chat_template: str | None = Field(
+        None, description="a Jinja file, or the template itself, to use instead of the model's"
+    )
+
+    @field_validator("hf_overrides", mode="before")
+    @classmethod
+    def _read_json(cls, given: object) -> object:
+        return json.loads(given) if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _check_conversion(self) -> Self:
+        if unknown := sorted(self.hf_overrides.keys() - set(_OVERRIDABLE)):
+            raise StartupError(
+                f"--hf-overrides cannot set {', '.join(unknown)}; change config.json in a copy of "
+                f"the model. It can set {', '.join(_OVERRIDABLE)}"
+            )
+        if self.runner == "generate" and self.convert in ("embed", "classify"):
+            raise StartupError(f"--convert {self.convert} needs --runner pooling, not generate")
+        return self
+
+
+class WorkerSettings(PoolingSettings):
     model: str = Field(min_length=1, description="a Hugging Face model name, or a folder")
     served_model_name: str | None = Field(
         None, min_length=1, description="the name that clients use"
     )
     revision: str | None = Field(None, description="branch, tag or commit on the hub")
-    chat_template: str | None = Field(
-        None, description="a Jinja file, or the template itself, to use instead of the model's"
-    )
     trust_remote_code: bool = Field(
         False, description="run the Python code that comes with a model that is not built in"
     )

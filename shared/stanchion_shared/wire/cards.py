@@ -1,7 +1,7 @@
 """What a worker tells the other services about its model."""
 
 import hashlib
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -20,6 +20,15 @@ class ModelAssets(msgspec.Struct, frozen=True):
         return hashlib.sha256(encoded).hexdigest()[:32]
 
 
+class InputTemplate(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How an embedder's text, or a reranker's pair, is put through a chat template."""
+
+    name: str = "default"  # among the assets'
+    has_parts: bool = False  # a message's content is a list of parts, and not the text itself
+    adds_special_tokens: bool = False  # the tokenizer's, around what the template writes
+    variables: dict[str, Any] = {}
+
+
 class EncoderTraits(msgspec.Struct, frozen=True):
     """What a model yields in place of tokens: one vector for each sequence."""
 
@@ -28,6 +37,12 @@ class EncoderTraits(msgspec.Struct, frozen=True):
     lowercases: bool = False  # its texts, before they are tokenized
     activation: Literal["normalize", "sigmoid"] | None = None  # left to the gateway
     can_shorten: bool = False  # it was trained so that a vector's start is an embedding too
+    caches: bool = False  # it is a decoder, whose prefixes can be reused
+    labels: tuple[str, ...] = ()  # a classifier's
+    problem_type: str = ""  # as transformers names it, if the model has one
+    prompts: dict[str, str] = {}  # by name; one goes before a text, or in a system message
+    default_prompt: str = ""
+    template: InputTemplate | None = None
 
 
 class Card(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,13 +1,15 @@
 import itertools
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
 import tokenizers
 
 from stanchion_gateway.pipeline.encoder_inputs import share_room
 from stanchion_gateway.pipeline.encoder_plan import plan_encoding
-from stanchion_gateway.pipeline.tasks import PoolingTask, ScoreTask
+from stanchion_gateway.pipeline.tasks import Caller, PoolingTask, ScoreTask
+from stanchion_shared.errors import RequestError
 from stanchion_shared.wire.cards import EncoderTraits
 from tests.gateway.fake_fleet import pipeline_model, served_model
 
@@ -23,7 +25,7 @@ def test_a_pair_is_cut_as_the_tokenizers_library_cuts_it():
 
 def results(task, traits, rows):
     model = replace(pipeline_model(), card=served_model(encoder=traits).card)
-    return plan_encoding(model, task).finish(np.array(rows, np.float32))
+    return plan_encoding(model, task, Caller()).finish(np.array(rows, np.float32))
 
 
 def test_a_shortened_embedding_has_unit_length():
@@ -38,3 +40,33 @@ def test_the_sigmoid_takes_any_logit():
     task = ScoreTask(model=None, operation="", firsts=["a"], seconds=["b"] * 4, names=("", ""))
     scores = results(task, traits, [[-200], [0], [np.log(3)], [200]])
     assert scores[:, 0] == pytest.approx([0, 0.5, 0.75, 1])
+
+
+CLASSIFY = PoolingTask(
+    model=None, operation="", work="classify", inputs=["a"], wants_probabilities=True
+)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("problem_type", "logits", "expected"),
+    [
+        ("", [200, 200 + np.log(3)], [0.25, 0.75]),
+        ("single_label_classification", [0, np.log(3)], [0.25, 0.75]),
+        ("multi_label_classification", [0, np.log(3)], [0.5, 0.75]),
+        ("", [np.log(3)], [0.75]),
+        ("regression", [4.5], [4.5]),
+    ],
+)
+def test_probabilities_follow_the_problem_type(problem_type, logits, expected):
+    labels = tuple(map(str, logits))
+    traits = EncoderTraits("score", len(logits), labels=labels, problem_type=problem_type)
+    assert results(CLASSIFY, traits, [logits])[0] == pytest.approx(expected, abs=1e-5)
+    unactivated = replace(CLASSIFY, use_activation=False)
+    assert results(unactivated, traits, [logits])[0] == pytest.approx(logits)
+
+
+def test_an_older_workers_card_is_read_but_cannot_classify():
+    older = msgspec.convert({"task": "score", "width": 2}, EncoderTraits)
+    with pytest.raises(RequestError, match="upgrade"):
+        results(CLASSIFY, older, [[0, 1]])

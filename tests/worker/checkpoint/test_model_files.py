@@ -7,6 +7,7 @@ import pytest
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker.checkpoint import model_files
+from stanchion_worker.checkpoint.assets import read_assets
 from tests.harness.servers import MODEL
 
 
@@ -29,13 +30,13 @@ def test_defaults_and_end_tokens_come_from_the_generation_config(folder):
     (folder / "generation_config.json").write_text(json.dumps(config))
     defaults = {"temperature": 0.6, "top_k": 20, "max_tokens": 9}
     assert model_files.read_generation_defaults(folder) == defaults
-    assert model_files.read_assets(folder, 49152, None).eos_token_ids == (0, 2)
+    assert read_assets(folder, 49152, None).eos_token_ids == (0, 2)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_a_template_file_reads_the_same_however_it_was_saved(folder, encoding):
     (folder / "mine.jinja").write_bytes("{{ a }}\r\né".encode(encoding))
-    assets = model_files.read_assets(folder, 49152, str(folder / "mine.jinja"))
+    assets = read_assets(folder, 49152, str(folder / "mine.jinja"))
     assert assets.chat_templates == {"default": "{{ a }}\né"}
 
 
@@ -43,13 +44,13 @@ def test_named_templates_are_read_from_their_own_files(folder):
     (folder / "chat_template.jinja").write_text("{{ a }}")
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
-    templates = model_files.read_assets(folder, 49152, None).chat_templates
+    templates = read_assets(folder, 49152, None).chat_templates
     assert templates == {"default": "{{ a }}", "tool_use": "{{ tools }}"}
 
 
 def test_a_processors_template_serves_only_if_the_tokenizer_has_none(folder):
     def template():
-        return model_files.read_assets(folder, 49152, None).chat_templates["default"]
+        return read_assets(folder, 49152, None).chat_templates["default"]
 
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": "{{ a }}"}))
     assert "<|im_start|>" in template()
@@ -60,7 +61,7 @@ def test_a_processors_template_serves_only_if_the_tokenizer_has_none(folder):
 def test_end_tokens_are_taken_from_a_text_part_and_from_around_it(folder):
     config = {"eos_token_id": [5, 6], "text_config": {"eos_token_id": 7}}
     (folder / "config.json").write_text(json.dumps(config))
-    assert model_files.read_assets(folder, 49152, None).eos_token_ids == (2, 5, 6, 7)
+    assert read_assets(folder, 49152, None).eos_token_ids == (2, 5, 6, 7)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from stanchion_shared.vocabulary.compiled_grammars import pack_grammar, tokenize
 from stanchion_shared.vocabulary.token_bytes import read_vocabulary
 from stanchion_shared.wire.sequences import GrammarSpec, Sampling
 from stanchion_worker.checkpoint import model_files
+from stanchion_worker.checkpoint.assets import read_assets
 from stanchion_worker.constraints.matcher import Matcher
 from tests.harness.servers import MODEL
 from tests.worker.rig import Rig
@@ -23,7 +24,7 @@ PROMPT = [100, 200]
 
 @pytest.fixture(scope="module")
 def assets():
-    return model_files.read_assets(model_files.locate(MODEL, None), 49152, None)
+    return read_assets(model_files.locate(MODEL, None), 49152, None)
 
 
 @pytest.fixture(scope="module")

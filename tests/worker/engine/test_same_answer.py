@@ -5,6 +5,7 @@ import pytest
 from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.backends.builtin import load_runner
 from stanchion_worker.checkpoint import model_files
+from stanchion_worker.checkpoint.assets import read_assets
 from stanchion_worker.runner import RunnerOptions
 from tests.harness.servers import MODEL
 from tests.worker.rig import Rig
@@ -22,7 +23,7 @@ def make_rig():
     runner = load_runner(
         "cpu", RunnerOptions(folder=folder, kv_cache_bytes=23040 * 16 * 20, num_threads=2)
     )
-    assets = model_files.read_assets(folder, runner.traits.vocab_size, None)
+    assets = read_assets(folder, runner.traits.vocab_size, None)
     return lambda **options: Rig(runner=runner, assets=assets, **options)
 
 

@@ -247,7 +247,10 @@ class GatewayService(Service):
             prompts = {tuple(s.prompt_ids): s for s in specs if s.num_prompt_logprobs is None}
             if prompts and not warm_up.is_background:  # bulk work has no wait worth hiding
                 only_prompts = [
-                    SequenceSpec(s.prompt_ids, 0, cache_salt=s.cache_salt) for s in prompts.values()
+                    SequenceSpec(
+                        s.prompt_ids, 0, cache_salt=s.cache_salt, next_turn_start=s.next_turn_start
+                    )
+                    for s in prompts.values()
                 ]
                 self._ledger.open(warm_up, only_prompts)
                 warm_ups.extend(warm_up.sequences.values())

@@ -1,6 +1,9 @@
 """A served model as every stage sees it, and its refusal of what it cannot do."""
 
+import hashlib
 from dataclasses import dataclass
+
+import msgspec
 
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.text.codec import Codec
@@ -21,6 +24,11 @@ class Model:
     card: Card
     codec: Codec
     settings: GatewaySettings
+
+    def cache_salt(self, tenant: str, given: str) -> str:
+        """Keeps one key's prefixes from another's, and a request's from those of another salt."""
+        salts = ["" if self.settings.share_prefix_cache else tenant, given]
+        return hashlib.sha256(msgspec.json.encode(salts)).hexdigest()[:32] if any(salts) else ""
 
     def require_generator(self) -> None:
         if self.card.encoder is not None:
@@ -47,6 +55,6 @@ class Model:
         elif traits.width == 1:
             nature = "a reranking model; use /v1/rerank or /v1/score"
         else:
-            nature = f"a classifier with {traits.width} labels; use /pooling"
+            nature = f"a classifier with {traits.width} labels; use /classify"
         message = f"The model {self.card.model} cannot {_WORDS[work]}. It is {nature}."
         return bad_request(message, param="model", code="unsupported_task")

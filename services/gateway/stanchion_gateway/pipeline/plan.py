@@ -1,11 +1,9 @@
 """Turns a task into the sequences that will answer it. Call it off the event loop."""
 
-import hashlib
 import secrets
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from stanchion_gateway.dialects.grammar import layout_grammar
@@ -54,8 +52,6 @@ def plan_generation(model: Model, task: GenerationTask, caller: Caller) -> Plan:
 
     codec.check_token_ids(task.stop_token_ids, "stop_token_ids")
     eos_token_ids = () if task.ignore_eos else codec.eos_token_ids
-    salts = ["" if model.settings.share_prefix_cache else caller.tenant, task.cache_salt]
-    salt = hashlib.sha256(msgspec.json.encode(salts)).hexdigest()[:32] if any(salts) else ""
     common = SequenceSpec(
         prompt_ids=[],
         max_tokens=most,
@@ -66,7 +62,7 @@ def plan_generation(model: Model, task: GenerationTask, caller: Caller) -> Plan:
         has_free_text=grammar is not None and layout.has_free_text,
         call_trigger=layout.call_trigger,
         num_prompt_logprobs=task.logprobs if task.scores_prompt else None,
-        cache_salt=salt,
+        cache_salt=model.cache_salt(caller.tenant, task.cache_salt),
         next_turn_start=next_turn_start,
     )
     if task.min_tokens and len(common.stop_token_ids) >= codec.vocabulary.num_tokens:

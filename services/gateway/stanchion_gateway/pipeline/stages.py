@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, closing
 import numpy as np
 
 from stanchion_gateway.dispatch.service import GatewayService
-from stanchion_gateway.pipeline.encoder_plan import EncoderPlan, Vectors, plan_encoding
+from stanchion_gateway.pipeline.encoder_plan import Encoded, plan_encoding
 from stanchion_gateway.pipeline.events import Run
 from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.pipeline.observation import current_observation, serving
@@ -59,16 +59,15 @@ class Pipeline:
                 current_observation().run = run = Run(self.fleet, plan, generation)
                 yield run
 
-    async def encode(
-        self, task: EncoderTask, caller: Caller, request_id: str
-    ) -> tuple[EncoderPlan, Vectors]:
-        """The workers' rows, which the plan's `finish` turns into the task's results."""
-        plan = await asyncio.to_thread(plan_encoding, await self.model(task.model), task)
-        packed = [b""] * len(plan.specs)
+    async def encode(self, task: EncoderTask, caller: Caller, request_id: str) -> Encoded:
+        plan = await asyncio.to_thread(plan_encoding, await self.model(task.model), task, caller)
+        packed, num_cached = [b""] * len(plan.specs), 0
         with serving(plan, request_id):
             generation = await self.fleet.generate(plan.card, plan.specs, request_id, *caller)
             with closing(generation):
                 while not generation.is_finished:
                     for update in await generation.read():
                         packed[update.index] = update.vector
-        return plan, np.frombuffer(b"".join(packed), "<f4").reshape(len(packed), -1)
+                        num_cached += update.num_cached_tokens
+        rows = np.frombuffer(b"".join(packed), "<f4").reshape(len(packed), -1)
+        return Encoded(plan, rows, num_cached)

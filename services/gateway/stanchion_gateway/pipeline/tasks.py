@@ -8,6 +8,7 @@ from stanchion_gateway.dialects.layout import Constraint
 
 Prompt = str | list[int]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+PoolingWork = Literal["embed", "classify", "pool"]
 
 
 class Caller(NamedTuple):
@@ -101,22 +102,28 @@ class GenerationTask(PromptTask):
     cache_salt: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _EncoderOptions:
     model: str | None
     operation: str  # its name in traces
     truncate_prompt_tokens: int | None = None
     use_activation: bool = True
+    # One of the model's prompts, or the client's own. In a pair either applies to the first text.
+    prompt_name: str | None = None
+    instruction: str | None = None
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    cache_salt: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PoolingTask(_EncoderOptions):
     """Asks for a vector for each input."""
 
-    work: Literal["embed", "classify", "pool"]
+    work: PoolingWork
     inputs: list[Prompt]
     dimensions: int | None = None
     add_special_tokens: bool = True
+    wants_probabilities: bool = False  # of a classifier's labels, in place of its own activation
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ import msgspec
 
 from stanchion_gateway.json_input import parse_json, too_large
 from stanchion_gateway.pipeline.answer import Delta
-from stanchion_gateway.pipeline.encoder_plan import EncoderPlan, Vectors
+from stanchion_gateway.pipeline.encoder_plan import Encoded
 from stanchion_gateway.pipeline.events import Usage
 from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.pipeline.plan import Plan
@@ -77,14 +77,14 @@ class Generate(NamedTuple):
 
 class Encode(NamedTuple):
     task: EncoderTask
-    write: Callable[[str, EncoderPlan, Vectors], Json]  # given the request's id
+    write: Callable[[str, Encoded], Json]  # given the request's id
 
     async def reply(self, pipeline: Pipeline, caller: Caller) -> Reply:
         id_ = f"{self.task.operation}-{secrets.token_hex(16)}"
-        plan, rows = await pipeline.encode(self.task, caller, id_)
-        is_slow = rows.size > _INLINE_VALUES
-        body = await offload(lambda: encode(self.write(id_, plan, plan.finish(rows))), is_slow)
-        return Reply(200, id_, body, plan.warning)
+        encoded = await pipeline.encode(self.task, caller, id_)
+        is_slow = encoded.rows.size > _INLINE_VALUES
+        body = await offload(lambda: encode(self.write(id_, encoded)), is_slow)
+        return Reply(200, id_, body, encoded.plan.warning)
 
 
 class Tokenize(NamedTuple):

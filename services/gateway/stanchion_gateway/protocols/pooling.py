@@ -1,4 +1,4 @@
-"""The routes of encoders: OpenAI's to embed, vLLM's to score, Jina's and Cohere's to rank."""
+"""OpenAI's route to embed, vLLM's to classify and score, and Jina's and Cohere's to rank."""
 
 import base64
 import time
@@ -7,12 +7,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, StrictInt
 
-from stanchion_gateway.pipeline.encoder_plan import EncoderPlan, Vectors
-from stanchion_gateway.pipeline.tasks import PoolingTask, ScoreTask
+from stanchion_gateway.field_errors import bad_field
+from stanchion_gateway.pipeline.encoder_plan import Encoded, Vectors
+from stanchion_gateway.pipeline.tasks import PoolingTask, PoolingWork, ScoreTask
 from stanchion_gateway.protocols import shapes
 from stanchion_gateway.protocols.adapter import Encode, Endpoint, Json
 from stanchion_gateway.protocols.openai.options import ModelRequest
 from stanchion_gateway.protocols.shapes import Count, PositiveCount, Texts, Unsupported
+from stanchion_shared.wire.cards import Card
 
 
 def _text_of(document: Any) -> Any:
@@ -29,48 +31,100 @@ class EncoderRequest(ModelRequest):
     use_activation: bool = Field(
         True,
         validation_alias=AliasChoices("use_activation", "activation", "normalize"),
-        description="False leaves out the model's own normalisation or sigmoid.",
+        description="False leaves out the model's own normalisation, sigmoid or softmax.",
     )
+    prompt_name: str | None = Field(None, description="One of the model's prompts, such as query.")
+    instruction: str | None = Field(None, description="For a model with a template.")
+    chat_template_kwargs: dict[str, Any] | None = None
+    cache_salt: str = ""
 
     @abstractmethod
-    def _results(self, rows: Vectors) -> Json: ...
+    def _results(self, rows: Vectors, card: Card) -> Json: ...
 
-    def _common(self, operation: str) -> tuple[str | None, str, int | None, bool]:
-        """The fields that both kinds of task begin with."""
-        return self.model, operation, self.truncate_prompt_tokens, self.use_activation
+    def _common(self, operation: str) -> dict[str, Any]:
+        """The fields that both kinds of task have."""
+        variables = dict(self.chat_template_kwargs or {})
+        if not isinstance(instruction := variables.pop("instruction", None), str | None):
+            raise bad_field("chat_template_kwargs.instruction", "must be a string")
+        return {
+            "model": self.model,
+            "operation": operation,
+            "truncate_prompt_tokens": self.truncate_prompt_tokens,
+            "use_activation": self.use_activation,
+            "prompt_name": self.prompt_name,
+            "instruction": self.instruction or instruction,
+            "template_variables": variables,
+            "cache_salt": self.cache_salt,
+        }
 
-    def _write(self, request_id: str, plan: EncoderPlan, rows: Vectors) -> Json:
+    def _write(self, request_id: str, encoded: Encoded) -> Json:
+        plan = encoded.plan
         head = {"id": request_id, "object": "list", "created": int(time.time())}
-        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), plan.num_tokens)
-        return {**head, "model": plan.card.model, **self._results(rows), "usage": usage}
+        results = self._results(plan.finish(encoded.rows), plan.card)
+        return {**head, "model": plan.card.model, **results, "usage": self._usage(encoded)}
+
+    def _usage(self, encoded: Encoded) -> Json:
+        usage: Json = dict.fromkeys(("prompt_tokens", "total_tokens"), encoded.plan.num_tokens)
+        if (traits := encoded.plan.card.encoder) and traits.caches:
+            usage["prompt_tokens_details"] = {"cached_tokens": encoded.num_cached_tokens}
+        return usage
 
 
-class EmbeddingRequest(EncoderRequest):
-    unsupported = ModelRequest.unsupported | {
-        "messages": "send the text as input",
+class _InputRequest(EncoderRequest):
+    unsupported = ModelRequest.unsupported | {"messages": "send the text as input"}
+
+    input: shapes.Prompts
+    add_special_tokens: bool = True
+
+    def _pool(self, operation: str, work: PoolingWork, **fields: Any) -> Encode:
+        task = PoolingTask(
+            **self._common(operation),
+            work=work,
+            inputs=shapes.split_prompts(self.input),
+            add_special_tokens=self.add_special_tokens,
+            **fields,
+        )
+        return Encode(task, self._write)
+
+
+class ClassifyRequest(_InputRequest):
+    def translate(self, max_depth: int) -> Encode:
+        return self._pool("classify", "classify", wants_probabilities=True)
+
+    def _results(self, rows: Vectors, card: Card) -> Json:
+        labels = card.encoder.labels if card.encoder else ()
+        return {
+            "data": [
+                {
+                    "index": i,
+                    "label": labels[x.argmax()],
+                    "probs": x.tolist(),
+                    "num_classes": len(x),
+                }
+                for i, x in enumerate(rows)
+            ]
+        }
+
+    def _usage(self, encoded: Encoded) -> Json:
+        return {"completion_tokens": 0, "prompt_tokens_details": None} | super()._usage(encoded)
+
+
+class EmbeddingRequest(_InputRequest):
+    unsupported = _InputRequest.unsupported | {
         "embed_dtype": Unsupported("vectors are float32", ("float32",)),
         "endianness": Unsupported("vectors are little-endian", ("little", "native")),
     }
 
-    input: shapes.Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveCount | None = None
-    add_special_tokens: bool = True
 
     def translate(self, max_depth: int) -> Encode:
-        return self._pool("embeddings", "embed")
+        return self._pool("embeddings", "embed", dimensions=self.dimensions)
 
-    def _pool(self, operation: str, work: Literal["embed", "classify", "pool"]) -> Encode:
-        task = PoolingTask(
-            *self._common(operation),
-            work=work,
-            inputs=shapes.split_prompts(self.input),
-            dimensions=self.dimensions,
-            add_special_tokens=self.add_special_tokens,
-        )
-        return Encode(task, self._write)
+    def _results(self, rows: Vectors, card: Card) -> Json:
+        return self._vectors(rows, "embedding", "embedding")
 
-    def _results(self, rows: Vectors, kind: str = "embedding", key: str = "embedding") -> Json:
+    def _vectors(self, rows: Vectors, kind: str, key: str) -> Json:
         if self.encoding_format == "base64":
             values = [base64.b64encode(row.tobytes()).decode() for row in rows.astype("<f4")]
         else:
@@ -82,10 +136,11 @@ class PoolingRequest(EmbeddingRequest):
     task: Literal["embed", "classify", "score"] | None = None
 
     def translate(self, max_depth: int) -> Encode:
-        return self._pool("pooling", "classify" if self.task == "score" else self.task or "pool")
+        work: PoolingWork = "classify" if self.task == "score" else self.task or "pool"
+        return self._pool("pooling", work, dimensions=self.dimensions)
 
-    def _results(self, rows: Vectors, kind: str = "pooling", key: str = "data") -> Json:
-        return super()._results(rows, kind, key)
+    def _results(self, rows: Vectors, card: Card) -> Json:
+        return self._vectors(rows, "pooling", "data")
 
 
 class ScoreRequest(EncoderRequest):
@@ -95,10 +150,10 @@ class ScoreRequest(EncoderRequest):
     def translate(self, max_depth: int) -> Encode:
         firsts, seconds = ([t] if isinstance(t, str) else t for t in (self.text_1, self.text_2))
         names = "text_1", "text_2"
-        task = ScoreTask(*self._common("score"), firsts=firsts, seconds=seconds, names=names)
+        task = ScoreTask(**self._common("score"), firsts=firsts, seconds=seconds, names=names)
         return Encode(task, self._write)
 
-    def _results(self, rows: Vectors) -> Json:
+    def _results(self, rows: Vectors, card: Card) -> Json:
         return _listed("score", "score", rows[:, 0].tolist())
 
 
@@ -116,7 +171,7 @@ class RerankRequest(EncoderRequest):
 
     def translate(self, max_depth: int) -> Encode:
         task = ScoreTask(
-            *self._common("rerank"),
+            **self._common("rerank"),
             firsts=[self.query],
             seconds=self.documents,
             names=("query", "documents"),
@@ -125,7 +180,7 @@ class RerankRequest(EncoderRequest):
         )
         return Encode(task, self._write)
 
-    def _results(self, rows: Vectors) -> Json:
+    def _results(self, rows: Vectors, card: Card) -> Json:
         best_first = sorted(enumerate(rows[:, 0].tolist()), key=lambda scored: -scored[1])
         results = [{"index": i, "relevance_score": s} for i, s in best_first[: self.top_n or None]]
         if self.return_documents:
@@ -140,11 +195,13 @@ def _listed(kind: str, key: str, values: list[Any]) -> Json:
 
 _TAG = "Embeddings and reranking"
 _POOLS = "Any encoder's output for each input: an embedding, or a value for each label."
+_CLASSIFIES = "A classifier's likeliest label for each input, and the probability of each label."
 _SCORES = "A cross-encoder's score for each pair, or the cosine of an embedding model's vectors."
 _RANKS = "The documents by their score against the query, best first."
 ENDPOINTS = (
     Endpoint("embeddings", ["/v1/embeddings"], [EmbeddingRequest], tag=_TAG, in_batches=True),
     Endpoint("pooling", ["/pooling"], [PoolingRequest], _POOLS, _TAG),
+    Endpoint("classify", ["/classify"], [ClassifyRequest], _CLASSIFIES, _TAG, in_batches=True),
     Endpoint("score", ["/v1/score", "/score"], [ScoreRequest], _SCORES, _TAG),
     Endpoint("rerank", ["/v2/rerank", "/v1/rerank", "/rerank"], [RerankRequest], _RANKS, _TAG),
 )

@@ -72,7 +72,7 @@ class Tokenizer:
         A copy of the tokenizer that knows only the aliases encodes it all in one piece, so that no
         seam changes how the neighbouring text is split.
         """
-        if not self._normalizes_controls and not self.controls.find(text):
+        if not self._may_spell_control(text):
             return self.encode(self.controls.unalias(text), add_special_tokens=add_special_tokens)
         aliased, true_ids = self._alias_tokenizer
         encoding = aliased.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
@@ -82,6 +82,26 @@ class Tokenizer:
             for token_id, is_added in zip(encoding.ids, encoding.special_tokens_mask, strict=True)
         ]
         return self._with_one_start(token_ids, add_special_tokens)
+
+    def count(self, text: str) -> int:
+        """Of a client's text, in which no control token is one."""
+        return len(self._spans(text))
+
+    def head(self, text: str, num_tokens: int) -> str:
+        """The start of such a text, up to the end of that many tokens or a little before."""
+        if len(spans := self._spans(text)) <= num_tokens:
+            return text
+        # Several tokens may share a character, and a span may leave out its token's whitespace.
+        end = spans[num_tokens - 1][1] if num_tokens else 0
+        return text[: min(end, spans[num_tokens][0], len(text) - 1)]
+
+    def _spans(self, text: str) -> list[tuple[int, int]]:
+        tokenizer = self._alias_tokenizer[0] if self._may_spell_control(text) else self._tokenizer
+        [encoding] = tokenizer.encode_batch([text], add_special_tokens=False)
+        return list(encoding.offsets)
+
+    def _may_spell_control(self, text: str) -> bool:
+        return self._normalizes_controls or bool(self.controls.find(text))
 
     def _with_one_start(self, token_ids: list[int], was_added: bool) -> list[int]:
         """A text that has its own start token gets no second one, which would harm answers."""

@@ -38,8 +38,9 @@ from stanchion_worker.engine.commands import (
     RunningAlone,
 )
 from stanchion_worker.engine.generation import Engine
+from stanchion_worker.engine.paged_engine import PagedEngine
 from stanchion_worker.engine.pooling import EncoderEngine
-from stanchion_worker.models.sentence_transformers import is_encoder
+from stanchion_worker.models.pooling_model import is_pooling
 from stanchion_worker.settings import WorkerSettings
 
 log = logging.getLogger("stanchion_worker.boot.engine_process")
@@ -56,12 +57,12 @@ class StepLoop:
         settings = WorkerSettings.model_validate_json(boot.settings_json)
         configure_logging(settings, "engine")
         folder = model_files.locate(settings.model, settings.revision)
-        self._engine: Engine | EncoderEngine
-        if is_encoder(folder):
-            from stanchion_worker.boot.encoder import load_encoder  # loads torch
+        self._engine: PagedEngine | EncoderEngine
+        if is_pooling(folder, settings):
+            from stanchion_worker.boot.pooling import load_pooler  # loads torch
 
-            self._engine, card, assets = load_encoder(
-                settings, folder, boot.boot_id, self._announce_suspect
+            self._engine, card, assets = load_pooler(
+                settings, folder, boot.boot_id, self._announce_suspect, self._announce_failure
             )
         else:
             self._engine, card, assets = self._load_generator(settings, boot.boot_id)
@@ -71,9 +72,7 @@ class StepLoop:
     def _load_generator(
         self, settings: WorkerSettings, boot_id: str
     ) -> tuple[Engine, Card, ModelAssets]:
-        runner, card, assets = load_model(
-            settings, boot_id, lambda reason: self._send(BootFailed(reason))
-        )
+        runner, card, assets = load_model(settings, boot_id, self._announce_failure)
         self._grammars = GrammarLibrary(
             card,
             assets,
@@ -122,6 +121,9 @@ class StepLoop:
 
     def _announce_suspect(self, attempt_id: AttemptId) -> None:
         self._send(RunningAlone(attempt_id))
+
+    def _announce_failure(self, reason: str) -> None:
+        self._send(BootFailed(reason))
 
     def _send(self, event: Event) -> None:
         self._connection.sendall(frame(event))

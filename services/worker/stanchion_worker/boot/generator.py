@@ -15,6 +15,7 @@ from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.sequences import ANSWER_START
 from stanchion_worker.cache.assembly import pool_limit
 from stanchion_worker.checkpoint import model_files
+from stanchion_worker.checkpoint.assets import read_assets
 from stanchion_worker.runner import BuiltinBackend, Runner, RunnerOptions, RunnerTraits
 from stanchion_worker.settings import WorkerSettings
 from stanchion_worker.shard import WHOLE, Shard
@@ -33,7 +34,7 @@ def load_model(
     runner = _load_runner(settings, folder, report_failure)
     traits = runner.traits
     _check_traits(traits, settings)
-    assets = model_files.read_assets(folder, traits.vocab_size, settings.chat_template)
+    assets = read_assets(folder, traits.vocab_size, settings.chat_template)
     assets_id, weights_id = assets.digest(), model_files.identify_weights(folder)
     card = Card(
         model=settings.served_name,

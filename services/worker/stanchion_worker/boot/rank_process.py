@@ -21,7 +21,9 @@ from stanchion_shared.process.children import link_to_parent
 from stanchion_shared.process.supervision import EXIT_CANNOT_START
 from stanchion_shared.telemetry.logs import configure_logging
 from stanchion_worker.boot.generator import load_shard
+from stanchion_worker.boot.pooling import load_pooling_shard
 from stanchion_worker.checkpoint import model_files
+from stanchion_worker.models.pooling_model import describe, is_pooling
 from stanchion_worker.plan import StepPlan
 from stanchion_worker.ranks import collectives
 from stanchion_worker.ranks.link import (
@@ -35,7 +37,9 @@ from stanchion_worker.ranks.link import (
     send,
     terms_of,
 )
+from stanchion_worker.runner import Runner
 from stanchion_worker.settings import WorkerSettings
+from stanchion_worker.shard import Shard
 
 log = logging.getLogger("stanchion_worker.boot.rank_process")
 
@@ -71,6 +75,12 @@ def _read_plans(link: Link, plans: queue.SimpleQueue[StepPlan]) -> NoReturn:
     os._exit(0)
 
 
+def _load(settings: WorkerSettings, folder: Path, shard: Shard) -> Runner:
+    if is_pooling(folder, settings):
+        return load_pooling_shard(settings, folder, describe(folder, settings), shard)
+    return load_shard(settings, folder, shard)
+
+
 def _serve(
     settings: WorkerSettings, folder: Path, rank: int, parent: Link, link: Link, start: Start
 ) -> NoReturn:
@@ -82,7 +92,7 @@ def _serve(
         own_host = link.connection.getsockname()[0] if settings.node_rank else start.store_host
         store = collectives.reach_store(start.store_host, start.store_port)
         shard = collectives.join(store, rank, settings.tensor_parallel_size, own_host, device)
-        runner = load_shard(settings, folder, shard)
+        runner = _load(settings, folder, shard)
         gc.freeze()
         send(Loaded(runner.traits.arithmetic), *{link, parent})
         log.info("Loaded its shard")

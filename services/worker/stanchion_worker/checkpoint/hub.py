@@ -15,12 +15,12 @@ from huggingface_hub import errors
 from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
 from stanchion_shared.errors import StartupError
-from stanchion_worker.checkpoint.word_list import WORD_LIST
 
 log = logging.getLogger(__name__)
 
 OTHER_FORMATS = "consolidated*"  # of the same weights
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+WORD_LIST = "vocab.txt"  # all that older encoders have of a tokenizer
 
 _WANTED = ["*.json", "*.safetensors", "*.jinja", "*.py"]  # code runs only when trusted
 # Without one of these a model would start all the same, and answer otherwise.

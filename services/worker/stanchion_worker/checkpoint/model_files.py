@@ -1,4 +1,4 @@
-"""Finds a model's files, and reads all but its weights."""
+"""Finds a model's files, identifies them, and reads those that are text."""
 
 import hashlib
 import json
@@ -6,11 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from stanchion_shared.errors import StartupError
-from stanchion_shared.wire.cards import ModelAssets
 from stanchion_worker.checkpoint import hub
 from stanchion_worker.checkpoint.file_digest import digest_file
-from stanchion_worker.checkpoint.text_part import text_settings
-from stanchion_worker.checkpoint.word_list import WORD_LIST, convert_word_list
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _MODEL_FILES = ("config.json", "*.py", "model.safetensors.index.json")  # beside the weights
@@ -26,32 +23,6 @@ def locate(model: str, revision: str | None) -> Path:
     if lacking := _lacking_file(folder):
         raise StartupError(f"{model} has no {lacking}; a model in transformers' layout is needed")
     return folder
-
-
-def read_assets(folder: Path, vocab_size: int, chat_template: str | None) -> ModelAssets:
-    if (path := folder / "tokenizer.json").exists():
-        tokenizer_json, definition = read_text(path), read_json(path)
-    else:
-        definition = json.loads(tokenizer_json := convert_word_list(folder))
-    added_tokens = definition.get("added_tokens", [])
-    settings = read_json(folder / "tokenizer_config.json")
-    special_tokens = {
-        name: token["content"] if isinstance(token, dict) else token
-        for name, token in (read_json(folder / "special_tokens_map.json") | settings).items()
-        if name.endswith("_token") and isinstance(token, str | dict)
-    }
-    eos_ids = [t["id"] for t in added_tokens if t["content"] == special_tokens.get("eos_token")]
-    config = read_json(folder / "config.json")
-    for fields in (read_json(folder / "generation_config.json"), config, text_settings(config)):
-        listed = fields.get("eos_token_id")
-        eos_ids += [listed] if isinstance(listed, int) else listed or []
-    return ModelAssets(
-        tokenizer_json=tokenizer_json,
-        vocab_size=vocab_size,
-        eos_token_ids=tuple(sorted({id_ for id_ in eos_ids if 0 <= id_ < vocab_size})),
-        chat_templates=_chat_templates(folder, settings, chat_template),
-        special_tokens=special_tokens,
-    )
 
 
 def read_generation_defaults(folder: Path) -> dict[str, float]:
@@ -87,29 +58,11 @@ def _snapshot(model: str, revision: str | None) -> Path:
 
 def _lacking_file(folder: Path) -> str | None:
     shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()
-    tokenizer = WORD_LIST if (folder / WORD_LIST).exists() else "tokenizer.json"
+    tokenizer = hub.WORD_LIST if (folder / hub.WORD_LIST).exists() else "tokenizer.json"
     for name in ("config.json", tokenizer, *sorted(set(shards))):
         if not (folder / name).exists():
             return str(name)
     return None if any(folder.glob("*.safetensors")) else "safetensors file"
-
-
-def _chat_templates(folder: Path, settings: dict[str, Any], override: str | None) -> dict[str, str]:
-    if override is not None:
-        if "{{" in override or "{%" in override:
-            return {"default": override}
-        return {"default": read_text(Path(override))}
-    files = {path.stem: path for path in sorted(folder.glob(hub.NAMED_TEMPLATES))}
-    if (folder / "chat_template.jinja").exists():
-        files["default"] = folder / "chat_template.jinja"
-    if files:
-        return {name: read_text(path) for name, path in files.items()}
-    # Without one of the tokenizer's, that of the processor which came with a tower serves.
-    owner = settings if settings.get("chat_template") else read_json(folder / "chat_template.json")
-    listed = owner.get("chat_template") or []
-    if isinstance(listed, str):
-        return {"default": listed}
-    return {entry["name"]: entry["template"] for entry in listed}
 
 
 def read_text(path: Path) -> str:

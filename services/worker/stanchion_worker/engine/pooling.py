@@ -33,17 +33,12 @@ class EncoderEngine:
         self._report = Report()
 
     def admit(self, attempt: Attempt) -> None:
-        token_ids, limit = attempt.spec.prompt_ids, self._card.context_length
-        if attempt.spec.pooling is None:
-            message = f"The model {self._card.model} cannot generate text"
-        elif not 0 < len(token_ids) <= limit:
-            message = f"The worker takes 1 to {limit} tokens, got {len(token_ids)}"
-        elif min(token_ids) < 0 or max(token_ids) >= self._vocab_size:
-            message = f"Token ids must be from 0 to {self._vocab_size - 1}"
+        try:
+            check_input(attempt.spec, self._card, self._vocab_size)
+        except RequestError as error:
+            self._report.fail(attempt, error)
         else:
             self._waiting[attempt.id] = attempt
-            return
-        self._report.fail(attempt, bad_request(message))
 
     def drop(self, attempt_id: AttemptId) -> None:
         self._waiting.pop(attempt_id, None)
@@ -90,8 +85,24 @@ class EncoderEngine:
                 self._compute([attempt])
             return
         for attempt, vector in zip(batch, vectors, strict=True):
-            if np.isfinite(vector).all():
-                packed = vector.astype("<f4").tobytes()
-                self._report.outputs.append(Output(*attempt.id, 0, [], 0, "stop", vector=packed))
-            else:
-                self._report.fail(attempt, RequestError(_NOT_FINITE))
+            report_vector(self._report, attempt, vector)
+
+
+def check_input(spec: SequenceSpec, card: Card, vocab_size: int) -> None:
+    token_ids, limit = spec.prompt_ids, card.context_length
+    if spec.pooling is None:
+        raise bad_request(f"The model {card.model} cannot generate text")
+    if not 0 < len(token_ids) <= limit:
+        raise bad_request(f"The worker takes 1 to {limit} tokens, got {len(token_ids)}")
+    if min(token_ids) < 0 or max(token_ids) >= vocab_size:
+        raise bad_request(f"Token ids must be from 0 to {vocab_size - 1}")
+
+
+def report_vector(
+    report: Report, attempt: Attempt, vector: NDArray[np.float32], num_cached_tokens: int = 0
+) -> None:
+    if np.isfinite(vector).all():
+        packed = vector.astype("<f4").tobytes()
+        report.outputs.append(Output(*attempt.id, 0, [], num_cached_tokens, "stop", vector=packed))
+    else:
+        report.fail(attempt, RequestError(_NOT_FINITE))

@@ -1,139 +1,143 @@
-"""Reads what kind of encoder a checkpoint holds, as sentence-transformers would."""
+"""Reads the files in which sentence-transformers says what it does before and after a model."""
 
-import logging
-import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, cast, get_args
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args
 
 import msgspec
 
 from stanchion_shared.errors import StartupError
-from stanchion_shared.wire.cards import EncoderTraits
-from stanchion_worker.checkpoint.model_files import read_json
-from stanchion_worker.models.families import ENCODERS
+from stanchion_shared.wire.cards import InputTemplate
 from stanchion_worker.weights.json_files import read_as
 
-if TYPE_CHECKING:  # it loads torch
-    from stanchion_worker.models.families.bert import Bert
-
-log = logging.getLogger(__name__)
-
+T = TypeVar("T")
 Pooling = Literal["cls", "mean", "max", "mean_sqrt_len_tokens", "lasttoken"]
+_Length = Annotated[int, msgspec.Meta(gt=0)]
 
+_STAGES = ("Transformer", "Pooling", "Normalize", "LogitScore")
 _FORMER_POOLING_NAMES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
+_PADDING_AND_CUTTING = {"padding", "padding_side", "pad_to_multiple_of", "truncation"}
 
 
-class Module(msgspec.Struct, frozen=True):
-    """A stage of a sentence-transformers model."""
-
+class _Module(msgspec.Struct, frozen=True):
     type: str
     path: str
 
     @property
     def name(self) -> str:
-        return self.type.rpartition(".")[2]
+        """A class that comes with the model keeps its whole path, whatever it is called."""
+        is_standard = self.type.startswith("sentence_transformers.")
+        return self.type.rpartition(".")[2] if is_standard else self.type
+
+
+class _LogitScore(msgspec.Struct, frozen=True):
+    true_token_id: int
+    false_token_id: int | None = None
+
+
+class _Modality(msgspec.Struct, frozen=True):
+    format: Literal["flat", "structured"] = "flat"
+
+
+class _Processing(msgspec.Struct, frozen=True):
+    common: dict[str, Any] = {}
+    text: dict[str, Any] = {}
+    chat_template: dict[str, Any] = {}
+
+
+class TextSettings(msgspec.Struct, frozen=True):
+    """sentence_bert_config.json"""
+
+    max_seq_length: _Length | None = None
+    do_lower_case: bool | None = False
+    modality_config: dict[str, _Modality] = {}
+    processing_kwargs: _Processing | None = None
+
+
+class ModelSettings(msgspec.Struct, frozen=True):
+    """config_sentence_transformers.json"""
+
+    prompts: dict[str, str | None] | None = None
+    default_prompt_name: str | None = None
+    activation_fn: str | None = None
+    truncate_dim: _Length | None = None
 
 
 @dataclass(frozen=True)
-class EncoderSpec:
-    family: "Bert"
-    traits: EncoderTraits
-    pooling: Pooling
-    max_length: int  # what the model's authors chose
+class Stages:
+    """All are defaults for a checkpoint without such files."""
+
+    text: TextSettings
+    model: ModelSettings
+    pooling: Pooling | None
+    pools_prompt: bool  # with the text that follows it
+    normalizes: bool
+    score_token_ids: tuple[int, ...]  # of a causal model: "yes", after "no" if it has that
+    template: InputTemplate | None
 
 
-def is_encoder(folder: Path) -> bool:
-    """Also true of encoders that `describe` refuses, which must not be served as generators."""
-    config = read_json(folder / "config.json")
-    return (
-        str(config.get("model_type")) in ENCODERS
-        or _is_classifier(config)
-        or (folder / "modules.json").exists()
+def read_stages(folder: Path) -> Stages:
+    modules = {each.name: each for each in _optional(folder / "modules.json", list[_Module])}
+    if unknown := modules.keys() - set(_STAGES):
+        raise StartupError(
+            f"modules.json lists {', '.join(sorted(unknown))}; only sentence-transformers' own "
+            f"{', '.join(_STAGES)} are supported"
+        )
+
+    def settings_of(stage: str) -> Path:
+        if not (path := folder / modules[stage].path / "config.json").exists():
+            raise StartupError(f"{path} is missing; download the model again")
+        return path
+
+    pooling, pools_prompt = (
+        _read_pooling(settings_of("Pooling")) if "Pooling" in modules else (None, True)
+    )
+    token_ids: tuple[int | None, ...] = ()
+    if "LogitScore" in modules:
+        score = read_as(settings_of("LogitScore"), _LogitScore)
+        token_ids = score.false_token_id, score.true_token_id
+    text = _optional(folder / "sentence_bert_config.json", TextSettings)
+    return Stages(
+        text=text,
+        model=_optional(folder / "config_sentence_transformers.json", ModelSettings),
+        pooling=pooling,
+        pools_prompt=pools_prompt,
+        normalizes="Normalize" in modules,
+        score_token_ids=tuple(each for each in token_ids if each is not None),
+        template=_template(folder, text),
     )
 
 
-def _is_classifier(config: dict[str, Any]) -> bool:
-    architectures = config.get("architectures") or []
-    return any(str(name).endswith("ForSequenceClassification") for name in architectures)
+def _optional(path: Path, kind: type[T]) -> T:
+    return read_as(path, kind) if path.exists() else kind()
 
 
-def describe(folder: Path) -> EncoderSpec:
-    given = read_json(folder / "config.json")
-    if str(given.get("model_type")) not in ENCODERS or given.get("is_decoder"):
-        raise StartupError(
-            f"Embedding and reranking need an encoder of type {', '.join(ENCODERS)}; "
-            f"this model's type is {given.get('model_type')!r}"
-        )
-    kind = pkgutil.resolve_name(ENCODERS[given["model_type"]])
-    family = read_as(folder / "config.json", kind, "such an encoder is not supported")
-    path = folder / "modules.json"
-    stages = {each.name: each for each in read_as(path, list[Module])} if path.exists() else {}
-    if unknown := stages.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise StartupError(
-            f"modules.json lists {', '.join(sorted(unknown))}; only Transformer, Pooling and "
-            "Normalize are supported"
-        )
-    model_settings = read_json(folder / "config_sentence_transformers.json")
-    if (model_settings.get("prompts") or {}).get(model_settings.get("default_prompt_name")):
-        raise StartupError(
-            "config_sentence_transformers.json has a default prompt, which is not supported; "
-            "remove default_prompt_name, and let clients put the prompt before their texts"
-        )
-    text_settings = read_json(folder / "sentence_bert_config.json")
-    lowercases = bool(text_settings.get("do_lower_case"))
-
-    pooling: Pooling = "cls"
-    if _is_classifier(given):
-        num_labels = len(given.get("id2label") or ()) or given.get("num_labels", 2)
-        has_sigmoid = _has_sigmoid(given, model_settings, num_labels)
-        traits = EncoderTraits("score", num_labels, lowercases, "sigmoid" if has_sigmoid else None)
-    else:
-        pooling = _read_pooling(folder, stages.get("Pooling"))
-        traits = EncoderTraits(
-            "embed",
-            family.hidden_size,
-            lowercases,
-            "normalize" if "Normalize" in stages else None,
-            bool(given.get("is_matryoshka") or given.get("matryoshka_dimensions")),
-        )
-    limits = (
-        family.num_positions,
-        text_settings.get("max_seq_length")
-        or read_json(folder / "tokenizer_config.json").get("model_max_length"),
-    )
-    return EncoderSpec(family, traits, pooling, int(min(filter(None, limits))))
-
-
-def _read_pooling(folder: Path, stage: Module | None) -> Pooling:
-    if stage is None:
-        log.warning("No modules.json says how to pool, so an embedding is the mean of the tokens")
-        return "mean"
-    path = folder / stage.path / "config.json"
-    if not path.exists():
-        raise StartupError(f"{path} is missing; download the model again")
-    settings = read_json(path)
+def _read_pooling(path: Path) -> tuple[Pooling, bool]:
+    settings = read_as(path, dict[str, Any])
+    pools_prompt = bool(settings.pop("include_prompt", True))
     flags = [key.removeprefix("pooling_mode_") for key, is_on in settings.items() if is_on is True]
-    modes = settings.get("pooling_mode") or [
-        _FORMER_POOLING_NAMES.get(flag, flag) for flag in flags if flag != "include_prompt"
-    ]
-    mode = modes if isinstance(modes, str) else " and ".join(modes)
+    modes = settings.get("pooling_mode") or [_FORMER_POOLING_NAMES.get(x, x) for x in flags]
+    mode = " and ".join(map(str, modes)) if isinstance(modes, list) else modes
     if mode not in get_args(Pooling):
         supported = ", ".join(get_args(Pooling))
         raise StartupError(f"{path} pools by {mode!r}; one of {supported} is needed")
-    return cast(Pooling, mode)
+    return cast(Pooling, mode), pools_prompt or mode == "lasttoken"
 
 
-def _has_sigmoid(config: dict[str, Any], model_settings: dict[str, Any], num_labels: int) -> bool:
-    """Each release of sentence-transformers has kept the activation somewhere else."""
-    path = (
-        model_settings.get("activation_fn")
-        or (config.get("sentence_transformers") or {}).get("activation_fn")
-        or config.get("sbert_ce_default_activation_function")
+def _template(folder: Path, text: TextSettings) -> InputTemplate | None:
+    processing = text.processing_kwargs or _Processing()
+    if unknown := (processing.common | processing.text).keys() - _PADDING_AND_CUTTING:
+        raise StartupError(
+            f"sentence_bert_config.json has {', '.join(sorted(unknown))} in processing_kwargs, "
+            "which is not supported"
+        )
+    if (messages := text.modality_config.get("message")) is None:
+        return None
+    variables = dict(processing.chat_template)
+    return InputTemplate(
+        name=str(variables.pop("chat_template", "default")),
+        has_parts=messages.format == "structured",
+        # A model that also reads images is given its texts by a processor, which adds them.
+        adds_special_tokens=any(folder.glob("*processor_config.json")),
+        variables=variables,
     )
-    if path is None:
-        return num_labels == 1
-    name = str(path).rpartition(".")[2]
-    if name not in ("Sigmoid", "Identity"):
-        raise StartupError(f"The model's activation is {path}; Sigmoid or Identity is needed")
-    return name == "Sigmoid"

@@ -11,7 +11,7 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Generic, NoReturn, TypeVar
 
 from stanchion_shared.errors import StartupError
 from stanchion_shared.process.children import start_blocking_child
@@ -38,13 +38,15 @@ from stanchion_worker.shard import Shard
 
 log = logging.getLogger(__name__)
 
+Own = TypeVar("Own", bound=Runner)
 
-class GroupRunner:
+
+class GroupRunner(Generic[Own]):
     def __init__(
         self,
         settings: WorkerSettings,
         folder: Path,
-        load_shard: Callable[[Shard], Runner],
+        load_shard: Callable[[Shard], Own],
         report_failure: Callable[[str], None],
     ) -> None:
         """`report_failure` is told, on another thread, why a rank could not load."""
@@ -75,23 +77,23 @@ class GroupRunner:
 
         self._store = collectives.host_store(host)
         send(Start(host, self._store.port), *self._links)
-        self._own = load_shard(collectives.join(self._store, 0, num_ranks, host, device))
+        self.own = load_shard(collectives.join(self._store, 0, num_ranks, host, device))
         # Hosts may differ in their CPUs, and so in how each one's part is rounded.
         others = [text for _, text in sorted(self._arithmetics.get() for _ in links)]
-        arithmetic = "; ".join([f"{num_ranks} ranks", self._own.traits.arithmetic, *others])
-        self.traits = dataclasses.replace(self._own.traits, arithmetic=arithmetic)
+        arithmetic = "; ".join([f"{num_ranks} ranks", self.own.traits.arithmetic, *others])
+        self.traits = dataclasses.replace(self.own.traits, arithmetic=arithmetic)
         self._report_failure = None
 
     def forward(self, plan: StepPlan) -> None:
         check_plan(plan, self.traits, self._max_step_tokens)  # while it can still fail alone
         try:
             send(Step(plan), *self._links)
-            self._own.forward(plan)
+            self.own.forward(plan)
         except Exception as error:
             raise DeviceError(f"the ranks are out of step after this error: {error}") from error
 
     def sample(self, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
-        return self._own.sample(draws)
+        return self.own.sample(draws)
 
     def _start_rank(self, settings: WorkerSettings, folder: Path, rank: int) -> Link:
         child, connection = start_blocking_child(RANK_MODULE, str(rank))

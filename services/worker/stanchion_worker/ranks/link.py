@@ -23,6 +23,9 @@ _SILENT_HOST_S = 10
 _AGREED_SETTINGS = (
     "tensor_parallel_size",
     "nnodes",
+    "runner",
+    "convert",
+    "hf_overrides",
     "backend",
     "device",
     "dtype",

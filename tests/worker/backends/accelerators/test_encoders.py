@@ -3,15 +3,16 @@ import pytest
 
 from stanchion_worker.backends.builtin import choose_cuda, choose_npu
 from stanchion_worker.encoder_runner import EncoderRunner
-from stanchion_worker.models.sentence_transformers import describe
+from stanchion_worker.models.pooling_model import describe
 from stanchion_worker.runner import RunnerOptions
-from tests.worker.models.test_bert import SPECS, load, write
+from stanchion_worker.settings import PoolingSettings
+from tests.worker.models.test_encoders import SPECS, load, write
 
 
 @pytest.mark.parametrize(("kind", "choose"), [("gpu", choose_cuda), ("npu", choose_npu)])
 def test_an_encoder_runs_on_an_accelerator(request, tmp_path, caplog, kind, choose):
     write(tmp_path, "BertForSequenceClassification")
     choice = choose(RunnerOptions(folder=tmp_path), request.getfixturevalue(kind))
-    actual = EncoderRunner(describe(tmp_path), *choice).encode(SPECS)
+    actual = EncoderRunner(describe(tmp_path, PoolingSettings()), *choice).encode(SPECS)
     assert not caplog.messages
     np.testing.assert_allclose(actual, load(tmp_path, "portable").encode(SPECS), atol=1e-3)

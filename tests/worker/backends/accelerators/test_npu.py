@@ -15,7 +15,7 @@ from stanchion_shared.wire.sequences import GrammarSpec, Sampling
 from stanchion_worker.backends.accelerator import checked_backend
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.builtin import choose_npu
-from stanchion_worker.checkpoint import model_files
+from stanchion_worker.checkpoint.assets import read_assets
 from stanchion_worker.model_runner import ModelRunner
 from stanchion_worker.operations import AttentionSpec, Sharpening
 from stanchion_worker.plan import Chunk, StepPlan
@@ -105,7 +105,7 @@ def test_bulk_answers_in_a_starved_pool_equal_those_without_a_cache(load_fused, 
 
 def test_a_strict_schema_is_served_beside_a_stream(load_fused, tmp_path):
     folder = write_llama(tmp_path, with_tokenizer=True, dtype=torch.float16, **SHAPE)
-    assets = model_files.read_assets(folder, 49152, None)
+    assets = read_assets(folder, 49152, None)
     grammar = GrammarSpec("json_schema", json.dumps(MATH_SCHEMA))
     compiler = xgrammar.GrammarCompiler(tokenizer_info(assets), max_threads=1)
     blob = pack_grammar(compiler.compile_json_schema(grammar.source, any_whitespace=False))

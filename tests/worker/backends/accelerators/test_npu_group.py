@@ -9,7 +9,7 @@ from stanchion_shared.vocabulary.compiled_grammars import pack_grammar, tokenize
 from stanchion_shared.vocabulary.token_bytes import read_vocabulary
 from stanchion_shared.wire.sequences import GrammarSpec, Sampling
 from stanchion_worker.backends.builtin import choose_npu
-from stanchion_worker.checkpoint import model_files
+from stanchion_worker.checkpoint.assets import read_assets
 from tests.e2e.test_reported_failures import MATH_SCHEMA
 from tests.worker.backends.accelerators import scenarios, torch_npu_stand_in
 from tests.worker.ranks.answers import CLOSING_BIAS, PROMPT, write_w8a8_deepseek
@@ -25,7 +25,7 @@ def test_a_w8a8_deepseek_serves_a_strict_schema_beside_a_stream(npu, tmp_path):
         load=lambda choose, *rest, **options: scenarios.load_on(choose, npu, *rest, **options),
         max_step_tokens=32,
     )
-    assets = model_files.read_assets(folder, group.traits.vocab_size, None)
+    assets = read_assets(folder, group.traits.vocab_size, None)
     grammar = GrammarSpec("json_schema", json.dumps(MATH_SCHEMA))
     compiler = xgrammar.GrammarCompiler(tokenizer_info(assets), max_threads=1)
     blob = pack_grammar(compiler.compile_json_schema(grammar.source, any_whitespace=False))

@@ -1,6 +1,5 @@
 """Tiny encoders with random weights, of sizes that fill no vector register evenly."""
 
-import json
 import random
 
 import numpy as np
@@ -14,8 +13,11 @@ from stanchion_worker import _kernels
 from stanchion_worker.backends.builtin import choose_backend
 from stanchion_worker.backends.cpu import startup
 from stanchion_worker.encoder_runner import EncoderRunner
-from stanchion_worker.models.sentence_transformers import describe, is_encoder
+from stanchion_worker.models.pooling_model import describe
 from stanchion_worker.runner import RunnerOptions
+from stanchion_worker.settings import PoolingSettings
+from tests.architectures import UNSET, with_config, with_tensors
+from tests.pooling_checkpoints import write_stages
 
 SIZES = {
     "vocab_size": 50,
@@ -24,6 +26,12 @@ SIZES = {
     "intermediate_size": 75,
     "num_hidden_layers": 2,
     "max_position_embeddings": 80,
+}
+OTHER_SIZES = {
+    "distilbert": {"hidden_dim": 75},
+    "modernbert": dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0)
+    | {"num_hidden_layers": 4, "local_attention": 10, "cls_token_id": 0, "sep_token_id": 0},
+    "mpnet": {"max_position_embeddings": 160},
 }
 BACKENDS = ["portable", *_kernels.instruction_sets()]
 POOLINGS = {
@@ -44,20 +52,12 @@ def write(folder, architecture, **fields):
     torch.manual_seed(0)
     torch.set_num_threads(1)
     kind = getattr(transformers, architecture)
-    model = kind(kind.config_class(**SIZES | fields)).eval().requires_grad_(False)
+    sizes = SIZES | OTHER_SIZES.get(kind.config_class.model_type, {})
+    model = kind(kind.config_class(**sizes | fields)).eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter.add_(torch.randn_like(parameter) * 0.15)
     model.save_pretrained(folder)
     return model
-
-
-def write_stages(folder, pooling, *more):
-    names = ["Transformer", "Pooling", *more]
-    modules = [{"type": f"sentence_transformers.models.{name}", "path": name} for name in names]
-    (folder / "modules.json").write_text(json.dumps(modules))
-    if pooling is not None:
-        (folder / "Pooling").mkdir()
-        (folder / "Pooling/config.json").write_text(json.dumps(pooling))
 
 
 def load(folder, backend, num_threads=1):
@@ -66,11 +66,13 @@ def load(folder, backend, num_threads=1):
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setenv(startup.INSTRUCTION_SET_VARIABLE, backend)
         choice = choose_backend("portable" if backend == "portable" else "cpu", options)
-        return EncoderRunner(describe(folder), *choice)
+        return EncoderRunner(describe(folder, PoolingSettings()), *choice)
 
 
 def run_reference(model, spec):
     token_ids = torch.tensor([spec.prompt_ids])
+    if getattr(model.config, "type_vocab_size", None) is None:
+        return model(input_ids=token_ids)[0][0]
     segments = torch.zeros_like(token_ids)
     if spec.pooling.second_start and model.config.type_vocab_size > 1:
         segments[0, spec.pooling.second_start :] = 1
@@ -93,6 +95,15 @@ def test_embeddings_match_transformers(tmp_path, pooling):
         ("Bert", {"hidden_act": "relu"}),
         ("Roberta", {"type_vocab_size": 1}),
         ("XLMRoberta", {"type_vocab_size": 1}),
+        ("DistilBert", {}),
+        ("DistilBert", {"activation": "relu"}),
+        ("MPNet", {}),
+        ("ModernBert", {}),
+        ("ModernBert", {"classifier_pooling": "mean", "classifier_activation": "silu"}),
+        (
+            "ModernBert",
+            {f"{part}_bias": True for part in ("norm", "attention", "mlp", "classifier")},
+        ),
     ],
 )
 def test_classifiers_match_transformers(tmp_path, family, fields):
@@ -102,7 +113,38 @@ def test_classifiers_match_transformers(tmp_path, family, fields):
         np.testing.assert_allclose(load(tmp_path, backend).encode(SPECS), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("architecture", ["BertModel", "BertForSequenceClassification"])
+@pytest.mark.parametrize("family", ["DistilBert", "MPNet", "ModernBert"])
+@pytest.mark.parametrize("head", ["Model", "ForMaskedLM"])
+def test_the_other_families_embed_as_transformers_does(tmp_path, family, head):
+    model = write(tmp_path, family + head).base_model
+    length = model.config.max_position_embeddings - 2  # beyond MPNet's last bucket
+    specs = [*SPECS, SequenceSpec(_rng.choices(range(2, 50), k=length), 0, pooling=PoolingSpec())]
+    expected = torch.stack([run_reference(model, spec).mean(0) for spec in specs])
+    for backend in BACKENDS:
+        np.testing.assert_allclose(load(tmp_path, backend).encode(specs), expected, atol=1e-4)
+
+
+def test_modernbert_is_read_as_it_was_first_published(tmp_path):
+    older = {"global_attn_every_n_layers": 2, "global_rope_theta": 900.0, "local_rope_theta": 30.0}
+    model = write(tmp_path, "ModernBertModel", **older)
+    with_config(tmp_path, layer_types=UNSET, rope_parameters=UNSET, **older)
+    expected = torch.stack([run_reference(model, spec).mean(0) for spec in SPECS])
+    np.testing.assert_allclose(load(tmp_path, "portable").encode(SPECS), expected, atol=1e-4)
+
+
+def test_the_first_berts_names_for_a_norms_weights_are_read(tmp_path):
+    def former(name):
+        return name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+
+    write(tmp_path, "BertForSequenceClassification")
+    expected = load(tmp_path, "portable").encode(SPECS)
+    with_tensors(tmp_path, lambda tensors: {former(name): x for name, x in tensors.items()})
+    assert np.array_equal(load(tmp_path, "portable").encode(SPECS), expected)
+
+
+@pytest.mark.parametrize(
+    "architecture", ["BertModel", "BertForSequenceClassification", "MPNetModel", "ModernBertModel"]
+)
 def test_the_kernels_give_the_same_bits_in_any_batch(tmp_path, architecture):
     write(tmp_path, architecture)
     for backend in _kernels.instruction_sets():
@@ -135,41 +177,19 @@ def test_the_layers_are_one_native_program(tmp_path, monkeypatch):
     assert len(calls) == 1
 
 
-def test_an_unknown_activation_is_refused(tmp_path):
-    write(tmp_path, "BertModel", hidden_act="mish")
-    with pytest.raises(StartupError, match=r"'mish' \(hidden_act\)"):
-        load(tmp_path, "portable")
-
-
-def write_config(folder, **fields):
-    (folder / "config.json").write_text(json.dumps(SIZES | {"model_type": "bert"} | fields))
-
-
 @pytest.mark.parametrize(
-    ("fields", "activation"),
+    ("architecture", "changes", "words"),
     [
-        ({}, "sigmoid"),
-        ({"sentence_transformers": {"activation_fn": "torch.nn.modules.linear.Identity"}}, None),
+        ("BertModel", {"hidden_act": "mish"}, r"'mish' \(hidden_act\)"),
+        ("BertModel", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("BertModel", {"num_attention_heads": 5}, "must divide"),
+        ("MPNetModel", {"relative_attention_num_buckets": 64}, "relative_attention_num_buckets"),
+        ("ModernBertModel", {"rope_scaling": {"rope_type": "linear"}}, "rope_scaling"),
+        ("ModernBertModel", {"rope_parameters": {"full_attention": {"type": "yarn"}}}, "'yarn'"),
+        ("ModernBertModel", {"layer_types": ["full_attention"]}, "lacks layer 1"),
     ],
 )
-def test_a_cross_encoder_has_a_sigmoid_unless_it_says_otherwise(tmp_path, fields, activation):
-    write_config(tmp_path, architectures=["BertForSequenceClassification"], num_labels=1, **fields)
-    assert describe(tmp_path).traits.activation == activation
-
-
-@pytest.mark.parametrize(
-    ("fields", "pooling", "stages", "words"),
-    [
-        ({"model_type": "qwen3"}, {"pooling_mode": "mean"}, [], "type is 'qwen3'"),
-        ({"position_embedding_type": "relative_key"}, {"pooling_mode": "mean"}, [], "position_emb"),
-        ({}, {"pooling_mode": "mean"}, ["Dense"], "lists Dense"),
-        ({}, {"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True}, [], "cls and max"),
-        ({}, None, [], "Pooling/config.json is missing"),
-    ],
-)
-def test_what_would_give_other_vectors_is_refused(tmp_path, fields, pooling, stages, words):
-    write_config(tmp_path, **fields)
-    write_stages(tmp_path, pooling, *stages)
-    assert is_encoder(tmp_path)
+def test_a_setting_that_is_not_computed_is_refused(tmp_path, architecture, changes, words):
+    write(tmp_path, architecture)
     with pytest.raises(StartupError, match=words):
-        describe(tmp_path)
+        load(with_config(tmp_path, **changes), "portable")

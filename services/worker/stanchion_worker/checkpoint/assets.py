@@ -1,0 +1,69 @@
+"""Reads what the other services need of a model: its tokenizer, end tokens and chat templates."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from stanchion_shared.errors import StartupError
+from stanchion_shared.wire.cards import ModelAssets
+from stanchion_worker.checkpoint import hub
+from stanchion_worker.checkpoint.model_files import read_json, read_text
+from stanchion_worker.checkpoint.text_part import text_settings
+
+
+def read_assets(folder: Path, vocab_size: int, chat_template: str | None) -> ModelAssets:
+    if (path := folder / "tokenizer.json").exists():
+        tokenizer_json, definition = read_text(path), read_json(path)
+    else:
+        definition = json.loads(tokenizer_json := _convert_word_list(folder))
+    added_tokens = definition.get("added_tokens", [])
+    settings = read_json(folder / "tokenizer_config.json")
+    special_tokens = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name, token in (read_json(folder / "special_tokens_map.json") | settings).items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+    eos_ids = [t["id"] for t in added_tokens if t["content"] == special_tokens.get("eos_token")]
+    config = read_json(folder / "config.json")
+    for fields in (read_json(folder / "generation_config.json"), config, text_settings(config)):
+        listed = fields.get("eos_token_id")
+        eos_ids += [listed] if isinstance(listed, int) else listed or []
+    return ModelAssets(
+        tokenizer_json=tokenizer_json,
+        vocab_size=vocab_size,
+        eos_token_ids=tuple(sorted({id_ for id_ in eos_ids if 0 <= id_ < vocab_size})),
+        chat_templates=_chat_templates(folder, settings, chat_template),
+        special_tokens=special_tokens,
+    )
+
+
+def _convert_word_list(folder: Path) -> str:
+    """How its words are found in a text depends on the model's type and tokenizer_config.json."""
+    from transformers import AutoTokenizer  # takes seconds to import
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        definition: str = tokenizer.backend_tokenizer.to_str()
+    except Exception as error:  # each class of tokenizer has its own ways to fail
+        raise StartupError(
+            f"Cannot make a tokenizer of {folder / hub.WORD_LIST} ({error}); add a tokenizer.json"
+        ) from error
+    return definition
+
+
+def _chat_templates(folder: Path, settings: dict[str, Any], override: str | None) -> dict[str, str]:
+    if override is not None:
+        if "{{" in override or "{%" in override:
+            return {"default": override}
+        return {"default": read_text(Path(override))}
+    files = {path.stem: path for path in sorted(folder.glob(hub.NAMED_TEMPLATES))}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    # Without one of the tokenizer's, that of the processor which came with a tower serves.
+    owner = settings if settings.get("chat_template") else read_json(folder / "chat_template.json")
+    listed = owner.get("chat_template") or []
+    if isinstance(listed, str):
+        return {"default": listed}
+    return {entry["name"]: entry["template"] for entry in listed}
