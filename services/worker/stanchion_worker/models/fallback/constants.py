@@ -29,5 +29,5 @@ def unround_constants(model: Any) -> None:
             setattr(model.get_submodule(owner), attribute, nn.Parameter(exact))
 
 
-def _without_values(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
+def _without_values(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
     return nn.Parameter(parameter.to("meta"), requires_grad=False)

@@ -73,7 +73,7 @@ def _check_stated_windows(
     config: Any, calls: list[AttentionCall], windows: list[Window | None], context_length: int
 ) -> None:
     """A window that is named but is in no mask may be applied where we cannot see it."""
-    sizes = [window and window.size for window in windows]
+    sizes = [window.size if window else None for window in windows]
     named = [call.options.get("sliding_window") for call in calls]
     doubts = [min(x, size or x) for x, size in zip(named, sizes, strict=True) if x and x != size]
     if not any(sizes) and set(getattr(config, "layer_types", None) or [""]) != {"full_attention"}:

@@ -30,7 +30,8 @@ class _Rule:
 
 def labelled_mask(**arguments: Any) -> Tensor:
     """The mask that the model's own attention would get, with the rule that it came from."""
-    mask = masking_utils.eager_mask(**arguments | {"allow_is_bidirectional_skip": False})
+    arguments["allow_is_bidirectional_skip"] = False
+    mask = masking_utils.eager_mask(**arguments)
     size, padding = arguments.get("local_size"), arguments.get("attention_mask")
     setattr(mask, _RULE, _Rule(arguments["mask_function"], size, padding, mask.clone()))
     return mask
