@@ -67,7 +67,9 @@ class ModelRunner:
         self._max_step_tokens = options.max_step_tokens
         self._logits = _NO_LOGITS
 
-        multiplications_per_key = sum(2 * x.num_heads * x.head_size for x in spec.layers)
+        # Only full attention costs more as the context grows long.
+        growing = [x for x in spec.layers if not x.window] or spec.layers
+        multiplications_per_key = sum(2 * x.num_heads * x.head_size for x in growing)
         groups = tuple(GroupShape(x.block_size, x.attention.window) for x in geometry.groups)
         arithmetic = backend.arithmetic, f"weights {geometry.weight_dtype}", *spec.arithmetic
         self.traits = RunnerTraits(
