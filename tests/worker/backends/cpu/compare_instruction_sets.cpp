@@ -1,5 +1,5 @@
-// Runs a small model on the best instruction set of a CPU, usually an emulated one, without Python.
-// Its results must be close to those of the generic kernels, which the Python tests hold to the
+// Runs small models on the best instruction set of a CPU, usually an emulated one, without Python.
+// Their results must be close to those of the generic kernels, which the Python tests hold to the
 // reference, and must not change by a bit with the chunking or the number of threads.
 #include <cmath>
 #include <cstdio>
@@ -7,7 +7,11 @@
 #include <random>
 
 #include "attention.h"
-#include "linear.h"
+#include "bidirectional_attention.h"
+#include "convolution.h"
+#include "experts.h"
+#include "latent_attention.h"
+#include "recurrence.h"
 #include "row_operations.h"
 #include "sampler.h"
 
@@ -18,12 +22,17 @@ using Logits = std::vector<float>;  // [kNumTokens, kVocabSize]
 
 constexpr int kVocabSize = 203, kHidden = 150, kInner = 75;
 constexpr int kHeads = 6, kKvHeads = 2, kHeadSize = 48, kNumTokens = 270, kNumBlocks = 17;
+constexpr size_t kBlockBytes = 32 << 10;
+
+// What comes between a model's embedding and its MLP.
+enum class Mixer { kAttention, kWindow, kRecurrent, kLatent, kBidirectional, kExperts };
 
 struct Case {
   const char* name;
   Format weights;
   Format cache;
   float tolerance;  // relative to the largest logit
+  Mixer mixer = Mixer::kAttention;
 };
 
 constexpr Case kCases[] = {
@@ -32,6 +41,11 @@ constexpr Case kCases[] = {
     {"float16 weights, float16 cache", Format::kFloat16, Format::kFloat16, 1e-3f},
     {"int16 weights, int16 cache", Format::kInt16, Format::kInt16, 1e-3f},
     {"int8 weights, int16 cache", Format::kInt8, Format::kInt16, 3e-2f},
+    {"window, cap and sinks", Format::kBFloat16, Format::kInt16, 2e-4f, Mixer::kWindow},
+    {"convolution and recurrences", Format::kFloat32, Format::kFloat32, 2e-5f, Mixer::kRecurrent},
+    {"latents and an indexer", Format::kFloat32, Format::kFloat32, 1e-5f, Mixer::kLatent},
+    {"bidirectional attention", Format::kFloat32, Format::kFloat32, 1e-5f, Mixer::kBidirectional},
+    {"clamped experts", Format::kFloat32, Format::kFloat32, 1e-5f, Mixer::kExperts},
 };
 
 class Model {
@@ -39,17 +53,15 @@ class Model {
   Model(const std::string& instruction_set, int num_threads, const Case& setup)
       : processor_(std::make_shared<Processor>(instruction_set, num_threads)),
         format_(setup.weights),
-        attention_(std::make_shared<PagedAttention>(
-            processor_, LayerGroup{{1, kKvHeads, kHeadSize, kPageTokens, setup.cache},
-                                   kHeads,
-                                   std::vector<float>(kHeadSize / 2, 0.1f)})) {
-    attention_->allocate(kNumBlocks);
+        cache_format_(setup.cache),
+        // A sequence's blocks, and then two slots of three.
+        pool_(std::make_shared<SharedPool>(processor_, kBlockBytes, kNumBlocks + 6)) {
+    std::fill(pool_->block(0), pool_->block(pool_->num_blocks()), std::byte{0xff});  // NaN
     auto table = matrix(kVocabSize, kHidden, false);
     auto hidden = add(embedding(processor_, table), {});
     auto x = add(rms_norm(processor_, std::vector(kHidden, 1.0f), 1e-5f), {hidden});
-    x = add(linear(matrix(attention_->input_width(), kHidden, false)), {x});
-    x = add(attention(attention_, 0), {x});
-    hidden = add(linear(matrix(kHidden, attention_->output_width(), false)), {x, hidden});
+    x = mix(setup.mixer, x);
+    hidden = add(linear(matrix(kHidden, x->width(), false)), {x, hidden});
     x = add(linear(matrix(kInner, kHidden, true)), {hidden});
     hidden = add(linear(matrix(kHidden, kInner, false)), {x, hidden});
     logits_ = add(linear(table), {hidden});
@@ -58,13 +70,16 @@ class Model {
   Logits run(int max_chunk) {
     std::vector<int> table(kNumBlocks);
     std::iota(table.rbegin(), table.rend(), 0);
+    Step::Blocks state, next = {kNumBlocks, kNumBlocks + 1, kNumBlocks + 2};
     Logits all;
     for (int start = 0, size = max_chunk; start < kNumTokens; size = size % max_chunk + 1) {
       Step step;
-      step.chunks = {{start, std::min(size, kNumTokens - start), table}};
-      for (int i = 0; i < step.chunks[0].num_tokens; ++i)
-        step.token_ids.push_back(start++ * 7 % 200);
-      attention_->begin(step);
+      const int end = std::min(start + size, kNumTokens);
+      step.chunks = {{start, end - start, {table}, state, {{end, next}}}};
+      while (start < end) step.token_ids.push_back(start++ * 7 % 200);
+      state = next;
+      for (int& block : next) block = kNumBlocks + (block - kNumBlocks + 3) % 6;
+      if (storage_) storage_->begin(step);
       program_.run(step);
       for (int row = 0; row < logits_->count(); ++row) {
         all.insert(all.end(), (*logits_)[row], (*logits_)[row] + kVocabSize);
@@ -74,6 +89,104 @@ class Model {
   }
 
  private:
+  using Value = std::shared_ptr<Rows>;
+
+  Value mix(Mixer mixer, Value x) {
+    switch (mixer) {
+      case Mixer::kAttention:
+      case Mixer::kWindow:
+        return attend(x, mixer == Mixer::kWindow);
+      case Mixer::kRecurrent:
+        return recur(x);
+      case Mixer::kLatent:
+        return attend_to_latents(x);
+      case Mixer::kBidirectional:
+        return add(bidirectional_attention(processor_, {3, values(8), 40, values(3 * 9)}),
+                   {project(x, 3 * 3 * 40)});
+      case Mixer::kExperts:
+        return route(x);
+    }
+    __builtin_unreachable();
+  }
+
+  Value attend(Value x, bool has_window) {
+    LayerGroup group = {{1, kKvHeads, kHeadSize, kPageTokens, cache_format_},
+                        kHeads,
+                        std::vector(has_window ? 5 : kHeadSize / 2, 0.1f)};
+    if (has_window) {
+      group.window = {41};
+      group.score_cap = 2;
+    }
+    auto heads = std::make_shared<PagedAttention>(processor_, group);
+    has_window ? heads->place_in(*pool_) : heads->allocate(kNumBlocks);
+    storage_ = heads;
+    return add(attention(heads, 0, values(has_window ? kHeads : 0)),
+               {project(x, heads->input_width())});
+  }
+
+  Value attend_to_latents(Value x) {
+    constexpr int kLatent = 40, kRope = kHeadSize - kLatent, kPlain = 12;
+    auto latents = std::make_shared<PagedLatents>(
+        processor_,
+        LayerGroup{{1, 1, kHeadSize, kPageTokens, cache_format_}, kHeads, values(kRope / 2)},
+        IndexerSpec{7, 32, 50});
+    latents->place_in(*pool_);
+    storage_ = latents;
+    Linears into_latent, to_value;
+    for (int head = 0; head < kHeads; ++head) {
+      into_latent.push_back(linear(matrix(kLatent, kPlain, false)));
+      to_value.push_back(linear(matrix(kPlain, kLatent, false)));
+    }
+    Inputs inputs;
+    for (int width : {kHeads * (kPlain + kRope), kHeadSize, 7 * 32, 32, 7}) {
+      inputs.push_back(project(x, width));
+    }
+    return add(std::make_shared<LatentAttention>(latents, 0, grouped(), into_latent, to_value),
+               inputs);
+  }
+
+  Value recur(Value x) {
+    constexpr int kKey = 20, kValue = 51, kChannels = 2 * kKey + 2 * kValue;
+    auto state = [&](int block, size_t size) {
+      auto storage = std::make_shared<StateStorage>(block, 3, size);
+      storage->place_in(pool_);
+      return storage;
+    };
+    const RecurrenceSpec spec = {1, kKey, kValue, {-0.01f, -1}, values(2)};
+    x = add(convolution(processor_, state(0, 3 * kChannels),
+                        {kChannels, values(4 * kChannels), values(kChannels), Activation::kSilu}),
+            {project(x, kChannels + 4)});
+    auto first = add(delta_rule(processor_, state(1, 2 * kKey * kValue), spec), {x});
+    x = add(columns(processor_, 0, kChannels + 2, 1), {x});
+    x = add(state_space(processor_, state(2, 2 * kKey * kValue), spec, values(2), 0, 1), {x});
+    return add(multiply(processor_), {add(soft_cap(processor_, 3), {x}), first});
+  }
+
+  Value route(Value x) {
+    constexpr int kNumExperts = 5;
+    Linears ups, downs;
+    for (int expert = 0; expert < kNumExperts; ++expert) {
+      ups.push_back(linear(matrix(kInner, kHidden, true),
+                           {.has_limit = true, .limit = 1, .sharpness = 1.7f}));
+      downs.push_back(linear(matrix(kHidden, kInner, false)));
+    }
+    const Routing routing = {2, false, {}, 1, 1, 2, true, 1, values(kNumExperts), false};
+    auto router = linear(matrix(kNumExperts, kHidden, false));
+    return add(std::make_shared<Experts>(grouped(), router, routing, ups, std::nullopt, downs),
+               {x, x});
+  }
+
+  std::shared_ptr<GroupedProduct> grouped() { return std::make_shared<GroupedProduct>(processor_); }
+
+  Value project(Value x, int width) { return add(linear(matrix(width, x->width(), false)), {x}); }
+
+  // Between -1 and 1.
+  std::vector<float> values(int count) {
+    std::vector<float> drawn(count);
+    for (float& value : drawn) value = random_() % 2001 / 1000.0f - 1;
+    return drawn;
+  }
+
   std::shared_ptr<Matrix> matrix(int num_outputs, int num_inputs, bool gated) {
     // Either sign, and magnitudes from 1/16 to 1/8.
     bool is_half = format_ == Format::kFloat16, is_wide = format_ == Format::kFloat32;
@@ -88,12 +201,12 @@ class Model {
     return std::make_shared<Matrix>(*processor_, parts, format_, gated);
   }
 
-  std::shared_ptr<Linear> linear(std::shared_ptr<Matrix> weights) {
-    return std::make_shared<Linear>(processor_, weights,
-                                    std::vector(weights->num_outputs(), 0.01f));
+  std::shared_ptr<Linear> linear(std::shared_ptr<Matrix> weights, Gating gating = {}) {
+    return std::make_shared<Linear>(processor_, weights, std::vector(weights->num_outputs(), 0.01f),
+                                    gating);
   }
 
-  std::shared_ptr<Rows> add(std::shared_ptr<Operation> operation, Inputs inputs) {
+  Value add(std::shared_ptr<Operation> operation, Inputs inputs) {
     std::vector<int> widths;
     for (const auto& input : inputs) widths.push_back(input->width());
     auto out = std::make_shared<Rows>(kNumTokens, operation->output_width(widths));
@@ -104,9 +217,11 @@ class Model {
   std::mt19937 random_;
   std::shared_ptr<Processor> processor_;
   Format format_;
-  std::shared_ptr<PagedAttention> attention_;
+  Format cache_format_;
+  std::shared_ptr<SharedPool> pool_;
+  std::shared_ptr<GroupStorage> storage_;
   Program program_;
-  std::shared_ptr<Rows> logits_;
+  Value logits_;
 };
 
 std::vector<int> draw_tokens(const std::string& instruction_set, const Logits& logits) {
@@ -137,7 +252,9 @@ bool check(const std::string& instruction_set, const Case& setup) {
     largest = std::max(largest, std::abs(expected[i]));
     error = std::max(error, std::abs(expected[i] - actual[i]));
   }
-  bool invariant = actual == Model(instruction_set, 3, setup).run(13);  // false with any NaN too
+  const int max_chunk = setup.mixer == Mixer::kBidirectional ? kNumTokens : 13;
+  bool invariant =
+      actual == Model(instruction_set, 3, setup).run(max_chunk);  // false with any NaN too
   bool same_draws = draw_tokens(instruction_set, expected) == draw_tokens("generic", expected);
   bool passed = error <= setup.tolerance * largest && invariant && same_draws;
   std::printf("%s %s, %s: error %.1e, %s, %s\n", passed ? "ok  " : "FAIL", instruction_set.c_str(),

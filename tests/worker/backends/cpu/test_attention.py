@@ -127,6 +127,19 @@ def test_of_equal_merits_the_earlier_token_wins(instruction_set, cache_type):
     assert_right_and_invariant(geometry, instruction_set, build, inputs, 2e-3)
 
 
+def test_a_step_with_too_many_merits_to_hold_at_once_picks_the_same():
+    spec = replace(LATENT, indexer=Indexer(2, 16, 30))
+    run = prepare(native(geometry_of(layers=(spec,) * 3), "generic", 2), *attend_with(spec))
+    table = [*range(32)] * 18 + [*range(32, 64)]  # a long context, of few blocks
+
+    def step(start, tokens):
+        return run(StepPlan(list(tokens), [Chunk(start + tokens[0], len(tokens), table)], [], []))
+
+    step(0, range(512))
+    whole = step(18 * 512, range(512))
+    assert torch.equal(step(18 * 512, range(400, 512)), whole[400:])
+
+
 @pytest.mark.parametrize("fallbacks", [set(), {"attention"}, {"add"}])
 @pytest.mark.parametrize("first", [OTHER, None], ids=["shared pool", "own pool"])
 @pytest.mark.parametrize(
