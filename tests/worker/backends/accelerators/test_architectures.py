@@ -27,6 +27,7 @@ def errors_against_portable(runner, folder):
     [
         ("mistral", {"sliding_window": 20, "num_key_value_heads": 1, "rope_parameters": YARN}),
         ("gpt2", {}),
+        ("olmo3", {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}),
     ],
 )
 @pytest.mark.slow

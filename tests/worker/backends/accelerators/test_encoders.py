@@ -10,8 +10,11 @@ from tests.worker.models.test_encoders import SPECS, load, write
 
 
 @pytest.mark.parametrize(("kind", "choose"), [("gpu", choose_cuda), ("npu", choose_npu)])
-def test_an_encoder_runs_on_an_accelerator(request, tmp_path, caplog, kind, choose):
-    write(tmp_path, "BertForSequenceClassification")
+@pytest.mark.parametrize(
+    "model", ["BertForSequenceClassification", "ModernBertModel", "MPNetModel"]
+)
+def test_an_encoder_runs_on_an_accelerator(request, tmp_path, caplog, kind, choose, model):
+    write(tmp_path, model)
     choice = choose(RunnerOptions(folder=tmp_path), request.getfixturevalue(kind))
     actual = EncoderRunner(describe(tmp_path, PoolingSettings()), *choice).encode(SPECS)
     assert not caplog.messages

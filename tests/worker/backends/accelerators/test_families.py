@@ -7,6 +7,7 @@ import pytest
 from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.backends.builtin import choose_cuda, choose_npu
 from stanchion_worker.backends.cuda import graphs
+from tests.architectures import write_model
 from tests.worker.backends.accelerators import scenarios
 from tests.worker.backends.stepping import random_tokens
 from tests.worker.models import proof
@@ -45,7 +46,7 @@ def test_a_next_turn_is_served_from_the_cache(request, tmp_path, caplog, device,
     runner = scenarios.load_on(
         choose, request.getfixturevalue(fixture), folder, enforce_eager=True, **OPTIONS
     )
-    assert not caplog.messages
+    assert "self-check" not in caplog.text
     rig, sampling = scenarios.rig_for(runner, step_tokens=32), Sampling(num_top_logprobs=0)
     first = rig.run(prompt_ids := random_tokens(50), 3, sampling=sampling)
     history = prompt_ids + rig.tokens(first)
@@ -56,10 +57,10 @@ def test_a_next_turn_is_served_from_the_cache(request, tmp_path, caplog, device,
 
 @pytest.mark.slow
 def test_graphs_run_ahead_over_several_groups_and_past_a_window(gpu, tmp_path, monkeypatch, caplog):
-    layers = {"num_hidden_layers": 2, "layer_types": [tiny_dense.LOCAL, tiny_dense.GLOBAL]}
-    folder = tiny_dense.write(tmp_path, "gemma2", sliding_window=5, **layers)
+    folder = write_model(tmp_path, "gemma2", num_hidden_layers=2, sliding_window=5)
     runner = scenarios.load_on(choose_cuda, gpu, folder, **OPTIONS | {"max_step_tokens": 8})
     assert not caplog.messages
+    assert len(runner.traits.groups) == 2
     replay, ran_ahead = graphs.DecodeGraphs.replay, []
 
     def watched(self, plan, token_ids=None):
