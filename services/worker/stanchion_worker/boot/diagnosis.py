@@ -28,7 +28,7 @@ _HEADS = AttentionSpec(
     num_heads=32,
     num_kv_heads=8,
     head_size=128,
-    rope_frequencies=rope_frequencies(RopeParameters(), 500_000, 128),
+    rope_frequencies=rope_frequencies(RopeParameters(rope_theta=500_000.0), 128),
 )
 
 
