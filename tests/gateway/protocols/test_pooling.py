@@ -54,15 +54,20 @@ def test_embeddings_match_sentence_transformers(fleet, options):
     np.testing.assert_allclose([item.embedding for item in reply.data], EMBEDDINGS, atol=2e-6)
 
 
-def test_a_batch_line_can_ask_for_an_embedding(fleet, tmp_path):
+def test_a_batch_line_can_ask_for_an_embedding_or_a_label(fleet, tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    body = {"model": EMBEDDER, "input": TEXTS[0]}
-    source.write_text(json.dumps({"custom_id": "a", "url": "/v1/embeddings", "body": body}))
+    lines = (
+        {"custom_id": url, "url": url, "body": {"model": model, "input": TEXTS[0]}}
+        for url, model in (("/v1/embeddings", EMBEDDER), ("/classify", RERANKER))
+    )
+    source.write_text("\n".join(map(json.dumps, lines)))
     server = "--url", fleet.url, "--api-key", "none"
     command = Process(tmp_path / "log", "batch", source, "-o", output, *server)
     assert command.popen.wait(90) == 0, command.log
-    [item] = json.loads(output.read_text())["response"]["body"]["data"]
-    np.testing.assert_allclose(item["embedding"], EMBEDDINGS[0], atol=2e-6)
+    results = map(json.loads, output.read_text().splitlines())
+    items = {each["custom_id"]: each["response"]["body"]["data"][0] for each in results}
+    np.testing.assert_allclose(items["/v1/embeddings"]["embedding"], EMBEDDINGS[0], atol=2e-6)
+    assert items["/classify"]["label"] == "LABEL_0"
 
 
 @pytest.mark.parametrize("path", ["/score", "/v1/score"])
@@ -121,6 +126,21 @@ def test_pooling_gives_either_models_output(fleet):
     assert len(item["data"]) == 1
 
 
+def test_classify_answers_as_vllm_does(fleet):
+    [[logit]] = (x["data"] for x in post(fleet, "/pooling", RERANKER, input=TEXTS[0])["data"])
+    reply = post(fleet, "/classify", RERANKER, input=TEXTS[0])
+    assert reply.pop("id").startswith("classify-")
+    probs = [pytest.approx(1 / (1 + np.exp(-logit)))]
+    counts = {"prompt_tokens": 10, "total_tokens": 10, "completion_tokens": 0}
+    assert reply == {
+        "object": "list",
+        "created": reply["created"],
+        "model": RERANKER,
+        "data": [{"index": 0, "label": "LABEL_0", "probs": probs, "num_classes": 1}],
+        "usage": counts | {"prompt_tokens_details": None},
+    }
+
+
 def test_token_ids_give_what_their_text_gives(fleet):
     token_ids = post(fleet, "/tokenize", EMBEDDER, prompt=TEXTS[0])["tokens"]
     reply = post(fleet, "/v1/embeddings", EMBEDDER, input=token_ids)
@@ -142,6 +162,7 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
         ("/v1/embeddings", RERANKER, {"input": "Hi"}, "cannot make embeddings. It is a reranking"),
         ("/pooling", MODEL, {"input": "Hi"}, "cannot pool"),
         ("/pooling", EMBEDDER, {"input": "Hi", "task": "classify"}, "cannot classify"),
+        ("/classify", EMBEDDER, {"input": "Hi"}, "cannot classify texts. It is an embedding"),
         ("/score", MODEL, {"text_1": "a", "text_2": "b"}, "cannot score or rerank"),
         ("/rerank", MODEL, {"query": "a", "documents": ["b"]}, "cannot score or rerank"),
     ],

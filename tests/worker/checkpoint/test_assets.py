@@ -28,7 +28,8 @@ def test_a_word_list_is_a_tokenizer_with_the_models_settings(folder, lowercases,
     assert encode(folder, "Cafés") == ["[CLS]", word, "##s", "[SEP]"]
 
 
-def test_a_word_list_that_cannot_be_read_is_refused(folder):
-    (folder / "vocab.txt").write_bytes("\n".join(WORDS).encode("latin-1"))
+@pytest.mark.parametrize("content", ["\n".join(WORDS).encode("latin-1"), b"[UNK]\ra", b""])
+def test_a_word_list_that_cannot_be_read_is_refused(folder, content):
+    (folder / "vocab.txt").write_bytes(content)
     with pytest.raises(StartupError, match=r"vocab\.txt"):
         encode(folder, "")

@@ -110,6 +110,13 @@ def test_an_interrupted_download_goes_on_once_the_hub_is_back(hub, cache, num_sh
     assert sorted(each.rpartition("/")[2] for each in sent) == SHARDS[num_shards:]
 
 
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+def test_a_word_list_is_fetched_only_in_place_of_a_tokenizer(hub, has_tokenizer):
+    files = {name: x for name, x in NEEDED.items() if has_tokenizer or name != "tokenizer.json"}
+    hub.publish(files | {"vocab.txt": b"[UNK]"})
+    assert ("vocab.txt" in located_files()) != has_tokenizer
+
+
 def test_a_download_and_a_clone_have_one_id(hub, tmp_path):
     for name, data in PUBLISHED.items():
         (path := tmp_path / "clone" / name).parent.mkdir(exist_ok=True)

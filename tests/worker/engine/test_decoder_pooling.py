@@ -9,11 +9,14 @@ import transformers
 
 from stanchion_shared.errors import StartupError
 from stanchion_shared.wire.sequences import PoolingSpec, SequenceSpec
+from stanchion_worker.backends.builtin import choose_cuda, choose_npu
+from stanchion_worker.boot import pooling
 from stanchion_worker.decoder_pooler import DecoderPooler
 from stanchion_worker.runner import StepTooLargeError
 from tests.architectures import reference_logprobs, with_config, write_model
 from tests.pooling_checkpoints import with_score_head, without_output_layer, write_word_tokenizer
 from tests.worker.backends.stepping import random_tokens
+from tests.worker.models import proof
 from tests.worker.models.families import tiny_dense, tiny_experts, tiny_hybrids
 from tests.worker.pooling_rig import PoolingRig, specs_of
 
@@ -134,6 +137,28 @@ def test_a_causal_model_scores_one_token_against_another(tmp_path, name):
 def test_every_family_can_score(tmp_path, name):
     write, name = OTHER_WRITERS[name]
     assert_scores_yes_against_no(write(tmp_path, name))
+
+
+def test_quantised_layers_give_nearly_the_same_scores(qwen):
+    exact, quantised = (
+        PoolingRig(qwen, quantization=kind, **score_by("w11", "w12")).pool(specs_of(PROMPTS))[0]
+        for kind in (None, "int8")
+    )
+    assert 0 < abs(quantised - exact).max() < 0.2
+
+
+@pytest.mark.parametrize("device", ["npu", pytest.param("cuda", marks=pytest.mark.slow)])
+def test_a_decoder_pools_on_an_accelerator(qwen, device, monkeypatch):
+    prompts = [TOKENS[:30], TOKENS[:20] + TOKENS[:4]]
+    expected, _ = PoolingRig(qwen, **EMBED).pool(specs_of(prompts))
+    choose = {"cuda": choose_cuda, "npu": choose_npu}[device]
+    monkeypatch.setattr(pooling, "choose_backend", lambda _, x: choose(x, torch.device("cpu")))
+    with proof.stand_in_for(device):
+        flags = {"dtype": "float16", "kv_cache_dtype": "auto", "enforce_eager": True}
+        rig = PoolingRig(qwen, max_num_batched_tokens=32, **EMBED | flags)
+        vectors, num_cached = rig.pool(specs_of(prompts))
+    assert (rig.card.backend, num_cached) == (device, [0, 20])
+    np.testing.assert_allclose(vectors, expected, atol=0.03)
 
 
 def test_tokens_can_be_labels(qwen):

@@ -46,6 +46,7 @@ SPECS = [
     SequenceSpec(_rng.choices(range(2, 50), k=length), 0, pooling=PoolingSpec(second_start))
     for length, second_start in [(1, None), (7, 3), (32, None), (33, 20), (78, 1)]
 ]
+SPECS[3].prompt_ids[5] = 1  # padding, which RoBERTa and MPNet give no position
 
 
 def write(folder, architecture, **fields):
@@ -60,9 +61,9 @@ def write(folder, architecture, **fields):
     return model
 
 
-def load(folder, backend, num_threads=1):
+def load(folder, backend, num_threads=1, **more):
     """`backend` is the portable one, or an instruction set of the cpu one."""
-    options = RunnerOptions(folder=folder, device="cpu", num_threads=num_threads)
+    options = RunnerOptions(folder=folder, device="cpu", num_threads=num_threads, **more)
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setenv(startup.INSTRUCTION_SET_VARIABLE, backend)
         choice = choose_backend("portable" if backend == "portable" else "cpu", options)
@@ -165,6 +166,14 @@ def test_a_kernel_that_fails_the_self_check_is_replaced(tmp_path, monkeypatch, c
     (warning,) = caplog.messages
     assert f"{operation} failed its self-check" in warning
     np.testing.assert_allclose(actual, load(tmp_path, "portable").encode(SPECS), atol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["MPNetModel", "ModernBertModel"])
+def test_weights_can_be_quantised(tmp_path, architecture):
+    write(tmp_path, architecture)
+    exact = load(tmp_path, "generic").encode(SPECS)
+    errors = abs(load(tmp_path, "generic", quantization="int8").encode(SPECS) - exact)
+    assert 0 < errors.mean() < 0.05
 
 
 def test_the_layers_are_one_native_program(tmp_path, monkeypatch):

@@ -43,6 +43,7 @@ def _convert_word_list(folder: Path) -> str:
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer.encode("a")  # a list that is empty or all one line fails only here
         definition: str = tokenizer.backend_tokenizer.to_str()
     except Exception as error:  # each class of tokenizer has its own ways to fail
         raise StartupError(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -33,15 +34,19 @@ class Bert(Encoder, frozen=True, kw_only=True):
 
         words = table("word", self.vocab_size)
         types = table("token_type", self.type_vocab_size) if self.type_vocab_size else None
-        places = table("position", self.max_position_embeddings)[-self.num_positions :]
+        places = table("position", self.max_position_embeddings)
 
         def embed(token_ids: Tensor, is_second: Tensor, positions: Tensor) -> Tensor:
             embedded = functional.embedding(token_ids, words).float()
             if types is not None:
                 embedded += functional.embedding(is_second.long() * (len(types) > 1), types)
-            return embedded.add_(functional.embedding(positions, places))
+            return embedded.add_(functional.embedding(self.places(token_ids, positions), places))
 
         return embed
+
+    def places(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        """Rows of the table of positions."""
+        return positions
 
     def attention_spec(self, weights: WeightReader) -> BidirectionalSpec:
         return BidirectionalSpec(num_heads=self.num_attention_heads)
@@ -102,3 +107,10 @@ class Roberta(Bert, frozen=True, kw_only=True):
     @property
     def num_positions(self) -> int:
         return self.max_position_embeddings - self.pad_token_id - 1
+
+    def places(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        """A padding token within a text is not counted."""
+        counts = (token_ids != self.pad_token_id).long()
+        before = counts.cumsum(0) - counts
+        in_earlier_texts = before[torch.arange(len(positions)) - positions]
+        return (before - in_earlier_texts + 1) * counts + self.pad_token_id
