@@ -178,6 +178,7 @@ def test_a_document_cannot_end_its_turn_and_answer_for_the_model(reranker):
         ({"documents": [LONG]}, r"text_2\[0\] is too long"),
         ({"truncate_prompt_tokens": 20}, "must exceed the model's"),
         ({"instruction": LONG, "truncate_prompt_tokens": -1}, "with any instruction, fill"),
+        ({"instruction": "a" * 2**20}, "shorten the instruction"),
         ({"prompt_name": "passage"}, "prompts, which are: query"),
         ({"prompt_name": "query", "instruction": "Find"}, "send only one"),
         ({"chat_template_kwargs": {"instruction": 5}}, "must be a string"),
@@ -192,7 +193,7 @@ def test_a_bad_pair_is_refused_by_name(reranker, fields, words):
 @pytest.mark.parametrize(
     ("given", "fields", "words"),
     [
-        ("a", {"instruction": "Find"}, "needs a model with a template"),
+        ("a", {"instruction": "Find"}, "needs a template"),
         ([5], {"prompt_name": "query"}, "must be text"),
         ("a", {"dimensions": 33}, "at most 32"),
     ],

@@ -82,19 +82,18 @@ class Inputs:
 
     def add_rendered(self, template: Template, texts: list[str], param: str, index: int) -> None:
         """Only the texts are cut: the model answers at the end of what the template writes."""
-        while len(token_ids := self._rendered_ids(template, texts, param, index)) > self.limit:
+        while len(token_ids := self._rendered_ids(template, texts, param)) > self.limit:
             lengths = [self._tokenizer.count(text) for text in texts]
             room = self._room(sum(lengths), len(token_ids) - sum(lengths), param, index)
             kept = share_room(lengths[0], lengths[1], room) if len(texts) == 2 else (room,)
             texts = list(map(self._tokenizer.head, texts, kept))
         self._append(token_ids, param, index)
 
-    def _rendered_ids(
-        self, template: Template, texts: list[str], param: str, index: int
-    ) -> list[int]:
+    def _rendered_ids(self, template: Template, texts: list[str], param: str) -> list[int]:
         text = template.render(texts)
-        if len(text) - sum(map(len, texts)) > _MAX_CHARACTERS_READ:
-            raise self._too_long(f"{param}[{index}]", f"{len(text)} characters", param)
+        if (num_added := len(text) - sum(map(len, texts))) > _MAX_CHARACTERS_READ:
+            message = f"The template adds {num_added} characters; shorten the instruction."
+            raise bad_request(message, param="instruction", code="context_length_exceeded")
         self._spend(len(text), param)
         return self._tokenizer.encode_aliased(
             self._cased(text), add_special_tokens=template.adds_special_tokens

@@ -122,7 +122,9 @@ def _form(
         raise bad_field("prompt_name", f"is not one of this model's prompts, which are: {known}")
     if settings is None:
         if task.instruction:
-            raise bad_field("instruction", "needs a model with a template; put it before the text")
+            raise bad_field(
+                "instruction", "needs a template, and this input has none; put it in the text"
+            )
         return prompt
     template = Template(model.codec, settings, roles, prompt, task.template_variables)
     template.check(must_heed_prompt=bool(task.instruction))
