@@ -81,8 +81,9 @@ def test_through_hits_chunks_drafts_late_masks_preemption_and_resuming(name, tmp
     traits = runner.traits
     while Rig(step_tokens=37, **options).card.pool_limit > 400:
         runner.traits = traits = replace(traits, num_blocks=traits.num_blocks * 7 // 8)
-    runner.traits = replace(traits, num_blocks=traits.num_blocks + 5 * traits.blocks_per_state)
+    runner.traits = replace(traits, num_blocks=traits.num_blocks + 9 * traits.blocks_per_state)
     rig = Rig(step_tokens=37, **options)
+    rig.set_speed(10_000)
     seen, attempts = disturb(rig, rng, monkeypatch), []
     for num_delivered in (0, 11):
         for (ids, fields), whole in zip(asked, expected, strict=True):
