@@ -110,7 +110,11 @@ class Rig:
         if self.cache.states:
             groups.append(_state_blocks(self.cache.states, [each.state for each in allocations]))
         held, cached, hashes = zip(*groups, strict=True)
-        evictable = [*pool._expendable, *pool._evictable]
+        evictable = [*pool._expendable, *pool._evictable, *pool._claimed, *pool._pinned]
+        assert pool._claims.keys() <= {each.points for each in allocations}
+        for block_id in evictable:
+            count = len(pool._claimants.get(block_id, ()))
+            assert (block_id in pool._claimed, block_id in pool._pinned) == (count == 1, count > 1)
         assert sorted(chain(pool._empty_ids, evictable, *held)) == list(range(pool.num_blocks))
         assert sorted(evictable) == sorted(chain(*cached))
         assert self.hashes == set.intersection(*hashes)

@@ -10,6 +10,7 @@ from stanchion_worker.cache.hash_journal import HashJournal
 from stanchion_worker.cache.kv_cache import KVCache
 from stanchion_worker.cache.paged_group import PagedGroup
 from stanchion_worker.cache.prefix_tree import PrefixTree
+from stanchion_worker.cache.return_points import ReturnPoints
 from stanchion_worker.cache.state_group import StateGroup
 
 KEY = PrefixKey("model", "salt", "weights")
@@ -48,7 +49,7 @@ def test_a_hit_ends_where_every_group_can_resume(alignment, expected):
     pool, prompt = BlockPool(64), list(range(31))
     states = StateGroup(pool, HashJournal().add_group(), 2)
     cache = KVCache(pool, [paged(pool, 16), paged(pool, 4)], states, alignment)
-    run(cache, prompt, points={12, 22})
+    run(cache, prompt, points=ReturnPoints({12, 22}))
     assert run(cache, prompt) == expected
 
 

@@ -92,6 +92,65 @@ def test_requests_sent_together_compute_their_prefix_once(traits, num_shared, st
     assert not rig.runner.wrong_reads
 
 
+@pytest.mark.parametrize("max_tokens", [100, 400])
+def test_a_prefix_outlasts_waves_of_requests_that_fill_the_pool(max_tokens):
+    rig, shared = make_rig(HYBRID, 500), tokens(1500, 0)
+    attempt_ids = [rig.add(shared + tokens(700, seed), max_tokens) for seed in range(1, 21)]
+    rig.finish()
+    assert [rig.cached(each) for each in attempt_ids] == [0] + [1500] * 19
+
+
+def test_sharers_find_each_other_however_far_apart_they_wait():
+    rig, documents = make_rig(HYBRID, 8000), [tokens(300, seed) for seed in range(50)]
+    questions = [[rig.add([*each, 50 + n, 50], 1) for each in documents] for n in range(2)]
+    rig.finish()
+    assert {rig.cached(each) for each in questions[1]} == {300}
+
+
+@KINDS
+def test_a_chats_point_outlasts_the_traffic_beside_its_long_answer(traits):
+    rig, history = make_rig(traits, 500, speculates=False), tokens(2000, 0)
+    chat = rig.add([*history, 21, 22, 23], 400, next_turn_start=2000)
+    for seed in range(1, 41):
+        rig.add(tokens(500, seed), 5)
+        for _ in range(10):
+            rig.step()
+    rig.finish()
+    assert rig.finish_reason(chat) == "length"
+    assert rig.cached(rig.run([*history, 50], 1)) == 2000
+
+
+@KINDS
+def test_the_point_before_a_loop_of_calls_outlasts_the_loop(traits):
+    rig, history = make_rig(traits, 800, speculates=False), tokens(2000, 0)
+    prompt_ids = [*history, 21, 22, 23]
+    for call in range(1, 9):
+        answer_ids = rig.tokens(rig.run(prompt_ids, 20, next_turn_start=2000))
+        prompt_ids = prompt_ids + answer_ids + tokens(300, call)
+        for seed in range(4):
+            rig.run(tokens(500, 100 * call + seed), 2)
+    assert rig.cached(rig.run([*history, 50], 1)) == 2000
+
+
+def test_snapshots_that_save_little_give_way_to_those_of_next_turns():
+    rig, chats = make_rig(HYBRID), [tokens(100, seed) for seed in range(40)]
+    for history in chats:  # with three snapshots each they would not fit
+        rig.run([*history, 21, 22, 23], 5, next_turn_start=100)
+    key = builders.attempt([1]).prefix_key(rig.card.weights_id)
+    assert {rig.cache.match(key, [*each, 50, 50], 101).num_cached_tokens for each in chats} == {100}
+
+
+@pytest.mark.parametrize("caches", [True, False])
+def test_a_decoding_sequence_holds_two_states_and_keeps_none_without_the_cache(caches):
+    rig = make_rig(HYBRID, caches=caches)
+    rig.add([20, 21, 21] * 10, 40, sampling=Sampling(logit_bias={20: 1.0, 21: 1.0}))
+    used = []
+    while rig.step() or rig.report.num_held:
+        used.append(rig.report.num_used_blocks)
+    assert set(used[1:]) == {2 * 20 + 1}
+    assert (len(rig.pool._empty_ids) < rig.pool.num_blocks) == caches
+
+
 def test_an_unforeseen_parting_in_a_long_prompt_costs_less_than_one_interval():
     rig, document = make_rig(HYBRID), tokens(8000, 0)
     rig.run(document, 1)

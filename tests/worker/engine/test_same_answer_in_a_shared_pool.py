@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import xgrammar
@@ -43,9 +44,11 @@ def disturb(rig, rng, monkeypatch):
     """Some masks come late, and some steps run out of memory once they have written everything."""
     seen, forward, poll, commit = Counter(), rig.runner.forward, Constraint.poll, Engine._commit
 
+    is_due = cycle([False, True, False, False, False])
+
     def failing(plan):
         forward(plan)
-        if len(plan.token_ids) > 20 and rng.random() < 0.1:
+        if len(plan.token_ids) > 20 and next(is_due):
             seen["failed steps"] += 1
             raise StepTooLargeError
 

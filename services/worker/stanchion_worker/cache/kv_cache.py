@@ -26,10 +26,13 @@ class GroupTable(Protocol):
     def hold(self) -> None:
         """Keeps all that the hit consists of from being evicted."""
 
+    def claim(self, points: ReturnPoints) -> None:
+        """Claims what is cached for the chosen points within the hit."""
+
     def grow(self, num_tokens: int) -> int:
         """Makes room for the next chunk towards that many tokens. Returns how far it reaches."""
 
-    def release(self) -> None: ...
+    def release(self, points: ReturnPoints) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -69,14 +72,14 @@ class KVCache:
     return_interval: int | None = None  # None: every group resumes at any token
 
     def match(
-        self, key: PrefixKey, token_ids: Sequence[int], limit: int, points: set[int] | None = None
+        self,
+        key: PrefixKey,
+        token_ids: Sequence[int],
+        limit: int,
+        points: ReturnPoints | None = None,
     ) -> Allocation:
-        """The longest prefix of at most `limit` tokens from which all groups can resume.
-
-        `points` are the return points that the caller knows of, now or later.
-        """
-        returns = ReturnPoints(set() if points is None else points, self.return_interval or 2**62)
-        parting = 0
+        """The longest prefix of at most `limit` tokens from which all groups can resume."""
+        returns, parting = points or ReturnPoints(), 0
         while True:
             paged = [group.match(key, token_ids, limit) for group in self.groups]
             state = self.states.match(key, token_ids, limit) if self.states else None
@@ -93,16 +96,19 @@ class KVCache:
         Returns the copies that must precede the sequence's first chunk.
         """
         num_needed = sum(t.num_revived() + t.num_lacking(num_tokens) for t in hit.tables)
+        if num_spare and self.states:  # or a busy pool would never have room for a snapshot
+            num_spare += self.states.slot_size
         if num_needed + num_spare > self.pool.num_free:
             return None
         for table in hit.tables:  # all first, or one group's new block might be another's hit
             table.hold()
-        hit.points.chosen.update((hit.num_cached_tokens, hit.parting))
-        if hit.state:
-            hit.state.renew(hit.points.chosen)
         copies = [copy for table in hit.paged if (copy := table.resume())]
         hit.awaits_copy = bool(copies)
         self.grow(hit, num_tokens)
+        hit.points.interval = self.return_interval
+        hit.points.chosen.update({hit.num_cached_tokens, hit.parting} - hit.points.minor)
+        for table in hit.tables:  # last, since a second claim takes a block out of the pool
+            table.claim(hit.points)
         return copies
 
     def grow(self, allocation: Allocation, num_tokens: int) -> bool:
@@ -130,5 +136,6 @@ class KVCache:
         return num_computed
 
     def release(self, allocation: Allocation) -> None:
+        self.pool.drop_claims(allocation.points)
         for table in allocation.tables:
-            table.release()
+            table.release(allocation.points)

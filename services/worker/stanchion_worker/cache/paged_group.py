@@ -30,7 +30,8 @@ class PagedTable:
     first_held: int = 0  # the blocks before it are behind a window, and may be anybody's
 
     def num_revived(self) -> int:
-        return sum(block.num_holders == 0 for block in self.blocks[self.first_held :])
+        needed = self.blocks[self.first_held :]
+        return self.group.pool.num_free_among(x.id for x in needed if x.num_holders == 0)
 
     def num_lacking(self, num_tokens: int) -> int:
         return max(-(-num_tokens // self.group.block_size) - len(self.blocks), 0)
@@ -71,10 +72,13 @@ class PagedTable:
                 group.hold(twin)
                 self.blocks[index], self.ids[index] = twin, twin.id
 
+    def claim(self, points: ReturnPoints) -> None:
+        """Without a window, it holds all that they need."""
+
     def advance(self, num_computed: int, points: ReturnPoints) -> None:
         """Without a window, every block is still needed."""
 
-    def release(self) -> None:
+    def release(self, points: ReturnPoints) -> None:
         for block in reversed(self.blocks[self.first_held :]):
             self.group.let_go(block)
         self.blocks, self.ids = [], []
@@ -129,8 +133,7 @@ class PagedGroup:
             return None
         is_replaced = len(sibling.token_ids) >= len(block.token_ids)
         if is_replaced or sibling.num_holders == 0:
-            redundant, kept = (block, sibling) if is_replaced else (sibling, block)
-            kept.is_wanted |= redundant.is_wanted
+            redundant = block if is_replaced else sibling
             self.tree.remove(redundant)
             self.pool.empty(redundant.id)
             if is_replaced and sibling.num_holders == 0 and block.is_wanted:

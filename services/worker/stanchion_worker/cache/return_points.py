@@ -3,16 +3,24 @@
 A recurrent state is saved there, and the blocks of a window that ends there are not expendable.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class ReturnPoints:
-    chosen: set[int]  # more may be added while the sequence runs
-    interval: int  # its multiples count too, which bounds what an unforeseen parting costs
+    """While a sequence runs, these are its claimant in the pool."""
+
+    # What they keep is claimed: the request that returns cannot come before the answer has ended.
+    chosen: set[int] = field(default_factory=set)
+    minor: set[int] = field(default_factory=set)  # each saves a few tokens over a chosen one
+    keeps_end: bool = True  # whether the end of its last token is more than minor
+    interval: int | None = None  # its multiples count too, to bound an unforeseen parting's cost
 
     def between(self, start: int, end: int) -> set[int]:
-        """Those after `start`, up to and including `end`."""
-        first = start - start % self.interval + self.interval
-        regular = range(first, end + 1, self.interval)
-        return {point for point in self.chosen if start < point <= end}.union(regular)
+        """Those of all kinds after `start`, up to and including `end`."""
+        found = {point for point in (*self.chosen, *self.minor) if start < point <= end}
+        if self.interval:
+            found.update(
+                range(start - start % self.interval + self.interval, end + 1, self.interval)
+            )
+        return found

@@ -18,6 +18,7 @@ class Prefix:
     children: dict[int, "Prefix"] = field(default_factory=dict)  # by their first token
     slot: list[int] | None = None  # the blocks of its snapshot, if it has one
     num_holders: int = 0
+    is_wanted: bool = False  # if not, its snapshot is expendable
     routing_hash: bytes | None = None  # of its snapshot's last whole run of tokens
 
 

@@ -37,7 +37,8 @@ class StateTable:
     num_spares_needed: int = 2  # at first, so that a sequence that starts can also go on
 
     def num_revived(self) -> int:
-        return self.group.slot_size if self.snapshot and not self.snapshot.num_holders else 0
+        is_unheld = self.snapshot and not self.snapshot.num_holders
+        return self.group.pool.num_free_among(self.slot or ()) if is_unheld else 0
 
     def num_lacking(self, num_tokens: int) -> int:
         return max(self.num_spares_needed - len(self.spares), 0) * self.group.slot_size
@@ -46,12 +47,10 @@ class StateTable:
         if self.snapshot:
             self.group.hold(self.snapshot)
 
-    def renew(self, points: Set[int]) -> None:
-        """Counts the earlier snapshots at these points as used, for a request yet to come."""
+    def claim(self, points: ReturnPoints) -> None:
         for node in self.group.tree.path(self.key, self.token_ids, self.position):
-            if node.slot and node.end in points:
-                self.group.hold(node)
-                self.group.let_go(node)
+            if node.end in points.chosen:
+                self.group.claim(node, points)
 
     def grow(self, num_tokens: int) -> int:
         while self.num_lacking(num_tokens):
@@ -76,24 +75,27 @@ class StateTable:
                 self.spares.remove(write.slot)
                 self.position, self.slot = write.end, write.slot
                 if write.end in wanted:
-                    self._save()
+                    self._save(points, is_minor=write.end in points.minor)
         self.writes, self.num_spares_needed = (), 1
         # While it reads a snapshot, a second spare is what it will go on with.
         while len(self.spares) > (2 if self.snapshot or self.slot is None else 1):
             self.group.empty(self.spares.pop())
         return self.position
 
-    def release(self) -> None:
+    def release(self, points: ReturnPoints) -> None:
         """Its last state stays, for the chat's next turn or for itself after a preemption."""
-        self._save()
+        self._save(None, is_minor=not points.keeps_end)
         self._leave_slot()
         while self.spares:
             self.group.empty(self.spares.pop())
 
-    def _save(self) -> None:
+    def _save(self, points: ReturnPoints | None, *, is_minor: bool) -> None:
         if self.slot is None or self.snapshot or not self.group.takes_snapshots:
             return
         self.snapshot = self.group.save(self.key, self.token_ids, self.position, self.slot)
+        self.snapshot.is_wanted |= not is_minor
+        if points and self.position in points.chosen:
+            self.group.claim(self.snapshot, points)
         if self.snapshot.slot is not self.slot:  # it was there already
             self.spares.append(self.slot)
             self.slot = self.snapshot.slot
@@ -144,14 +146,21 @@ class StateGroup:
         for block_id in node.slot or ():
             self.pool.revive(block_id)
 
+    def claim(self, node: Prefix, points: ReturnPoints) -> None:
+        for block_id in node.slot or ():
+            node.is_wanted = True
+            self.pool.claim(block_id, points)
+
     def let_go(self, node: Prefix) -> None:
         node.num_holders -= 1
         for block_id in () if node.num_holders else node.slot or ():
-            self.pool.keep(block_id, partial(self._evict, node, block_id))
+            self.pool.keep(
+                block_id, partial(self._evict, node, block_id), is_expendable=not node.is_wanted
+            )
 
     def _evict(self, node: Prefix, taken_id: int) -> None:
         self.empty([block_id for block_id in node.slot or () if block_id != taken_id])
-        node.slot = None
+        node.slot, node.is_wanted = None, False
         if node.routing_hash:
             self.hashes.remove(node.routing_hash)
         self.tree.prune(node)

@@ -1,7 +1,7 @@
 """A paged group whose layers see only a window, so that a sequence holds only that many blocks.
 
-The blocks that it has passed stay cached while there is room. They are the first to be evicted,
-unless they are in the window of a return point.
+The blocks that it has passed stay cached while there is room. They are expendable, unless they
+are in the window of a return point.
 """
 
 from collections.abc import Sequence
@@ -23,20 +23,32 @@ class WindowTable(PagedTable):
         reach = min(num_tokens, self.position + self.group.max_step_tokens)
         return PagedTable.num_lacking(self, reach)
 
+    def claim(self, points: ReturnPoints) -> None:
+        for point in points.chosen:
+            passed = self.blocks[: self.first_held]
+            for block in passed[
+                self.group.first_wanted(point) : -(-point // self.group.block_size)
+            ]:
+                if not block.is_gap:
+                    self.group.pool.claim(block.id, points)
+
     def advance(self, num_computed: int, points: ReturnPoints) -> None:
         """Lets go of the blocks that the window has passed."""
-        self.position, group, size = num_computed, self.group, self.group.block_size
-        while self.first_held < group.first_kept(num_computed):
-            block, start = self.blocks[self.first_held], self.first_held * size
-            near = points.between(start, start + group.reach)
-            block.is_wanted |= any(group.first_kept(point) <= self.first_held for point in near)
+        self.position, group = num_computed, self.group
+        while (index := self.first_held) < group.first_kept(num_computed):
+            block, start = self.blocks[index], index * group.block_size
+            near = points.between(start, start + group.reach + ROUTING_TOKENS)
+            served = {point for point in near if group.first_wanted(point) <= index}
+            block.is_wanted |= bool(served)
+            if not served.isdisjoint(points.chosen | points.minor):
+                group.pool.claim(block.id, points)
             self.first_held += 1
             group.let_go(block)
 
-    def release(self) -> None:
+    def release(self, points: ReturnPoints) -> None:
         for block in self.blocks[self.first_held :]:
             block.is_wanted = True
-        PagedTable.release(self)
+        PagedTable.release(self, points)
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,10 @@ class WindowGroup(PagedGroup):
     def first_kept(self, position: int) -> int:
         """Enough to resume at the last routing hash too, which is what the scheduler is told."""
         return self.tree.first_needed(position - position % ROUTING_TOKENS)
+
+    def first_wanted(self, point: int) -> int:
+        """With some to spare, for a request that parts a few tokens earlier."""
+        return self.first_kept(max(point - ROUTING_TOKENS, 0))
 
     def match(self, key: PrefixKey, token_ids: Sequence[int], limit: int) -> WindowTable:
         size = self.block_size

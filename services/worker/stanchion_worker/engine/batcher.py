@@ -14,6 +14,7 @@ from stanchion_worker.plan import StepPlan
 from stanchion_worker.runner import RunnerTraits
 
 _MAX_LOOKAHEAD = 32  # waiting sequences considered in one step
+_MATCHED_TOKENS_PER_STEP = 2048  # of each, on average, while a long prompt keeps them waiting
 _MAX_PROMPT_LOGIT_ROWS = 128  # each is as wide as the vocabulary
 
 
@@ -156,7 +157,11 @@ class Batcher:
                 return
             if sequence.sits_out:
                 continue
+            if only_short and sequence.num_turns_to_skip:
+                sequence.num_turns_to_skip -= 1
+                continue
             hit = self._occupancy.match(sequence)
+            sequence.num_turns_to_skip = hit.parting // _MATCHED_TOKENS_PER_STEP
             if only_short and len(sequence.token_ids) - hit.num_cached_tokens > room:
                 continue
             if self._is_being_computed(sequence, lane, hit.num_cached_tokens):
@@ -174,11 +179,9 @@ class Batcher:
         # An interactive prompt never waits for a background one, which may be paused.
         others = self.running if sequence.attempt.is_background else lane.running
         for other in others:
-            is_alike = index < other.num_prompt_tokens and (
-                other.token_ids[index] == sequence.token_ids[index]
-            )
-            if is_alike and not other.sits_out and (end := sequence.num_reusable(other)) > index:
-                other.return_points.add(end)
+            is_alike = not other.sits_out and sequence.agrees_at(index, other)
+            if is_alike and (end := sequence.num_reusable(other)) > index:
+                other.return_points.chosen.add(end)
                 return True
         return False
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain
 
 from stanchion_worker.cache.kv_cache import Allocation, KVCache
 from stanchion_worker.engine.sequence import Sequence
@@ -10,7 +10,6 @@ from stanchion_worker.plan import BlockCopy
 
 _MAX_HEADROOM = 0.5  # of the pool
 _HEADROOM_KEPT = 0.998  # by each step, so it halves in about 350
-_NUM_NEIGHBOURS = 32  # waiting sequences that a newcomer is compared with
 
 
 @dataclass(eq=False, slots=True)
@@ -41,9 +40,7 @@ class Occupancy:
     def add(self, sequence: Sequence) -> None:
         waiting = self._lane(sequence).waiting
         if self._cache.return_interval:
-            self._mark_parting(
-                sequence, [*self.running, *islice(reversed(waiting), _NUM_NEIGHBOURS)]
-            )
+            _mark_parting(sequence, [*self.running, *waiting])
         # A resumed one goes first: a client is in the middle of reading it.
         waiting.insert(0 if sequence.position else len(waiting), sequence)
 
@@ -56,7 +53,10 @@ class Occupancy:
 
     def requeue(self, sequence: Sequence) -> None:
         """Takes a running sequence's blocks away. What stays cached need not be computed again."""
+        points = sequence.return_points
+        keeps_end, points.keeps_end = points.keeps_end, True  # it will go on from there itself
         self.remove(sequence)
+        points.keeps_end = keeps_end
         sequence.num_computed_tokens = 0
         sequence.draft_ids = []
         self._lane(sequence).waiting.appendleft(sequence)
@@ -124,14 +124,6 @@ class Occupancy:
             self._headroom = min(headroom, _MAX_HEADROOM * self._cache.pool.num_blocks)
         return True
 
-    def _mark_parting(self, sequence: Sequence, others: list[Sequence]) -> None:
-        """Has those that will compute most of its prompt keep what it needs to go on from there."""
-        lengths = [sequence.num_reusable(other) for other in others]
-        longest = max(lengths, default=0)
-        for other, length in zip(others, lengths, strict=True):
-            if length == longest:
-                other.return_points.add(length)
-
     def _lacks_seat(self, sequence: Sequence) -> bool:
         return sequence not in self.running and len(self.running) >= self._num_seats
 
@@ -146,3 +138,13 @@ class Occupancy:
         if sequence.attempt.is_background and self.background.running:
             num_spare += int(self._headroom)
         return self._cache.reserve(hit, len(sequence.token_ids), num_spare)
+
+
+def _mark_parting(sequence: Sequence, others: list[Sequence]) -> None:
+    """Has the first that will compute most of its prompt keep what it needs to go on from there."""
+    first, longest = None, 0
+    for other in others:
+        if sequence.agrees_at(longest, other) and (end := sequence.num_reusable(other)) > longest:
+            first, longest = other, end
+    if first:
+        first.return_points.chosen.add(longest)

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from stanchion_shared.prefixes import common_length
 from stanchion_shared.wire.hashing import PrefixKey
 from stanchion_shared.wire.messages import Attempt
-from stanchion_shared.wire.sequences import TokenLogprobs
+from stanchion_shared.wire.sequences import SequenceSpec, TokenLogprobs
+from stanchion_worker.cache.return_points import ReturnPoints
+
+_FEW_TOKENS = 16
 
 
 @dataclass(eq=False, slots=True)
@@ -25,13 +28,14 @@ class Sequence:
     prompt_logprobs: list[TokenLogprobs] | None = None  # while they are being collected
     prompt_id_set: frozenset[int] = frozenset()
     output_counts: Counter[int] = field(default_factory=Counter)
-    return_points: set[int] = field(init=False)  # from which later requests are likely to go on
+    return_points: ReturnPoints = field(init=False)
+    num_turns_to_skip: int = 0  # among the waiting prompts that might pass a long one
 
     def __post_init__(self) -> None:
         spec, output_ids = self.attempt.spec, self.attempt.output_ids
         self.token_ids = spec.prompt_ids + output_ids
         self.num_prompt_tokens = len(spec.prompt_ids)
-        self.return_points = {self.num_prompt_tokens - 1, spec.next_turn_start or 0}
+        self.return_points = _foreseen_points(spec)
         self.is_suspect = self.attempt.is_suspect
         if spec.num_prompt_logprobs is not None and not output_ids:
             self.prompt_logprobs = []
@@ -55,6 +59,10 @@ class Sequence:
             return len(self.prompt_logprobs)
         return len(self.token_ids) - 1
 
+    def agrees_at(self, index: int, other: "Sequence") -> bool:
+        """A quick test, before two long prompts are compared."""
+        return self.token_ids[index : index + 1] == other.token_ids[index : index + 1]
+
     def num_reusable(self, other: "Sequence") -> int:
         """How many tokens it could take from the other's prompt, if that has yet to reach them."""
         limit = min(self.first_logit_index, other.num_prompt_tokens)
@@ -67,3 +75,14 @@ class Sequence:
         self.token_ids.append(token_id)
         if self.attempt.spec.sampling.has_penalties:
             self.output_counts[token_id] += 1
+
+
+def _foreseen_points(spec: SequenceSpec) -> ReturnPoints:
+    last, next_turn = len(spec.prompt_ids) - 1, spec.next_turn_start
+    if next_turn is None:
+        return ReturnPoints({last})
+    # A next turn that parts within the prompt has no use for the answer, but a call's result has.
+    keeps_end = next_turn > last or spec.grammar is not None
+    if 0 < last - next_turn <= _FEW_TOKENS:
+        return ReturnPoints({next_turn}, {last}, keeps_end)
+    return ReturnPoints({next_turn, last}, keeps_end=keeps_end)
