@@ -50,22 +50,26 @@ void GroupedProduct::run(const std::vector<Group>& groups, const Rows& x, Rows& 
                                                      x.width(), packed + tile.packed);
   });
 
-  const int num_panels = tiles_[0].layer->matrix().num_panels();
-  const int num_tasks = int(bands_.size()) * num_panels;
+  const int most_rows = std::ranges::max(groups, {}, &Group::num_rows).num_rows;
+  const EvenSplit runs = tiles_[0].layer->panel_runs(most_rows, int(bands_.size()));
+  const int num_tasks = int(bands_.size()) * runs.num_parts;
   auto panel_of = [&](int task) {
-    return tiles_[bands_[task / num_panels].first_tile].layer->matrix().panel(task % num_panels);
+    const Linear& layer = *tiles_[bands_[task / runs.num_parts].first_tile].layer;
+    return layer.matrix().panel(runs.begin(task % runs.num_parts));
   };
   threads.run(num_tasks, [&](int task, int) {
-    const Band& band = bands_[task / num_panels];
+    const Band& band = bands_[task / runs.num_parts];
     const Linear& layer = *tiles_[band.first_tile].layer;
     const Matrix& matrix = layer.matrix();
-    const int column = task % num_panels * processor_->kernels.panel_width;
+    const int run = task % runs.num_parts;
+    const int column = runs.begin(run) * processor_->kernels.panel_width;
     for (int i = 0; i < band.num_tiles; ++i) {
       const Tile& tile = tiles_[band.first_tile + i];
       matrix.product_kernels().multiply({
           .tile = packed + tile.packed,
           .num_rows = tile.num_rows,
           .panel = panel_of(task),
+          .num_panels = runs.size(run),
           .num_inputs = matrix.padded_inputs(),
           .scales = matrix.scales(column),
           .bias = layer.bias(column),

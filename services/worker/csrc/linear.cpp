@@ -8,6 +8,8 @@ constexpr size_t kBandBytes = 400 << 10;
 // But the weights come from memory again for each band, which this many tiles are enough to hide.
 constexpr int kMinBandTiles = 6;
 
+constexpr int kMinRunsPerThread = 4;
+
 // How much of the next matrix a thread fetches while it waits between products.
 constexpr size_t kReadAheadBytes = 256 << 10;
 
@@ -31,9 +33,19 @@ int Linear::output_width(const Widths& input_widths) const {
   return outputs;
 }
 
+// Runs stay short enough for every thread to get a few.
+EvenSplit Linear::panel_runs(int num_rows, int num_products) const {
+  const int num_panels = matrix_->num_panels();
+  int length =
+      std::min(matrix_->product_kernels().row_panels / num_rows,
+               num_products * num_panels / (kMinRunsPerThread * processor_->threads.size()));
+  return {num_panels, ceil_div(num_panels, std::max(length, 1))};
+}
+
 // A guess at what `thread` multiplies by after `task`; see `ThreadPool` for the order of tasks.
 // At the end of its share that is in the next matrix, which it is also told to read ahead in.
-const std::byte* Linear::panel_after(int task, int num_tasks, int thread) const {
+const std::byte* Linear::panel_after(const EvenSplit& runs, int task, int num_tasks,
+                                     int thread) const {
   ThreadPool& threads = processor_->threads;
   int begin = threads.share_begin(num_tasks, thread),
       end = threads.share_begin(num_tasks, thread + 1);
@@ -44,7 +56,7 @@ const std::byte* Linear::panel_after(int task, int num_tasks, int thread) const 
     threads.read_ahead(thread, next_matrix_->panel(first), std::min(rest, kReadAheadBytes));
     return next_matrix_->panel(first);
   }
-  return matrix_->panel(std::max(next, 0) % matrix_->num_panels());
+  return matrix_->panel(runs.begin(std::max(next, 0) % runs.num_parts));
 }
 
 void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
@@ -66,19 +78,21 @@ void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
 
   int band_tiles = std::max(kMinBandTiles, int(kBandBytes / (kernels.max_tile_rows * row_bytes)));
   const EvenSplit bands = {tiles.num_parts, ceil_div(tiles.num_parts, band_tiles)};
-  const int num_panels = matrix.num_panels(), panel_width = processor_->kernels.panel_width;
-  const int num_tasks = bands.num_parts * num_panels;
+  const EvenSplit runs = panel_runs(x.count());
+  const int num_tasks = bands.num_parts * runs.num_parts;
   threads.run(num_tasks, [&](int task, int thread) {
-    int band = task / num_panels, panel = task % num_panels, column = panel * panel_width;
+    int band = task / runs.num_parts, run = task % runs.num_parts, panel = runs.begin(run);
+    int column = panel * processor_->kernels.panel_width;
     int out_column = matrix.gated() ? column / 2 : column;
     int first_tile = bands.begin(band), num_tiles = bands.size(band);
-    const std::byte* next_panel = panel_after(task, num_tasks, thread);
+    const std::byte* next_panel = panel_after(runs, task, num_tasks, thread);
     for (int i = 0; i < num_tiles; ++i) {
       int row = tiles.begin(first_tile + i);
       kernels.multiply({
           .tile = packed + row * row_bytes,
           .num_rows = tiles.size(first_tile + i),
           .panel = matrix.panel(panel),
+          .num_panels = runs.size(run),
           .num_inputs = matrix.padded_inputs(),
           .scales = matrix.scales(column),
           .bias = bias(column),

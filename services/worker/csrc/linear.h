@@ -16,13 +16,16 @@ class Linear final : public Operation {
   const float* bias(int column) const { return bias_.empty() ? nullptr : &bias_[column]; }
   const Gating* gating() const { return matrix_->gated() ? &gating_ : nullptr; }
 
+  // The panels in runs, each of which one task multiplies by up to `num_rows` rows.
+  EvenSplit panel_runs(int num_rows, int num_products = 1) const;
+
   int output_width(const Widths& input_widths) const override;
   void run(const Step& step, const Inputs& inputs, Rows& out) override;
   std::shared_ptr<const Matrix> streamed() const override { return matrix_; }
   void precede(std::shared_ptr<const Matrix> next) override { next_matrix_ = std::move(next); }
 
  private:
-  const std::byte* panel_after(int task, int num_tasks, int thread) const;
+  const std::byte* panel_after(const EvenSplit& runs, int task, int num_tasks, int thread) const;
 
   SharedProcessor processor_;
   std::shared_ptr<const Matrix> matrix_;

@@ -38,11 +38,12 @@ inline constexpr int kSpanTokens = 256;  // the unit of attention's summation or
 inline constexpr int kLogitBlock = 64;   // the unit in which the sampler skips tokens
 inline constexpr int kSpanPages = kSpanTokens / kPageTokens;
 
-// A few rows of activations times one panel of weights.
+// A few rows of activations times one panel of weights, or several neighbouring ones.
 struct TileProduct {
   const std::byte* tile;  // as `pack_tile` wrote it
   int num_rows;
   const std::byte* panel;
+  int num_panels;  // if several, they times the rows are at most `ProductKernels::row_panels`
   int num_inputs;  // padded
   // Of the panel's columns. `scales` is given for the integer formats, `bias` may be null.
   const float* scales;
@@ -59,6 +60,7 @@ struct TileProduct {
 
 struct ProductKernels {
   int max_tile_rows;
+  int row_panels;  // how many a lone row can take at once
   // Fills `num_rows * packed_row_bytes(...)` bytes from rows of `width` values.
   void (*pack_tile)(const float* x, size_t stride, int num_rows, int width, std::byte* tile);
   size_t (*packed_row_bytes)(int num_inputs);

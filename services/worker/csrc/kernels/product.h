@@ -24,6 +24,7 @@ using RowSums = float[kPanelWidth];
 template <Format kFormat>
 struct FloatProduct {
   static constexpr int kMaxRows = kTileRows;
+  static constexpr int kMaxPanels = kRowPanels;
   static constexpr int kDepth = kFormat == Format::kBFloat16 ? 2 : 1;
   static constexpr int kVectorBytes = kLanes * (kFormat == Format::kFloat16 ? 2 : 4);
   static constexpr int kStepBytes = kPanelVectors * kVectorBytes;
@@ -82,6 +83,38 @@ struct FloatProduct {
       UNROLLED for (int v = 0; v < kPanelVectors; ++v) store(out[row] + v * kLanes, sums[row][v]);
     }
   }
+
+  // The same sums, for several panels side by side. `out` is [panel][row].
+  template <int kRows, int kPanels>
+  [[gnu::noinline]] static void sweep(const TileProduct& product, RowSums* out) {
+    constexpr int kAheadBytes = 512;
+    const size_t panel_bytes = size_t(product.num_inputs) / kDepth * kStepBytes;
+    Floats sums[kPanels][kRows][kPanelVectors] = {};
+    const std::byte* first = product.panel;
+    const float* x = reinterpret_cast<const float*>(product.tile);
+    for (int left = product.num_inputs; left > 0; left -= kLineWords) {
+      NOT_UNROLLED for (int step = 0; step < kLineWords / kDepth; ++step, first += kStepBytes) {
+        UNROLLED for (int input = 0; input < kDepth; ++input, ++x) {
+          UNROLLED for (int panel = 0; panel < kPanels; ++panel) {
+            const std::byte* place = first + panel * panel_bytes;
+            if (input == 0) __builtin_prefetch(place + kAheadBytes);
+            UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+              Floats column = weights(place + v * kVectorBytes, input);
+              UNROLLED for (int row = 0; row < kRows; ++row) {
+                add_product(sums[panel][row][v], splat(x[row * kLineWords]), column);
+              }
+            }
+          }
+        }
+      }
+      x += (kRows - 1) * kLineWords;
+    }
+    UNROLLED for (int i = 0; i < kPanels * kRows; ++i) {
+      UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+        store(out[i] + v * kLanes, sums[i / kRows][i % kRows][v]);
+      }
+    }
+  }
 };
 
 struct GroupScale {
@@ -93,6 +126,7 @@ template <class Integer>
 struct IntegerProduct {
   static constexpr bool kIsInt8 = sizeof(Integer) == 1;
   static constexpr int kMaxRows = kIsInt8 ? kInt8TileRows : kTileRows;
+  static constexpr int kMaxPanels = 1;
   static constexpr int kGroup = kIsInt8 ? kInt8Group : kInt16Group;
   static constexpr int kLineInputs = kCacheLine / sizeof(Integer);
   static constexpr int kStepBytes = kPanelVectors * sizeof(Words);
@@ -227,8 +261,33 @@ inline void write_outputs(const TileProduct product, const RowSums* sums) {
   }
 }
 
+inline TileProduct of_panel(TileProduct product, int panel) {
+  if (product.bias) product.bias += panel * kPanelWidth;
+  if (product.residual) product.residual += panel * output_width(product);
+  product.out += panel * output_width(product);
+  return product;
+}
+
+template <class Product>
+void multiply_panels(const TileProduct& product) {
+  alignas(kCacheLine) RowSums sums[Product::kMaxPanels];
+  for (int i = 0; i < product.num_panels; ++i) request_outputs(of_panel(product, i));
+  with_constant<Product::kMaxPanels / 2>(product.num_rows, [&](auto rows) {
+    constexpr int kRows = decltype(rows)::value;
+    with_constant<Product::kMaxPanels / kRows>(product.num_panels, [&](auto panels) {
+      Product::template sweep<kRows, decltype(panels)::value>(product, sums);
+    });
+  });
+  for (int i = 0; i < product.num_panels; ++i) {
+    write_outputs(of_panel(product, i), sums + i * product.num_rows);
+  }
+}
+
 template <class Product>
 void multiply(const TileProduct& product) {
+  if constexpr (Product::kMaxPanels > 1) {
+    if (product.num_panels > 1) return multiply_panels<Product>(product);
+  }
   request_outputs(product);
   alignas(kCacheLine) RowSums sums[Product::kMaxRows];
   with_constant<Product::kMaxRows>(product.num_rows, [&](auto rows) {
@@ -238,11 +297,13 @@ void multiply(const TileProduct& product) {
 }
 
 template <class Product>
-constexpr ProductKernels kProductKernels = {Product::kMaxRows, Product::pack_tile,
-                                            Product::packed_row_bytes, multiply<Product>};
+constexpr ProductKernels kProductKernels = {Product::kMaxRows, Product::kMaxPanels,
+                                            Product::pack_tile, Product::packed_row_bytes,
+                                            multiply<Product>};
 
 using Int8Product = IntegerProduct<int8_t>;
-constexpr ProductKernels kW8A8Kernels = {Int8Product::kMaxRows, Int8Product::pack_tile<false>,
+constexpr ProductKernels kW8A8Kernels = {Int8Product::kMaxRows, Int8Product::kMaxPanels,
+                                         Int8Product::pack_tile<false>,
                                          Int8Product::packed_row_bytes, multiply<Int8Product>};
 
 }  // namespace stanchion::STANCHION_ISA

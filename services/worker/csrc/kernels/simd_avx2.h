@@ -15,6 +15,9 @@ constexpr int kInt8Offset = 0;
 // A step is so short that its loop's own instructions would take a tenth of the time.
 constexpr int kUnrolledSteps = 8;
 constexpr int kReadStreams = 1;
+// One panel gives a lone row two chains of sums and one stream of weights. A Zen 2 core needs four
+// times as many of both to keep up with its memory.
+constexpr int kRowPanels = 4;
 constexpr int kAttentionRows = 6;
 constexpr int kAttentionVectors = 2;
 

@@ -21,6 +21,7 @@ constexpr int kInt8TileRows = 8;
 constexpr int kInt8Offset = 128;
 constexpr int kUnrolledSteps = 8;
 constexpr int kReadStreams = 8;
+constexpr int kRowPanels = 1;
 constexpr int kAttentionRows = 6;
 constexpr int kAttentionVectors = 4;
 

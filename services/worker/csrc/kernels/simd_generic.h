@@ -12,6 +12,7 @@ constexpr int kInt8TileRows = 3;
 constexpr int kInt8Offset = 0;
 constexpr int kUnrolledSteps = 1;
 constexpr int kReadStreams = 1;
+constexpr int kRowPanels = 1;
 constexpr int kAttentionRows = 3;
 constexpr int kAttentionVectors = 4;
 

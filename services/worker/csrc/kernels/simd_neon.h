@@ -14,6 +14,7 @@ constexpr int kInt8TileRows = 5;
 constexpr int kInt8Offset = 0;
 constexpr int kUnrolledSteps = 1;
 constexpr int kReadStreams = 1;
+constexpr int kRowPanels = 1;
 constexpr int kAttentionRows = 5;
 constexpr int kAttentionVectors = 4;
 

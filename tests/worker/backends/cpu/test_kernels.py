@@ -81,6 +81,20 @@ def test_a_row_of_a_product_does_not_depend_on_the_others(processor, name):
         np.testing.assert_array_equal(apply(operation, x[:count]), alone[:count])
 
 
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("num_outputs", [410, 590, 810])
+@pytest.mark.parametrize("gated", [False, True])
+def test_few_rows_that_take_several_panels_at_once_get_the_same_bits(
+    processor, name, num_outputs, gated
+):
+    weight, bias = torch.randn(num_outputs, 150).to(FORMATS[name][0]), torch.randn(num_outputs)
+    operation = linear(processor, name, *weight.chunk(2), bias=bias.tolist(), gated=gated)
+    x, residual = torch.randn(5, 150), torch.randn(5, num_outputs // (1 + gated))
+    together = apply(operation, x, residual)
+    for count in (1, 2):
+        assert torch.equal(apply(operation, x[:count], residual[:count]), together[:count])
+
+
 @pytest.mark.parametrize("name", ["int16", "int8"])
 @pytest.mark.parametrize("size", [1e-9, 0.999, 1.0, 1.41, 3e9])
 def test_integer_sums_do_not_overflow_when_every_product_has_one_sign(processor, name, size):
