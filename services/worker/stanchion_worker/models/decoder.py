@@ -172,9 +172,10 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
 
         A `rope_scaling` that was added to a newer file leaves that file's theta as it is.
         """
-        saved = self.rope_parameters or RopeParameters()
-        saved = saved.full_attention or saved
-        rope = self.rope_scaling or saved
+        unstated = RopeParameters()
+        stated = (each or unstated for each in (self.rope_parameters, self.rope_scaling))
+        saved, added = (each.full_attention or each for each in stated)
+        rope = saved if added == unstated else added
         if rope.partial_rotary_factor is None:
             rope = msgspec.structs.replace(rope, partial_rotary_factor=saved.partial_rotary_factor)
         return self.completed(rope, saved.rope_theta or self.rope_theta)

@@ -105,6 +105,22 @@ def test_an_output_layer_of_its_own_is_used_although_the_config_says_tied(copy_o
     assert error(with_config(copy_of("mistral-small-tower"), tie_word_embeddings=True)) < 0.001
 
 
+def test_mistral_3_as_written_for_transformers_4_keeps_its_theta(copy_of):
+    folder, scaling = copy_of("ministral3"), MODELS["ministral3"][1]["rope_parameters"]
+    with_config(folder, rope_parameters=UNSET, rope_scaling=scaling, rope_theta=1e8)
+    assert error(folder) < 0.001
+
+
+def test_mistral_3_has_its_own_rope_by_default(copy_of):
+    assert error(with_config(copy_of("ministral3"), rope_parameters=UNSET)) < 0.001
+
+
+@pytest.mark.parametrize("is_empty", [True, False])
+def test_a_rope_scaling_that_adds_nothing_leaves_the_rope_as_it_is(copy_of, is_empty):
+    scaling = {} if is_empty else MODELS["gemma3"][1]["rope_parameters"]
+    assert error(with_config(copy_of("gemma3"), rope_scaling=scaling)) < 0.001
+
+
 def test_gemma_3_as_written_for_transformers_4(copy_of):
     folder = with_text_config(
         copy_of("gemma3-tower"),

@@ -12,7 +12,6 @@ from stanchion_worker.operations import Rows, Sharpening
 
 _ROPE = RopeParameters(
     "yarn",
-    rope_theta=1e6,
     factor=16.0,
     original_max_position_embeddings=16_384,
     mscale=1.0,
@@ -33,6 +32,7 @@ class Mistral3(Mistral, frozen=True):
     head_dim: Size | None = 128
     rms_norm_eps: float = 1e-5
     sliding_window: Count | None = None
+    rope_theta: float = 1_000_000.0
     rope_parameters: RopeParameters | None = _ROPE
 
     @classmethod
