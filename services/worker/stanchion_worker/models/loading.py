@@ -99,9 +99,9 @@ def family_spec(
 def _has_own_output_layer(source: Source) -> bool:
     """A checkpoint with a tower may be saved as tied although its text part is not."""
     head, table = (source.entries.get(f"{x}.weight") for x in ("lm_head", "model.embed_tokens"))
-    if not (head and table and head.type == table.type):
+    if not (head and table):
         return False
-    return not head.load()[::_SAMPLING_STEP].equal(table.load()[::_SAMPLING_STEP])
+    return not head.load()[::_SAMPLING_STEP].float().equal(table.load()[::_SAMPLING_STEP].float())
 
 
 def _rope_choice(rope: RopeParameters) -> tuple[str, ...]:

@@ -105,6 +105,15 @@ def test_an_output_layer_of_its_own_is_used_although_the_config_says_tied(copy_o
     assert error(with_config(copy_of("mistral-small-tower"), tie_word_embeddings=True)) < 0.001
 
 
+@pytest.mark.parametrize("module", ["lm_head", "embed_tokens"])
+def test_an_output_layer_of_its_own_is_used_although_the_table_has_another_type(copy_of, module):
+    def change(tensors):
+        return {name: x.float() if module in name else x for name, x in tensors.items()}
+
+    folder = with_config(copy_of("mistral-small-tower"), tie_word_embeddings=True)
+    assert error(with_tensors(folder, change)) < 0.001
+
+
 def test_mistral_3_as_written_for_transformers_4_keeps_its_theta(copy_of):
     folder, scaling = copy_of("ministral3"), MODELS["ministral3"][1]["rope_parameters"]
     with_config(folder, rope_parameters=UNSET, rope_scaling=scaling, rope_theta=1e8)
