@@ -13,6 +13,7 @@ from stanchion_worker.weights.source import Entry, Source
         ("model.layers.0.mlp.router", torch.bfloat16),
         ("model.layers.0.block_sparse_moe.router.layer", torch.bfloat16),
         ("model.visual.blocks.0.attn.qkv", torch.bfloat16),
+        ("model.language_model.visual.blocks.0.attn.qkv", torch.bfloat16),
         ("model.layers.0.mlp.gate_proj", torch.float32),
     ],
 )

@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 _TOWER = re.compile(
-    r"(model\.)?(visual|vision_tower|vision_model|audio_tower|multi_modal_projector"
+    r"(model\.)?(language_model\.)?"
+    r"(visual|vision_tower|vision_model|audio_tower|multi_modal_projector"
     r"|embed_vision|embed_audio)\."
 )
 _OUTER_SETTINGS = ("tie_word_embeddings", "quantization_config", "compression_config")
@@ -12,7 +13,8 @@ _OUTER_SETTINGS = ("tie_word_embeddings", "quantization_config", "compression_co
 # From each published name to that of a causal model on its own.
 RENAMES = {
     r"^language_model\.lm_head\.": "lm_head.",
-    r"^(model\.)?language_model\.(model\.)?": "model.",
+    # Early versions of transformers 5 saved Qwen3.5 with the prefix three times.
+    r"^(model\.)?(language_model\.)+(model\.)?": "model.",
     r"^(?=(embed_tokens|layers|norm)\.)": "model.",  # saved without a head
 }
 

@@ -90,6 +90,30 @@ def test_a_config_as_published_gives_the_same_model(folder_of, copy_of, name):
     assert torch.equal(actual, expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "renames"),
+    [
+        (
+            "qwen3.5-moe-tower",
+            {"language_model.": "language_model." * 3, ".visual.": ".language_model.visual."},
+        ),
+        ("nemotron", {"backbone.embeddings.": "backbone.embedding."}),
+    ],
+)
+def test_a_fine_tune_is_read_as_earlier_transformers_misnamed_it(folder_of, copy_of, name, renames):
+    def change(tensors):
+        for old, new in renames.items():
+            assert any(old in key for key in tensors)
+            tensors = {key.replace(old, new): x for key, x in tensors.items()}
+        return tensors
+
+    actual, expected = (
+        logits_of(load("cpu", folder, kv_cache_bytes=2**23), proof.TOKENS)
+        for folder in (with_tensors(copy_of(name), change), folder_of(name))
+    )
+    assert torch.equal(actual, expected)
+
+
 @pytest.mark.parametrize("name", ["qwen3.5-moe-tower", "granite", "nemotron-moe"])
 def test_experts_are_also_read_in_stacks_as_transformers_holds_them(folder_of, copy_of, name):
     """That is how Qwen3.5's are published."""

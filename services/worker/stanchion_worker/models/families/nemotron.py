@@ -39,7 +39,7 @@ class NemotronH(Decoder, frozen=True, kw_only=True):
     }
     RENAMES: ClassVar[Mapping[str, str]] = {
         r"^backbone\.": "model.",
-        r"^model\.embeddings\.": "model.embed_tokens.",
+        r"^model\.embeddings?\.": "model.embed_tokens.",  # transformers once saved the singular
         r"^model\.norm_f\.": "model.norm.",
     }
 
