@@ -43,6 +43,7 @@ class EncoderTraits(msgspec.Struct, frozen=True):
     prompts: dict[str, str] = {}  # by name; one goes before a text, or in a system message
     default_prompt: str = ""
     template: InputTemplate | None = None
+    joins_pairs: bool = False  # without a template, into one text that nothing divides
 
 
 class Card(msgspec.Struct, frozen=True, kw_only=True):

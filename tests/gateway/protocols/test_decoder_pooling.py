@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer, processors
 
 from stanchion_gateway.pipeline.encoder_plan import Encoded, plan_encoding
 from stanchion_gateway.pipeline.model import Model
@@ -129,6 +130,22 @@ def test_vllms_flags_give_probabilities_with_a_template_or_a_clients_own_format(
     assert (
         Served(reranker.folder, hf_overrides=AS_IN_VLLM).score(query, [mark + document]) == actual
     )
+
+
+def test_vllms_flags_without_a_template_make_one_text_of_a_pair(tmp_path):
+    tokenizer = Tokenizer.from_file(path := str(write_reranker(tmp_path) / "tokenizer.json"))
+    start = "<|endoftext|>"  # before each text of a pair, as Llama's and Gemma's is
+    frames = f"{start} $A", f"{start} $A {start} $B"
+    tokenizer.post_processor = processors.TemplateProcessing(*frames, [(start, 0)])
+    tokenizer.save(path)
+    served = Served(tmp_path, hf_overrides=AS_IN_VLLM)
+    scores, text = served.score("Document: ", [f"Paris{END}"]), f"Document: Paris{END}"
+    assert served.prompts == [tokenizer.encode(text).ids]
+    np.testing.assert_allclose(scores, margins(tmp_path, [text]).sigmoid(), atol=1e-5)
+    served.score("a b c d", [" e f g h"], truncate_prompt_tokens=5)
+    assert served.texts == [f"{start}a b e f"]
+    with pytest.raises(RequestError, match=r"text_2\[0\] is too long"):
+        served.score(documents=[LONG])
 
 
 def test_usage_counts_the_tokens_that_were_not_computed(reranker):

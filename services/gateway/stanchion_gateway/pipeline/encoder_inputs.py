@@ -50,7 +50,7 @@ class Inputs:
     def heads(
         self, texts: Sequence[str], param: str, max_tokens: int | None = None
     ) -> Iterator[str]:
-        """For a template, which takes texts and not their tokens."""
+        """For what takes texts and not their tokens, as a template does."""
         for index, whole in enumerate(texts):
             text = self._readable(whole, param, index)
             yield self._tokenizer.head(text, max_tokens) if max_tokens else text
@@ -79,6 +79,18 @@ class Inputs:
         num_first, num_second = share_room(len(first), len(second), room)
         opening = before + first[:num_first] + between
         self._append(opening + second[:num_second] + after, param, index, len(opening))
+
+    def add_joined(self, texts: list[str], param: str, index: int) -> None:
+        """Two texts as one, so a token may lie across the seam."""
+        self._spend(sum(map(len, texts)), param)
+        texts = list(map(self._cased, texts))
+        [token_ids] = self._tokenizer.encode_bare(["".join(texts)])
+        room = self._room(len(token_ids), sum(map(len, self._tokenizer.frame)), param, index)
+        if len(token_ids) > room:
+            first, second = self._tokenizer.encode_bare(texts)
+            num_first, num_second = share_room(len(first), len(second), room)
+            token_ids = first[:num_first] + second[:num_second]
+        self.add(token_ids, param, index)
 
     def add_rendered(self, template: Template, texts: list[str], param: str, index: int) -> None:
         """Only the texts are cut: the model answers at the end of what the template writes."""

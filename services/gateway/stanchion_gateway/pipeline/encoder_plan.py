@@ -88,7 +88,7 @@ def _plan_scores(model: Model, task: ScoreTask, salt: str) -> EncoderPlan:
         _add_texts(inputs, plain, task.seconds, second_name, task.max_second_tokens)
         finish = partial(_cosines, num_firsts)
     else:
-        _add_pairs(inputs, _form(model, traits, task, traits.template, PAIR), task)
+        _add_pairs(inputs, _form(model, traits, task, traits.template, PAIR), task, traits)
         finish = partial(_activate, task=task, traits=traits)
     warning = ""
     if cuts and inputs.truncated:
@@ -149,13 +149,16 @@ def _add_texts(
             inputs.add(token_ids[:max_tokens], param, index, is_framed=is_framed)
 
 
-def _add_pairs(inputs: Inputs, form: Template | str, task: ScoreTask) -> None:
+def _add_pairs(
+    inputs: Inputs, form: Template | str, task: ScoreTask, traits: EncoderTraits
+) -> None:
     (first_name, param), most = task.names, task.max_second_tokens
     # A cycle of one first text repeats it, and reads it once.
-    if isinstance(form, Template):
+    if isinstance(form, Template) or traits.joins_pairs:
+        add = inputs.add_joined if isinstance(form, str) else partial(inputs.add_rendered, form)
         queries = cycle(inputs.heads(task.firsts, first_name))
         for index, document in enumerate(inputs.heads(task.seconds, param, most)):
-            inputs.add_rendered(form, [next(queries), document], param, index)
+            add([next(queries), document], param, index)
     else:
         firsts = cycle(inputs.tokenize(task.firsts, first_name, form))
         for index, second in enumerate(inputs.tokenize(task.seconds, param)):

@@ -268,6 +268,7 @@ def _with_input_format(
         )
     if config.classifier_from_token and traits.task == "score":
         template, prompts = None, {}  # as in vLLM, whose clients may write the format themselves
+        traits = replace(traits, joins_pairs=True)
     if has_own_template and template:
         template = replace(template, name="default")
     elif has_own_template and traits.task == "score":
