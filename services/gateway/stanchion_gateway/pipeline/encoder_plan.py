@@ -82,6 +82,8 @@ def _plan_scores(model: Model, task: ScoreTask, salt: str) -> EncoderPlan:
     if num_firsts not in (1, num_pairs):
         rule = f"must be one text, or as many as {second_name} ({num_pairs})"
         raise bad_field(first_name, f"{rule}, got {num_firsts}")
+    if most := task.max_first_tokens:  # before a prompt joins them
+        task = replace(task, firsts=list(inputs.heads(task.firsts, first_name, most)))
     if traits.task == "embed":
         _add_texts(inputs, _text_form(model, traits, task), task.firsts, first_name)
         plain = _text_form(model, traits, replace(task, prompt_name=None, instruction=None))
@@ -176,6 +178,8 @@ def _check_count(model: Model, count: int, param: str) -> None:
 def _check_dimensions(dimensions: int | None, traits: EncoderTraits, model: str) -> None:
     if dimensions is None or dimensions == traits.width:
         return
+    if traits.task != "embed":
+        raise bad_field("dimensions", "is only for an embedding; leave it out")
     if not traits.can_shorten:
         message = (
             f"{model} does not say that it was trained for shorter vectors, so dimensions must be "

@@ -133,6 +133,7 @@ class ScoreTask(_EncoderOptions):
     firsts: list[str]
     seconds: list[str]
     names: tuple[str, str]  # of those two, in the protocol
+    max_first_tokens: int | None = None
     max_second_tokens: int | None = None
     cuts_unasked: bool = False  # with a warning, where a long text would be refused
 

@@ -21,16 +21,24 @@ def _text_of(document: Any) -> Any:
     return document.get("text", document) if isinstance(document, dict) else document
 
 
+def _as_list(documents: Any) -> Any:
+    return [documents] if isinstance(documents, str) else documents
+
+
 Document = Annotated[str, BeforeValidator(_text_of)]  # Jina and Cohere also take {"text": ...}
 
 
 class EncoderRequest(ModelRequest):
+    unsupported = ModelRequest.unsupported | {
+        "truncation_side": Unsupported("a text is cut from its end", ("right",))
+    }
+
     truncate_prompt_tokens: Annotated[StrictInt, Field(ge=-1)] | None = Field(
         None, description="Keeps each input's first tokens; -1 keeps what fits."
     )
     use_activation: bool = Field(
         True,
-        validation_alias=AliasChoices("use_activation", "activation", "normalize"),
+        validation_alias=AliasChoices("use_activation", "activation", "normalize", "softmax"),
         description="False leaves out the model's own normalisation, sigmoid or softmax.",
     )
     prompt_name: str | None = Field(None, description="One of the model's prompts, such as query.")
@@ -71,7 +79,7 @@ class EncoderRequest(ModelRequest):
 
 
 class _InputRequest(EncoderRequest):
-    unsupported = ModelRequest.unsupported | {"messages": "send the text as input"}
+    unsupported = EncoderRequest.unsupported | {"messages": "send the text as input"}
 
     input: shapes.Prompts
     add_special_tokens: bool = True
@@ -137,48 +145,62 @@ class PoolingRequest(EmbeddingRequest):
 
     def translate(self, max_depth: int) -> Encode:
         work: PoolingWork = "classify" if self.task == "score" else self.task or "pool"
-        return self._pool("pooling", work, dimensions=self.dimensions)
+        classifies = self.task == "classify"
+        return self._pool(
+            "pooling", work, dimensions=self.dimensions, wants_probabilities=classifies
+        )
 
     def _results(self, rows: Vectors, card: Card) -> Json:
         return self._vectors(rows, "pooling", "data")
 
 
-class ScoreRequest(EncoderRequest):
-    text_1: str | Texts = Field(validation_alias=AliasChoices("text_1", "queries"))
-    text_2: str | Texts = Field(validation_alias=AliasChoices("text_2", "documents"))
+class _PairRequest(EncoderRequest):
+    max_tokens_per_query: Count = Field(0, description="Keeps its first tokens; 0 keeps all.")
+    max_tokens_per_doc: Count = Field(0, description="Keeps its first tokens; 0 keeps all.")
+
+    def _score(self, operation: str, **fields: Any) -> Encode:
+        task = ScoreTask(
+            **self._common(operation),
+            max_first_tokens=self.max_tokens_per_query or None,
+            max_second_tokens=self.max_tokens_per_doc or None,
+            **fields,
+        )
+        return Encode(task, self._write)
+
+
+class ScoreRequest(_PairRequest):
+    text_1: str | Texts = Field(validation_alias=AliasChoices("text_1", "queries", "data_1"))
+    text_2: str | Texts = Field(
+        validation_alias=AliasChoices("text_2", "documents", "items", "data_2")
+    )
 
     def translate(self, max_depth: int) -> Encode:
         firsts, seconds = ([t] if isinstance(t, str) else t for t in (self.text_1, self.text_2))
-        names = "text_1", "text_2"
-        task = ScoreTask(**self._common("score"), firsts=firsts, seconds=seconds, names=names)
-        return Encode(task, self._write)
+        return self._score("score", firsts=firsts, seconds=seconds, names=("text_1", "text_2"))
 
     def _results(self, rows: Vectors, card: Card) -> Json:
         return _listed("score", "score", rows[:, 0].tolist())
 
 
-class RerankRequest(EncoderRequest):
-    unsupported = ModelRequest.unsupported | {
+class RerankRequest(_PairRequest):
+    unsupported = EncoderRequest.unsupported | {
         "rank_fields": Unsupported("send each document as one text", (["text"],)),
         "max_chunks_per_doc": Unsupported("split long documents before sending them", (1,)),
     }
 
     query: Document
-    documents: Annotated[list[Document], shapes.FAIL_FAST]
+    documents: Annotated[list[Document], shapes.FAIL_FAST, BeforeValidator(_as_list)]
     top_n: Count = Field(0, description="0 returns every document.")
     return_documents: bool = True
-    max_tokens_per_doc: PositiveCount | None = None
 
     def translate(self, max_depth: int) -> Encode:
-        task = ScoreTask(
-            **self._common("rerank"),
+        return self._score(
+            "rerank",
             firsts=[self.query],
             seconds=self.documents,
             names=("query", "documents"),
-            max_second_tokens=self.max_tokens_per_doc,
             cuts_unasked=True,  # as Jina and Cohere do, so their clients have no way to ask
         )
-        return Encode(task, self._write)
 
     def _results(self, rows: Vectors, card: Card) -> Json:
         best_first = sorted(enumerate(rows[:, 0].tolist()), key=lambda scored: -scored[1])
