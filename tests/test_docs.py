@@ -23,6 +23,8 @@ OTHER_PROGRAMS_FLAGS = {
     "--enable-prompt-tokens-details",
     "--kv-cache-memory-bytes",
     "--lora-modules",
+    "--pooler-config",
+    "--task",
     "--scale",  # Compose's
 }
 

@@ -119,6 +119,12 @@ def test_prompt_must_fit_the_pool(gateway, fleet):
     assert fleet.specs[0].max_tokens == 4
 
 
+def test_clients_are_told_the_length_that_the_pool_holds(gateway, fleet):
+    fleet.served = served_model(num_blocks=4)
+    assert [model.max_model_len for model in gateway.openai.models.list()] == [64]
+    assert gateway.post("/tokenize", prompt="a").json()["max_model_len"] == 64
+
+
 def test_truncation_keeps_the_end_of_the_prompt(gateway, fleet):
     gateway.reply(COMPLETIONS, prompt=[5, 6, 7, 8], truncate_prompt_tokens=2)
     assert fleet.specs[0].prompt_ids == [7, 8]

@@ -99,6 +99,9 @@ def test_bad_value_is_refused_by_name_before_any_stream(gateway, fleet, path, fi
         (CHAT, {"format": "json"}, "response_format"),
         (CHAT, {"text": {"format": {"type": "json_object"}}}, "response_format"),
         (CHAT, {"max_new_tokens": 1, "max_tokens": 2}, "only max_tokens"),
+        (CHAT, {"truncation_side": "right"}, "from its start"),
+        (COMPLETIONS, {"images": ["aGk="]}, "only text"),
+        (COMPLETIONS, {"image_data": [{"data": "aGk="}]}, "only text"),
         (CHAT, {"stop_sequences": ["a"], "stop": ["b"]}, "only stop"),
         (COMPLETIONS, {"max_length": 9}, "max_tokens"),
         (COMPLETIONS, {"tools": [tool()]}, "/v1/chat/completions"),
@@ -111,6 +114,13 @@ def test_field_that_would_have_no_effect_is_refused_with_ours(gateway, path, fie
     error = gateway.refusal(path, **fields)
     assert error["param"] == next(iter(fields))
     assert ours in error["message"]
+
+
+def test_an_image_beside_a_messages_content_is_not_dropped(gateway):
+    message = {"role": "user", "content": "What is this?"}
+    error = gateway.refusal(CHAT, messages=[message | {"images": ["aGk="]}])
+    assert "images" in error["message"]
+    assert gateway.reply(CHAT, messages=[message | {"images": []}])["choices"]
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES])

@@ -27,7 +27,7 @@ def status_routes(fleet: GatewayService, render_metrics: RenderMetrics) -> APIRo
             "object": "model",
             "created": started,
             "owned_by": "stanchion",
-            "max_model_len": card.context_length,
+            "max_model_len": card.max_sequence_tokens,
         }
 
     probes = Probes("gateway", fleet, render_metrics, _as_error)

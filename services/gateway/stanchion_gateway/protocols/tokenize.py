@@ -13,7 +13,7 @@ class _TokenizeRequest(ModelRequest):
 
     def _write(self, model: Model, tokens: list[int]) -> Json:
         texts = list(map(model.codec.token_text, tokens)) if self.return_token_strs else None
-        limit = model.card.context_length
+        limit = model.card.max_sequence_tokens
         return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": texts}
 
 

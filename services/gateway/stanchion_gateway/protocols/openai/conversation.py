@@ -44,7 +44,10 @@ class ToolCall(Shape):
 
 
 class Message(Shape):
-    unsupported: ClassVar[Refusals] = {"function_call": "use tool_calls"}
+    unsupported: ClassVar[Refusals] = {
+        "function_call": "use tool_calls",
+        "images": "only text is read",
+    }
 
     role: tasks.Role
     content: Content | None = None

@@ -79,6 +79,7 @@ class GenerationRequest(_SamplingFields, _TaskFields, ConstraintFields, ModelReq
         ),
         **dict.fromkeys(("choice", "choices"), "use structured_outputs.choice"),
         **dict.fromkeys(("stop_regex", "stop_words"), "use stop"),
+        **dict.fromkeys(("image_data", "images"), "only text is read"),
         "allowed_token_ids": "use structured_outputs.choice or logit_bias",
         "bad_words": "use logit_bias",
         "best_of": Unsupported("ask for n choices with logprobs and pick one", (1,)),
@@ -95,6 +96,7 @@ class GenerationRequest(_SamplingFields, _TaskFields, ConstraintFields, ModelReq
         "prompt_embeds": "send text or token ids",
         "text": "use response_format, or send this request to /v1/responses",
         "thinking_token_budget": Unsupported("use max_tokens", counts_when_empty=True),
+        "truncation_side": Unsupported("a prompt is cut from its start", ("left",)),
         "use_beam_search": "sample n choices instead",
     }
 
