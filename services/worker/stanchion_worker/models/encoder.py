@@ -58,13 +58,12 @@ class Encoder(msgspec.Struct, frozen=True, kw_only=True):
         raise NotImplementedError
 
     def table(self, weights: WeightReader, module: str, num_rows: int) -> Tensor:
-        weight = weights.weight(module, (num_rows, self.hidden_size))
-        return weight.dequantised(weights.dtype).clone()
+        return weights.floats(module, (num_rows, self.hidden_size)).clone()
 
 
 def host_linear(
     weights: WeightReader, module: str, shape: tuple[int, int], has_bias: bool = True
 ) -> Unary[Tensor]:
-    weight = weights.weight(module, shape).dequantised(torch.float32).clone()
+    weight = weights.floats(module, shape, torch.float32).clone()
     bias = weights.vector(f"{module}.bias", shape[0]) if has_bias else None
     return lambda x: functional.linear(x, weight, bias)

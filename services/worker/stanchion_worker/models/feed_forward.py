@@ -68,9 +68,9 @@ def routed_experts(
     **routing: Any,
 ) -> Mixture[Rows]:
     """`routing` has the fields of `Router`, except for its weight."""
-    exact = replace(scope.weights, dtype=torch.float32)
-    weight = exact.weight(scope.prefix + router_name, (num_experts, config.hidden_size))
-    router = Router(weight=weight.dequantised(torch.float32), **routing)
+    scores = num_experts, config.hidden_size
+    weight = scope.weights.floats(scope.prefix + router_name, scores, torch.float32)
+    router = Router(weight=weight, **routing)
     _check_choice(router)
     shape = inner_size, width or config.hidden_size
     experts = read_experts(scope, layout, num_experts, shape, has_bias)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stanchion_worker.models.scope import Scope
 from stanchion_worker.operations import FeedForward, Projection
-from stanchion_worker.weights.weight import ALL, Floats
+from stanchion_worker.weights.weight import ALL
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _unstacked(
             biases[name] = source.read(f"{name}_bias", (count, size[0]))
 
     def projection(name: str, index: int, rows: slice, columns: slice = ALL) -> Projection:
-        weight = Floats(stacks[name][index, rows, columns], scope.weights.dtype)
+        weight = scope.weights.from_floats(stacks[name][index]).part(rows, columns)
         bias = biases[name][index, rows].float().clone() if biases and not columns.start else None
         return Projection(weight, bias, f"{name.removesuffix('.weight')}.{index}")
 

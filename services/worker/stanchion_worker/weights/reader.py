@@ -1,6 +1,6 @@
 """Reads the weights of modules as floats. The reader of a quantised scheme is a subclass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import torch
@@ -17,7 +17,18 @@ class WeightReader:
     dtype: torch.dtype  # of the matrices that are floats
 
     def weight(self, module: str, shape: tuple[int, int]) -> Weight:
-        return Floats(self.source.read(f"{module}.weight", shape), self.dtype)
+        return self.from_floats(self.source.read(f"{module}.weight", shape))
+
+    def floats(
+        self, module: str, shape: tuple[int, int], dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """A matrix that no backend keeps in its scheme, such as a router. It may map the file."""
+        reader = replace(self, dtype=dtype or self.dtype)
+        return reader.weight(module, shape).dequantised(reader.dtype)
+
+    def from_floats(self, values: Tensor) -> Weight:
+        """Of every matrix that is stored as floats, one of a stack of experts too."""
+        return Floats(values, self.dtype)
 
     def bias(
         self, module: str, shape: tuple[int, int], rows: slice | Tensor, is_expected: bool

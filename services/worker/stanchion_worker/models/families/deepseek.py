@@ -49,8 +49,8 @@ class _Deepseek(DeepseekMoe, frozen=True):
 
         # Its keys' half is applied transposed, where a scale for each output is of no use.
         shape = spec.num_heads * (plain + value), rank
-        up = scope.projection("kv_b_proj", shape, rows=scaled(heads, plain + value))
-        by_head = up.weight.dequantised(scope.weights.dtype).view(len(heads), -1, rank)
+        up = scope.weights.floats(f"{scope.prefix}kv_b_proj", shape)
+        by_head = up.reshape(spec.num_heads, -1, rank)[heads.start : heads.stop]
         attend = ops.latent_attention(layer, by_head[:, :plain], by_head[:, plain:])
 
         def mix(x: Rows) -> Rows:
