@@ -8,11 +8,11 @@ from typing import Protocol
 
 import torch
 
+from stanchion_worker.backends.kv_format import cache_dtype
 from stanchion_worker.backends.pool_layout import PoolLayout, lay_out
 from stanchion_worker.operations import AttentionSpec, LayerGroup, Operations, Rows
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.runner import CacheType
-from stanchion_worker.weights.weight import Weight
 
 BLOCK_UNIT = 16
 STATE_TYPE = torch.float32  # a rounding would be carried through every later token
@@ -39,7 +39,7 @@ class Geometry:
         return self.agreed_layout or self.lay_out()
 
     def lay_out(self, agree: Callable[[int], int] = lambda size: size) -> PoolLayout:
-        value_bytes = 4 if self.cache_type == "float32" else 2
+        value_bytes = cache_dtype(self.cache_type, torch.float16).itemsize
         counts = Counter(self.layers).items()
         return lay_out(
             [agree(spec.cached_values_per_token) * count * value_bytes for spec, count in counts],
@@ -86,7 +86,9 @@ class Backend(Operations[Rows], Protocol[Rows]):
     @property
     def block_bytes(self) -> int: ...
 
-    def bytes_per_weight(self, scheme: type[Weight]) -> float: ...
+    @property
+    def float_bytes(self) -> int:
+        """What a weight takes that is not kept in its scheme."""
 
     def workspace_bytes(self, model: Callable[[], Rows]) -> int:
         """How much of an accelerator's memory a step needs, beside the weights and the cache."""
