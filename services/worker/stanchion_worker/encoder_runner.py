@@ -19,6 +19,7 @@ from stanchion_worker.models.encoder import Encoder
 from stanchion_worker.models.pooling_model import PoolingModel
 from stanchion_worker.models.scope import Scope
 from stanchion_worker.models.sentence_transformers import Pooling
+from stanchion_worker.models.spec import rounding_choice
 from stanchion_worker.operations import Operations
 from stanchion_worker.plan import Chunk, StepPlan
 from stanchion_worker.runner import RunnerOptions
@@ -40,7 +41,8 @@ class EncoderRunner:
         options: RunnerOptions,
         make_backend: Callable[[Geometry], Backend[Any]],
     ) -> None:
-        family, weights = spec.family, open_weights(options.folder, options.dtype)
+        family = spec.family
+        weights = open_weights(options.folder, options.dtype, options.quantization)
         assert isinstance(family, Encoder)
         weights = replace(weights, source=weights.source.renamed(family.RENAMES))
         self._pooling = spec.pooling
@@ -59,7 +61,8 @@ class EncoderRunner:
             operations=needs.operations,
         )
         self.backend = make_backend(geometry)
-        self.arithmetic = f"{self.backend.arithmetic}, weights {weights.dtype}"
+        choices = f"weights {weights.dtype}", *rounding_choice(options.quantization)
+        self.arithmetic = ", ".join([self.backend.arithmetic, *choices])
         self._run = self.backend.prepare(build(self.backend), 0)
         self._embed = family.embedding(weights)
         is_scorer = spec.traits.task == "score"

@@ -15,6 +15,7 @@ from stanchion_worker.models.loading import read_spec
 from stanchion_worker.models.spec import ModelSpec
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.runner import GroupShape, RunnerOptions, RunnerTraits, StepTooLargeError
+from stanchion_worker.weights.weight import Floats
 
 _NO_LOGITS = torch.empty(0, 0)
 
@@ -42,10 +43,8 @@ class ModelRunner:
             agreed = geometry.lay_out(lambda size: -collectives.minimum(-size))
             geometry = replace(geometry, agreed_layout=agreed)
         self._backend = backend = make_backend(geometry)
-        weight_bytes = int(
-            sum(n * backend.bytes_per_weight(x) for x, n in spec.num_weights.items())
-        )
-        check_weights_fit(weight_bytes, backend.device, options)
+        weight_bytes = spec.weight_bytes(int(backend.bytes_per_weight(Floats)))
+        check_weights_fit(weight_bytes, backend.device, options, spec.packed_bytes > 0)
         try:
             with classified_errors(backend.device):
                 model = spec.build(backend)

@@ -15,8 +15,22 @@ from stanchion_worker.shard import WHOLE, Shard
 BuiltinBackend = Literal["auto", "cpu", "portable"]
 Device = Literal["auto", "cpu", "cuda", "npu"]
 WeightType = Literal["auto", "bfloat16", "float16", "float32"]
-CacheType = Literal["auto", "float16", "float32"]
-Quantization = Literal["int16", "int8"]
+CacheType = Literal["auto", "float16", "float32", "fp8"]
+ProductType = Literal["int16", "int8"]  # that the cpu backend can round its products to
+# vLLM's names for what a checkpoint holds. They change nothing, and only have to agree with it.
+SchemeName = Literal[
+    "awq",
+    "awq_marlin",
+    "compressed-tensors",
+    "fp8",
+    "gguf",
+    "gptq",
+    "gptq_marlin",
+    "modelopt",
+    "modelopt_fp4",
+    "mxfp4",
+]
+Quantization = Literal[ProductType, "int4", SchemeName]  # int4 rounds weights as they are read
 
 
 @dataclass(frozen=True, kw_only=True)

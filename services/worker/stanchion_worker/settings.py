@@ -78,7 +78,11 @@ class WorkerSettings(PoolingSettings):
     )
     workers: int = Field(1, ge=1, le=256, description="workers that share this machine")
     dtype: WeightType = Field("auto", description="type of the weights; auto is the checkpoint's")
-    quantization: Quantization | None = Field(None, description="quantise the weights at load")
+    quantization: Quantization | None = Field(
+        None,
+        description="int16, int8 and int4 round the weights at load; any other name must agree "
+        "with the checkpoint",
+    )
     enforce_eager: bool = Field(False, description="never capture device graphs")
 
     tensor_parallel_size: int = Field(
@@ -144,6 +148,12 @@ class WorkerSettings(PoolingSettings):
             trust_remote_code=self.trust_remote_code,
             shard=shard,
         )
+
+    @field_validator("kv_cache_dtype", mode="before")
+    @classmethod
+    def _read_vllm_spelling(cls, given: object) -> object:
+        """Each backend has one 8-bit cache."""
+        return "fp8" if given in ("fp8_e4m3", "fp8_e5m2") else given
 
     @model_validator(mode="before")
     @classmethod

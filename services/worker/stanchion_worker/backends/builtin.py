@@ -5,7 +5,7 @@ import importlib
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
@@ -15,7 +15,7 @@ from stanchion_worker.backends.base import Backend, Geometry
 from stanchion_worker.backends.device_errors import summary
 from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.model_runner import ModelRunner
-from stanchion_worker.runner import BuiltinBackend, Device, RunnerOptions
+from stanchion_worker.runner import BuiltinBackend, Device, ProductType, RunnerOptions
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +54,10 @@ def choose_backend(name: BuiltinBackend, options: RunnerOptions) -> Choice:
             # Torch's own threads would spin on the cores that the kernels need.
             torch.set_num_threads(1)
             return options, lambda geometry: checked_backend(geometry, options)
-    if options.quantization:
+    if options.quantization in get_args(ProductType):
         raise StartupError(
-            f"--quantization {options.quantization} needs the cpu backend; leave it out"
+            f"--quantization {options.quantization} needs the cpu backend; leave it out, or give "
+            "int4, which every backend takes"
         )
     torch.set_num_threads(options.num_threads)
     if name == "auto" and device.type == "cuda":

@@ -10,18 +10,22 @@ from stanchion_worker.runner import RunnerOptions
 _CPU_POOL_SHARE = 0.25
 
 
-def check_weights_fit(num_bytes: int, device: torch.device, options: RunnerOptions) -> None:
+def check_weights_fit(
+    num_bytes: int, device: torch.device, options: RunnerOptions, is_quantised: bool = False
+) -> None:
     free = _free_bytes(device, options)
-    if num_bytes > free:
-        raise StartupError(
-            f"the weights need {_size(num_bytes)} but {_size(free)} of {device.type} memory is "
-            "free; free some, or use a smaller model"
-            + (
-                " or --quantization int8"
-                if device.type == "cpu" and not options.quantization
-                else ""
-            )
-        )
+    if num_bytes <= free:
+        return
+    if is_quantised:
+        remedy = "or use a smaller model or one with fewer bits a weight"
+    else:
+        has_int8 = device.type == "cpu" and options.quantization != "int8"
+        flag = "--quantization int8 or int4" if has_int8 else "--quantization int4"
+        remedy = f"or use a smaller model, a quantised checkpoint or {flag}"
+    raise StartupError(
+        f"the weights need {_size(num_bytes)} but {_size(free)} of {device.type} memory is "
+        f"free; free some, {remedy}"
+    )
 
 
 def count_blocks(

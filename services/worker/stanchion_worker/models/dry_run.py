@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from stanchion_worker.operations import DeltaRule, FeedForward, Projection, Router, StateSpace
+from stanchion_worker.weights.quantised import Quantised
 from stanchion_worker.weights.w8a8 import W8A8
 from stanchion_worker.weights.weight import Floats, Weight
 
@@ -16,6 +17,7 @@ class DryRun:
     def __init__(self) -> None:
         self.operations = {"embedding", "linear"}  # which the others may be made of
         self.num_weights: Counter[type[Weight]] = Counter()  # in matrices, by scheme
+        self.packed_bytes = 0
         self.num_multiplications = 0  # for one token
 
     def __getattr__(self, operation: str) -> Callable[..., Any]:
@@ -56,7 +58,11 @@ class DryRun:
         return self.linear(Projection(Floats(router.weight)))
 
     def _hold(self, weight: Weight, copies: int = 1) -> int:
+        self.num_weights[type(weight)] += copies * (size := math.prod(weight.shape))
         if isinstance(weight, W8A8):
             self.operations.add("int8_linear")
-        self.num_weights[type(weight)] += copies * (size := math.prod(weight.shape))
+            self.packed_bytes += copies * size
+        elif isinstance(weight, Quantised):
+            self.operations.add("quantised_linear")
+            self.packed_bytes += math.ceil(copies * size * weight.bits / 8)
         return size

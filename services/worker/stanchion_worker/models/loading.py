@@ -2,12 +2,14 @@
 
 import logging
 import pkgutil
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker.checkpoint import text_part
@@ -16,16 +18,17 @@ from stanchion_worker.models.dry_run import DryRun
 from stanchion_worker.models.families import DECODERS
 from stanchion_worker.models.rope import RopeParameters
 from stanchion_worker.models.scope import Scope
-from stanchion_worker.models.spec import ModelSpec, context_length
+from stanchion_worker.models.spec import ModelSpec, context_length, rounding_choice
 from stanchion_worker.runner import RunnerOptions
 from stanchion_worker.weights.json_files import read_as
+from stanchion_worker.weights.reader import WeightReader
 from stanchion_worker.weights.registry import open_weights
-from stanchion_worker.weights.source import Source
 
 log = logging.getLogger(__name__)
 
 _REMEDY = "give a model in Hugging Face's layout"
 _SAMPLING_STEP = 97  # between the rows by which two tables are told apart
+_OUTPUT_MATRIX = re.compile(r"lm_head\.(weight|qweight|weight_packed)")
 
 
 class _Config(msgspec.Struct):
@@ -51,7 +54,7 @@ def read_family(folder: Path, architecture: str | None = None) -> Decoder | None
 
 def read_spec(options: RunnerOptions) -> ModelSpec:
     if (family := read_family(options.folder)) is None:
-        weights = open_weights(options.folder, options.dtype)
+        weights = open_weights(options.folder, options.dtype, options.quantization)
         # Not at the top: transformers' modelling code takes seconds to import.
         from stanchion_worker.models.fallback.loading import read_fallback_spec
 
@@ -68,10 +71,12 @@ def family_spec(
 ) -> ModelSpec:
     """`build` is given the family as it is served, and is like its `build` or `hidden_states`."""
     length = context_length(family.num_positions, options.max_model_len)
-    weights = open_weights(options.folder, options.dtype)
+    weights = open_weights(options.folder, options.dtype, options.quantization)
     source = weights.source.renamed({**text_part.RENAMES, **family.RENAMES})
     weights = replace(weights, source=source)
-    is_tied = family.tie_word_embeddings and not _has_own_output_layer(source)
+    # Rounding at load may give the two tables different widths, and so make equal ones differ.
+    stored = WeightReader(source, weights.dtype) if options.quantization == "int4" else weights
+    is_tied = family.tie_word_embeddings and not _has_own_output_layer(stored, family)
     family = msgspec.structs.replace(family, served_length=length, tie_word_embeddings=is_tied)
     scope = Scope(needs := DryRun(), weights, options.shard)
     build(family, scope)()
@@ -87,8 +92,9 @@ def family_spec(
         weight_dtype=weights.dtype,
         vocab_size=family.vocab_size,
         context_length=length,
-        arithmetic=_rope_choice(family.rope),
+        arithmetic=(*_rope_choice(family.rope), *rounding_choice(options.quantization)),
         num_weights=needs.num_weights,
+        packed_bytes=needs.packed_bytes,
         multiplications_per_token=needs.num_multiplications,
         is_static="experts" not in needs.operations and not scope.states,
         operations={*needs.operations, "sample"},
@@ -96,12 +102,16 @@ def family_spec(
     )
 
 
-def _has_own_output_layer(source: Source) -> bool:
+def _has_own_output_layer(weights: WeightReader, family: Decoder) -> bool:
     """A checkpoint with a tower may be saved as tied although its text part is not."""
-    head, table = (source.entries.get(f"{x}.weight") for x in ("lm_head", "model.embed_tokens"))
-    if not (head and table):
+    if not any(_OUTPUT_MATRIX.fullmatch(name) for name in weights.source.entries):
         return False
-    return not head.load()[::_SAMPLING_STEP].float().equal(table.load()[::_SAMPLING_STEP].float())
+    shape, rows = (family.vocab_size, family.hidden_size), slice(None, None, _SAMPLING_STEP)
+    head, table = (
+        weights.weight(module, shape).part(rows).dequantised(torch.float32)
+        for module in ("lm_head", "model.embed_tokens")
+    )
+    return not head.equal(table)
 
 
 def _rope_choice(rope: RopeParameters) -> tuple[str, ...]:

@@ -9,7 +9,12 @@ import torch
 from stanchion_shared.errors import StartupError
 from stanchion_worker.operations import AttentionSpec, Operations
 from stanchion_worker.plan import StepPlan
+from stanchion_worker.runner import Quantization
+from stanchion_worker.weights.quantised import Quantised
+from stanchion_worker.weights.w8a8 import W8A8
 from stanchion_worker.weights.weight import Weight
+
+PACKED_SCHEMES = (Quantised, W8A8)  # any other is dequantised at load
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +28,19 @@ class ModelSpec:
     context_length: int
     arithmetic: tuple[str, ...] = ()  # what was chosen at start, and changes the results
     num_weights: Mapping[type[Weight], int]  # by scheme
+    packed_bytes: int = 0  # that those of `PACKED_SCHEMES` take, on any backend
     multiplications_per_token: int  # in the layers' products
     is_static: bool
     operations: Set[str]
     build: Callable[[Operations[Any]], Callable[[], Any]]
     # Is given what runs a step on the built model, and refuses the model if its logits are wrong.
     check: Callable[[Callable[[StepPlan], torch.Tensor]], None] | None = None
+
+    def weight_bytes(self, float_bytes: int) -> int:
+        """On a backend where a weight that is not kept in its scheme takes `float_bytes`."""
+        counts = self.num_weights.items()
+        num_floats = sum(n for scheme, n in counts if not issubclass(scheme, PACKED_SCHEMES))
+        return self.packed_bytes + num_floats * float_bytes
 
 
 def context_length(limit: int, max_model_len: int | None) -> int:
@@ -38,3 +50,8 @@ def context_length(limit: int, max_model_len: int | None) -> int:
             f"give a value from 1 to {limit}"
         )
     return max_model_len or limit
+
+
+def rounding_choice(quantization: Quantization | None) -> tuple[str, ...]:
+    """A reader rounds to int4, so neither the files nor the backend tell of it."""
+    return ("rounded to int4",) if quantization == "int4" else ()

@@ -80,6 +80,10 @@ class PortableBackend:
             return sum(needs)
         return shared_block_bytes([*needs, geometry.state_bytes_per_block])
 
+    @property
+    def float_bytes(self) -> int:
+        return self._dtype.itemsize
+
     def bytes_per_weight(self, scheme: type[Weight]) -> float:
         return 1 if scheme is W8A8 else self._dtype.itemsize
 
