@@ -1,0 +1,1 @@
+"""The tensors of a GGUF file, as the built-in families read them."""
