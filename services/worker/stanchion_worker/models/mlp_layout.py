@@ -1,13 +1,12 @@
 """Finds a rank's inner columns of an MLP or of a layer's experts, however they are stored."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
-
-from torch import Tensor
 
 from stanchion_worker.models.scope import Scope
 from stanchion_worker.operations import FeedForward, Projection
+from stanchion_worker.weights.stacks import Stack
 from stanchion_worker.weights.weight import ALL
 
 
@@ -48,42 +47,37 @@ def read_experts(
     scope: Scope[Any], layout: MlpLayout, count: int, shape: tuple[int, int], has_bias: bool
 ) -> Iterator[FeedForward]:
     """Each is a module of its own, unless the checkpoint has them stacked in two tensors."""
-    for inward, outward in (
-        (f"{layout.up}.weight", f"{layout.down}.weight"),
+    source = scope.weights.source
+    for names in (
+        (layout.up, layout.down),
         ("experts.gate_up_proj" if layout.gate else "experts.up_proj", "experts.down_proj"),
     ):
-        if scope.prefix + inward in scope.weights.source:
+        inward, outward = (Stack(source, scope.prefix + name) for name in names)
+        if inward.matrix or outward.matrix:
             return _unstacked(scope, layout, (inward, outward), (count, *shape), has_bias)
+    # Quantisers take stacks apart, and give the modules the usual names in any family.
+    if layout.gate and source.matrix(f"{scope.prefix}experts.0.{SEPARATE.gate}"):
+        layout = SEPARATE
     return (read_mlp(scope.child(f"experts.{i}"), layout, shape, has_bias) for i in range(count))
 
 
 def _unstacked(
     scope: Scope[Any],
     layout: MlpLayout,
-    names: tuple[str, str],
+    stacks: tuple[Stack, Stack],
     shape: tuple[int, int, int],
     has_bias: bool,
 ) -> Iterator[FeedForward]:
-    source, (count, inner_size, width) = scope.weights.source, shape
-    inward, outward = (scope.prefix + name for name in names)
+    (inward, outward), (count, inner_size, width) = stacks, shape
     shapes = {inward: (inner_size * (2 if layout.gate else 1), width), outward: (width, inner_size)}
     # Some publishers store [inputs, outputs]. With a gate, at most one of the two can be square.
-    is_transposed = any(
-        rows != columns and name in source and source.entries[name].shape[1:] == (columns, rows)
-        for name, (rows, columns) in shapes.items()
-    )
-    stacks: dict[str, Tensor] = {}
-    biases: dict[str, Tensor] = {}
-    for name, size in shapes.items():
-        stack = source.read(name, (count, *(size[::-1] if is_transposed else size)))
-        stacks[name] = stack.mT if is_transposed else stack
-        if has_bias:
-            biases[name] = source.read(f"{name}_bias", (count, size[0]))
+    is_transposed = any(stack.is_transposed(size) for stack, size in shapes.items())
 
-    def projection(name: str, index: int, rows: slice, columns: slice = ALL) -> Projection:
-        weight = scope.weights.from_floats(stacks[name][index]).part(rows, columns)
-        bias = biases[name][index, rows].float().clone() if biases and not columns.start else None
-        return Projection(weight, bias, f"{name.removesuffix('.weight')}.{index}")
+    def projection(stack: Stack, index: int, rows: slice, columns: slice = ALL) -> Projection:
+        weights = replace(scope.weights, source=stack.expert(index, count, is_transposed))
+        module, size = f"{stack.name}.{index}", shapes[stack]
+        bias = None if columns.start else weights.bias(module, size, rows, has_bias)
+        return Projection(weights.weight(module, size).part(rows, columns), bias, module)
 
     part = scope.shard.part(inner_size)
     gate = up = own = slice(part.start, part.stop)

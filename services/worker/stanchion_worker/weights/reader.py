@@ -1,7 +1,8 @@
 """Reads the weights of modules as floats. The reader of a quantised scheme is a subclass."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from typing import ClassVar, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from stanchion_worker.weights.weight import ALL, Floats, Weight
 
 @dataclass(frozen=True)
 class WeightReader:
+    NAMES: ClassVar[tuple[str, ...]] = ()  # for `--quantization`, beside the checkpoint's own
+
     source: Source
     dtype: torch.dtype  # of the matrices that are floats
 
@@ -46,8 +49,11 @@ class WeightReader:
         return self.source.read(name, shape).to(torch.float32, copy=True)
 
 
+Open = Callable[[Source, torch.dtype], WeightReader]  # what a scheme makes of its settings
+
+
 def refuse(scheme: str) -> NoReturn:
     raise StartupError(
-        f"checkpoints quantised with {scheme} are not supported; use an int8 W8A8 checkpoint, or "
-        "the 16-bit one, with --quantization int8 if memory is short"
+        f"checkpoints quantised with {scheme} are not supported; use one in FP8, AWQ, GPTQ or "
+        "GGUF, or the 16-bit one, with --quantization int4 if memory is short"
     )

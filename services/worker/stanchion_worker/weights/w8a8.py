@@ -4,7 +4,6 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 import torch
 from torch import Tensor
 
@@ -102,60 +101,9 @@ class W8A8Reader(WeightReader):
         return self.source.read(name, shape, types).flatten().expand(size)
 
 
-class _Numbers(msgspec.Struct):
-    num_bits: int = 8
-    type: str = "int"
-    symmetric: bool = True
-    strategy: str | None = None
-
-
-class _Group(msgspec.Struct):
-    weights: _Numbers | None = None
-    input_activations: _Numbers | None = None
-    output_activations: _Numbers | None = None
-
-
-class _CompressedTensors(msgspec.Struct):
-    format: str = "dense"
-    config_groups: dict[str, _Group] = {}
-    kv_cache_scheme: _Numbers | None = None
-    sparsity_config: dict[str, Any] | None = None
-    transform_config: dict[str, Any] | None = None
-
-
 def msmodelslim(labels: dict[str, Any]) -> type[WeightReader]:
     for name, label in labels.items():
         is_tensor = "." in name
         if (is_tensor and label not in _LABELS) or (name in _CACHE_SCHEMES and label):
             refuse(f"msmodelslim's {label} ({name})")
     return W8A8Reader
-
-
-def compressed_tensors(fields: dict[str, Any]) -> type[WeightReader]:
-    settings = msgspec.convert(fields, _CompressedTensors)
-    for group in settings.config_groups.values():
-        weights, inputs = group.weights, group.input_activations
-        scheme = f"compressed-tensors' W{_name(weights)}A{_name(inputs)}"
-        if weights is None or (_name(weights), _name(inputs)) != ("8", "8"):
-            refuse(scheme)
-        if not weights.symmetric:
-            refuse(f"{scheme} with asymmetric weights")
-        if weights.strategy not in ("channel", "tensor"):
-            refuse(f"{scheme} with weights scaled by {weights.strategy}")
-        if group.output_activations:
-            refuse(f"{scheme} with output_activations")
-    if settings.format != "int-quantized":
-        refuse(f"compressed-tensors' format {settings.format}")
-    if settings.kv_cache_scheme:
-        refuse("compressed-tensors' kv_cache_scheme")
-    if settings.transform_config:
-        refuse("compressed-tensors' transform_config")
-    if (sparsity := (settings.sparsity_config or {}).get("format", "dense")) != "dense":
-        refuse(f"compressed-tensors' sparsity format {sparsity}")
-    return W8A8Reader
-
-
-def _name(numbers: _Numbers | None) -> str:
-    if numbers is None:
-        return "16"
-    return f"{numbers.num_bits}" if numbers.type == "int" else f"{numbers.num_bits}({numbers.type})"
