@@ -104,7 +104,9 @@ class WorkerSettings(PoolingSettings):
     kv_cache_memory: ByteSize | None = Field(
         None, description="size of each worker's KV cache, such as 4GiB"
     )
-    kv_cache_dtype: CacheType = Field("auto", description="type of the KV cache")
+    kv_cache_dtype: CacheType = Field(
+        "auto", description="type of the KV cache; fp8 is 8-bit integers with scales"
+    )
     gpu_memory_utilization: float = Field(
         0.9, gt=0, le=1, description="share of an accelerator's memory to use"
     )

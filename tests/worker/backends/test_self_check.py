@@ -1,6 +1,7 @@
 """The probes notice each thing that a kernel could leave out, and the portable one stands in."""
 
 from dataclasses import replace
+from typing import get_args
 
 import msgspec
 import pytest
@@ -10,8 +11,10 @@ from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cpu import startup
 from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.backends.self_check import find_faults
-from stanchion_worker.operations import AttentionSpec, Indexer, Sharpening
+from stanchion_worker.operations import AttentionSpec, Indexer, Projection, Sharpening
 from stanchion_worker.plan import Window
+from stanchion_worker.weights.codes import CodeType, Factor
+from stanchion_worker.weights.quantised import Quantised
 from tests.worker.backends.stepping import load, logits_after_fork, logits_of, random_tokens
 from tests.worker.models.families import tiny_dense
 from tests.worker.models.families.tiny_hybrids import write_hybrid
@@ -80,6 +83,52 @@ def test_a_field_that_is_ignored_is_noticed(name, change):
             return super()._held_spec(replace(spec, **change), *options)
 
     assert faults_of(Careless, name) == {name}
+
+
+MISREADINGS = {
+    **{
+        kind: lambda x, kind=kind: replace(x, values=x.values ^ 1 << 3) if x.type == kind else x
+        for kind in get_args(CodeType)
+    },
+    "zero points": lambda x: replace(x, zero=8) if isinstance(x.zero, Factor) else x,
+    "minima": lambda x: replace(x, minima=()),
+    "second scale": lambda x: replace(x, scales=x.scales[:1]),
+    "inputs": lambda x: replace(x, inputs=None),
+    "groups of 16": lambda x: x.with_factors(
+        lambda each: Factor(each.values[:, ::2], 32) if each.span == 16 else each
+    ),
+}
+
+
+def misread(weight, misreading):
+    return replace(weight, unpack=lambda rows: MISREADINGS[misreading](weight.unpack(rows)))
+
+
+@pytest.mark.parametrize("misreading", MISREADINGS)
+def test_codes_that_are_misread_are_noticed(misreading):
+    class Careless(PortableBackend):
+        def _packed(self, weight):
+            return super()._packed(misread(weight, misreading))
+
+    assert faults_of(Careless, "quantised_linear") == {"quantised_linear"}
+
+
+@pytest.mark.parametrize("operation", ["swiglu", "lookup", "output layer"])
+def test_every_reader_of_codes_is_probed(operation):
+    class Careless(PortableBackend):
+        def swiglu(self, gate, up):
+            return super().swiglu(*((up, gate) if operation == "swiglu" else (gate, up)))
+
+        def tied_embedding(self, table):
+            embed, head = super().tied_embedding(table)
+            if isinstance(table.weight, Quantised):
+                wrong = super().tied_embedding(Projection(misread(table.weight, "minima")))
+                embed = wrong[0] if operation == "lookup" else embed
+                head = wrong[1] if operation == "output layer" else head
+            return embed, head
+
+    assert faults_of(PortableBackend, "quantised_linear") == set()
+    assert faults_of(Careless, "quantised_linear") == {"quantised_linear"}
 
 
 def test_sinks_that_are_ignored_are_noticed():

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stanchion_shared.errors import StartupError
 from stanchion_shared.wire.sequences import Sampling
+from stanchion_worker.backends import kv_format
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.device_errors import check_alive
 from stanchion_worker.backends.portable.backend import PortableBackend
@@ -43,8 +44,7 @@ class AcceleratorBackend(PortableBackend):
             fallbacks = {*fallbacks, "attention"}
         self._in_use = self.kernels - fallbacks
         self._dtype = geometry.weight_dtype
-        is_auto = geometry.cache_type == "auto"
-        self._cache_dtype = self._dtype if is_auto else getattr(torch, geometry.cache_type)
+        self._cache_dtype = kv_format.cache_dtype(geometry.cache_type, self._dtype)
         self.arithmetic = ", ".join(
             [
                 f"{self._library()} on {self._runtime.get_device_name(device)}",

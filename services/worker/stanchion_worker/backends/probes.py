@@ -8,7 +8,7 @@ from typing import Generic, get_args
 import torch
 from torch import Tensor
 
-from stanchion_worker.backends import probe_steps
+from stanchion_worker.backends import probe_codes, probe_steps
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.probe_steps import LONG_PROMPT, SHORT_PROMPT, VOCAB_SIZE
 from stanchion_worker.operations import (
@@ -26,6 +26,7 @@ from stanchion_worker.operations import (
     Rows,
     StateSpace,
 )
+from stanchion_worker.weights.quantised import Quantised
 from stanchion_worker.weights.w8a8 import W8A8
 from stanchion_worker.weights.weight import Floats
 
@@ -93,6 +94,8 @@ class Probes(Generic[Rows]):
                 return [self._feed(linear, _WIDTH, _WIDTH)]
             case "int8_linear":
                 return [self._int8_linear()]
+            case "quantised_linear":
+                return self._quantised_products()
             case "swiglu":
                 return [self._feed(ops.swiglu(self._projection(50), self._projection(50)))]
             case "experts":
@@ -130,14 +133,39 @@ class Probes(Generic[Rows]):
         return lambda: apply(*(embed() for embed in inputs))
 
     def _int8_linear(self) -> Model[Rows]:
-        """Its inputs are whole steps of one scale, so that any way of rounding them is exact."""
-        table = (self._random(VOCAB_SIZE, _WIDTH) * 40).round().clamp(-127, 127)
-        table[:, ::8] = 127
-        embed = self._ops.embedding(Floats(table / 128))
+        embed = self._whole_steps(_WIDTH)
         values = (self._random(_WIDTH, _WIDTH) * 50).clamp(-128, 127).to(torch.int8)
         weight = W8A8(values, self._random(_WIDTH).abs() / 256)
         linear = self._ops.linear(Projection(weight, self._random(_WIDTH)))
         return lambda: linear(embed(), embed())
+
+    def _quantised_products(self) -> list[Model[Rows]]:
+        inputs = self._whole_steps(probe_codes.WIDTH)
+        residual = self._whole_steps(VOCAB_SIZE)
+
+        def models(matrix: Quantised) -> list[Model[Rows]]:
+            gate, up = (
+                Projection(matrix.part(slice(first, first + 30)), self._random(30))
+                for first in (0, 40)
+            )
+            linear = self._ops.linear(Projection(matrix, self._random(VOCAB_SIZE)))
+            swiglu = self._ops.swiglu(gate, up)
+            embed, head = self._ops.tied_embedding(Projection(matrix))
+            return [
+                lambda: linear(inputs(), residual()),
+                lambda: swiglu(inputs()),
+                embed,
+                lambda: head(inputs()),
+            ]
+
+        matrices = probe_codes.probe_matrices(VOCAB_SIZE, self._generator)
+        return [model for matrix in matrices for model in models(matrix)]
+
+    def _whole_steps(self, width: int) -> Model[Rows]:
+        """Of one scale in every run of 16, so that any way of rounding them to int8 is exact."""
+        table = (self._random(VOCAB_SIZE, width) * 40).round().clamp(-127, 127)
+        table[:, ::8] = 127
+        return self._ops.embedding(Floats(table / 128))
 
     def _attention(self, layer: int) -> Model[Rows]:
         return self._feed_tables(self._ops.attention(layer), self._heads(layer))

@@ -7,16 +7,18 @@ import numpy as np
 import torch
 
 from stanchion_shared.wire.sequences import Sampling
+from stanchion_worker.backends import kv_format
 from stanchion_worker.backends.base import Backend, Geometry
 from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.backends.probe_steps import VOCAB_SIZE, Steps
 from stanchion_worker.backends.probes import Probes, probe_geometry
 from stanchion_worker.plan import Draw
 
-# "attention" stands for the shared and the latent one too, since they have one cache.
+# "attention" stands for the shared and the latent one too, since they have one cache, and
+# "quantised_linear" for every product and lookup that reads a `Quantised`.
 OPERATIONS = (
     *("embedding", "tied_embedding", "layer_norm", "rms_norm", "slice_norms"),
-    *("linear", "int8_linear", "swiglu", "experts", "activation"),
+    *("linear", "int8_linear", "quantised_linear", "swiglu", "experts", "activation"),
     *("scale", "soft_cap", "add", "multiply", "columns"),
     *("bidirectional_attention", "attention", "convolution", "delta_rule", "state_space"),
     *("logit_rows", "sample"),
@@ -41,7 +43,10 @@ def find_faults(
             if name == "sample":
                 fault = _compare_samples(backend, reference)
             else:
-                fault = _compare_outputs(name, backend, reference, sizes, tolerance)
+                least = (
+                    kv_format.attention_tolerance(sizes.cache_type) if name == "attention" else 0
+                )
+                fault = _compare_outputs(name, backend, reference, sizes, max(tolerance, least))
         except Exception as error:
             fault = f"{type(error).__name__}: {error}"
         if fault:

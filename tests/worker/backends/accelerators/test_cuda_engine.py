@@ -11,6 +11,7 @@ from stanchion_worker.plan import BlockCopy, Chunk, Draw, StepPlan
 from tests.checkpoints import write_llama
 from tests.worker.backends.accelerators import scenarios
 from tests.worker.backends.stepping import random_tokens
+from tests.worker.weights.random_scheme import with_random_codes
 
 NUM_LAYERS, STEP_TOKENS = (1, 12) if scenarios.IS_INTERPRETED else (3, 512)
 TOLERANCE = 0.02
@@ -91,6 +92,15 @@ def test_steady_decoding_runs_ahead_across_blocks_and_departures(runner, folder,
     rig.finish()
     scenarios.check_against_portable(rig, folder, prompts, TOLERANCE)
     assert replays == [False] * 3 + [True] * 13  # and the last of these was for nothing
+
+
+def test_quantised_weights_decode_in_graphs(load, tmp_path, monkeypatch, caplog, replays):
+    folder = with_random_codes(write_model(tmp_path, NUM_LAYERS), monkeypatch)
+    rig = scenarios.rig_for(load(folder, max_step_tokens=2), step_tokens=2, speculates=False)
+    attempt_id = rig.run([5, 6, 7], 6, sampling=Sampling(num_top_logprobs=0))
+    assert not caplog.messages
+    assert any(replays)
+    scenarios.check_against_portable(rig, folder, {attempt_id: [5, 6, 7]}, TOLERANCE)
 
 
 @pytest.mark.parametrize("surprise", ["token", "position", "table", "copy"])

@@ -12,6 +12,7 @@ from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cuda.backend import CudaBackend
 from stanchion_worker.backends.portable.backend import PortableBackend
+from stanchion_worker.backends.portable.packed import PackedMatrix
 from stanchion_worker.constraints.masks import pack
 from stanchion_worker.operations import AttentionSpec, Projection, Sharpening
 from stanchion_worker.plan import Chunk, Draw, DrawFailure, StepPlan, Window
@@ -24,6 +25,7 @@ from tests.worker.backends.stepping import (
     logits_of,
     random_tokens,
 )
+from tests.worker.weights.random_codes import FORMATS, random_quantised
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 NUM_BLOCKS = 300
@@ -78,6 +80,23 @@ def test_norm_and_swiglu(gpu, dtype, num_rows, width):
     x, parts = noise(num_rows, 8).to(dtype), [Floats(x) for x in noise(2, width, 8).to(dtype)]
     expected = portable.swiglu(*map(Projection, parts))(x.float())
     assert_close(cuda.swiglu(*map(Projection, parts))(x.to(gpu)), expected, dtype)
+
+
+@pytest.mark.parametrize("dtype", CUDA_TYPES)
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_graph_dequantises_to_the_bits_of_the_reference(gpu, dtype, name):
+    """On a GPU the matrix takes more than one piece."""
+    weight = random_quantised(name, *((70, 288) if IS_INTERPRETED else (4200, 4128)))
+    matrix, expected = PackedMatrix(weight, gpu, dtype), weight.dequantised(dtype)
+    runtime, token_ids = torch.get_device_module(gpu), torch.tensor([0, 0], device=gpu)
+    matrix.linear(None, matrix.rows(token_ids))  # starts cuBLAS, which cannot be captured
+    with runtime.graph(graph := runtime.CUDAGraph(), pool=runtime.graph_pool_handle()):
+        rows = matrix.rows(token_ids)
+        logits = matrix.linear(None, rows)
+    token_ids.copy_(torch.tensor([69, 5]))
+    graph.replay()
+    assert rows.cpu().equal(expected[[69, 5]])
+    assert_close(logits, expected[[69, 5]].float() @ expected.float().T, dtype)
 
 
 @pytest.mark.parametrize("dtype", CUDA_TYPES)

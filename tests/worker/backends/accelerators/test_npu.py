@@ -25,6 +25,7 @@ from tests.checkpoints import write_llama
 from tests.e2e.test_reported_failures import MATH_SCHEMA
 from tests.worker.backends.accelerators import scenarios, torch_npu_stand_in
 from tests.worker.backends.stepping import load, logits_of, random_tokens
+from tests.worker.weights.random_scheme import with_random_codes
 
 SHAPE = {"head_dim": 128, "num_attention_heads": 4, "hidden_size": 64, "intermediate_size": 64}
 BLOCK_BYTES = 128 * 2 * 2 * 2 * 128 * 2
@@ -87,6 +88,16 @@ def test_tables_that_list_more_blocks_than_the_pool_has_are_attended_in_parts(lo
 def test_every_turn_of_a_chat_hits_the_cache(load_fused, folder):
     rig = scenarios.rig_for(load_fused(folder, 8), step_tokens=16)
     scenarios.check_against_portable(rig, folder, scenarios.chat_for_six_turns(rig), 0.02)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.02), ("bfloat16", 0.15)])
+def test_quantised_weights_feed_the_fused_operations(
+    load_fused, tmp_path, monkeypatch, dtype, tolerance
+):
+    folder = with_random_codes(write_llama(tmp_path, **SHAPE), monkeypatch)
+    rig = scenarios.rig_for(load_fused(folder, 8, dtype=dtype), step_tokens=16)
+    scenarios.check_against_portable(rig, folder, scenarios.chat_for_six_turns(rig), tolerance)
+    assert torch_npu_stand_in.calls["npu_swiglu"]
 
 
 def test_bulk_answers_in_a_starved_pool_equal_those_without_a_cache(load_fused, folder):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from stanchion_worker.backends import kv_format
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.kv_storage import KVStorage
 from stanchion_worker.backends.portable import recurrences
@@ -19,6 +20,7 @@ from stanchion_worker.backends.portable.attention import PagedAttention
 from stanchion_worker.backends.portable.bidirectional import attend_both_ways
 from stanchion_worker.backends.portable.experts import Experts
 from stanchion_worker.backends.portable.int8 import Int8Linear, all_w8a8
+from stanchion_worker.backends.portable.packed import PackedMatrix
 from stanchion_worker.backends.portable.sampler import sample_row
 from stanchion_worker.backends.portable.states import States
 from stanchion_worker.backends.shared_pool import copy_blocks, shared_block_bytes
@@ -40,7 +42,7 @@ from stanchion_worker.operations import (
     joined_bias,
 )
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
-from stanchion_worker.weights.w8a8 import W8A8
+from stanchion_worker.weights.quantised import Quantised
 from stanchion_worker.weights.weight import Weight
 
 _ACCELERATOR_WORKSPACE_BYTES = 2**30  # left to activations and logits
@@ -54,6 +56,7 @@ class PortableBackend:
     _pool: Tensor | None = None  # if there is a shared one
     _owns_pool = True
     _states: States  # if the model has any
+    _dequantising_bytes = 0  # the most that any packed matrix needs
 
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         self.device = device
@@ -61,21 +64,20 @@ class PortableBackend:
         # On a CPU torch's 16-bit products are coarse, and mostly slower too.
         self._dtype = torch.float32 if device.type == "cpu" else geometry.weight_dtype
         # Keys in float16 move some logprobs by 0.04, too much for a reference.
-        default_cache_type = "float32" if device.type == "cpu" else "float16"
-        cache_type = default_cache_type if geometry.cache_type == "auto" else geometry.cache_type
-        self._cache_dtype: torch.dtype = getattr(torch, cache_type)
+        default = torch.float32 if device.type == "cpu" else torch.float16
+        self._cache_dtype = kv_format.cache_dtype(geometry.cache_type, default)
+        cache_type = str(self._cache_dtype).removeprefix("torch.")
         self.arithmetic = (
             f"torch {torch.__version__} on {device.type} ({platform.machine()}), KV {cache_type}"
         )
 
     @property
     def block_bytes(self) -> int:
-        geometry = self._geometry
+        geometry, dtype = self._geometry, self._cache_dtype
         needs = [
-            group.block_size * len(group.layers) * group.attention.cached_values_per_token
+            group.block_size * len(group.layers) * kv_format.token_bytes(group.attention, dtype)
             for group in geometry.groups
         ]
-        needs = [count * self._cache_dtype.itemsize for count in needs]
         if not geometry.layout.is_shared:
             return sum(needs)
         return shared_block_bytes([*needs, geometry.state_bytes_per_block])
@@ -85,12 +87,15 @@ class PortableBackend:
         return self._dtype.itemsize
 
     def bytes_per_weight(self, scheme: type[Weight]) -> float:
-        return 1 if scheme is W8A8 else self._dtype.itemsize
+        return self.float_bytes
 
     def embedding(self, table: Weight) -> Callable[[], Tensor]:
         return self.tied_embedding(Projection(table))[0]
 
     def tied_embedding(self, table: Projection) -> tuple[Callable[[], Tensor], Linear[Tensor]]:
+        if isinstance(table.weight, Quantised):
+            packed = self._packed(table.weight)
+            return lambda: packed.rows(self._token_ids), partial(packed.linear, None)
         held = self._held(table.weight.dequantised(self._dtype))
         return lambda: held[self._token_ids], partial(_linear, held, None)
 
@@ -123,12 +128,13 @@ class PortableBackend:
         return apply
 
     def linear(self, *parts: Projection) -> Linear[Tensor]:
-        bias = joined_bias(parts)
-        if int8 := all_w8a8(parts):
-            scales = torch.cat([each.scales for each in int8])
-            return self._int8_linear(torch.cat([each.values for each in int8]), scales, bias)
-        weight = self._held(torch.cat([part.weight.dequantised(self._dtype) for part in parts]))
-        return partial(_linear, weight, None if bias is None else self._held(bias))
+        products: list[Linear[Tensor]] = []
+        for scheme, run in groupby(parts, key=lambda part: type(part.weight)):
+            if issubclass(scheme, Quantised):  # each may have codes of another type
+                products += [self._product([part]) for part in run]
+            else:
+                products.append(self._product(list(run)))
+        return products[0] if len(products) == 1 else partial(_side_by_side, products)
 
     def swiglu(self, gate: Projection, up: Projection) -> Unary[Tensor]:
         project = self.linear(gate, up)
@@ -247,7 +253,8 @@ class PortableBackend:
         self._begin_cache(plan, range(len(self._cache.storages)))
 
     def workspace_bytes(self, model: Callable[[], Tensor]) -> int:
-        return 0 if self.device.type == "cpu" else _ACCELERATOR_WORKSPACE_BYTES
+        others = 0 if self.device.type == "cpu" else _ACCELERATOR_WORKSPACE_BYTES
+        return others + self._dequantising_bytes
 
     def prepare(self, model: Callable[[], Tensor], num_blocks: int) -> Callable[[StepPlan], Tensor]:
         self.allocate_cache(num_blocks)
@@ -306,6 +313,23 @@ class PortableBackend:
     def _positions(self) -> Tensor:
         return torch.tensor(positions_of(self._chunks), device=self.device)
 
+    def _product(self, parts: Sequence[Projection]) -> Linear[Tensor]:
+        """Of parts in one scheme, or of a single `Quantised`."""
+        bias = joined_bias(parts)
+        if int8 := all_w8a8(parts):
+            scales = torch.cat([each.scales for each in int8])
+            return self._int8_linear(torch.cat([each.values for each in int8]), scales, bias)
+        bias = None if bias is None else self._held(bias)
+        if isinstance(quantised := parts[0].weight, Quantised):
+            return partial(self._packed(quantised).linear, bias)
+        weight = self._held(torch.cat([part.weight.dequantised(self._dtype) for part in parts]))
+        return partial(_linear, weight, bias)
+
+    def _packed(self, weight: Quantised) -> PackedMatrix:
+        packed = PackedMatrix(weight, self.device, self._dtype)
+        self._dequantising_bytes = max(self._dequantising_bytes, packed.workspace_bytes)
+        return packed
+
     def _int8_linear(self, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Linear[Tensor]:
         return Int8Linear(weight, scales, bias, self.device)
 
@@ -320,6 +344,13 @@ class PortableBackend:
             if isinstance(value, Tensor)
         }
         return replace(spec, **tensors)
+
+
+def _side_by_side(
+    products: Sequence[Linear[Tensor]], x: Tensor, residual: Tensor | None = None
+) -> Tensor:
+    joined = torch.cat([product(x) for product in products], dim=1)
+    return joined if residual is None else joined.add_(residual)
 
 
 def _linear(

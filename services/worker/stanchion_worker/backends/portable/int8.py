@@ -36,6 +36,6 @@ class Int8Linear:
 
 
 def all_w8a8(parts: Sequence[Projection]) -> list[W8A8]:
-    """The parts' weights, if all are W8A8. If only some are, they must be dequantised."""
+    """The parts' weights, if all are W8A8."""
     weights = [part.weight for part in parts if isinstance(part.weight, W8A8)]
     return weights if len(weights) == len(parts) else []
