@@ -115,7 +115,8 @@ def _has_own_output_layer(weights: WeightReader, family: Decoder) -> bool:
 
 
 def _rope_choice(rope: RopeParameters) -> tuple[str, ...]:
-    if rope.kind != "longrope":
+    # A GGUF file states a fixed scaling, such as Llama 3's, as one set of factors.
+    if rope.kind != "longrope" or rope.short_factor == rope.long_factor:
         return ()
     original = rope.original_max_position_embeddings
     if rope.is_long:
