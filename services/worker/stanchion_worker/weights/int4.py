@@ -1,5 +1,6 @@
 """Rounds the matrices of a float checkpoint to about four bits, as they are loaded."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -14,7 +15,10 @@ from stanchion_worker.weights.weight import Weight
 _GROUP = 32
 
 
+@dataclass(frozen=True)
 class Int4Reader(WeightReader):
+    num_threads: int = 1
+
     def from_floats(self, values: Tensor) -> Weight:
         return Quantised.whole((len(values), values.shape[1]), partial(_round, values), 4.5)
 
