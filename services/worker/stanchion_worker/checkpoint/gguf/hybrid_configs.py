@@ -50,10 +50,10 @@ def granite(model: Hyperparameters) -> Config:
 def nemotron_h(model: Hyperparameters) -> Config:
     marks = {"M": "ssm_a", "*": "attn_output.weight", "E": "ffn_gate_inp.weight"}
     present = zip(*map(model.layers_with, marks.values()), strict=True)
-    letters = (list(marks)[has.index(True)] if any(has) else "-" for has in present)
+    pattern = "".join(list(marks)[has.index(True)] if any(has) else "-" for has in present)
     heads = model.size("ssm.time_step_rank")
     config = usual_settings(model, "NemotronHForCausalLM", "nemotron_h") | {
-        "hybrid_override_pattern": "".join(letters),
+        "hybrid_override_pattern": pattern,
         "mamba_num_heads": heads,
         "mamba_head_dim": model.size("ssm.inner_size") // heads,
         "n_groups": model.size("ssm.group_count"),
@@ -63,7 +63,7 @@ def nemotron_h(model: Hyperparameters) -> Config:
         "use_conv_bias": model.has(r"ssm_conv1d\.bias"),
     }
     del config["rope_parameters"]  # the converter states a rope that the model does not have
-    if "E" not in config["hybrid_override_pattern"]:
+    if "E" not in pattern:
         return config
     config |= grouped_routing(model, "sigmoid")
     return config | {

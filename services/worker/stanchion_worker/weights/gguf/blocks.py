@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from stanchion_worker.weights.codes import Codes, CodeType, Factor
 
-Bytes = npt.NDArray[np.uint8]  # [rows, bytes]
+Bytes = npt.NDArray[np.integer[Any]]  # [rows, bytes], in uint8, which numpy's stubs lose track of
 
 
 class _Fields:

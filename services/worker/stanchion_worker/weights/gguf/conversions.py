@@ -83,10 +83,10 @@ def _split_qkv(tensors: Tensors, config: Config) -> None:
 def _pair_halves(tensors: Tensors, config: Config) -> None:
     """The converter makes neighbours of the rows that rope pairs."""
     for part, key in ("q", "num_attention_heads"), ("k", "num_key_value_heads"):
-        order = _indices(config[key], config["head_dim"] // 2, 2).mT.flatten()
+        heads, pairs = config[key], config["head_dim"] // 2
         for _, name, stored in _in_layers(tensors, rf"attn_{part}\.(weight|bias)"):
-            _check_rows(stored, len(order))
-            tensors[name] = stored.rows(order)
+            _check_rows(stored, heads * pairs * 2)
+            tensors[name] = stored.rows(_indices(heads, pairs, 2).mT.flatten())
 
 
 def _subtract_one_from_norms(tensors: Tensors, config: Config) -> None:
@@ -122,7 +122,9 @@ def _split_by_group(tensors: Tensors, config: Config) -> None:
     for _, name, stored in _in_layers(tensors, r"ssm_in\.weight"):
         sizes = [key, key, heads * value, heads * value]
         _check_rows(stored, groups * sum(sizes))
-        *qkv, gate = (rows.flatten() for rows in _indices(groups, sum(sizes)).split(sizes, 1))
+        *qkv, gate = (
+            rows.flatten() for rows in _indices(groups, sum(sizes)).split_with_sizes(sizes, 1)
+        )
         _split(tensors, name, "ssm_in", attn_qkv=torch.cat(qkv), attn_gate=gate)
 
 

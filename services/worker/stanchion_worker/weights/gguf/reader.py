@@ -81,7 +81,9 @@ def open_gguf(folder: Path, dtype: WeightType = "auto") -> WeightReader:
                 f"{stored.info.path} has the tensor {stored.name}, which is not supported in a "
                 f"{architecture} model; use a file without it, or the model's safetensors"
             )
-        entries[read] = _GgufEntry(stored.info.type.name, stored.shape, stored.values, stored=stored)
+        entries[read] = _GgufEntry(
+            stored.info.type.name, stored.shape, stored.values, stored=stored
+        )
     _report_widening(header)
     chosen = _float_type(header) if dtype == "auto" else getattr(torch, dtype)
     return GgufReader(Source(header.path, entries), chosen, names, rounds=dtype != "auto")
