@@ -20,9 +20,10 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(engine STATIC
-  allocation.cpp attention.cpp bidirectional_attention.cpp convolution.cpp experts.cpp
-  grouped_product.cpp indexer.cpp kv_cache.cpp latent_attention.cpp layer_group.cpp linear.cpp
-  matrix.cpp pool.cpp processor.cpp recurrence.cpp row_operations.cpp sampler.cpp thread_pool.cpp)
+  allocation.cpp attention.cpp bidirectional_attention.cpp code_matrix.cpp convolution.cpp
+  dense_matrix.cpp experts.cpp grouped_product.cpp indexer.cpp kv_cache.cpp latent_attention.cpp
+  layer_group.cpp linear.cpp pool.cpp processor.cpp recurrence.cpp rounding.cpp row_operations.cpp
+  sampler.cpp thread_pool.cpp)
 target_link_libraries(engine PUBLIC Threads::Threads)
 target_include_directories(engine PUBLIC .)
 # Left to itself the compiler would fuse a product and a sum in one copy of a loop and not in
@@ -32,7 +33,7 @@ target_compile_options(engine PRIVATE ${ARITHMETIC_OPTIONS})
 
 # Compiles the kernels once more, with the given flags, for processor.cpp to choose from.
 function(add_instruction_set name)
-  add_library(kernels_${name} OBJECT kernels/table.cpp)
+  add_library(kernels_${name} OBJECT kernels/code_table.cpp kernels/table.cpp)
   target_include_directories(kernels_${name} PRIVATE .)
   target_compile_options(kernels_${name} PRIVATE ${ARITHMETIC_OPTIONS} ${ARGN})
   target_compile_definitions(kernels_${name} PRIVATE
@@ -63,7 +64,8 @@ if(NOT nanobind_DIR)
 endif()
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_kernels
-  bindings/cache.cpp bindings/module.cpp bindings/operations.cpp bindings/sampler.cpp)
+  bindings/cache.cpp bindings/matrices.cpp bindings/module.cpp bindings/operations.cpp
+  bindings/rounding.cpp bindings/sampler.cpp)
 target_link_libraries(_kernels PRIVATE engine)
 
 # Workers give the same bits only if their kernels are the same, so this is in their fingerprint.

@@ -7,7 +7,7 @@
 namespace stanchion {
 namespace {
 
-enum Buffer { kScores, kSorted, kInner, kResults };
+enum Buffer { kScores, kSorted, kInner, kGates, kResults };
 
 constexpr float kOut = -std::numeric_limits<float>::infinity();
 
@@ -38,21 +38,27 @@ std::vector<GroupedProduct::Group> groups_of(const Linears& layers,
 }  // namespace
 
 Experts::Experts(std::shared_ptr<GroupedProduct> product, std::shared_ptr<Linear> router,
-                 Routing routing, Linears ups, std::optional<Activation> activation, Linears downs)
+                 Routing routing, Linears ups, std::optional<Activation> activation, Linears downs,
+                 Linears gates, Gating gating)
     : product_(std::move(product)),
       router_(std::move(router)),
       routing_(std::move(routing)),
       ups_(std::move(ups)),
       activation_(activation),
-      downs_(std::move(downs)) {
+      downs_(std::move(downs)),
+      gates_(std::move(gates)),
+      gating_(gating) {
   require(router_->output_width({router_->matrix().num_inputs()}) == num_experts() &&
               ups_.size() == downs_.size(),
           "the router must score every expert");
+  gates_.resize(ups_.size());
   width_ = ups_[0]->matrix().num_inputs();
   inner_width_ = downs_[0]->matrix().num_inputs();
   out_width_ = downs_[0]->matrix().num_outputs();
   for (int i = 0; i < num_experts(); ++i) {
-    require(ups_[i]->matrix().gated() == !activation_ && !downs_[i]->matrix().gated() &&
+    require(ups_[i]->matrix().gated() == (!activation_ && !gates_[i]) &&
+                !downs_[i]->matrix().gated() &&
+                (!gates_[i] || gates_[i]->output_width({width_}) == inner_width_) &&
                 ups_[i]->output_width({width_}) == inner_width_ &&
                 downs_[i]->output_width({inner_width_}) == out_width_,
             "all experts must have one shape");
@@ -158,10 +164,24 @@ void Experts::run(const Step& step, const Inputs& inputs, Rows& out) {
                      [weight](float value) { return value * weight; });
     }
   });
-  product_->run(groups_of(ups_, counts), sorted, inner);
+  // Those that gate themselves have more panels than the others, and so a loop of their own.
+  auto ups = groups_of(ups_, counts), gated_apart = ups;
+  for (size_t i = 0; i < ups.size(); ++i) {
+    (activation_ || ups[i].layer->gating() ? gated_apart : ups)[i].layer = nullptr;
+  }
+  product_->run(ups, sorted, inner);
   if (activation_) {
     processor.threads.run(num_sorted, [&](int row, int) {
       processor.kernels.activations[int(*activation_)](inner[row], inner_width_, inner[row]);
+    });
+  } else if (std::ranges::any_of(gated_apart, [](const auto& group) { return group.layer; })) {
+    Rows& gates = product_->buffer(kGates, num_sorted, inner_width_);
+    product_->run(gated_apart, sorted, inner);
+    product_->run(groups_of(gates_, counts), sorted, gates);
+    processor.threads.run(num_sorted, [&](int index, int) {
+      const int row = choices_[index].sorted_row;
+      if (!gates_[choices_[index].expert]) return;
+      processor.kernels.gate(gating_, gates[row], inner_width_, inner[row]);
     });
   }
   product_->run(groups_of(downs_, counts), inner, results);

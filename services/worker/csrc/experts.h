@@ -25,9 +25,11 @@ struct Routing {
 // Takes the experts' input, the router's, and perhaps a residual.
 class Experts final : public Operation {
  public:
-  // Either every one of `ups` is gated, or `activation` follows them.
+  // Either `activation` follows `ups`, or each is gated: by itself, or where the gate has another
+  // format, by its entry in `gates`.
   Experts(std::shared_ptr<GroupedProduct> product, std::shared_ptr<Linear> router, Routing routing,
-          Linears ups, std::optional<Activation> activation, Linears downs);
+          Linears ups, std::optional<Activation> activation, Linears downs,
+          Linears gates = {}, Gating gating = {});
 
   int output_width(const Widths& input_widths) const override;
   void run(const Step& step, const Inputs& inputs, Rows& out) override;
@@ -50,6 +52,8 @@ class Experts final : public Operation {
   Linears ups_;
   std::optional<Activation> activation_;
   Linears downs_;
+  Linears gates_;
+  Gating gating_;
   int width_;
   int inner_width_;
   int out_width_;

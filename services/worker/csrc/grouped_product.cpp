@@ -24,6 +24,10 @@ size_t GroupedProduct::divide_work(const std::vector<Group>& groups) {
   size_t packed = 0;
   int row = 0;
   for (const auto& [layer, num_rows] : groups) {
+    if (!layer) {
+      row += num_rows;
+      continue;
+    }
     const ProductKernels& kernels = layer->matrix().product_kernels();
     const int num_tiles = ceil_div(num_rows, kernels.max_tile_rows);
     const EvenSplit bands = {num_tiles, ceil_div(num_tiles, kBandTiles)};
@@ -46,12 +50,13 @@ void GroupedProduct::run(const std::vector<Group>& groups, const Rows& x, Rows& 
   ThreadPool& threads = processor_->threads;
   threads.run(int(tiles_.size()), [&](int index, int) {
     const Tile& tile = tiles_[index];
-    tile.layer->matrix().product_kernels().pack_tile(x[tile.first_row], x.stride(), tile.num_rows,
-                                                     x.width(), packed + tile.packed);
+    tile.layer->matrix().pack_tile(x, tile.first_row, tile.num_rows, packed + tile.packed);
   });
 
   const int most_rows = std::ranges::max(groups, {}, &Group::num_rows).num_rows;
-  const EvenSplit runs = tiles_[0].layer->panel_runs(most_rows, int(bands_.size()));
+  auto row_panels = [](const Tile& x) { return x.layer->matrix().product_kernels().row_panels; };
+  const Linear& narrowest = *std::ranges::min(tiles_, {}, row_panels).layer;  // formats may differ
+  const EvenSplit runs = narrowest.panel_runs(most_rows, int(bands_.size()));
   const int num_tasks = int(bands_.size()) * runs.num_parts;
   auto panel_of = [&](int task) {
     const Linear& layer = *tiles_[bands_[task / runs.num_parts].first_tile].layer;
@@ -71,6 +76,7 @@ void GroupedProduct::run(const std::vector<Group>& groups, const Rows& x, Rows& 
           .panel = panel_of(task),
           .num_panels = runs.size(run),
           .num_inputs = matrix.padded_inputs(),
+          .layout = matrix.code_layout(),
           .scales = matrix.scales(column),
           .bias = layer.bias(column),
           .gating = layer.gating(),

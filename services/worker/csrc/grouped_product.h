@@ -16,7 +16,7 @@ using Linears = std::vector<std::shared_ptr<Linear>>;
 class GroupedProduct {
  public:
   struct Group {
-    const Linear* layer;
+    const Linear* layer;  // if null, the rows are passed over
     int num_rows;
   };
 

@@ -73,7 +73,7 @@ void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
   std::byte* packed = processor_->shared_scratch.reserve(x.count() * row_bytes);
   threads.run(tiles.num_parts, [&](int tile, int) {
     int row = tiles.begin(tile);
-    kernels.pack_tile(x[row], x.stride(), tiles.size(tile), x.width(), packed + row * row_bytes);
+    matrix.pack_tile(x, row, tiles.size(tile), packed + row * row_bytes);
   });
 
   int band_tiles = std::max(kMinBandTiles, int(kBandBytes / (kernels.max_tile_rows * row_bytes)));
@@ -94,6 +94,7 @@ void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
           .panel = matrix.panel(panel),
           .num_panels = runs.size(run),
           .num_inputs = matrix.padded_inputs(),
+          .layout = matrix.code_layout(),
           .scales = matrix.scales(column),
           .bias = bias(column),
           .gating = gating(),

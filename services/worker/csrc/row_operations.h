@@ -33,6 +33,9 @@ SharedOperation multiply(SharedProcessor processor);
 // `count` of a row's columns, which are `step` apart.
 SharedOperation columns(SharedProcessor processor, int first, int count, int step);
 
+// Its inputs, as one row.
+SharedOperation side_by_side(SharedProcessor processor);
+
 SharedOperation logit_rows();
 
 }  // namespace stanchion

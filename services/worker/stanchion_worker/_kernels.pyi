@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stanchion_worker.backends.cpu.code_matrix import CodeScheme
 from stanchion_worker.operations import (
     BidirectionalSpec,
     Convolution,
@@ -38,7 +39,49 @@ class Rows:
     def trim(self, num_kept: int) -> None: ...
     def view(self) -> NDArray[np.float32]: ...
 
+class CodeType(enum.Enum):
+    int4 = 0
+    int5 = 1
+    int6 = 2
+    int8 = 3
+    iq4 = 4
+    fp4 = 5
+    fp8 = 6
+
+class FactorType(enum.Enum):
+    int8 = 0
+    uint8 = 1
+    float8_e4m3fn = 2
+    float8_e8m0fnu = 3
+    float16 = 4
+    bfloat16 = 5
+    float32 = 6
+
 class Matrix:
+    @property
+    def num_bytes(self) -> int: ...
+
+class CodeMatrix(Matrix):
+    def __init__(
+        self,
+        processor: Processor,
+        scheme: CodeScheme,
+        num_outputs: int,
+        gated: bool,
+        in_float32: bool,
+        /,
+    ) -> None: ...
+    def fill(
+        self,
+        processor: Processor,
+        first_output: int,
+        codes: Tensor,
+        factors: Sequence[Tensor],
+        scales: Tensor,
+        /,
+    ) -> None: ...
+
+class DenseMatrix(Matrix):
     def __init__(
         self,
         processor: Processor,
@@ -127,6 +170,7 @@ def scaled_sum(processor: Processor, factor: float, /) -> Operation: ...
 def soft_cap(processor: Processor, limit: float, /) -> Operation: ...
 def multiply(processor: Processor, /) -> Operation: ...
 def columns(processor: Processor, first: int, count: int, step: int, /) -> Operation: ...
+def side_by_side(processor: Processor, /) -> Operation: ...
 def logit_rows() -> Operation: ...
 def experts(
     product: GroupedProduct,
@@ -135,6 +179,8 @@ def experts(
     ups: Sequence[Linear],
     activation: Activation | None,
     downs: Sequence[Linear],
+    gates: Sequence[Linear | None] = (),
+    gating: Gating = ...,
 ) -> Operation: ...
 def attention(shared: PagedAttention, layer: int, sinks: Sequence[float], /) -> Operation: ...
 def shared_attention(shared: PagedAttention, layer: int, /) -> Operation: ...

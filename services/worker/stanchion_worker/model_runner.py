@@ -15,7 +15,6 @@ from stanchion_worker.models.loading import read_spec
 from stanchion_worker.models.spec import ModelSpec
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.runner import GroupShape, RunnerOptions, RunnerTraits, StepTooLargeError
-from stanchion_worker.weights.weight import Floats
 
 _NO_LOGITS = torch.empty(0, 0)
 
@@ -43,7 +42,7 @@ class ModelRunner:
             agreed = geometry.lay_out(lambda size: -collectives.minimum(-size))
             geometry = replace(geometry, agreed_layout=agreed)
         self._backend = backend = make_backend(geometry)
-        weight_bytes = spec.weight_bytes(int(backend.bytes_per_weight(Floats)))
+        weight_bytes = spec.weight_bytes(backend.float_bytes)
         check_weights_fit(weight_bytes, backend.device, options, spec.packed_bytes > 0)
         try:
             with classified_errors(backend.device):

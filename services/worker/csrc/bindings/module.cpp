@@ -1,39 +1,11 @@
-// The module itself, and what a program is made of: rows, steps and matrices.
+// The module itself, and what a program is made of: rows and steps.
 #include "bindings/module.h"
 
-#include "matrix.h"
+#include "processor.h"
 #include "program.h"
 
 namespace stanchion {
 namespace {
-
-using Weights = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-
-Format format_of(const Weights& weights) {
-  auto code = nb::dlpack::dtype_code(weights.dtype().code);
-  int bits = weights.dtype().bits;
-  if (code == nb::dlpack::dtype_code::Bfloat && bits == 16) return Format::kBFloat16;
-  if (code == nb::dlpack::dtype_code::Float && bits == 16) return Format::kFloat16;
-  if (code == nb::dlpack::dtype_code::Float && bits == 32) return Format::kFloat32;
-  if (code == nb::dlpack::dtype_code::Int && bits == 8) return Format::kW8A8;
-  throw std::invalid_argument("weights must be bfloat16, float16, float32 or int8");
-}
-
-void pack_matrix(Matrix* self, Processor& processor, const std::vector<Weights>& tensors,
-                 Format format, bool gated, const std::vector<float>& scales) {
-  std::vector<MatrixPart> parts;
-  size_t num_scaled = 0;
-  for (const Weights& tensor : tensors) {
-    parts.push_back({tensor.data(), format_of(tensor), int(tensor.shape(0)), int(tensor.shape(1))});
-    if (format != Format::kW8A8) continue;
-    require(scales.size() >= num_scaled + tensor.shape(0),
-            "int8 weights need one scale per output");
-    parts.back().scales = scales.data() + num_scaled;
-    num_scaled += tensor.shape(0);
-  }
-  nb::gil_scoped_release released;
-  new (self) Matrix(processor, parts, format, gated);
-}
 
 Step::Chunk read_chunk(nb::handle given) {
   Step::Chunk chunk = {field<int>(given, "start"), field<int>(given, "num_tokens"), {}};
@@ -66,21 +38,11 @@ auto view_of(Rows& rows) {
 }
 
 void bind_program(nb::module_& module) {
-  nb::enum_<Format>(module, "Format")
-      .value("float32", Format::kFloat32)
-      .value("bfloat16", Format::kBFloat16)
-      .value("float16", Format::kFloat16)
-      .value("int16", Format::kInt16)
-      .value("int8", Format::kInt8)
-      .value("w8a8", Format::kW8A8);
   nb::class_<Rows>(module, "Rows")
       .def(nb::init<int, int>(), "capacity"_a, "width"_a)
       .def("resize", &Rows::resize, "count"_a)
       .def("trim", &Rows::trim, "num_kept"_a)
       .def("view", view_of);
-  nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", pack_matrix, "processor"_a, "parts"_a, "format"_a, "gated"_a = false,
-           "scales"_a = std::vector<float>());
   nb::class_<Step>(module, "Step").def("__init__", [](Step* self, nb::handle plan) {
     new (self) Step(read_plan(plan));
   });
@@ -103,7 +65,9 @@ NB_MODULE(_kernels, module) {
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "num_threads"_a);
   bind_program(module);
+  bind_matrices(module);
   bind_cache(module);
   bind_operations(module);
+  bind_rounding(module);
   bind_sampler(module);
 }

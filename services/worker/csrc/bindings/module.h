@@ -22,7 +22,9 @@ T field(nb::handle object, const char* name) {
 }
 
 void bind_cache(nb::module_& module);
+void bind_matrices(nb::module_& module);
 void bind_operations(nb::module_& module);
+void bind_rounding(nb::module_& module);
 void bind_sampler(nb::module_& module);
 
 }  // namespace stanchion

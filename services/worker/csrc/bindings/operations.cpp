@@ -57,6 +57,7 @@ void bind_row_operations(nb::module_& module) {
   module.def("soft_cap", soft_cap);
   module.def("multiply", multiply);
   module.def("columns", columns);
+  module.def("side_by_side", side_by_side);
   module.def("logit_rows", logit_rows);
 }
 
@@ -73,11 +74,13 @@ void bind_products(nb::module_& module) {
   module.def(
       "experts",
       [](SharedProduct product, std::shared_ptr<Linear> scorer, nb::handle router, Linears ups,
-         std::optional<Activation> activation, Linears downs) -> SharedOperation {
+         std::optional<Activation> activation, Linears downs, Linears gates,
+         Gating gating) -> SharedOperation {
         return std::make_shared<Experts>(product, scorer, read_routing(router), ups, activation,
-                                         downs);
+                                         downs, gates, gating);
       },
-      "product"_a, "scorer"_a, "router"_a, "ups"_a, "activation"_a.none(), "downs"_a);
+      "product"_a, "scorer"_a, "router"_a, "ups"_a, "activation"_a.none(), "downs"_a,
+      "gates"_a.none() = Linears(), "gating"_a = Gating());
 }
 
 void bind_attention(nb::module_& module) {

@@ -74,6 +74,13 @@ inline Floats gated(const Gating& gating, Floats gate, Floats value) {
   __builtin_unreachable();
 }
 
+inline void gate(const Gating& gating, const float* gates, int width, float* values) {
+  for (int i = 0; i < width; i += kLanes) {
+    store(values + i,
+          gated(gating, load_first(gates + i, width - i), load_first(values + i, width - i)));
+  }
+}
+
 template <Floats (*kFunction)(Floats)>
 void activate(const float* x, int width, float* out) {
   for (int i = 0; i < width; i += kLanes) store(out + i, kFunction(load_first(x + i, width - i)));

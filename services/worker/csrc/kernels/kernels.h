@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/code_layout.h"
+
 namespace stanchion {
 
 // `kW8A8` is int8 as a checkpoint gave it, and so without the transform that `kInt8` has.
@@ -38,6 +40,14 @@ inline constexpr int kSpanTokens = 256;  // the unit of attention's summation or
 inline constexpr int kLogitBlock = 64;   // the unit in which the sampler skips tokens
 inline constexpr int kSpanPages = kSpanTokens / kPageTokens;
 
+// A few rows of activations, to be packed as a tile.
+struct TileRows {
+  const float* x;
+  size_t stride;
+  int count, width;
+  const CodeLayout* layout;  // if the weights are codes
+};
+
 // A few rows of activations times one panel of weights, or several neighbouring ones.
 struct TileProduct {
   const std::byte* tile;  // as `pack_tile` wrote it
@@ -45,7 +55,8 @@ struct TileProduct {
   const std::byte* panel;
   int num_panels;  // if several, they times the rows are at most `ProductKernels::row_panels`
   int num_inputs;  // padded
-  // Of the panel's columns. `scales` is given for the integer formats, `bias` may be null.
+  const CodeLayout* layout;  // if the weights are codes
+  // Of the panel's columns. `scales` is given for all but the float formats, `bias` may be null.
   const float* scales;
   const float* bias;
   const Gating* gating;   // if not null, the panel's first half gates its second half
@@ -61,10 +72,16 @@ struct TileProduct {
 struct ProductKernels {
   int max_tile_rows;
   int row_panels;  // how many a lone row can take at once
-  // Fills `num_rows * packed_row_bytes(...)` bytes from rows of `width` values.
-  void (*pack_tile)(const float* x, size_t stride, int num_rows, int width, std::byte* tile);
+  void (*pack_tile)(const TileRows&, std::byte* tile);  // of `packed_row_bytes` for each row
   size_t (*packed_row_bytes)(int num_inputs);
   void (*multiply)(const TileProduct&);
+};
+
+// For one type of code.
+struct CodeKernels {
+  ProductKernels by_16, by_32;  // by the size of a group
+  ProductKernels in_float32;
+  void (*read_column)(const CodeLayout&, const std::byte* panel, int column, float* out);
 };
 
 // Attention over some keys: `head_size` sums of weighted values follow this header.
@@ -155,12 +172,15 @@ struct HeadRecurrence {
 struct Kernels {
   const char* name;
   int panel_width;
+  int vector_bytes;
   int int8_offset;  // added to every int8 weight, where the instruction wants it unsigned
   ProductKernels products[kNumFormats];
+  const CodeKernels* codes;  // by type
   void (*widen)(const void* values, Format format, int count, float* out);
   void (*spread)(const float* group, int count, float* out);  // see kernels/integers.h
 
   void (*activations[kNumActivations])(const float* x, int width, float* out);
+  void (*gate)(const Gating&, const float* gates, int width, float* values);
   void (*soft_cap)(const float* x, int width, float limit, float* out);
   void (*multiply_values)(const float* x, const float* y, int width, float* out);
   float (*sum_of_squares)(const float* x, int width);
@@ -174,6 +194,7 @@ struct Kernels {
   AttentionKernels float32_attention;
   AttentionKernels float16_attention;
   AttentionKernels int16_attention;
+  AttentionKernels int8_attention;
   void (*merge)(std::byte* partials, const std::byte* later, int num_rows, int head_size);
   // `sink` is one more score, which has no value. Minus infinity changes nothing.
   void (*finish)(const std::byte* partial, int head_size, float sink, float* out);

@@ -31,7 +31,8 @@ struct FloatProduct {
 
   static size_t packed_row_bytes(int num_inputs) { return num_inputs * sizeof(float); }
 
-  static void pack_tile(const float* x, size_t stride, int num_rows, int width, std::byte* tile) {
+  static void pack_tile(const TileRows& rows, std::byte* tile) {
+    const auto [x, stride, num_rows, width, _] = rows;
     float* out = reinterpret_cast<float*>(tile);
     for (int line = 0; line < width || line % kRowUnit; line += kLineWords) {
       for (int row = 0; row < num_rows; ++row) {
@@ -137,7 +138,8 @@ struct IntegerProduct {
   }
 
   template <bool kSpread = kIsInt8>
-  static void pack_tile(const float* x, size_t stride, int num_rows, int width, std::byte* tile) {
+  static void pack_tile(const TileRows& rows, std::byte* tile) {
+    const auto [x, stride, num_rows, width, _] = rows;
     int num_inputs = round_up(width, kRowUnit);
     auto* integers = reinterpret_cast<Integer*>(tile);
     auto* scales = reinterpret_cast<GroupScale*>(integers + num_rows * num_inputs);

@@ -43,6 +43,19 @@ inline void add_product(Vector& sums, Vector a, Vector b) {
   sums = multiply_add(a, b, sums);
 }
 
+// `dot_int8` for weights from 0 to 63. With `kHasHalfSums` an instruction set overloads both.
+template <class Vector>
+inline Vector dot_narrow(Vector sums, Vector weights, Vector x) {
+  return dot_int8(sums, weights, x);
+}
+template <class Vector>
+inline Vector whole_sums(Vector sums) {
+  return sums;
+}
+
+// `load_e4m3` reads the bits as those of a float16, and so leaves out this factor.
+constexpr float kE4M3Gain = 256;
+
 inline Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
 template <class T>

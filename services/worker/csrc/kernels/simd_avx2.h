@@ -11,6 +11,8 @@ constexpr int kLanes = 8;
 constexpr int kPanelVectors = 2;
 constexpr int kTileRows = 6;
 constexpr int kInt8TileRows = 4;
+constexpr int kNarrowTileRows = 5;
+constexpr bool kHasHalfSums = true;
 constexpr int kInt8Offset = 0;
 // A step is so short that its loop's own instructions would take a tenth of the time.
 constexpr int kUnrolledSteps = 8;
@@ -66,6 +68,27 @@ inline Words dot_int8(Words sums, Words weights, Words x) {
   __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)),
                                        _mm256_sign_epi8(__m256i(x), __m256i(weights)));
   return dot_int16(sums, Words(pairs), Words(_mm256_set1_epi16(1)));
+}
+
+// Each half of a lane sums two products of every four, modulo 2^16.
+inline Words dot_narrow(Words sums, Words weights, Words x) {
+  Words pairs = Words(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)));
+  asm volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(pairs));
+  return sums;
+}
+inline Words whole_sums(Words sums) {
+  return Words(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+}
+
+inline Words look_up(Words table, Words indices) {
+  return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+inline Words sign_extended(const int8_t* bytes) {
+  return Words(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes))));
+}
+inline Floats load_e4m3(const int8_t* bytes) {
+  __m128i wide = _mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes)));
+  return _mm256_cvtph_ps(_mm_slli_epi16(wide, 7) & _mm_set1_epi16(~0x4000));
 }
 
 }  // namespace stanchion::avx2

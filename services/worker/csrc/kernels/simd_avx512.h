@@ -18,6 +18,8 @@ constexpr int kLanes = 16;
 constexpr int kPanelVectors = 3;
 constexpr int kTileRows = 8;
 constexpr int kInt8TileRows = 8;
+constexpr int kNarrowTileRows = 8;
+constexpr bool kHasHalfSums = false;
 constexpr int kInt8Offset = 128;
 constexpr int kUnrolledSteps = 8;
 constexpr int kReadStreams = 8;
@@ -56,6 +58,17 @@ inline Words dot_int16(Words sums, Words weights, Words x) {
 inline Words dot_int8(Words sums, Words weights, Words x) {
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
   return sums;
+}
+
+inline Words look_up(Words table, Words indices) {
+  return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+inline Words sign_extended(const int8_t* bytes) {
+  return Words(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes))));
+}
+inline Floats load_e4m3(const int8_t* bytes) {
+  __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes)));
+  return _mm512_cvtph_ps(_mm256_slli_epi16(wide, 7) & _mm256_set1_epi16(~0x4000));
 }
 
 }  // namespace stanchion::avx512

@@ -9,6 +9,8 @@ constexpr int kLanes = 4;
 constexpr int kPanelVectors = 4;
 constexpr int kTileRows = 3;
 constexpr int kInt8TileRows = 3;
+constexpr int kNarrowTileRows = 0;  // without dot products, codes are better multiplied as floats
+constexpr bool kHasHalfSums = false;
 constexpr int kInt8Offset = 0;
 constexpr int kUnrolledSteps = 1;
 constexpr int kReadStreams = 1;
@@ -62,6 +64,21 @@ inline Words dot_int16(Words sums, Words weights, Words x) {
 }
 inline Words dot_int8(Words sums, Words weights, Words x) {
   return dot_fields<8>(sums, weights, x);
+}
+
+inline Words look_up(Words table, Words indices) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Bytes entries = Bytes(table), found = Bytes(indices);
+  for (int i = 0; i < 16; ++i) found[i] = entries[found[i]];
+  return Words(found);
+}
+inline Words sign_extended(const int8_t* bytes) {
+  return Words{uint32_t(bytes[0]), uint32_t(bytes[1]), uint32_t(bytes[2]), uint32_t(bytes[3])};
+}
+inline Floats load_e4m3(const int8_t* bytes) {
+  uint16_t halves[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) halves[lane] = uint16_t(bytes[lane] * 128 & ~0x4000);
+  return load(halves);
 }
 
 }  // namespace stanchion::generic

@@ -11,6 +11,8 @@ constexpr int kLanes = 4;
 constexpr int kPanelVectors = 4;
 constexpr int kTileRows = 5;
 constexpr int kInt8TileRows = 5;
+constexpr int kNarrowTileRows = 5;
+constexpr bool kHasHalfSums = false;
 constexpr int kInt8Offset = 0;
 constexpr int kUnrolledSteps = 1;
 constexpr int kReadStreams = 1;
@@ -40,6 +42,19 @@ inline Words dot_int16(Words sums, Words weights, Words x) {
 }
 inline Words dot_int8(Words sums, Words weights, Words x) {
   return Words(vdotq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(x)));
+}
+
+inline Words look_up(Words table, Words indices) {
+  return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+}
+inline int16x4_t widened_four(const int8_t* bytes) {
+  uint32_t four;
+  __builtin_memcpy(&four, bytes, sizeof four);
+  return vget_low_s16(vmovl_s8(vcreate_s8(four)));
+}
+inline Words sign_extended(const int8_t* bytes) { return Words(vmovl_s16(widened_four(bytes))); }
+inline Floats load_e4m3(const int8_t* bytes) {
+  return vcvt_f32_f16(vreinterpret_f16_s16(vshl_n_s16(widened_four(bytes), 7) & int16_t(~0x4000)));
 }
 
 }  // namespace stanchion::neon

@@ -9,19 +9,24 @@
 
 namespace stanchion::STANCHION_ISA {
 
+extern const CodeKernels kCodeKernels[kNumCodeTypes];  // in code_table.cpp
+
 extern constinit const Kernels kKernels = {
     .name = STANCHION_ISA_NAME,
     .panel_width = kPanelWidth,
+    .vector_bytes = sizeof(Floats),
     .int8_offset = kInt8Offset,
     .products = {kProductKernels<FloatProduct<Format::kFloat32>>,
                  kProductKernels<FloatProduct<Format::kBFloat16>>,
                  kProductKernels<FloatProduct<Format::kFloat16>>,
                  kProductKernels<IntegerProduct<int16_t>>, kProductKernels<IntegerProduct<int8_t>>,
                  kW8A8Kernels},
+    .codes = kCodeKernels,
     .widen = widen,
     .spread = spread,
     .activations = {activate<silu>, activate<gelu>, activate<gelu_tanh>, activate<relu>,
                     activate<relu2>, activate<sigmoid>},
+    .gate = gate,
     .soft_cap = soft_cap,
     .multiply_values = multiply_values,
     .sum_of_squares = sum_of_squares,
@@ -31,6 +36,7 @@ extern constinit const Kernels kKernels = {
     .float32_attention = kAttentionKernels<FloatPages<float>>,
     .float16_attention = kAttentionKernels<FloatPages<uint16_t>>,
     .int16_attention = kAttentionKernels<Int16Pages>,
+    .int8_attention = kAttentionKernels<Int8Pages>,
     .merge = merge,
     .finish = finish,
     .attend_to_all = attend_to_all,

@@ -15,7 +15,6 @@ from stanchion_worker.backends.cpu.products import Products, format_of, listed
 from stanchion_worker.backends.cpu.tape import Handle, Operation, Tape, TorchOperation
 from stanchion_worker.backends.draws import NOT_FINITE, NOTHING_ALLOWED, uniform
 from stanchion_worker.backends.portable.backend import PortableBackend
-from stanchion_worker.backends.portable.int8 import all_w8a8
 from stanchion_worker.operations import (
     Activation,
     BidirectionalSpec,
@@ -33,6 +32,8 @@ from stanchion_worker.operations import (
     joined_bias,
 )
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
+from stanchion_worker.runner import ProductType
+from stanchion_worker.weights.quantised import Quantised
 from stanchion_worker.weights.w8a8 import W8A8
 from stanchion_worker.weights.weight import Weight
 
@@ -52,7 +53,8 @@ class CpuBackend:
         *,
         instruction_set: str,
         num_threads: int,
-        quantization: str | None = None,
+        quantization: ProductType | None = None,
+        keeps_float32: bool = False,
         fallbacks: Set[str] = frozenset(),
     ) -> None:
         """`fallbacks` names the methods whose work is left to the portable backend.
@@ -68,13 +70,16 @@ class CpuBackend:
         self._uses_torch = bool(fallbacks)
         self._tape = Tape()
         self._direct_calls = DirectCalls(geometry.max_step_tokens)
-        self._products = Products(self._processor, geometry.weight_dtype, quantization)
-        cache_type = "int16" if geometry.cache_type == "auto" else geometry.cache_type
+        self._products = Products(
+            self._processor, geometry.weight_dtype, quantization, keeps_float32
+        )
+        cache_type = {"auto": "int16", "fp8": "int8"}.get(geometry.cache_type, geometry.cache_type)
         self.arithmetic = ", ".join(
             [
                 f"{instruction_set} kernels {_kernels.SOURCE_DIGEST}",
                 f"KV {cache_type}",
                 *([f"{quantization} products"] if quantization else []),
+                *(["float32 activations"] if keeps_float32 else []),
                 *(f"{name} by {self._portable.arithmetic}" for name in sorted(fallbacks)),
             ]
         )
@@ -86,21 +91,19 @@ class CpuBackend:
             portable_bytes=self._portable.block_bytes,
         )
         self.block_bytes = self._cache.block_bytes
-
-    def bytes_per_weight(self, scheme: type[Weight]) -> float:
-        return 1 if scheme is W8A8 else getattr(torch, self._products.format.name).itemsize
+        self.float_bytes: int = getattr(torch, self._products.format.name).itemsize
 
     def embedding(self, table: Weight) -> Callable[[], Handle]:
-        if "embedding" in self._fallbacks:
+        if self._falls_back("embedding", table):
             return self._by_torch(self._portable.embedding(table), table.shape[1])
         # Quantising a table that is only looked up would gain no speed.
-        matrix = self._products.matrix([table], format_of(self._geometry.weight_dtype))
+        matrix = self._products.table(table, format_of(self._geometry.weight_dtype))
         return self._kernel(_kernels.embedding, matrix)
 
     def tied_embedding(self, table: Projection) -> tuple[Callable[[], Handle], Linear[Handle]]:
-        if "tied_embedding" in self._fallbacks:
+        if self._falls_back("tied_embedding", table.weight):
             return self.embedding(table.weight), self.linear(table)
-        matrix = self._products.matrix([table.weight], self._products.format)
+        matrix = self._products.table(table.weight, self._products.format)
         return (
             self._kernel(_kernels.embedding, matrix),
             self._kernel(_kernels.Linear, matrix, []),
@@ -129,14 +132,26 @@ class CpuBackend:
         return self._kernel(_kernels.slice_norms, sizes, weights, biases, epsilon)
 
     def linear(self, *parts: Projection) -> Linear[Handle]:
-        if self._falls_back("linear", parts):
+        if self._falls_back("linear", *(part.weight for part in parts)):
             return self._by_torch(self._portable.linear(*parts), sum(len(p.weight) for p in parts))
-        return self._recorder(self._products.linear(*parts))
+        products = [self._recorder(each) for each in self._products.linears(*parts)]
+        if len(products) == 1:
+            return products[0]
+        join = self._kernel(_kernels.side_by_side)
+
+        def apply(x: Handle, residual: Handle | None = None) -> Handle:
+            joined = join(*(product(x) for product in products))
+            return self.add(joined, residual) if residual else joined
+
+        return apply
 
     def swiglu(self, gate: Projection, up: Projection) -> Unary[Handle]:
-        if self._falls_back("swiglu", (gate, up)):
+        if self._falls_back("swiglu", gate.weight, up.weight):
             return self._by_torch(self._portable.swiglu(gate, up), len(up.weight))
-        return self._recorder(self._products.gated(gate, up, "silu"))
+        if fused := self._products.gated(gate, up, "silu"):
+            return self._recorder(fused)
+        project, activate = self.linear(gate, up), self.activation("silu", is_gated=True)
+        return lambda x: activate(project(x))
 
     def activation(self, kind: Activation, is_gated: bool = False) -> Unary[Handle]:
         if "activation" in self._fallbacks:
@@ -284,8 +299,12 @@ class CpuBackend:
         outcomes = _kernels.sample(self._processor, logits.numpy(), draws, uniforms)
         return [_sample_of(outcome) for outcome in outcomes]
 
-    def _falls_back(self, name: str, parts: Sequence[Projection]) -> bool:
-        return ("int8_linear" if all_w8a8(parts) else name) in self._fallbacks
+    def _falls_back(self, name: str, *weights: Weight) -> bool:
+        """The self-check tries each scheme's products under a name of their own."""
+        names = {Quantised: "quantised_linear", W8A8: "int8_linear"}
+        if "embedding" in name:  # which dequantises W8A8
+            del names[W8A8]
+        return any(names.get(type(weight), name) in self._fallbacks for weight in weights)
 
     def _recorder(self, operation: Operation) -> _Recorder:
         return partial(self._tape.record, operation)

@@ -1,12 +1,14 @@
 """Packs weights into the native matrix products."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from stanchion_worker import _kernels
-from stanchion_worker.backends.portable.int8 import all_w8a8
+from stanchion_worker.backends.cpu.code_matrix import CodeScheme, code_matrix, scheme_of
 from stanchion_worker.operations import (
     Activation,
     ClampedSwiglu,
@@ -15,66 +17,103 @@ from stanchion_worker.operations import (
     Router,
     joined_bias,
 )
-from stanchion_worker.weights.weight import Weight
+from stanchion_worker.runner import ProductType
+from stanchion_worker.weights.quantised import Quantised
+from stanchion_worker.weights.w8a8 import W8A8
+from stanchion_worker.weights.weight import Floats, Weight
+
+Packing = _kernels.Format | CodeScheme  # the parts of one native matrix have the same
 
 
 class Products:
     def __init__(
-        self, processor: _kernels.Processor, weight_dtype: torch.dtype, quantization: str | None
+        self,
+        processor: _kernels.Processor,
+        weight_dtype: torch.dtype,
+        product_type: ProductType | None,
+        keeps_float32: bool,
     ) -> None:
+        """`keeps_float32`: activations are not rounded on their way into a product with codes."""
         self._processor = processor
         self._weight_dtype = weight_dtype
-        self.format = format_of(quantization or weight_dtype)
+        self._keeps_float32 = keeps_float32
+        self.format = format_of(product_type or weight_dtype)
         self.grouped = _kernels.GroupedProduct(processor)
 
-    def matrix(
-        self, parts: Sequence[Weight], format_: _kernels.Format, is_gated: bool = False
-    ) -> _kernels.Matrix:
-        values = [part.dequantised(self._weight_dtype).contiguous() for part in parts]
-        return _kernels.Matrix(self._processor, values, format_, is_gated)
+    def table(self, weight: Weight, float_format: _kernels.Format) -> _kernels.Matrix:
+        packing = scheme_of(weight) if isinstance(weight, Quantised) else float_format
+        return self._matrix([weight], packing, False)
 
-    def linear(self, *parts: Projection) -> _kernels.Linear:
-        bias = listed(joined_bias(parts))
-        return _kernels.Linear(self._processor, self._joined(parts, False), bias)
+    def linears(self, *parts: Projection) -> list[_kernels.Linear]:
+        """One for each run of parts that are packed alike."""
+        runs = groupby(parts, lambda part: self._packing(part.weight))
+        return [self._linear([*run], packing) for packing, run in runs]
 
     def gated(
         self, gate: Projection, up: Projection, activation: Activation | ClampedSwiglu
-    ) -> _kernels.Linear:
-        if isinstance(activation, ClampedSwiglu):
-            gating = _kernels.Gating.clamped_swiglu(activation.limit, activation.sharpness)
-        else:
-            gating = _kernels.Gating(_kernels.Activation[activation])
-        matrix, bias = self._joined((gate, up), True), listed(joined_bias((gate, up)))
-        return _kernels.Linear(self._processor, matrix, bias, gating)
+    ) -> _kernels.Linear | None:
+        """None if the two are packed differently."""
+        if (packing := self._packing(gate.weight)) != self._packing(up.weight):
+            return None
+        return self._linear([gate, up], packing, _gating(activation))
 
     def exact(self, weight: Tensor, bias: Tensor | None = None) -> _kernels.Linear:
         """For the small matrices that `--quantization` leaves alone."""
-        matrix = _kernels.Matrix(self._processor, [weight.contiguous()], format_of(weight.dtype))
+        values = [weight.contiguous()]
+        matrix = _kernels.DenseMatrix(self._processor, values, format_of(weight.dtype))
         return _kernels.Linear(self._processor, matrix, listed(bias))
 
     def experts(
         self, router: Router, experts: Iterable[FeedForward], activation: Activation | ClampedSwiglu
     ) -> _kernels.Operation:
         """Takes the experts' input, the router's, and perhaps a residual."""
+        gates: list[_kernels.Linear | None] = []
         ups, downs, after_ups = [], [], None
         for expert in experts:
-            if expert.gate is not None:
-                ups.append(self.gated(expert.gate, expert.up, activation))
-            elif isinstance(activation, ClampedSwiglu):
-                raise ValueError("a clamped SwiGLU needs experts that have a gate")
-            else:
-                ups.append(self.linear(expert.up))
+            if expert.gate is None:
+                if isinstance(activation, ClampedSwiglu):
+                    raise ValueError("a clamped SwiGLU needs experts that have a gate")
                 after_ups = _kernels.Activation[activation]
-            downs.append(self.linear(expert.down))
-        scorer = self.exact(router.weight, router.bias)
-        return _kernels.experts(self.grouped, scorer, router, ups, after_ups, downs)
+            fused = expert.gate and self.gated(expert.gate, expert.up, activation)
+            gates.append(self.linears(expert.gate)[0] if expert.gate and not fused else None)
+            ups.append(fused or self.linears(expert.up)[0])
+            downs += self.linears(expert.down)
+        scorer, gating = self.exact(router.weight, router.bias), _gating(activation)
+        return _kernels.experts(self.grouped, scorer, router, ups, after_ups, downs, gates, gating)
 
-    def _joined(self, parts: Sequence[Projection], is_gated: bool) -> _kernels.Matrix:
-        if not (int8 := all_w8a8(parts)):
-            return self.matrix([part.weight for part in parts], self.format, is_gated)
-        values = [each.values.contiguous() for each in int8]
-        scales = torch.cat([each.scales for each in int8]).tolist()
-        return _kernels.Matrix(self._processor, values, _kernels.Format.w8a8, is_gated, scales)
+    def _packing(self, weight: Weight) -> Packing:
+        if isinstance(weight, Quantised):
+            return scheme_of(weight)
+        if isinstance(weight, Floats) and not weight.rounded_to:  # whose type is its own
+            is_wider = weight.values.itemsize > self._weight_dtype.itemsize
+            return format_of(weight.values.dtype) if is_wider else self.format
+        return _kernels.Format.w8a8 if isinstance(weight, W8A8) else self.format
+
+    def _linear(
+        self, parts: Sequence[Projection], packing: Packing, *gating: _kernels.Gating
+    ) -> _kernels.Linear:
+        matrix = self._matrix([part.weight for part in parts], packing, bool(gating))
+        return _kernels.Linear(self._processor, matrix, listed(joined_bias(parts)), *gating)
+
+    def _matrix(self, parts: Sequence[Weight], packing: Packing, is_gated: bool) -> _kernels.Matrix:
+        processor = self._processor
+        if isinstance(packing, CodeScheme):
+            codes, in_float32 = cast(list[Quantised], parts), self._keeps_float32
+            return code_matrix(processor, codes, packing, is_gated=is_gated, in_float32=in_float32)
+        if packing == _kernels.Format.w8a8:
+            int8 = cast(list[W8A8], parts)
+            values = [each.values.contiguous() for each in int8]
+            scales = torch.cat([each.scales for each in int8]).tolist()
+            return _kernels.DenseMatrix(processor, values, packing, is_gated, scales)
+        dtype = torch.float32 if packing == _kernels.Format.float32 else self._weight_dtype
+        values = [part.dequantised(dtype).contiguous() for part in parts]
+        return _kernels.DenseMatrix(processor, values, packing, is_gated)
+
+
+def _gating(activation: Activation | ClampedSwiglu) -> _kernels.Gating:
+    if isinstance(activation, ClampedSwiglu):
+        return _kernels.Gating.clamped_swiglu(activation.limit, activation.sharpness)
+    return _kernels.Gating(_kernels.Activation[activation])
 
 
 def listed(values: Tensor | None) -> list[float]:

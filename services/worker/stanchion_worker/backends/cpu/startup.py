@@ -3,13 +3,14 @@
 import logging
 import os
 from collections.abc import Set
+from typing import get_args
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker import _kernels
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cpu.backend import CpuBackend
 from stanchion_worker.backends.self_check import find_faults
-from stanchion_worker.runner import RunnerOptions
+from stanchion_worker.runner import ProductType, RunnerOptions
 
 log = logging.getLogger(__name__)
 
@@ -18,13 +19,15 @@ INSTRUCTION_SET_VARIABLE = "STANCHION_INSTRUCTION_SET"
 
 def checked_backend(geometry: Geometry, options: RunnerOptions) -> CpuBackend:
     instruction_set = _choose_instruction_set()
+    product_type = next((x for x in get_args(ProductType) if x == options.quantization), None)
 
     def make_backend(geometry: Geometry, fallbacks: Set[str]) -> CpuBackend:
         return CpuBackend(
             geometry,
             instruction_set=instruction_set,
             num_threads=options.num_threads,
-            quantization=options.quantization,
+            quantization=product_type,
+            keeps_float32=options.dtype == "float32",
             fallbacks=fallbacks,
         )
 

@@ -86,9 +86,6 @@ class PortableBackend:
     def float_bytes(self) -> int:
         return self._dtype.itemsize
 
-    def bytes_per_weight(self, scheme: type[Weight]) -> float:
-        return self.float_bytes
-
     def embedding(self, table: Weight) -> Callable[[], Tensor]:
         return self.tied_embedding(Projection(table))[0]
 

@@ -1,4 +1,4 @@
-#include "matrix.h"
+#include "dense_matrix.h"
 
 #include <algorithm>
 #include <cmath>
@@ -76,25 +76,30 @@ void round_all(const float* weights, int count, float scale, int offset, Integer
   }
 }
 
+int count_outputs(const std::vector<MatrixPart>& parts) {
+  int count = 0;
+  for (const MatrixPart& part : parts) count += part.num_outputs;
+  return count;
+}
+
 }  // namespace
 
-Matrix::Matrix(Processor& processor, const std::vector<MatrixPart>& parts, Format format,
-               bool gated)
-    : kernels_(processor.kernels), format_(format), gated_(gated) {
-  require(!parts.empty(), "a matrix needs at least one part");
-  num_inputs_ = parts[0].num_inputs;
+DenseMatrix::DenseMatrix(Processor& processor, const std::vector<MatrixPart>& parts, Format format,
+                         bool gated)
+    : Matrix(processor.kernels, count_outputs(parts), parts.empty() ? 0 : parts[0].num_inputs,
+             gated),
+      format_(format) {
   for (const MatrixPart& part : parts) {
-    require(part.num_inputs == num_inputs_ && part.num_inputs > 0 && part.num_outputs > 0,
+    require(part.num_inputs == num_inputs() && part.num_outputs > 0,
             "the parts of a matrix must have the same inputs");
     bool is_rounded_here = is_integer(format) && format != Format::kW8A8;
     require(is_rounded_here ? !is_integer(part.format) : part.format == format,
             "the parts of a matrix must be of its format, or floats to round");
-    num_outputs_ += part.num_outputs;
   }
   require(!gated || (parts.size() == 2 && parts[0].num_outputs == parts[1].num_outputs),
           "a gated matrix needs two parts of one shape");
-  panel_bytes_ = value_bytes(format) * padded_inputs() * kernels_.panel_width;
-  panels_ = processor.weights.take(num_panels() * panel_bytes_);
+  product_kernels_ = &kernels_.products[int(format)];
+  allocate_panels(processor, value_bytes(format) * padded_inputs() * kernels_.panel_width);
   if (is_integer(format)) scales_.resize(size_t(num_panels()) * kernels_.panel_width);
 
   for (Scratch& scratch : processor.thread_scratch) {
@@ -113,25 +118,18 @@ Matrix::Matrix(Processor& processor, const std::vector<MatrixPart>& parts, Forma
   }
 }
 
-int Matrix::column_of(int output) const {
-  if (!gated_) return output;
-  int half = kernels_.panel_width / 2;
-  int part = output / (num_outputs_ / 2), row = output % (num_outputs_ / 2);
-  return (row / half * 2 + part) * half + row % half;
-}
-
-std::byte* Matrix::first_lane(int column) const {
+std::byte* DenseMatrix::first_lane(int column) const {
   int width = kernels_.panel_width;
   return panels_.get() + column / width * panel_bytes_ + column % width * lane_bytes(format_);
 }
 
-void Matrix::pack_output(const MatrixPart& part, int row, int column, std::byte* scratch) {
+void DenseMatrix::pack_output(const MatrixPart& part, int row, int column, std::byte* scratch) {
   const std::byte* values =
-      static_cast<const std::byte*>(part.values) + value_bytes(part.format) * row * num_inputs_;
+      static_cast<const std::byte*>(part.values) + value_bytes(part.format) * row * num_inputs();
   if (format_ == Format::kW8A8) {
     scales_[column] = part.scales[row];
-    std::fill(scratch + num_inputs_, scratch + padded_inputs(), std::byte{});
-    std::transform(values, values + num_inputs_, scratch,
+    std::fill(scratch + num_inputs(), scratch + padded_inputs(), std::byte{});
+    std::transform(values, values + num_inputs(), scratch,
                    [offset = kernels_.int8_offset](std::byte x) {
                      return std::byte(uint8_t(int(x) + offset));
                    });
@@ -139,8 +137,8 @@ void Matrix::pack_output(const MatrixPart& part, int row, int column, std::byte*
   } else if (is_integer(format_)) {
     auto* weights = reinterpret_cast<float*>(scratch);
     std::byte* integers = scratch + padded_inputs() * sizeof(float);
-    kernels_.widen(values, part.format, num_inputs_, weights);
-    std::fill(weights + num_inputs_, weights + padded_inputs(), 0.0f);
+    kernels_.widen(values, part.format, num_inputs(), weights);
+    std::fill(weights + num_inputs(), weights + padded_inputs(), 0.0f);
     if (format_ == Format::kInt8) {
       for (int i = 0; i < padded_inputs(); i += kInt8Group)
         kernels_.spread(weights + i, kInt8Group, weights + i);
@@ -157,14 +155,14 @@ void Matrix::pack_output(const MatrixPart& part, int row, int column, std::byte*
   }
   size_t lane = lane_bytes(format_);
   copy_lanes(values, lane, first_lane(column), lane * kernels_.panel_width, format_,
-             is_integer(format_) ? padded_inputs() : num_inputs_);
+             is_integer(format_) ? padded_inputs() : num_inputs());
 }
 
-void Matrix::read_output(int output, float* weights) const {
+void DenseMatrix::read_output(int output, float* weights) const {
   constexpr int kBatch = 256;
   int column = column_of(output);
   size_t lane = lane_bytes(format_), width = kernels_.panel_width;
-  for (int first = 0; first < num_inputs_; first += kBatch) {
+  for (int first = 0; first < num_inputs(); first += kBatch) {
     int count = std::min(kBatch, padded_inputs() - first);
     int16_t values[kBatch * sizeof(float) / sizeof(int16_t)];
     copy_lanes(first_lane(column) + first * value_bytes(format_) * width, lane * width,
