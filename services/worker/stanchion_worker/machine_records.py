@@ -1,18 +1,23 @@
 """Small files in the hub's cache, in which a machine's engines leave results for one another."""
 
 import hashlib
+from pathlib import Path
 from typing import TextIO
 
 import huggingface_hub
 
 
-def open_record(kind: str, *key: object) -> TextIO:
-    """Empty if it is new, and opened to append. Raises `OSError` if the cache is read-only."""
+def records_folder(kind: str) -> Path:
+    """Raises `OSError` if it cannot be made."""
     try:
-        folder = huggingface_hub.cached_assets_path("stanchion", subfolder=kind)
+        return huggingface_hub.cached_assets_path("stanchion", subfolder=kind)
     except ValueError as error:  # a file is in the way, as with a home of /dev/null
         raise NotADirectoryError(error) from None
-    return (folder / hashlib.sha256(repr(key).encode()).hexdigest()).open("a+")
+
+
+def open_record(kind: str, *key: object) -> TextIO:
+    """Empty if it is new, and opened to append. Raises `OSError` if the cache is read-only."""
+    return (records_folder(kind) / hashlib.sha256(repr(key).encode()).hexdigest()).open("a+")
 
 
 def read_record(record: TextIO) -> str | None:

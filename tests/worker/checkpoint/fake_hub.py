@@ -3,8 +3,12 @@
 import hashlib
 import json
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants
+from huggingface_hub.hf_api import api
 
 MODEL = "maker/model"
 
@@ -20,6 +24,20 @@ class FakeHub(ThreadingHTTPServer):
 
     def publish(self, files: dict[str, bytes]) -> None:
         self.commits[f"{len(self.commits) + 1:040x}"] = files
+
+
+@contextmanager
+def fake_hub(cache, monkeypatch):
+    """Which the hub's client in this process then talks to."""
+    with FakeHub() as server:
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(api, "endpoint", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield server
+        server.shutdown()
 
 
 class _Handler(BaseHTTPRequestHandler):

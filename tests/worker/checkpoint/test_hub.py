@@ -5,13 +5,11 @@ import json
 import huggingface_hub
 import numpy as np
 import pytest
-from huggingface_hub import constants
-from huggingface_hub.hf_api import api
 from safetensors.numpy import save
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker.checkpoint import model_files
-from tests.worker.checkpoint.fake_hub import MODEL, FakeHub
+from tests.worker.checkpoint.fake_hub import MODEL, fake_hub
 
 SHARDS = ["model-1.safetensors", "model-2.safetensors"]
 NEEDED = {
@@ -27,6 +25,8 @@ DECISIVE = {
     "chat_template.jinja": b"{{ messages }}",
     "chat_template.json": b'{"chat_template": "{{ images }}"}',
     "additional_chat_templates/tool_use.jinja": b"{{ tools }}",
+    "quantize_config.json": b'{"bits": 4}',
+    "hf_quant_config.json": b'{"quantization": {}}',
     "modules.json": b"[]",
     "sentence_bert_config.json": b'{"do_lower_case": true}',
 }
@@ -36,16 +36,9 @@ PUBLISHED = WANTED | {"consolidated.safetensors": save({"w": np.ones(8)}), "onnx
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with FakeHub() as server:
+    with fake_hub(tmp_path / "cache", monkeypatch) as server:
         server.publish(PUBLISHED)
-        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(api, "endpoint", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         yield server
-        server.shutdown()
 
 
 def cache_with_list(names):

@@ -24,6 +24,7 @@ from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import AttemptId
 from stanchion_worker.boot.generator import load_model
 from stanchion_worker.checkpoint import model_files
+from stanchion_worker.checkpoint.gguf.derived_folder import errors_naming_source
 from stanchion_worker.constraints.library import GrammarLibrary
 from stanchion_worker.engine.commands import (
     Admit,
@@ -58,14 +59,15 @@ class StepLoop:
         configure_logging(settings, "engine")
         folder = model_files.locate(settings.model, settings.revision)
         self._engine: PagedEngine | EncoderEngine
-        if is_pooling(folder, settings):
-            from stanchion_worker.boot.pooling import load_pooler  # loads torch
+        with errors_naming_source(folder):
+            if is_pooling(folder, settings):
+                from stanchion_worker.boot.pooling import load_pooler  # loads torch
 
-            self._engine, card, assets = load_pooler(
-                settings, folder, boot.boot_id, self._announce_suspect, self._announce_failure
-            )
-        else:
-            self._engine, card, assets = self._load_generator(settings, boot.boot_id)
+                self._engine, card, assets = load_pooler(
+                    settings, folder, boot.boot_id, self._announce_suspect, self._announce_failure
+                )
+            else:
+                self._engine, card, assets = self._load_generator(settings, boot.boot_id)
         gc.freeze()  # or every full collection would walk all that torch has imported
         self._send(Booted(card, assets))
 

@@ -23,6 +23,7 @@ from stanchion_shared.telemetry.logs import configure_logging
 from stanchion_worker.boot.generator import load_shard
 from stanchion_worker.boot.pooling import load_pooling_shard
 from stanchion_worker.checkpoint import model_files
+from stanchion_worker.checkpoint.gguf.derived_folder import errors_naming_source
 from stanchion_worker.models.pooling_model import describe, is_pooling
 from stanchion_worker.plan import StepPlan
 from stanchion_worker.ranks import collectives
@@ -76,9 +77,10 @@ def _read_plans(link: Link, plans: queue.SimpleQueue[StepPlan]) -> NoReturn:
 
 
 def _load(settings: WorkerSettings, folder: Path, shard: Shard) -> Runner:
-    if is_pooling(folder, settings):
-        return load_pooling_shard(settings, folder, describe(folder, settings), shard)
-    return load_shard(settings, folder, shard)
+    with errors_naming_source(folder):
+        if is_pooling(folder, settings):
+            return load_pooling_shard(settings, folder, describe(folder, settings), shard)
+        return load_shard(settings, folder, shard)
 
 
 def _serve(

@@ -6,9 +6,11 @@ The hub's client keeps each commit's list of files beside the copy, so this need
 import glob
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import huggingface_hub
 from huggingface_hub import errors
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 OTHER_FORMATS = "consolidated*"  # of the same weights
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 WORD_LIST = "vocab.txt"  # all that older encoders have of a tokenizer
+QUANTISATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 
 _WANTED = ["*.json", "*.safetensors", "*.jinja", "*.py"]  # code runs only when trusted
 # Without one of these a model would start all the same, and answer otherwise.
@@ -32,11 +35,17 @@ _DECISIVE = [
     "chat_template.json",
     "*.safetensors.index.json",
     "quant_model_description*.json",
+    *QUANTISATION_FILES,
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 ]
 _PATIENCE_S = 10.0  # a network that drops packets must not hold up a start
+
+
+class Listing(NamedTuple):
+    commit: str
+    names: list[str]
 
 
 def cached_snapshot(model: str, revision: str | None) -> Path | None:
@@ -48,10 +57,43 @@ def cached_snapshot(model: str, revision: str | None) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def download(model: str, revision: str | None) -> Path:
-    """Fetches only the files that the cache lacks."""
+def cached_folder(model: str, revision: str | None) -> Path | None:
+    """Whatever it holds."""
     try:
-        return _fetch(model, revision, _ask_for_names(model, revision))
+        folder = huggingface_hub.snapshot_download(
+            model, revision=revision, local_files_only=True, allow_patterns=[]
+        )
+    except (OSError, ValueError):
+        return None
+    return Path(folder)
+
+
+def cached_listing(model: str, commit: str) -> list[str] | None:
+    try:
+        return [file.path for file in huggingface_hub.get_cached_repo_tree(model, revision=commit)]
+    except errors.CachedRepoTreeNotFoundError:
+        return None
+
+
+def list_files(model: str, revision: str | None) -> Listing:
+    with _explaining_failure(model, revision):
+        return _ask(model, revision)
+
+
+def download(model: str, revision: str | None, listing: Listing) -> Path:
+    return download_files(model, revision, _wanted(listing.names))
+
+
+def download_files(model: str, revision: str | None, names: list[str]) -> Path:
+    """Fetches only those that the cache lacks."""
+    with _explaining_failure(model, revision):
+        return _fetch(model, revision, names)
+
+
+@contextmanager
+def _explaining_failure(model: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         raise StartupError(f"Cannot get the model {model}: {_reason(error, revision)}") from None
 
@@ -59,11 +101,12 @@ def download(model: str, revision: str | None) -> Path:
 def complete(model: str, snapshot: Path) -> None:
     """Adds what a copy lacks, from its own commit: a restart must not change the weights."""
     commit = snapshot.name
-    names = _cached_names(model, commit)
+    listed = cached_listing(model, commit)
+    names = None if listed is None else _wanted(listed)
     if names is not None and not _absent(snapshot, names):
         return
     try:
-        names = _ask_for_names(model, commit)
+        names = _wanted(_ask(model, commit).names)
         _fetch(model, commit, names)
     except Exception as error:
         reason = _reason(error, commit)
@@ -88,17 +131,9 @@ def _unaccounted_for(model: str, snapshot: Path) -> list[str]:
     return [name for name in usual if find(name) is None]
 
 
-def _cached_names(model: str, commit: str) -> list[str] | None:
-    try:
-        files = huggingface_hub.get_cached_repo_tree(model, revision=commit)
-    except errors.CachedRepoTreeNotFoundError:
-        return None
-    return _wanted([file.path for file in files])
-
-
-def _ask_for_names(model: str, revision: str | None) -> list[str]:
+def _ask(model: str, revision: str | None) -> Listing:
     info = huggingface_hub.model_info(model, revision=revision, timeout=_PATIENCE_S)
-    return _wanted([file.rfilename for file in info.siblings or []])
+    return Listing(str(info.sha), [file.rfilename for file in info.siblings or []])
 
 
 def _wanted(names: list[str]) -> list[str]:

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from stanchion_shared.errors import StartupError
-from stanchion_worker.checkpoint.gguf.parts import INDEX, all_parts
+from stanchion_worker.checkpoint.gguf.parts import INDEX, OLD_MAGICS, all_parts, stamps
 
 _VOCABULARY_KEYS = {
     "tokenizer.ggml.tokens",
@@ -22,7 +22,6 @@ _VOCABULARY_KEYS = {
     "tokenizer.ggml.precompiled_charsmap",
     "tokenizer.huggingface.json",
 }
-_OLD_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
 _AGAIN = "download it again"
 
 
@@ -64,6 +63,7 @@ def read_header(first_part: Path) -> Header:
 def write_index(header: Header, folder: Path) -> None:
     index = {
         "path": str(header.path),
+        "stamps": stamps(header.path),
         "metadata": {k: v for k, v in header.metadata.items() if k not in _VOCABULARY_KEYS},
         "tensors": {
             name: [str(info.path), info.type.value, info.shape, info.offset, info.num_bytes]
@@ -132,7 +132,7 @@ def _check_start(path: Path, start: bytes) -> None:
         problem = "is a Git LFS pointer and not the model; run `git lfs pull`"
     elif start.lstrip().startswith(b"<"):
         problem = "is a web page and not the model; download the link with /resolve/, not /blob/"
-    elif start.startswith(_OLD_MAGICS):
+    elif start.startswith(OLD_MAGICS):
         problem = "is in the GGML format that came before GGUF; get a GGUF file of the model"
     else:
         problem = f"is not a GGUF file, as it starts with {start[:4]!r}; {_AGAIN}"

@@ -1,0 +1,82 @@
+"""Gets one GGUF model from a repository on the hub, which holds many."""
+
+import contextlib
+import logging
+from pathlib import Path, PurePosixPath
+
+from stanchion_shared.errors import StartupError
+from stanchion_worker.checkpoint import hub
+from stanchion_worker.checkpoint.gguf.choice import choose, list_models
+from stanchion_worker.checkpoint.gguf.parts import all_parts
+from stanchion_worker.machine_records import open_record, read_record, write_record
+
+log = logging.getLogger(__name__)
+
+
+def holds_only_gguf(names: list[str]) -> bool:
+    return bool(list_models(names)) and not any(name.endswith(".safetensors") for name in names)
+
+
+def cached_model(repo: str, tag: str | None, revision: str | None) -> Path | None:
+    """Its first part. A copy that was begun is completed from its own commit."""
+    for commit in (_recorded_commit(repo, tag, revision), revision):
+        if commit == "" or (snapshot := hub.cached_folder(repo, commit)) is None:
+            continue
+        present = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*")]
+        if not list_models(present):
+            continue
+        listed = hub.cached_listing(repo, snapshot.name)
+        names = listed or _ask_about(repo, snapshot.name) or present
+        if tag is None and not holds_only_gguf(names):
+            continue
+        try:
+            files = _files(repo, names, tag)
+        except StartupError:
+            continue  # the repository may have gained it since
+        if set(files).isdisjoint(present):
+            continue
+        if not set(files) <= set(present) or names not in (listed, present):
+            hub.download_files(repo, snapshot.name, files)  # which also keeps the list
+        _record_commit(repo, tag, revision, snapshot.name)
+        return snapshot / files[0]
+    return None
+
+
+def download_model(repo: str, tag: str | None, revision: str | None, listing: hub.Listing) -> Path:
+    files = _files(repo, listing.names, tag)
+    log.info("Downloading %s from %s", files[0], repo)
+    # Naming a branch moves it in the cache, away from the files that others have started with.
+    is_known = hub.cached_folder(repo, revision) is not None
+    snapshot = hub.download_files(repo, listing.commit if is_known else revision, files)
+    _record_commit(repo, tag, revision, snapshot.name)
+    return snapshot / files[0]
+
+
+def _files(repo: str, names: list[str], tag: str | None) -> list[str]:
+    first = PurePosixPath(choose(repo, list_models(names), tag))
+    return [str(part) for part in all_parts(first)]
+
+
+def _ask_about(repo: str, commit: str) -> list[str]:
+    try:
+        return hub.list_files(repo, commit).names
+    except StartupError as error:
+        log.warning("Choosing among the cached files. %s", error)
+        return []
+
+
+def _recorded_commit(repo: str, tag: str | None, revision: str | None) -> str:
+    """The cache knows one commit for a branch, and each of its files may have come from another."""
+    with contextlib.suppress(OSError), open_record("commits", *_key(repo, tag, revision)) as record:
+        return read_record(record) or ""
+    return ""
+
+
+def _record_commit(repo: str, tag: str | None, revision: str | None, commit: str) -> None:
+    with contextlib.suppress(OSError), open_record("commits", *_key(repo, tag, revision)) as record:
+        if read_record(record) != commit:
+            write_record(record, commit)
+
+
+def _key(repo: str, tag: str | None, revision: str | None) -> tuple[str, str, str]:
+    return repo, (tag or "").upper(), revision or "main"
