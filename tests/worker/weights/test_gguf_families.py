@@ -213,7 +213,7 @@ def test_the_log_says_once_what_is_widened(file_of, tmp_path, caplog):
         ("llama", "attention.max_alibi_bias", 8.0, "sets llama.attention.max_alibi_bias"),
         ("deepseek-v3", "attention.temperature_scale", 0.1, "sets deepseek2.attention.temp"),
         ("qwen3", "rope.scaling.type", "dynamic", "has the rope scaling 'dynamic'"),
-        ("llama", "rope.scaling.factor", 2.0, "rope factors .* beside another scaling"),
+        ("llama", "rope.scaling.factor", 2.0, "rope factors beside another scaling"),
         ("glm", "expert_gating_func", 1, "an expert_gating_func other than sigmoid"),
         ("llama", "attention.head_count", [4, 2, 4], "different values of llama.attention.head_c"),
         ("llama", "embedding_length", None, r"model\.gguf lacks llama\.embedding_length"),
@@ -252,9 +252,23 @@ def test_a_tensor_that_nothing_would_read_is_refused(name, tensor, file_of, tmp_
         open_gguf(file_of(name).put(tensor, np.ones(32)).folder(tmp_path))
 
 
-def test_a_missing_stack_of_experts_is_named_as_in_the_file(file_of, tmp_path):
-    (file := file_of("qwen3-moe")).take("blk.1.ffn_up_exps.weight")
-    with pytest.raises(StartupError, match=r"lacks the tensor blk\.1\.ffn_up_exps\.weight"):
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("qwen3-moe", "blk.1.ffn_up_exps.weight"),
+        ("qwen3", "token_embd.weight"),
+        ("qwen3", "output_norm.weight"),
+        ("gemma4-small", "rope_freqs.weight"),
+        ("phi4-long-rope", "rope_factors_long.weight"),
+        ("granite-hybrid", "blk.0.ffn_gate_shexp.weight"),
+        ("granite3", "blk.0.ffn_up.weight"),
+        ("deepseek-v3", "blk.0.attn_k_b.weight"),
+        ("deepseek-v3", "blk.0.attn_v_b.weight"),
+    ],
+)
+def test_a_missing_tensor_is_named_as_in_the_file(name, tensor, file_of, tmp_path):
+    (file := file_of(name)).take(tensor)
+    with pytest.raises(StartupError, match=f"lacks the tensor {tensor}"):
         logprobs(file.folder(tmp_path))
 
 

@@ -72,15 +72,12 @@ def config_of(header: Header) -> Config:
             model.refuse(f"sets {name}.{key}")
     if _ROTATED_WEIGHTS in header.metadata:
         model.refuse(f"has rotated weights ({_ROTATED_WEIGHTS})")
-    return ARCHITECTURES[model.architecture](model) | {"vocab_size": _vocab_size(header)}
+    return ARCHITECTURES[model.architecture](model) | {"vocab_size": _vocab_size(model)}
 
 
-def _vocab_size(header: Header) -> int:
-    if (table := header.tensors.get("token_embd.weight")) is None:
-        raise StartupError(
-            f"{header.path} lacks the tensor token_embd.weight; download or convert the model again"
-        )
-    num_tokens = len(header.metadata.get("tokenizer.ggml.tokens", ()))
+def _vocab_size(model: Hyperparameters) -> int:
+    table = model.header.tensors.get("token_embd.weight") or model.miss("token_embd.weight")
+    num_tokens = len(model.header.metadata.get("tokenizer.ggml.tokens", ()))
     if len(table.shape) != 2 or table.shape[0] < num_tokens:
         raise StartupError(
             f"The tensor token_embd.weight of {table.path} has shape {list(table.shape)} where the "

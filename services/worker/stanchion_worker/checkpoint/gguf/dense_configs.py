@@ -156,10 +156,12 @@ def _local_rope(model: Hyperparameters) -> Config:
 
 def _proportional_rope(model: Hyperparameters) -> Config:
     rope = rope_parameters(model, model.head_size)
-    factors = rope.get("long_factor", [1.0] * (model.head_size // 2))
+    if not (factors := rope.get("long_factor")):
+        model.miss("rope_freqs.weight")
     num_rotated = factors.count(1)
-    is_plain = rope["rope_type"] in ("default", "longrope") and "partial_rotary_factor" not in rope
-    if not is_plain or any(each < _STANDING_STILL for each in factors[num_rotated:]):
+    if "partial_rotary_factor" in rope or any(
+        each < _STANDING_STILL for each in factors[num_rotated:]
+    ):
         model.refuse("has a rope other than the proportional one in a gemma4 model")
     return {
         "rope_type": "proportional",

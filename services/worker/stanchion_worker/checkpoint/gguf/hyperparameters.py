@@ -85,6 +85,11 @@ class Hyperparameters:
         values = np.fromfile(info.path, _FLOAT_TYPES[info.type.name], size, offset=info.offset)
         return list(map(float, values))
 
+    def miss(self, tensor: str) -> NoReturn:
+        raise StartupError(
+            f"{self.header.path} lacks the tensor {tensor}; download or convert the model again"
+        )
+
     def refuse(self, what: str) -> NoReturn:
         raise StartupError(
             f"{self.header.path} {what}, which is not supported in a GGUF file; serve the model's "

@@ -16,12 +16,14 @@ def rope_parameters(model: Hyperparameters, head_size: int) -> dict[str, Any]:
         for name in ("freqs", "factors_short", "factors_long")
     )
     gain = model.number("rope.scaling.attn_factor", 1)
-    if not (fixed or short or long):
+    if (short or long or model.get("rope.scaling.type") == "longrope") and not (short and long):
+        model.miss(f"rope_factors_{'long' if short else 'short'}.weight")
+    if not (fixed or short):
         if gain != 1:
             model.refuse("scales its rope by rope.scaling.attn_factor")
         return rope | scaling
-    if scaling["rope_type"] != "default" or not (fixed or (short and long)):
-        model.refuse("has rope factors that are incomplete, or beside another scaling")
+    if scaling["rope_type"] != "default" or (fixed and short):
+        model.refuse("has rope factors beside another scaling")
     # Llama 3's scaling is stored as a factor for each pair: a long rope with one set of factors.
     return rope | {
         "rope_type": "longrope",

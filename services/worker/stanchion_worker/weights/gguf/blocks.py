@@ -61,7 +61,7 @@ def _nibbles(fields: _Fields, count: int = 16, run: int = 16) -> Tensor:
 
 
 def _five_bits(fields: _Fields) -> Tensor:
-    high = np.unpackbits(fields.take(4), axis=1, bitorder="little")
+    high = np.unpackbits(fields.take(4).view(np.uint8), axis=1, bitorder="little")
     return _joined(_spread(fields.take(16), 4, 16), high)
 
 

@@ -11,6 +11,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
+from stanchion_shared.errors import StartupError
 from stanchion_worker.weights.gguf.stored import Halves, Stored
 
 Tensors = dict[str, Stored]  # by llama.cpp's names
@@ -158,12 +159,22 @@ def _group_value_heads(tensors: Tensors, config: Config) -> None:
         tensors[name] = stored.columns(values)
 
 
+def _take(tensors: Tensors, name: str, beside: Stored) -> Stored:
+    if name not in tensors:
+        name = re.sub(r"\.\d+\.(?=weight|bias)", "_exps.", name)
+        raise StartupError(
+            f"{beside.info.path} lacks the tensor {name}; download or convert the model again"
+        )
+    return tensors.pop(name)
+
+
 def _join_gate_up(tensors: Tensors, config: Config) -> None:
-    for _, name, gate in _in_layers(tensors, r"ffn_gate(_shexp|\.\d+)?\.(weight|bias)"):
-        if up := tensors.get(joined := name.replace("gate", "up")):
-            up.check_shape(*tensors.pop(name).shape)
-            shape = 2 * up.shape[0], *up.shape[1:]
-            tensors[joined] = replace(up, shape=shape, matrix=partial(_halves, gate, up))
+    pairs = _in_layers(tensors, r"ffn_(gate|up)(_shexp|\.\d+)?\.(weight|bias)")
+    for name, either in {name.replace("gate", "up"): x for _, name, x in pairs}.items():
+        gate, up = (_take(tensors, name.replace("up", part), either) for part in ("gate", "up"))
+        up.check_shape(*gate.shape)
+        shape = 2 * up.shape[0], *up.shape[1:]
+        tensors[name] = replace(up, shape=shape, matrix=partial(_halves, gate, up))
 
 
 def _halves(gate: Stored, up: Stored) -> Halves:
@@ -174,10 +185,11 @@ def _join_latent_halves(tensors: Tensors, config: Config) -> None:
     """Early files have `attn_kv_b`, later ones its halves by head, and some have both."""
     heads, rank = config["num_attention_heads"], config["kv_lora_rank"]
     key, value = config["qk_nope_head_dim"], config["v_head_dim"]
-    for layer, name, keys in _in_layers(tensors, r"attn_k_b\.weight"):
-        values, whole = tensors.pop(f"{layer}attn_v_b.weight", None), f"{layer}attn_kv_b.weight"
-        del tensors[name]
-        if values and whole not in tensors:
+    for layer, either in {
+        at: x for at, _, x in _in_layers(tensors, r"attn_[kv]_b\.weight")
+    }.items():
+        keys, values = (_take(tensors, f"{layer}attn_{part}_b.weight", either) for part in "kv")
+        if (whole := f"{layer}attn_kv_b.weight") not in tensors:
             keys.check_shape(heads, rank, key)
             values.check_shape(heads, value, rank)
             tensors[whole] = keys.computed((heads * (key + value), rank), partial(_by_head, values))
