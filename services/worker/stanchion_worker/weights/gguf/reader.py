@@ -15,8 +15,8 @@ from torch import Tensor
 from stanchion_shared.errors import StartupError
 from stanchion_worker.checkpoint.gguf.header import Header, folder_header
 from stanchion_worker.runner import WeightType
-from stanchion_worker.weights.gguf.conversions import undo_conversion
 from stanchion_worker.weights.gguf.module_names import NAMES, Names
+from stanchion_worker.weights.gguf.rearrangement import undo_conversion
 from stanchion_worker.weights.gguf.stored import Halves, Stored, unpacked_bits
 from stanchion_worker.weights.gguf.widening import RARE_TYPES
 from stanchion_worker.weights.json_files import read_as
