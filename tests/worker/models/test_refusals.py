@@ -30,7 +30,7 @@ def assert_refused(folder, complaint):
             {"architectures": ["MistralForCausalLM"], "layer_types": ["full_attention"]},
             "lacks layer 1",
         ),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_key_value_heads": 4}, "6 heads of size 32 over 4"),
         ({"hidden_size": 0}, "hidden_size"),

@@ -171,32 +171,6 @@ def test_a_scheme_under_its_older_key_is_found(root, tmp_path):
     assert torch.equal(logits_of(load("portable", folder), TOKENS[:20]), expected)
 
 
-INT8 = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
-
-
-@pytest.mark.parametrize(
-    ("group", "settings", "complaint"),
-    [
-        ({"weights": INT8 | {"num_bits": 4}, "input_activations": None}, {}, "W4A16"),
-        ({"input_activations": None}, {}, "W8A16"),
-        ({"weights": INT8 | {"type": "float"}}, {}, r"W8\(float\)A8"),
-        ({"weights": INT8 | {"symmetric": False}}, {}, "asymmetric weights"),
-        ({"weights": INT8 | {"strategy": "group"}}, {}, "scaled by group"),
-        ({}, {"format": "pack-quantized"}, "pack-quantized"),
-        ({}, {"kv_cache_scheme": INT8}, "kv_cache_scheme"),
-        ({}, {"transform_config": {"config_groups": {}}}, "transform_config"),
-        ({}, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
-        ({}, {"quant_method": "fp8"}, "quantised with fp8"),
-    ],
-)
-def test_other_schemes_in_the_config_are_refused_by_name(tmp_path, group, settings, complaint):
-    groups = {"group_0": {"weights": INT8, "input_activations": INT8} | group}
-    w8a8 = {"quant_method": "compressed-tensors", "format": "int-quantized"}
-    write_llama(tmp_path, quantization_config=w8a8 | {"config_groups": groups} | settings)
-    with pytest.raises(StartupError, match=complaint):
-        load("portable", tmp_path)
-
-
 @pytest.mark.parametrize(
     "labels", [{"lm_head.weight": "W4A8_DYNAMIC"}, {"kv_cache_type": "C8"}, {"fa_quant_type": "FA"}]
 )

@@ -37,13 +37,18 @@ class Entry:
 class Source:
     path: Path
     entries: Mapping[str, Entry]  # by transformers' names
+    spell: Callable[[str], str] = str  # gives a missing tensor the name that the file should have
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
 
     def matrix(self, module: str) -> str | None:
         """The name of the tensor that holds its weights or their codes."""
-        return next(filter(self.__contains__, (f"{module}.{x}" for x in MATRIX_NAMES)), None)
+        return self.first(module, MATRIX_NAMES)
+
+    def first(self, module: str, names: Iterable[str]) -> str | None:
+        """The full name of the first of these that the module has."""
+        return next((f"{module}.{x}" for x in names if f"{module}.{x}" in self), None)
 
     def renamed(self, renames: Mapping[str, str]) -> "Source":
         """Each pattern is replaced in turn, in every name."""
@@ -58,7 +63,9 @@ class Source:
         """Checks a tensor by its header alone."""
         entry = self.entries.get(name)
         if entry is None:
-            raise StartupError(f"{self.path} lacks the tensor {name}; download the model again")
+            raise StartupError(
+                f"{self.path} lacks the tensor {self.spell(name)}; download the model again"
+            )
         if entry.type not in types:
             raise StartupError(
                 f"{self.label(name)} is stored as {entry.type}, which config.json does not account "

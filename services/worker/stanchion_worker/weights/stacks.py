@@ -59,7 +59,11 @@ class Stack:
                 shape = entry.shape[:0:-1] if turns else entry.shape[1:]
                 entry = Entry(entry.type, shape, partial(_load, entry, index, turns), origin)
             entries[f"{self.name}.{index}.{own}"] = entry
-        return Source(self._source.path, entries)
+        return Source(self._source.path, entries, self._spell)
+
+    def _spell(self, name: str) -> str:
+        separator = "." if f"{self.name}." in str(self.matrix) else "_"
+        return self.name + separator + name.rpartition(".")[2]
 
 
 def _spellings(stack: str, own: str) -> Iterator[str]:

@@ -140,7 +140,8 @@ def test_a_w8a8_delta_net_may_keep_its_decays_in_floats(folder_of, tmp_path):
     w8a8 = write_compressed_tensors(folder_of("qwen3.5"), tmp_path / "w8a8", tmp_path / "twin")
     floats = load_file(folder_of("qwen3.5") / "model.safetensors")
     kept = {key: x for key, x in floats.items() if "in_proj_a" in key or "in_proj_b" in key}
-    with_tensors(w8a8, lambda tensors: tensors | kept)
+    scales = {f"{key}_scale" for key in kept}
+    with_tensors(w8a8, lambda tensors: {x: tensors[x] for x in tensors.keys() - scales} | kept)
     actual = logits_of(load("cpu", w8a8, kv_cache_bytes=2**23), proof.TOKENS).log_softmax(1)
     expected = reference_logprobs(folder_of("qwen3.5"), proof.TOKENS)
     assert kept

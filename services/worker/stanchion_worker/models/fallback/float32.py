@@ -13,14 +13,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
-from stanchion_worker.models.fallback.linear_layers import is_plain_linear, matrix_of
-from stanchion_worker.weights.weight import Floats, Weight
+from stanchion_worker.models.fallback.linear_layers import is_plain_linear, weight_of
+from stanchion_worker.weights.weight import Weight
 
 _TILE_WEIGHTS = 2**18  # few enough to stay in the CPU's cache between widening and multiplying
 
 
 def sharing_copy(model: nn.Module) -> Any:
-    return copy.deepcopy(model, {id(x): x for x in chain(model.parameters(), model.buffers())})
+    stored = (getattr(module, "stored_weight", None) for module in model.modules())
+    shared = chain(model.parameters(), model.buffers(), stored)
+    return copy.deepcopy(model, {id(x): x for x in shared})
 
 
 def compute_in_float32(model: nn.Module) -> None:
@@ -29,7 +31,7 @@ def compute_in_float32(model: nn.Module) -> None:
             module.register_forward_hook(lambda _module, _inputs, rows: rows.float())
             continue
         if is_plain_linear(module) and "forward" not in vars(module):  # unless it is handed over
-            module.forward = partial(project, Floats(matrix_of(module)), module.bias)
+            module.forward = partial(project, weight_of(module), module.bias)
         for name, weight in list(module.named_parameters(recurse=False)):
             if weight.is_floating_point() and weight.dtype != torch.float32:
                 parametrize.register_parametrization(module, name, _Widened(), unsafe=True)

@@ -1,15 +1,17 @@
 """Finds a model's plain linear layers, and hands them over to a backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from stanchion_worker.operations import Operations, Projection
-from stanchion_worker.weights.weight import Floats
+from stanchion_worker.weights.reader import WeightReader
+from stanchion_worker.weights.source import is_router
+from stanchion_worker.weights.weight import Floats, Weight
 
 _FALCON_LINEAR = "transformers.models.falcon.modeling_falcon.FalconLinear"  # adds its bias apart
 
@@ -24,12 +26,33 @@ def matrix_of(module: Any) -> Tensor:
     return weight.T if isinstance(module, Conv1D) else weight
 
 
-def hand_over(name: str, module: Any, dtype: torch.dtype, ops: Operations[Any]) -> None:
+def weight_of(module: Any, from_floats: Callable[[Tensor], Weight] = Floats) -> Weight:
+    """A layer of a quantised checkpoint has it beside an empty parameter."""
+    stored: Weight | None = getattr(module, "stored_weight", None)
+    return from_floats(matrix_of(module)) if stored is None else stored
+
+
+def projections(
+    model: nn.Module, called: Container[str], dtype: torch.dtype, rounding: WeightReader | None
+) -> Iterator[tuple[Projection, Any]]:
+    """What a backend is to multiply by, and its module. `rounding` leaves routers alone."""
+    for name, module in model.named_modules():
+        if is_plain_linear(module) and name in called:
+            if rounding and not is_router(f"{name}.weight"):
+                weight = weight_of(module, rounding.from_floats)
+            else:
+                weight = weight_of(module, partial(Floats, rounded_to=dtype))
+            yield Projection(weight, cast("Tensor | None", module.bias), name), module
+
+
+def hand_over(
+    projection: Projection, module: Any, dtype: torch.dtype, ops: Operations[Any]
+) -> None:
     """The module stays in place, since models ask their layers for sizes and types."""
-    weight = matrix_of(module)
-    linear = ops.linear(Projection(Floats(weight, dtype), module.bias, name))
-    module.forward = partial(_by_rows, ops.on_tensors(linear, weight.shape[1]))
-    module.weight = nn.Parameter(weight.new_empty(0, dtype=dtype), requires_grad=False)
+    linear = ops.on_tensors(ops.linear(projection), projection.weight.shape[1])
+    module.forward = partial(_by_rows, linear)
+    module.weight = nn.Parameter(module.weight.new_empty(0, dtype=dtype), requires_grad=False)
+    vars(module).pop("stored_weight", None)
 
 
 def _by_rows(project: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -13,15 +13,23 @@ from transformers import cache_utils
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker.backends.device_errors import summary
+from stanchion_worker.models.dry_run import DryRun
 from stanchion_worker.models.fallback import interface
 from stanchion_worker.models.fallback.comparison import check_backend, compare_with_own_pass
 from stanchion_worker.models.fallback.constants import unround_constants
 from stanchion_worker.models.fallback.errors import UnsuitableError
-from stanchion_worker.models.fallback.inspection import inspect_model
+from stanchion_worker.models.fallback.inspection import Inspection, inspect_model
+from stanchion_worker.models.fallback.linear_layers import projections
 from stanchion_worker.models.fallback.paged_model import PagedModel
-from stanchion_worker.models.spec import ModelSpec, context_length
+from stanchion_worker.models.fallback.quantised_layers import (
+    read_quantised_model,
+    widen_layers_not_called,
+)
+from stanchion_worker.models.spec import ModelSpec, context_length, rounding_choice
 from stanchion_worker.runner import RunnerOptions
+from stanchion_worker.weights.int4 import Int4Reader
 from stanchion_worker.weights.reader import WeightReader
+from stanchion_worker.weights.w8a8 import W8A8Reader
 from stanchion_worker.weights.weight import Floats
 
 log = logging.getLogger(__name__)
@@ -43,14 +51,15 @@ def read_fallback_spec(options: RunnerOptions, weights: WeightReader) -> ModelSp
         name = (config.architectures or [config.model_type])[0]
         if options.shard.num_ranks > 1:
             raise UnsuitableError("is not built in, which --tensor-parallel-size needs")
-        if type(weights) is not WeightReader:
-            raise UnsuitableError("is not built in, which a quantised checkpoint needs")
+        if type(weights) is W8A8Reader:  # which has norms and biases of its own
+            raise UnsuitableError("is not built in, which a checkpoint of msmodelslim's needs")
         _check_cache(config)
-        model = _read_model(config, weights.dtype, options)
+        model = _read_model(config, weights, options)
         limit = _num_positions(config.get_text_config(), options.max_model_len)
         length = context_length(limit, options.max_model_len)
         with _threads(options.num_threads):
             found = inspect_model(model, weights.dtype, length)
+            widen_layers_not_called(model, found.called, weights.dtype)
             # Code that takes a token's row in the step for its position goes as far as a step does.
             reach = min(max(length, options.max_step_tokens), limit)
             sample = compare_with_own_pass(model, found, length, reach)
@@ -70,18 +79,32 @@ def read_fallback_spec(options: RunnerOptions, weights: WeightReader) -> ModelSp
     layers = tuple(
         replace(x, window=None) if x.window and x.window.size >= length else x for x in found.layers
     )
+    needs = _count_weights(model, found, weights)
     return ModelSpec(
         layers=layers,
         weight_dtype=weights.dtype,
         vocab_size=found.vocab_size,
         context_length=length,
-        num_weights={Floats: model.num_parameters()},
+        arithmetic=rounding_choice(options.quantization),
+        num_weights=needs.num_weights,
+        packed_bytes=needs.packed_bytes,
         multiplications_per_token=model.num_parameters(exclude_embeddings=True),
         is_static=False,
-        operations={"embedding", "linear", "attention", "sample"},
-        build=lambda ops: ops.torch_model(PagedModel(model, found, ops), found.vocab_size),
+        operations={*needs.operations, "attention", "sample"},
+        build=lambda ops: ops.torch_model(PagedModel(model, found, ops, weights), found.vocab_size),
         check=partial(check_backend, name, sample, len(set(layers)), options.max_step_tokens),
     )
+
+
+def _count_weights(model: Any, found: Inspection, weights: WeightReader) -> DryRun:
+    needs, table = DryRun(), model.get_input_embeddings().weight
+    needs.num_weights[Floats] = model.num_parameters()
+    for projection, module in projections(model, found.called, weights.dtype, weights):
+        if not isinstance(projection.weight, Floats):
+            needs.linear(projection)
+            if module.weight is not table:  # which stays, for the embedding
+                needs.num_weights[Floats] -= module.weight.numel()
+    return needs
 
 
 def _read_config(options: RunnerOptions) -> Any:
@@ -118,18 +141,21 @@ def _check_cache(config: Any) -> None:
         raise UnsuitableError(f"keeps {what} in layer {index}, which only a built-in family can")
 
 
-def _read_model(config: Any, dtype: torch.dtype, options: RunnerOptions) -> Any:
+def _read_model(config: Any, weights: WeightReader, options: RunnerOptions) -> Any:
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        options.folder,
-        config=config,
-        dtype=dtype,
-        attn_implementation=interface.WITHOUT_MASKS,
-        trust_remote_code=options.trust_remote_code,
-        use_safetensors=True,
-        key_mapping=_TEXT_PART if config.model_type in _WRAPPERS.values() else None,
-        output_loading_info=True,
-    )
+    settings: dict[str, Any] = {
+        "dtype": weights.dtype,
+        "attn_implementation": interface.WITHOUT_MASKS,
+        "trust_remote_code": options.trust_remote_code,
+        "key_mapping": _TEXT_PART if config.model_type in _WRAPPERS.values() else None,
+        "output_loading_info": True,
+    }
+    if type(weights) in (WeightReader, Int4Reader):
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            options.folder, config=config, use_safetensors=True, **settings
+        )
+    else:
+        loaded = read_quantised_model(config, weights, **settings)
     model, report = loaded
     if missing := report["missing_keys"]:  # transformers would fill them with random numbers
         raise UnsuitableError(f"lacks the tensor {min(missing)}")

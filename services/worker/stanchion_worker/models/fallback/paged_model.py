@@ -11,12 +11,19 @@ from torch.nn import functional
 
 from stanchion_worker.models.fallback import interface
 from stanchion_worker.models.fallback.inspection import Inspection
-from stanchion_worker.models.fallback.linear_layers import hand_over, is_plain_linear
+from stanchion_worker.models.fallback.linear_layers import hand_over, projections
 from stanchion_worker.operations import AttentionSpec, Operations, Unary
+from stanchion_worker.weights.reader import WeightReader
 
 
 class PagedModel(nn.Module):
-    def __init__(self, model: nn.Module, found: Inspection, ops: Operations[Any]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        found: Inspection,
+        ops: Operations[Any],
+        rounding: WeightReader | None = None,
+    ) -> None:
         super().__init__()
         self._model = model
         self._picks_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
@@ -24,9 +31,8 @@ class PagedModel(nn.Module):
             partial(_attend, spec, ops.on_tensors(ops.attention(index, sinks), _width(spec)))
             for index, (spec, sinks) in enumerate(zip(found.layers, found.sinks, strict=True))
         ]
-        for name, module in model.named_modules():
-            if is_plain_linear(module) and name in found.called:
-                hand_over(name, module, found.dtype, ops)
+        for projection, module in projections(model, found.called, found.dtype, rounding):
+            hand_over(projection, module, found.dtype, ops)
 
     def forward(self, token_ids: Tensor, positions: Tensor, logit_rows: Tensor) -> Tensor:
         layers = iter(self._layers)

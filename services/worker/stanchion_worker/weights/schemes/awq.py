@@ -59,8 +59,8 @@ def awq(fields: dict[str, Any]) -> Open:
         # AutoAWQ divides the results of some activations by these, as no model's own code does.
         for name in source.entries:
             module, _, own = name.rpartition(".")
-            is_alone = not any(f"{module}.{x}" in source for x in ("qweight", "qzeros"))
-            if own == "scales" and is_alone and not is_of_tower(name):
+            is_alone = own == "scales" and not source.first(module, ("qweight", "qzeros"))
+            if is_alone and not is_of_tower(name):
                 refuse(f"AWQ with scaled activations ({name})")
         return AwqReader(source, dtype, roundings=roundings, is_symmetric=not settings.zero_point)
 

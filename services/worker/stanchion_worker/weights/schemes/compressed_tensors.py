@@ -85,6 +85,7 @@ class CompressedTensorsReader(W8A8Reader):
     integers: Sequence[_Numbers]  # the kinds of weights that may occur
     float_blocks: Sequence[Block]
     is_w8a8: bool  # whether every matrix of int8 is
+    is_packed: bool  # whether any matrix is
 
     def weight(self, module: str, shape: Shape) -> Weight:
         source = self.source
@@ -96,9 +97,12 @@ class CompressedTensorsReader(W8A8Reader):
                 module, shape, 8, lambda rows: _raised(codes.load()[rows], 8), self.integers
             )
         name = f"{module}.weight_packed"
-        if (name not in source and f"{module}.weight_shape" not in source) or not self.integers:
+        is_lost = (
+            self.is_packed and f"{module}.weight_scale" in source and not source.matrix(module)
+        )
+        if name not in source and not is_lost:
             return super().weight(module, shape)
-        words, (num_rows, width) = source.entry(name, types=["I32"]), shape
+        words, (num_rows, width) = source.entry(name, types=["I32"] if self.integers else []), shape
         widths = {(num_rows, num_words(width, x.num_bits)): x.num_bits for x in self.integers}
         if (bits := widths.get(words.shape)) is None:
             source.refuse_shape(name, widths)
@@ -150,7 +154,8 @@ def compressed_tensors(fields: dict[str, Any]) -> Open:
     if (sparsity := (settings.sparsity_config or {}).get("format", "dense")) != "dense":
         refuse(f"compressed-tensors' sparsity format {sparsity}")
     integers, float_blocks, is_w8a8 = [], [], True
-    for group in (settings.config_groups or {}).values():
+    groups = (settings.config_groups or {}).values()
+    for group in groups:
         if (weights := group.weights) is None:
             continue
         layout, inputs = group.format or settings.format, group.input_activations
@@ -170,5 +175,9 @@ def compressed_tensors(fields: dict[str, Any]) -> Open:
         has_int8_products = weights.is_int8 and inputs is not None and inputs.is_int8
         is_w8a8 &= layout == _PACKED or (has_int8_products and weights.symmetric and is_per_row)
     return partial(
-        CompressedTensorsReader, integers=integers, float_blocks=float_blocks, is_w8a8=is_w8a8
+        CompressedTensorsReader,
+        integers=integers,
+        float_blocks=float_blocks,
+        is_w8a8=is_w8a8,
+        is_packed=any((x.format or settings.format).endswith(_PACKED) for x in groups),
     )

@@ -48,7 +48,7 @@ class GptqReader(WeightReader):
 
     def weight(self, module: str, shape: Shape) -> Weight:
         source, (num_rows, width) = self.source, shape
-        if not any(f"{module}.{name}" in source for name in ("qweight", "qzeros")):
+        if not source.first(module, ("qweight", "qzeros")):
             return super().weight(module, shape)
         widths = {self._packed_shape(shape, x.bits): x.bits for x in self.roundings if x.bits}
         codes = source.entry(f"{module}.qweight", types=["I32"])

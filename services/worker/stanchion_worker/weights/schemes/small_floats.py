@@ -52,7 +52,7 @@ def read_small_floats(
         return _fp8(source, module, shape, blocks)
     if kind == "U8":
         return _fp4(source, module, name, shape)
-    scale = next(filter(source.__contains__, (f"{module}.{x}" for x in _FP8_SCALES[:2])), None)
+    scale = source.first(module, _FP8_SCALES[:2])
     if scale and kind in FLOAT_TYPES:
         raise StartupError(
             f"{source.label(name)} is stored as {kind} but has the scale {source.label(scale)}, "
@@ -63,7 +63,7 @@ def read_small_floats(
 
 def _fp8(source: Source, module: str, shape: Shape, blocks: Collection[Block]) -> Quantised:
     codes = source.entry(name := f"{module}.weight", shape, ["F8_E4M3"])
-    scale = next(filter(source.__contains__, (f"{module}.{x}" for x in _FP8_SCALES)), None)
+    scale = source.first(module, _FP8_SCALES)
     if scale is None:
         raise StartupError(
             f"{source.path} lacks the weight_scale or weight_scale_inv of {source.label(name)}; "

@@ -1,0 +1,113 @@
+"""Every family computes with a quantised checkpoint what it does with the same values as floats."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from stanchion_shared.errors import StartupError
+from stanchion_worker.models.loading import read_spec
+from stanchion_worker.runner import RunnerOptions
+from stanchion_worker.weights.quantised import Quantised
+from stanchion_worker.weights.weight import Floats
+from tests.architectures import reference_logprobs, write_model
+from tests.worker.backends.stepping import load, logits_of, random_tokens
+from tests.worker.models import test_encoders
+from tests.worker.models.families import tiny_dense, tiny_experts, tiny_hybrids
+from tests.worker.ranks.threaded_group import ThreadedGroup
+from tests.worker.weights.quantisers import FORMATS, write_quantised
+
+TOKENS = random_tokens(20)
+EXACT = {"dtype": "float32", "kv_cache_dtype": "float32", "kv_cache_bytes": 2**23}
+FAMILIES = (
+    {x: partial(write_model, model_type=x) for x in ("llama", "qwen2", "qwen3_moe", "deepseek_v3")}
+    | {name: partial(tiny_dense.write, name=name) for name in tiny_dense.MODELS}
+    | {name: partial(tiny_experts.write_variant, name=name) for name in tiny_experts.VARIANTS}
+    | {
+        name: partial(tiny_hybrids.write_hybrid, name=name)
+        for name in tiny_hybrids.FAMILIES | tiny_hybrids.VARIANTS
+    }
+)
+# Each format once, in a family whose tensors are laid out in a way of their own.
+USUAL = {
+    "deepseek-v3.2": "fp8-block",
+    "granite": "fp8-channel",
+    "gemma4-experts": "fp8-tensor",
+    "gpt-oss": "mxfp4",
+    "llama4-scout": "nvfp4",
+    "phi3-window": "gptq",
+    "qwen3-next": "awq",
+    "mixtral": "w4a16",
+    "nemotron": "int8",
+}
+# The other pairs take turns, so that each family meets three formats.
+RARE = [
+    pytest.param(family, name, marks=pytest.mark.slow)
+    for turn, family in enumerate(FAMILIES)
+    for name in list(FORMATS)[turn % 3 :: 3]
+    if USUAL.get(family) != name
+]
+
+
+def quantised(folder, family, name):
+    is_transposed = family.startswith(("gpt-oss", "llama4"))
+    source = FAMILIES[family](folder / "model")
+    return write_quantised(
+        source, name, is_transposed=is_transposed, is_interleaved=family == "gpt-oss"
+    )
+
+
+@pytest.mark.parametrize(("family", "name"), [*USUAL.items(), *RARE])
+def test_it_gives_the_logits_of_its_twin_on_one_rank_or_two(tmp_path, family, name):
+    folder, twin = quantised(tmp_path, family, name)
+    expected = logits_of(load("portable", twin, **EXACT), TOKENS)
+    for runner in (load("portable", folder, **EXACT), ThreadedGroup("cpu", folder, 2, **EXACT)):
+        torch.testing.assert_close(logits_of(runner, TOKENS), expected, atol=1e-3, rtol=0)
+    counts = read_spec(RunnerOptions(folder=folder)).num_weights
+    assert counts[Quantised] > 10 * counts[Floats]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name"),
+    [("BertForSequenceClassification", "gptq"), ("ModernBertModel", "awq")],
+)
+def test_an_encoder_gives_the_results_of_its_twin(tmp_path, architecture, name):
+    test_encoders.write(tmp_path / "model", architecture)
+    actual, expected = (
+        test_encoders.load(folder, "portable").encode(test_encoders.SPECS)
+        for folder in write_quantised(tmp_path / "model", name)
+    )
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "only"),
+    [
+        ("olmo2", "gptq", ""),  # its embedding and output layer too
+        pytest.param("opt", "fp8-block", "layers", marks=pytest.mark.slow),  # tied, with biases
+        pytest.param("gpt_neox", "awq", "layers", marks=pytest.mark.slow),
+    ],
+)
+def test_a_model_that_is_not_built_in_keeps_its_linear_layers_packed(
+    tmp_path, model_type, name, only
+):
+    folder, twin = write_quantised(write_model(tmp_path / "model", model_type), name, only=only)
+    actual = logits_of(load("cpu", folder, **EXACT), TOKENS).log_softmax(1)
+    torch.testing.assert_close(actual, reference_logprobs(twin, TOKENS), atol=1e-3, rtol=0)
+    spec = read_spec(RunnerOptions(folder=folder))
+    assert spec.num_weights[Quantised] > spec.num_weights[Floats]
+    assert 0 < spec.packed_bytes < 1.1 * spec.num_weights[Quantised]
+
+
+def test_a_model_that_is_not_built_in_can_be_rounded_to_int4(tmp_path):
+    folder = write_model(tmp_path, "gpt2", num_attention_heads=3)
+    exact = reference_logprobs(folder, TOKENS)
+    rounded = logits_of(load("cpu", folder, quantization="int4"), TOKENS).log_softmax(1)
+    assert 0.01 < (rounded - exact).abs().mean() / exact.std() < 0.3
+
+
+def test_quantised_experts_need_a_built_in_family(tmp_path):
+    source = write_model(tmp_path / "model", "phimoe", num_local_experts=2, num_hidden_layers=1)
+    folder, _ = write_quantised(source, "awq", only="experts")
+    with pytest.raises(StartupError, match=r"Only a built-in family .* such as .*experts\.0\."):
+        load("portable", folder)
