@@ -1,36 +1,107 @@
-"""Rounds the matrices of a float checkpoint to about four bits, as they are loaded."""
+"""Rounds the matrices of a float checkpoint as they are loaded, in no more bytes than Q4_K_M.
 
+Codes are symmetric, with an int8 scale for each 32 and a bfloat16 for each 256. That spares the
+kernels Q4_K's minima, and the bytes that it saves widen the codes whose errors matter most.
+"""
+
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from stanchion_worker.weights.codes import Codes, Factor
+from stanchion_shared.errors import StartupError
+from stanchion_worker.weights.codes import CODE_BITS, Codes, CodeType, Factor
 from stanchion_worker.weights.quantised import Quantised
 from stanchion_worker.weights.reader import WeightReader
-from stanchion_worker.weights.weight import Weight
+from stanchion_worker.weights.source import is_router
+from stanchion_worker.weights.weight import Floats, Weight
 
-_GROUP = 32
+_GROUP, _BLOCK = 32, 256  # as in csrc/rounding.h
+_TYPES: tuple[CodeType, ...] = ("int4", "int5", "int6", "int8")
+
+# The ends of modules' names. One of a stack of experts has its number last.
+_QUERY_KEY_VALUE = re.compile(r"\.((q|k|v|qkv)_proj|query|key|value|query_key_value|c_attn|Wqkv)$")
+_DOWN = re.compile(
+    r"\.(down_proj|w2|output_linear|fc2|dense_4h_to_h|mlp\.(c_proj|Wo)|\d+\.output\.dense)(\.\d+)?$"
+)
+_GATES = re.compile(r"\.(shared_expert_gate|in_proj_(a|b|ba))$")  # a few rows that scale many
 
 
 @dataclass(frozen=True)
 class Int4Reader(WeightReader):
     num_threads: int = 1
+    output_module: str = "lm_head"  # or the embedding, if they are tied
+    last_layer: str | None = None  # how its modules' names begin
+
+    def __post_init__(self) -> None:
+        try:
+            from stanchion_worker import _kernels  # noqa: F401
+        except ImportError as error:
+            raise StartupError(
+                f"--quantization int4 rounds with the CPU kernels, which cannot be loaded ({error})"
+                "; reinstall stanchion with a C++ compiler present, or use a quantised checkpoint"
+            ) from error
+
+    def weight(self, module: str, shape: tuple[int, int]) -> Weight:
+        return self._rounded(module, shape, self.source.entry(f"{module}.weight", shape).load)
+
+    def rounded(self, module: str, values: Tensor) -> Weight:
+        """Of a matrix that is in memory already."""
+        return self._rounded(module, (len(values), values.shape[1]), lambda: values)
 
     def from_floats(self, values: Tensor) -> Weight:
-        return Quantised.whole((len(values), values.shape[1]), partial(_round, values), 4.5)
+        return self.rounded("", values)
 
     def floats(
         self, module: str, shape: tuple[int, int], dtype: torch.dtype | None = None
     ) -> Tensor:
         return WeightReader(self.source, self.dtype).floats(module, shape, dtype)
 
+    def _rounded(self, module: str, shape: tuple[int, int], load: Callable[[], Tensor]) -> Weight:
+        if is_router(f"{module}.weight") or _GATES.search(module):
+            return Floats(load(), self.dtype)
+        width, num_threads = shape[1], self.num_threads
+        kind = self._code_type(module, width)
 
-def _round(values: Tensor, rows: slice | Tensor) -> Codes:
-    width = values.shape[1]
-    groups = functional.pad(values[rows].float(), (0, -width % _GROUP)).unflatten(1, (-1, _GROUP))
-    scales = (groups.gather(2, groups.abs().argmax(2, keepdim=True)) / -8).bfloat16()
-    codes = (groups / scales).nan_to_num().round().clamp(-8, 7).flatten(1)[:, :width] + 8
-    return Codes(type="int4", values=codes.byte(), scales=(Factor(scales[..., 0], _GROUP),), zero=8)
+        def unpack(rows: slice | Tensor) -> Codes:
+            codes = round_rows(load()[rows], kind, num_threads)
+            if any(scale.values.isnan().any() for scale in codes.scales):
+                raise StartupError(
+                    f"{module}.weight has values that are not finite, so it cannot be rounded; "
+                    "download or convert the model again"
+                )
+            return codes
+
+        scale_bits = 8 * _count(width, _GROUP) + 16 * _count(width, _BLOCK)
+        return Quantised.whole(shape, unpack, CODE_BITS[kind] + scale_bits / width)
+
+    def _code_type(self, module: str, width: int) -> CodeType:
+        steps = (
+            2 * (module == self.output_module)
+            + bool(_QUERY_KEY_VALUE.search(module) or _DOWN.search(module))
+            + bool(self.last_layer and module.startswith(self.last_layer))
+            # Q4_K_M widens these too. Most are in small models, which rounding harms most.
+            + bool(width % _BLOCK)
+        )
+        return _TYPES[steps]
+
+
+def round_rows(values: Tensor, kind: CodeType, num_threads: int = 1) -> Codes:
+    """A block with a value that is not finite gets a scale that is not a number."""
+    from stanchion_worker import _kernels
+
+    (num_rows, width), bits = values.shape, CODE_BITS[kind]
+    weights = values.detach().float().contiguous()
+    codes, groups, blocks = (
+        weights.new_empty(num_rows, _count(width, span), dtype=dtype)
+        for span, dtype in ((1, torch.uint8), (_GROUP, torch.int8), (_BLOCK, torch.uint16))
+    )
+    _kernels.round_rows(weights, bits, num_threads, codes, groups, blocks)
+    scales = Factor(groups, _GROUP), Factor(blocks.view(torch.bfloat16), _BLOCK)
+    return Codes(type=kind, values=codes, scales=scales, zero=2 ** (bits - 1))
+
+
+def _count(width: int, span: int) -> int:
+    return -(-width // span)
