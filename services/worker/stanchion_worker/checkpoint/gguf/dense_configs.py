@@ -105,10 +105,9 @@ def gemma3(model: Hyperparameters) -> Config:
 
 
 def gemma4(model: Hyperparameters) -> Config:
-    config, kinds = (
-        shared_settings(model, "Gemma4ForCausalLM", "gemma4_text"),
-        layer_types(model, 6),
-    )
+    config = shared_settings(model, "Gemma4ForCausalLM", "gemma4_text")
+    kinds = layer_types(model, 6)
+    has_keys, has_values = (model.layers_with(f"attn_{part}.weight") for part in "kv")
     sizes = {_GLOBAL: model.head_size, _LOCAL: model.size("attention.key_length_swa")}
     kv_heads, widths = map(model.by_layer, ("attention.head_count_kv", "feed_forward_length"))
     if model.size("rope.dimension_count_swa", sizes[_LOCAL]) != sizes[_LOCAL]:
@@ -123,8 +122,7 @@ def gemma4(model: Hyperparameters) -> Config:
             for index, kind in enumerate(kinds)
             if kind == _GLOBAL or kv_heads[index] != kv_heads[0]
         },
-        "attention_k_eq_v": model.layers_with("attn_k.weight")
-        != model.layers_with("attn_v.weight"),
+        "attention_k_eq_v": has_keys != has_values,
         "num_kv_shared_layers": model.count("attention.shared_kv_layers", 0),
         "sliding_window": model.size("attention.sliding_window"),
         "layer_types": kinds,
@@ -159,9 +157,8 @@ def _proportional_rope(model: Hyperparameters) -> Config:
     if not (factors := rope.get("long_factor")):
         model.miss("rope_freqs.weight")
     num_rotated = factors.count(1)
-    if "partial_rotary_factor" in rope or any(
-        each < _STANDING_STILL for each in factors[num_rotated:]
-    ):
+    rest_stands_still = all(each >= _STANDING_STILL for each in factors[num_rotated:])
+    if "partial_rotary_factor" in rope or not rest_stands_still:
         model.refuse("has a rope other than the proportional one in a gemma4 model")
     return {
         "rope_type": "proportional",

@@ -11,8 +11,8 @@ from stanchion_worker.checkpoint.gguf.dense_configs import (
 from stanchion_worker.checkpoint.gguf.hyperparameters import Hyperparameters
 from stanchion_worker.checkpoint.gguf.rope_settings import rope_parameters
 
-# Files from before late 2025 do not state DeepSeek's groups. By the numbers of layers and experts
-# of V2 and V3: the groups, and how many of them are chosen.
+# Early files do not state DeepSeek's groups. By the numbers of layers and experts of V2 and V3: the
+# groups, and how many of them are chosen.
 _UNSTATED_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
 _MAVERICK_EXPERTS = 128  # only they tell the Llama 4 that has no norm on its queries and keys
 
