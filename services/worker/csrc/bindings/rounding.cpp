@@ -16,8 +16,9 @@ void round_into(const Table<const float>& weights, int bits, int num_threads,
   auto fits = [&](const auto& table, size_t span) {
     return table.shape(0) == num_rows && table.shape(1) == (width + span - 1) / span;
   };
-  require(fits(codes, 1) && fits(group_scales, kRoundingGroup) && fits(block_scales, kRoundingBlock),
-          "the codes and scales must fit the weights");
+  require(
+      fits(codes, 1) && fits(group_scales, kRoundingGroup) && fits(block_scales, kRoundingBlock),
+      "the codes and scales must fit the weights");
   nb::gil_scoped_release released;
   round_rows(weights.data(), num_rows, width, bits, num_threads,
              {codes.data(), group_scales.data(), block_scales.data()});
