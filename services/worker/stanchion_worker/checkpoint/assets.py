@@ -1,8 +1,9 @@
 """Reads what the other services need of a model: its tokenizer, end tokens and chat templates."""
 
-import json
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from stanchion_shared.errors import StartupError
 from stanchion_shared.wire.cards import ModelAssets
@@ -11,12 +12,19 @@ from stanchion_worker.checkpoint.model_files import read_json, read_text
 from stanchion_worker.checkpoint.text_part import text_settings
 
 
+class _Definition(msgspec.Struct):
+    """Of tokenizer.json. Parsing its vocabulary too would leave the engine's heap far larger."""
+
+    added_tokens: list[dict[str, Any]] = []
+
+
 def read_assets(folder: Path, vocab_size: int, chat_template: str | None) -> ModelAssets:
-    if (path := folder / "tokenizer.json").exists():
-        tokenizer_json, definition = read_text(path), read_json(path)
-    else:
-        definition = json.loads(tokenizer_json := _convert_word_list(folder))
-    added_tokens = definition.get("added_tokens", [])
+    path = folder / "tokenizer.json"
+    tokenizer_json = read_text(path) if path.exists() else _convert_word_list(folder)
+    try:
+        added_tokens = msgspec.json.decode(tokenizer_json, type=_Definition).added_tokens
+    except msgspec.DecodeError:
+        added_tokens = read_json(path).get("added_tokens", [])  # whose error gives the line
     settings = read_json(folder / "tokenizer_config.json")
     special_tokens = {
         name: token["content"] if isinstance(token, dict) else token

@@ -21,7 +21,7 @@ def locate(model: str, revision: str | None) -> Path:
     For a GGUF file that is a folder derived from it.
     """
     name, tag = model, None
-    if ":" in model and not _local(model).exists():
+    if ":" in model[1:] and not _local(model).exists():
         name, _, tag = model.rpartition(":")
     is_path = _local(name).exists() or name.startswith(("/", ".", "~")) or _is_gguf_path(name)
     found = _find_here(name, tag or None) if is_path else _find_on_hub(name, tag or None, revision)

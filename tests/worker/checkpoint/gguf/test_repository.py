@@ -11,7 +11,7 @@ from stanchion_worker.checkpoint.gguf.parts import all_parts
 from tests.worker.checkpoint.fake_hub import MODEL, fake_hub
 
 PARTS = ["Q8_0/m[1]-Q8_0-00001-of-00002.gguf", "Q8_0/m[1]-Q8_0-00002-of-00002.gguf"]
-NAMES = ["config.json", "m-Q2_K.gguf", "m-Q4_K_M.gguf", "mmproj-Q8_0.gguf", *PARTS]
+NAMES = ["m-Q2_K.gguf", "m-Q4_K_M.gguf", "mmproj-Q8_0.gguf", "vae/a.safetensors", *PARTS]
 SAFETENSORS = {"config.json": b"{}", "tokenizer.json": b"{}", "model.safetensors": b"old"}
 
 

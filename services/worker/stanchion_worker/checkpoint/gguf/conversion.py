@@ -41,14 +41,15 @@ def convert(first_part: Path, folder: Path) -> None:
     _check_is_model(header)
     config = config_of(header)
     vocabulary = read_vocabulary(header)
-    (folder / "tokenizer.json").write_bytes(build_tokenizer(header, vocabulary).to_str().encode())
     files = {
         "config.json": config,
+        "tokenizer.json": json.loads(build_tokenizer(header, vocabulary).to_str()),
         "tokenizer_config.json": _tokenizer_config(header, vocabulary),
         "generation_config.json": _sampling_defaults(header) | {"eos_token_id": vocabulary.end_ids},
     }
     for name, content in files.items():
-        (folder / name).write_text(json.dumps(content, indent=1))
+        # In ASCII: one emoji would make the engine's copy take four bytes for every character.
+        (folder / name).write_text(json.dumps(content, separators=(",", ":")))
     write_index(header, folder)
     for part in parts.all_parts(header.path):
         (folder / part.with_suffix(".gguf").name).symlink_to(part)

@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 
 
 def holds_only_gguf(names: list[str]) -> bool:
-    return bool(list_models(names)) and not any(name.endswith(".safetensors") for name in names)
+    has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in names)
+    return bool(list_models(names)) and not has_safetensors
 
 
 def cached_model(repo: str, tag: str | None, revision: str | None) -> Path | None:
