@@ -50,11 +50,11 @@ void pack_run(const uint8_t* codes, uint8_t lift, std::byte* lane, int panel_wid
 
 bool is_e4m3_nan(uint8_t code) { return (code & 0x7f) == 0x7f; }
 
-}  // namespace
-
 int factor_bytes(FactorType type) {
   return type == FactorType::kFloat32 ? 4 : type >= FactorType::kFloat16 ? 2 : 1;
 }
+
+}  // namespace
 
 CodeMatrix::CodeMatrix(Processor& processor, CodeScheme scheme, int num_outputs, bool gated,
                        bool in_float32)
@@ -82,7 +82,8 @@ CodeMatrix::CodeMatrix(Processor& processor, CodeScheme scheme, int num_outputs,
                   plane.span <= kBlockInputs,
               "a factor's span must be a power of two from 16 to 256");
       plane.offset = layout_.header_bytes;
-      layout_.header_bytes += kBlockInputs / plane.span * width * factor_bytes(plane.type);
+      plane.value_bytes = factor_bytes(plane.type);
+      layout_.header_bytes += kBlockInputs / plane.span * width * plane.value_bytes;
       layout_.group = std::min(layout_.group, plane.span);
       planes_.push_back(plane);
     }
@@ -127,7 +128,7 @@ void CodeMatrix::pack_output(const CodeRows& rows, int row, int column) {
 
   for (size_t index = 0; index < planes_.size(); ++index) {
     const Plane& plane = planes_[index];
-    const int size = factor_bytes(plane.type), count = ceil_div(num_places, plane.span);
+    const int size = plane.value_bytes, count = ceil_div(num_places, plane.span);
     const std::byte* value = rows.factors[index] + size_t(row) * count * size;
     const int span_bits = std::countr_zero(unsigned(plane.span));
     for (unsigned place = 0; place < unsigned(num_places); place += plane.span, value += size) {

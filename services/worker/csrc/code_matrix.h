@@ -42,6 +42,4 @@ class CodeMatrix final : public Matrix {
   std::vector<Plane> planes_;
 };
 
-int factor_bytes(FactorType type);
-
 }  // namespace stanchion

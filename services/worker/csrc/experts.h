@@ -28,8 +28,8 @@ class Experts final : public Operation {
   // Either `activation` follows `ups`, or each is gated: by itself, or where the gate has another
   // format, by its entry in `gates`.
   Experts(std::shared_ptr<GroupedProduct> product, std::shared_ptr<Linear> router, Routing routing,
-          Linears ups, std::optional<Activation> activation, Linears downs,
-          Linears gates = {}, Gating gating = {});
+          Linears ups, std::optional<Activation> activation, Linears downs, Linears gates = {},
+          Gating gating = {});
 
   int output_width(const Widths& input_widths) const override;
   void run(const Step& step, const Inputs& inputs, Rows& out) override;

@@ -3,7 +3,7 @@
 namespace stanchion {
 namespace {
 
-constexpr int kBandTiles = 8;
+constexpr int kBandTiles = 8, kBandRows = 64;  // whichever is less
 
 }  // namespace
 
@@ -30,7 +30,8 @@ size_t GroupedProduct::divide_work(const std::vector<Group>& groups) {
     }
     const ProductKernels& kernels = layer->matrix().product_kernels();
     const int num_tiles = ceil_div(num_rows, kernels.max_tile_rows);
-    const EvenSplit bands = {num_tiles, ceil_div(num_tiles, kBandTiles)};
+    const int band_tiles = std::min(kBandTiles, ceil_div(kBandRows, kernels.max_tile_rows));
+    const EvenSplit bands = {num_tiles, ceil_div(num_tiles, band_tiles)};
     for (int band = 0; band < bands.num_parts; ++band) {
       bands_.push_back({int(tiles_.size()) + bands.begin(band), bands.size(band)});
     }

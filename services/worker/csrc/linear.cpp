@@ -5,8 +5,9 @@ namespace {
 
 // A band of rows stays in the L2 cache while every panel passes by.
 constexpr size_t kBandBytes = 400 << 10;
-// But the weights come from memory again for each band, which this many tiles are enough to hide.
-constexpr int kMinBandTiles = 6;
+// But the weights come from memory again for each band, which this many tiles are enough to hide,
+// or this many rows.
+constexpr int kMinBandTiles = 6, kMinBandRows = 48;
 
 constexpr int kMinRunsPerThread = 4;
 
@@ -76,7 +77,9 @@ void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
     matrix.pack_tile(x, row, tiles.size(tile), packed + row * row_bytes);
   });
 
-  int band_tiles = std::max(kMinBandTiles, int(kBandBytes / (kernels.max_tile_rows * row_bytes)));
+  const int band_tiles =
+      std::max(std::min(kMinBandTiles, ceil_div(kMinBandRows, kernels.max_tile_rows)),
+               int(kBandBytes / (kernels.max_tile_rows * row_bytes)));
   const EvenSplit bands = {tiles.num_parts, ceil_div(tiles.num_parts, band_tiles)};
   const EvenSplit runs = panel_runs(x.count());
   const int num_tasks = bands.num_parts * runs.num_parts;

@@ -36,7 +36,8 @@ class Matrix {
   }
 
   void pack_tile(const Rows& x, int first_row, int num_rows, std::byte* tile) const {
-    product_kernels_->pack_tile({x[first_row], x.stride(), num_rows, x.width(), code_layout_}, tile);
+    product_kernels_->pack_tile({x[first_row], x.stride(), num_rows, x.width(), code_layout_},
+                                tile);
   }
 
   virtual void read_output(int output, float* weights) const = 0;  // and perhaps their padding

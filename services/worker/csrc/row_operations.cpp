@@ -167,7 +167,9 @@ SharedOperation columns(SharedProcessor processor, int first, int count, int ste
 }
 
 SharedOperation side_by_side(SharedProcessor processor) {
-  auto output_width = [](const Widths& widths) { return std::reduce(widths.begin(), widths.end()); };
+  auto output_width = [](const Widths& widths) {
+    return std::reduce(widths.begin(), widths.end());
+  };
   return make_operation(output_width, [=](const Step&, const Inputs& inputs, Rows& out) {
     out.resize(common_count(inputs));
     for_each_row(processor->threads, out, [&](int row) {

@@ -69,7 +69,7 @@ void fill(CodeMatrix& matrix, Processor& processor, int first_output, const Byte
   CodeRows rows = {int(count), codes.data(), {}, scales.data()};
   for (size_t i = 0; i < factors.size(); ++i) {
     const Plane& plane = matrix.planes()[i];
-    const size_t row_bytes = ceil_div<size_t>(num_places, plane.span) * factor_bytes(plane.type);
+    const size_t row_bytes = ceil_div<size_t>(num_places, plane.span) * plane.value_bytes;
     require(factors[i].shape(0) == count && factors[i].shape(1) == row_bytes,
             "a factor needs a value for each span of each row");
     rows.factors.push_back(reinterpret_cast<const std::byte*>(factors[i].data()));

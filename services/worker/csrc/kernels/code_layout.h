@@ -1,4 +1,5 @@
-// How a matrix of quantised codes lies in memory. stanchion_worker/weights/codes.py has its meaning.
+// How a matrix of quantised codes lies in memory. stanchion_worker/weights/codes.py has its
+// meaning.
 //
 // Panel:  [block] of a header and then codes. A block has 256 inputs, or what is left of them.
 // Header: a plane for each factor, [span][column], in the factor's own type.
@@ -45,6 +46,7 @@ struct Plane {
   FactorType type = FactorType::kFloat32;
   int span = 0;    // inputs that share a value; 0 if there is no such factor
   int offset = 0;  // in the header
+  int value_bytes = 0;
 };
 
 // Either may be absent, but `coarse` only together with `fine`, whose span divides its own.

@@ -1,21 +1,22 @@
 // The part of table.cpp that takes longest to compile, so that the two can go side by side.
+#include <type_traits>
+
 #include "kernels/code_product.h"
+#include "kernels/widened_product.h"
 
 namespace stanchion::STANCHION_ISA {
 namespace {
 
+template <class Product>
+constexpr ProductKernels kOf = {Product::kMaxRows, 1, Product::pack_tile, Product::packed_row_bytes,
+                                Product::multiply};
+
 template <CodeType kType>
-constexpr ProductKernels kWidened = {kTileRows, 1, FloatTiles::pack_tile,
-                                     FloatTiles::packed_row_bytes, WidenedProduct<kType>::multiply};
+constexpr ProductKernels kWidened = kOf<WidenedProduct<kType>>;
 
 template <CodeType kType, int kGroup>
-constexpr ProductKernels kRounded = [] {
-  if constexpr (kNarrowTileRows == 0) {
-    return kWidened<kType>;
-  } else {
-    return kProductKernels<CodeProduct<kType, kGroup>>;
-  }
-}();
+constexpr ProductKernels kRounded = kOf<
+    std::conditional_t<kNarrowSliceRows == 0, WidenedProduct<kType>, CodeProduct<kType, kGroup>>>;
 
 // No common format has groups of 16 in the types that leave out `by_16`.
 template <CodeType kType>
@@ -34,7 +35,7 @@ extern constinit const CodeKernels kCodeKernels[kNumCodeTypes] = {
     kernels_of<kInt8>(kRounded<kInt8, 32>),
     kernels_of<kIq4>(kRounded<kIq4, 32>),
     kernels_of<kFp4>(kRounded<kFp4, 32>, kRounded<kFp4, 16>),
-    kernels_of<kFp8>(kProductKernels<Float8Product<32>>),
+    kernels_of<kFp8>(kOf<Float8Product>),
 };
 
 }  // namespace stanchion::STANCHION_ISA

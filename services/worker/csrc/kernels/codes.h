@@ -1,4 +1,4 @@
-// Reads the codes and the factors that kernels/code_layout.h describes.
+// Reads the codes and the factors that kernels/code_layout.h describes, for the products with them.
 #pragma once
 
 #include "kernels/product.h"
@@ -72,11 +72,11 @@ inline Floats load_factors(const std::byte* plane, int index) {
     case FactorType::kInt8:
       return __builtin_convertvector(Ints(sign_extended(bytes)), Floats);
     case FactorType::kUint8:
-      return __builtin_convertvector(Ints(sign_extended(bytes) & 0xff), Floats);
+      return __builtin_convertvector(Ints(zero_extended(bytes)), Floats);
     case FactorType::kE4M3:
       return load_e4m3(bytes) * kE4M3Gain;
     case FactorType::kE8M0:  // its least value is subnormal, and counts as zero
-      return Floats((sign_extended(bytes) & 0xff) << 23);
+      return Floats(zero_extended(bytes) << 23);
     case FactorType::kFloat16:
       return load(reinterpret_cast<const uint16_t*>(halves));
     case FactorType::kBFloat16:
@@ -86,56 +86,78 @@ inline Floats load_factors(const std::byte* plane, int index) {
   }
 }
 
-// Calls `body` with a function that loads a vector of the plane.
-template <class Body>
-[[gnu::always_inline]] inline void with_plane(const Plane& plane, const std::byte* header,
-                                              const Body& body) {
-  with_constant<int(FactorType::kFloat32) + 1>(int(plane.type) + 1, [&](auto number) {
-    constexpr auto kType = FactorType(decltype(number)::value - 1);
-    body([values = header + plane.offset](int index) { return load_factors<kType>(values, index); });
-  });
-}
-
-// The product of the pair, for each group of a block.
-[[gnu::noinline]] inline void expand(const PlanePair& pair, const std::byte* header, int group,
-                                     RowSums* out) {
-  // Spans are powers of two.
-  const int group_bits = __builtin_ctz(group), num_groups = kBlockInputs >> group_bits;
-  const int run = (pair.coarse.span ? pair.coarse.span : kBlockInputs) >> group_bits;
-  for (int first = 0, index = 0; first < num_groups; first += run, index += kPanelVectors) {
-    Floats coarse[kPanelVectors];
-    UNROLLED for (int v = 0; v < kPanelVectors; ++v) coarse[v] = splat(1.0f);
-    if (pair.coarse.span) {
-      with_plane(pair.coarse, header, [&](auto factors) {
-        UNROLLED for (int v = 0; v < kPanelVectors; ++v) coarse[v] = factors(index + v);
-      });
-    }
-    auto fill = [&](auto factors, int shift) {
-      NOT_UNROLLED for (int i = first; i < first + run; ++i) {
+// Writes `count` values of a plane, each times `gains` and for `repeats` groups.
+template <FactorType kType>
+void expand_plane(const std::byte* plane, int count, int repeats, const float* gains,
+                  RowSums* out) {
+  Floats gain[kPanelVectors];
+  UNROLLED for (int v = 0; v < kPanelVectors; ++v) gain[v] = load(gains + v * kLanes);
+  if (repeats == 1 && count % 8 == 0) {  // as in nearly every GGUF type
+    NOT_UNROLLED for (int first = 0; first < count; first += 8) {
+      UNROLLED for (int i = first; i < first + 8; ++i) {
         UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-          store(out[i] + v * kLanes, factors((i >> shift) * kPanelVectors + v) * coarse[v]);
+          store(out[i] + v * kLanes, load_factors<kType>(plane, i * kPanelVectors + v) * gain[v]);
         }
       }
-    };
-    if (!pair.fine.span) return fill([](int) { return splat(1.0f); }, 0);
-    const int shift = __builtin_ctz(pair.fine.span) - group_bits;
-    with_plane(pair.fine, header, [&](auto factors) { fill(factors, shift); });
+    }
+    return;
+  }
+  NOT_UNROLLED for (int i = 0; i < count; ++i) {
+    Floats values[kPanelVectors];
+    UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+      values[v] = load_factors<kType>(plane, i * kPanelVectors + v) * gain[v];
+    }
+    NOT_UNROLLED for (int left = repeats; left > 0; --left, ++out) {
+      UNROLLED for (int v = 0; v < kPanelVectors; ++v) store(*out + v * kLanes, values[v]);
+    }
   }
 }
 
-// Of one block, by group. See `CodeLayout`.
-struct BlockFactors {
-  alignas(kCacheLine) RowSums scales[kMaxBlockGroups], offsets[kMaxBlockGroups];
+// The product of the pair, for each group of a block.
+[[gnu::always_inline]] inline void expand(const PlanePair& pair, const std::byte* header,
+                                          int num_groups, RowSums* out) {
+  using enum FactorType;
+  static constexpr decltype(&expand_plane<kInt8>) kByType[] = {
+      expand_plane<kInt8>,    expand_plane<kUint8>,    expand_plane<kE4M3>,   expand_plane<kE8M0>,
+      expand_plane<kFloat16>, expand_plane<kBFloat16>, expand_plane<kFloat32>};
+  const auto& [fine, coarse] = pair;
+  alignas(kCacheLine) RowSums gains[kMaxBlockGroups];
+  UNROLLED for (int v = 0; v < kPanelVectors; ++v) store(gains[0] + v * kLanes, splat(1.0f));
+  if (!fine.span) {
+    return expand_plane<kFloat32>(reinterpret_cast<std::byte*>(gains), 1, num_groups, *gains, out);
+  }
+  // Spans are powers of two.
+  const int fine_bits = __builtin_ctz(fine.span);
+  const int coarse_bits = __builtin_ctz(coarse.span | kBlockInputs);
+  const int num_coarse = kBlockInputs >> coarse_bits, count = 1 << (coarse_bits - fine_bits);
+  const int repeats = num_groups << fine_bits >> __builtin_ctz(kBlockInputs);
+  if (coarse.span) kByType[int(coarse.type)](header + coarse.offset, num_coarse, 1, *gains, gains);
+  NOT_UNROLLED for (int i = 0; i < num_coarse; ++i) {
+    const std::byte* values = header + fine.offset + i * count * fine.value_bytes * kPanelWidth;
+    kByType[int(fine.type)](values, count, repeats, gains[i], out + i * count * repeats);
+  }
+}
 
-  [[gnu::noinline]] BlockFactors(const CodeLayout& layout, const std::byte* header) {
-    expand(layout.scales, header, layout.group, scales);
+// One block of a panel, with its factors by group. See `CodeLayout`.
+struct Block {
+  alignas(kCacheLine) RowSums scales[kMaxBlockGroups], offsets[kMaxBlockGroups];
+  const std::byte* codes;
+  int num_runs;
+  bool has_offsets;
+
+  [[gnu::noinline]] Block(const CodeLayout& layout, const std::byte* header, int num_places)
+      : codes(header + layout.header_bytes),
+        num_runs(num_places / kRunInputs),
+        has_offsets(layout.has_offsets) {
+    const int num_groups = layout.group == kRunInputs ? kMaxBlockGroups / 2 : kMaxBlockGroups;
+    expand(layout.scales, header, num_groups, scales);
     const bool has_minima = layout.minima.fine.span, has_zeros = layout.zeros.fine.span;
     if (has_minima || has_zeros) {
-      expand(has_minima ? layout.minima : layout.zeros, header, layout.group, offsets);
+      expand(has_minima ? layout.minima : layout.zeros, header, num_groups, offsets);
     }
     if (!has_zeros && !layout.excess) return;
     const Floats excess = splat(float(layout.excess));
-    for (int i = 0; i * layout.group < kBlockInputs; ++i) {
+    for (int i = 0; i < num_groups; ++i) {
       UNROLLED for (int column = 0; column < kPanelWidth; column += kLanes) {
         Floats scale = load(scales[i] + column);
         Floats given = has_minima || has_zeros ? load(offsets[i] + column) : Floats{};
@@ -146,17 +168,27 @@ struct BlockFactors {
   }
 };
 
-// The weights of one run, whose first group is `group`, as a panel of float32.
+template <class Body>
+inline void for_each_block(const CodeLayout& layout, const std::byte* panel, const Body& body) {
+  for (int left = layout.num_places; left > 0; left -= kBlockInputs, panel += layout.block_bytes) {
+    body(Block(layout, panel, lesser(left, kBlockInputs)));
+  }
+}
+
+// The weights of one of a block's runs, as [input][column].
 template <CodeType kType>
-[[gnu::noinline]] void widen_run(const CodeLayout& layout, const BlockFactors& factors, int group,
-                                 const std::byte* run, RowSums* out) {
+[[gnu::noinline]] void widen_run(const CodeLayout& layout, const Block& block, int index,
+                                 RowSums* out) {
   using C = Code<kType>;
+  const std::byte* run = block.codes + index * C::kRunBytes;
+  const int group = layout.group == kRunInputs ? index : 2 * index;
+  const int removed = C::kLift + layout.centre;
   for_each_constant<kRunSteps>([&](auto step) {
     constexpr int kStep = decltype(step)::value;
     const int own = group + (4 * kStep >= layout.group);
     NOT_UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-      const Floats scale = load(factors.scales[own] + v * kLanes) * C::kStep;
-      const Floats offset = layout.has_offsets ? load(factors.offsets[own] + v * kLanes) : Floats{};
+      const Floats scale = load(block.scales[own] + v * kLanes) * C::kStep;
+      const Floats offset = block.has_offsets ? load(block.offsets[own] + v * kLanes) : Floats{};
       UNROLLED for (int byte = 0; byte < 4; ++byte) {
         const int input = 4 * kStep + byte;
         Floats level;
@@ -165,7 +197,7 @@ template <CodeType kType>
         } else {
           Words high = C::template operands<kStep>(run, v) << (24 - 8 * byte);
           Ints operand = kInt8Offset ? Ints(high >> 24) : Ints(high) >> 24;
-          level = __builtin_convertvector(operand - (C::kLift + layout.centre), Floats);
+          level = __builtin_convertvector(operand - removed, Floats);
         }
         store(out[input] + v * kLanes, multiply_add(level, scale, -offset));
       }
@@ -173,31 +205,41 @@ template <CodeType kType>
   });
 }
 
-// Calls `body(first, weights)` for every `kRowUnit` places of a panel, as [place][column].
-template <CodeType kType, class Body>
-void widen_panel(const CodeLayout& layout, const std::byte* panel, const Body& body) {
-  alignas(kCacheLine) RowSums weights[kRowUnit];
-  for (int block = 0; block < layout.num_places; block += kBlockInputs) {
-    const BlockFactors factors(layout, panel);
-    const std::byte* run = panel + layout.header_bytes;
-    for (int first = 0; first < lesser(kBlockInputs, layout.num_places - block);) {
-      widen_run<kType>(layout, factors, first / layout.group, run, weights + first % kRowUnit);
-      run += Code<kType>::kRunBytes;
-      first += kRunInputs;
-      if (first % kRowUnit == 0) body(block + first - kRowUnit, weights);
-    }
-    panel += layout.block_bytes;
-  }
-}
-
 template <CodeType kType>
 void read_column(const CodeLayout& layout, const std::byte* panel, int column, float* out) {
-  widen_panel<kType>(layout, panel, [&](int first, const RowSums* weights) {
-    for (int place = first; place < first + kRowUnit; ++place) {
-      const int input = layout.inputs ? layout.inputs[place] : place;
-      if (input >= 0) out[input] = weights[place - first][column];
+  alignas(kCacheLine) RowSums widened[kRunInputs];
+  int place = 0;
+  for_each_block(layout, panel, [&](const Block& block) {
+    for (int run = 0; run < block.num_runs; ++run) {
+      widen_run<kType>(layout, block, run, widened);
+      for (int i = 0; i < kRunInputs; ++i, ++place) {
+        const int input = layout.inputs ? layout.inputs[place] : place;
+        if (input >= 0) out[input] = widened[i][column];
+      }
     }
   });
+}
+
+// The activations that the codes at `kLanes` places multiply, from `first` on.
+inline Floats load_places(const TileRows& rows, int row, int first) {
+  const float* x = rows.x + row * rows.stride;
+  if (!rows.layout->inputs) return load_first(x + first, rows.width - first);
+  Floats values;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const int input = rows.layout->inputs[first + lane];
+    values[lane] = input < 0 ? 0 : x[input];
+  }
+  return values;
+}
+
+// Calls `body(first_row, size)` for the fewest slices that hold the rows, of nearly equal sizes.
+template <int kMaxSize, class Body>
+inline void for_each_slice(int num_rows, const Body& body) {
+  for (int first = 0, left = ceil_div(num_rows, kMaxSize), size; left > 0; first += size, --left) {
+    size = num_rows - first;
+    if (left > 1) size = size == left * kMaxSize ? kMaxSize : size / left;
+    body(first, size);
+  }
 }
 
 }  // namespace stanchion::STANCHION_ISA

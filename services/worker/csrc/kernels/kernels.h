@@ -71,7 +71,7 @@ struct TileProduct {
 
 struct ProductKernels {
   int max_tile_rows;
-  int row_panels;  // how many a lone row can take at once
+  int row_panels;                                       // how many a lone row can take at once
   void (*pack_tile)(const TileRows&, std::byte* tile);  // of `packed_row_bytes` for each row
   size_t (*packed_row_bytes)(int num_inputs);
   void (*multiply)(const TileProduct&);

@@ -1,30 +1,41 @@
-#ifndef AHEAD
-#define AHEAD 4096
-#endif
-#ifndef HINT
-#define HINT 2
-#endif
-template <int kRunBytes>
+// Keeps memory busy while a product with codes computes, as kernels/prefetcher.h does for others.
+//
+// A lone tile requests what lies a little ahead of it. Several divide the next panel between them.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace stanchion::STANCHION_ISA {
+
 class RunPrefetcher {
  public:
-  static constexpr int kLines = ceil_div(kRunBytes * 5 / 4, kCacheLine);
-  explicit RunPrefetcher(const TileProduct& product) {
+  // The tile passes over each run of a block `num_passes` times.
+  RunPrefetcher(const TileProduct& product, int num_passes) {
     const CodeLayout& layout = *product.layout;
-    advance_ = layout.block_bytes / 8;
+    const int run_bytes = layout.block_bytes / (kBlockInputs / kRunInputs);
+    advance_ = ceil_div(run_bytes, num_passes * product.num_tiles);
     if (product.num_tiles == 1) {
-      address_ = reinterpret_cast<uintptr_t>(product.panel) + AHEAD;
+      // The first of several passes reads a whole block before much has been requested.
+      end_ = reinterpret_cast<uintptr_t>(product.panel) + kAheadBytes +
+             (num_passes > 1 ? 2 * layout.block_bytes : 0);
     } else {
-      advance_ = ceil_div(advance_, product.num_tiles);
-      address_ = reinterpret_cast<uintptr_t>(product.next_panel) + product.tile_index * advance_ * (layout.num_places / kRunInputs);
+      end_ = reinterpret_cast<uintptr_t>(product.next_panel) +
+             product.tile_index * advance_ * num_passes * (layout.num_places / kRunInputs);
     }
-    address_ -= advance_;
+    next_ = end_;
   }
-  void begin_run() { address_ += advance_; }
-  [[gnu::always_inline]] void step(int step) const {
-    UNROLLED for (int line = step * kLines / 8; line < (step + 1) * kLines / 8; ++line)
-      __builtin_prefetch(reinterpret_cast<const void*>(address_ + line * kCacheLine), 0, HINT);
+
+  void pass_run() {
+    for (end_ += advance_; next_ < end_; next_ += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
+    }
   }
+
  private:
-  uintptr_t address_;
+  static constexpr int kAheadBytes = 4096;
+
+  uintptr_t next_, end_;  // not pointers, since they may run past the weights
   size_t advance_;
 };
+
+}  // namespace stanchion::STANCHION_ISA

@@ -43,10 +43,14 @@ inline void add_product(Vector& sums, Vector a, Vector b) {
   sums = multiply_add(a, b, sums);
 }
 
-// `dot_int8` for weights from 0 to 63. With `kHasHalfSums` an instruction set overloads both.
+// `dot_int8` for weights from 0 to 63. With `kHasHalfSums` an instruction set overloads these.
 template <class Vector>
 inline Vector dot_narrow(Vector sums, Vector weights, Vector x) {
   return dot_int8(sums, weights, x);
+}
+template <class Vector>
+inline Vector dot_narrow(Vector weights, Vector x) {
+  return dot_int8(Vector{}, weights, x);
 }
 template <class Vector>
 inline Vector whole_sums(Vector sums) {
@@ -96,6 +100,27 @@ inline Floats power_of_two(Floats x) {
   power = multiply_add(power, fraction, splat(0.693146978f));
   power = multiply_add(power, fraction, splat(1.0f));
   return x < -64.0f ? Floats{} : power * Floats((Words(rounded) + 127) << 23);
+}
+
+template <int kFirst, class Vector, int... kLane>
+inline Vector every_other(Vector a, Vector b) {
+  if constexpr (sizeof...(kLane) < kLanes) {
+    return every_other<kFirst, Vector, kLane..., sizeof...(kLane)>(a, b);
+  } else {
+    return __builtin_shufflevector(a, b, (2 * kLane + kFirst)...);
+  }
+}
+
+// Lane `i` of the result combines the lanes of `vectors[i]`, which it overwrites.
+template <class Vector, class Combine>
+inline Vector fold_each(Vector (&vectors)[kLanes], const Combine& combine) {
+  UNROLLED for (int count = kLanes / 2; count > 0; count /= 2) {
+    UNROLLED for (int i = 0; i < count; ++i) {
+      const Vector a = vectors[2 * i], b = vectors[2 * i + 1];
+      vectors[i] = combine(every_other<0>(a, b), every_other<1>(a, b));
+    }
+  }
+  return vectors[0];
 }
 
 template <int kValue>

@@ -11,7 +11,9 @@ constexpr int kLanes = 8;
 constexpr int kPanelVectors = 2;
 constexpr int kTileRows = 6;
 constexpr int kInt8TileRows = 4;
-constexpr int kNarrowTileRows = 5;
+constexpr int kNarrowSliceRows = 5;
+constexpr int kWideSliceRows = 4;
+constexpr bool kUnpacksOnce = true;
 constexpr bool kHasHalfSums = true;
 constexpr int kInt8Offset = 0;
 // A step is so short that its loop's own instructions would take a tenth of the time.
@@ -71,8 +73,11 @@ inline Words dot_int8(Words sums, Words weights, Words x) {
 }
 
 // Each half of a lane sums two products of every four, modulo 2^16.
+inline Words dot_narrow(Words weights, Words x) {
+  return Words(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)));
+}
 inline Words dot_narrow(Words sums, Words weights, Words x) {
-  Words pairs = Words(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)));
+  Words pairs = dot_narrow(weights, x);
   asm volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(pairs));
   return sums;
 }
@@ -85,6 +90,9 @@ inline Words look_up(Words table, Words indices) {
 }
 inline Words sign_extended(const int8_t* bytes) {
   return Words(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes))));
+}
+inline Words zero_extended(const int8_t* bytes) {
+  return Words(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes))));
 }
 inline Floats load_e4m3(const int8_t* bytes) {
   __m128i wide = _mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes)));

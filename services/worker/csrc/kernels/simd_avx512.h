@@ -18,7 +18,9 @@ constexpr int kLanes = 16;
 constexpr int kPanelVectors = 3;
 constexpr int kTileRows = 8;
 constexpr int kInt8TileRows = 8;
-constexpr int kNarrowTileRows = 8;
+constexpr int kNarrowSliceRows = 4;
+constexpr int kWideSliceRows = 4;
+constexpr bool kUnpacksOnce = false;
 constexpr bool kHasHalfSums = false;
 constexpr int kInt8Offset = 128;
 constexpr int kUnrolledSteps = 8;
@@ -65,6 +67,9 @@ inline Words look_up(Words table, Words indices) {
 }
 inline Words sign_extended(const int8_t* bytes) {
   return Words(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes))));
+}
+inline Words zero_extended(const int8_t* bytes) {
+  return Words(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes))));
 }
 inline Floats load_e4m3(const int8_t* bytes) {
   __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes)));

@@ -9,7 +9,9 @@ constexpr int kLanes = 4;
 constexpr int kPanelVectors = 4;
 constexpr int kTileRows = 3;
 constexpr int kInt8TileRows = 3;
-constexpr int kNarrowTileRows = 0;  // without dot products, codes are better multiplied as floats
+constexpr int kNarrowSliceRows = 0,
+              kWideSliceRows = 0;  // without dot products, codes are better multiplied as floats
+constexpr bool kUnpacksOnce = false;
 constexpr bool kHasHalfSums = false;
 constexpr int kInt8Offset = 0;
 constexpr int kUnrolledSteps = 1;
@@ -75,6 +77,7 @@ inline Words look_up(Words table, Words indices) {
 inline Words sign_extended(const int8_t* bytes) {
   return Words{uint32_t(bytes[0]), uint32_t(bytes[1]), uint32_t(bytes[2]), uint32_t(bytes[3])};
 }
+inline Words zero_extended(const int8_t* bytes) { return sign_extended(bytes) & 0xff; }
 inline Floats load_e4m3(const int8_t* bytes) {
   uint16_t halves[kLanes];
   for (int lane = 0; lane < kLanes; ++lane) halves[lane] = uint16_t(bytes[lane] * 128 & ~0x4000);

@@ -11,7 +11,9 @@ constexpr int kLanes = 4;
 constexpr int kPanelVectors = 4;
 constexpr int kTileRows = 5;
 constexpr int kInt8TileRows = 5;
-constexpr int kNarrowTileRows = 5;
+constexpr int kNarrowSliceRows = 3;
+constexpr int kWideSliceRows = 3;
+constexpr bool kUnpacksOnce = true;
 constexpr bool kHasHalfSums = false;
 constexpr int kInt8Offset = 0;
 constexpr int kUnrolledSteps = 1;
@@ -53,6 +55,7 @@ inline int16x4_t widened_four(const int8_t* bytes) {
   return vget_low_s16(vmovl_s8(vcreate_s8(four)));
 }
 inline Words sign_extended(const int8_t* bytes) { return Words(vmovl_s16(widened_four(bytes))); }
+inline Words zero_extended(const int8_t* bytes) { return sign_extended(bytes) & 0xff; }
 inline Floats load_e4m3(const int8_t* bytes) {
   return vcvt_f32_f16(vreinterpret_f16_s16(vshl_n_s16(widened_four(bytes), 7) & int16_t(~0x4000)));
 }
