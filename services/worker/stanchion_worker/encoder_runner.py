@@ -42,7 +42,9 @@ class EncoderRunner:
         make_backend: Callable[[Geometry], Backend[Any]],
     ) -> None:
         family = spec.family
-        weights = open_weights(options.folder, options.dtype, options.quantization)
+        weights = open_weights(
+            options.folder, options.dtype, options.quantization, options.num_threads
+        )
         assert isinstance(family, Encoder)
         weights = replace(weights, source=weights.source.renamed(family.RENAMES))
         self._pooling = spec.pooling

@@ -95,7 +95,7 @@ def test_a_model_that_is_not_built_in_keeps_its_linear_layers_packed(
     actual = logits_of(load("cpu", folder, **EXACT), TOKENS).log_softmax(1)
     torch.testing.assert_close(actual, reference_logprobs(twin, TOKENS), atol=1e-3, rtol=0)
     spec = read_spec(RunnerOptions(folder=folder))
-    assert spec.num_weights[Quantised] > spec.num_weights[Floats]
+    assert spec.num_weights[Quantised] > 0.9 * spec.multiplications_per_token
     assert 0 < spec.packed_bytes < 1.1 * spec.num_weights[Quantised]
 
 

@@ -20,6 +20,7 @@ from stanchion_worker.models.rope import RopeParameters
 from stanchion_worker.models.scope import Scope
 from stanchion_worker.models.spec import ModelSpec, context_length, rounding_choice
 from stanchion_worker.runner import RunnerOptions
+from stanchion_worker.weights.int4 import Int4Reader
 from stanchion_worker.weights.json_files import read_as
 from stanchion_worker.weights.reader import WeightReader
 from stanchion_worker.weights.registry import open_weights
@@ -54,7 +55,9 @@ def read_family(folder: Path, architecture: str | None = None) -> Decoder | None
 
 def read_spec(options: RunnerOptions) -> ModelSpec:
     if (family := read_family(options.folder)) is None:
-        weights = open_weights(options.folder, options.dtype, options.quantization)
+        weights = open_weights(
+            options.folder, options.dtype, options.quantization, options.num_threads
+        )
         # Not at the top: transformers' modelling code takes seconds to import.
         from stanchion_worker.models.fallback.loading import read_fallback_spec
 
@@ -71,13 +74,16 @@ def family_spec(
 ) -> ModelSpec:
     """`build` is given the family as it is served, and is like its `build` or `hidden_states`."""
     length = context_length(family.num_positions, options.max_model_len)
-    weights = open_weights(options.folder, options.dtype, options.quantization)
+    weights = open_weights(options.folder, options.dtype, options.quantization, options.num_threads)
     source = weights.source.renamed({**text_part.RENAMES, **family.RENAMES})
     weights = replace(weights, source=source)
     # Rounding at load may give the two tables different widths, and so make equal ones differ.
     stored = WeightReader(source, weights.dtype) if options.quantization == "int4" else weights
     is_tied = family.tie_word_embeddings and not _has_own_output_layer(stored, family)
     family = msgspec.structs.replace(family, served_length=length, tie_word_embeddings=is_tied)
+    if isinstance(weights, Int4Reader):
+        last_layer = f"model.layers.{family.num_hidden_layers - 1}."
+        weights = replace(weights, output_module=family.output_module, last_layer=last_layer)
     scope = Scope(needs := DryRun(), weights, options.shard)
     build(family, scope)()
     if not scope.layers:

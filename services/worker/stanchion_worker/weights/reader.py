@@ -20,7 +20,7 @@ class WeightReader:
     dtype: torch.dtype  # of the matrices that are floats
 
     def weight(self, module: str, shape: tuple[int, int]) -> Weight:
-        return self.from_floats(self.source.read(f"{module}.weight", shape))
+        return Floats(self.source.read(f"{module}.weight", shape), self.dtype)
 
     def floats(
         self, module: str, shape: tuple[int, int], dtype: torch.dtype | None = None
@@ -28,10 +28,6 @@ class WeightReader:
         """A matrix that no backend keeps in its scheme, such as a router. It may map the file."""
         reader = replace(self, dtype=dtype or self.dtype)
         return reader.weight(module, shape).dequantised(reader.dtype)
-
-    def from_floats(self, values: Tensor) -> Weight:
-        """Of every matrix that is stored as floats, one of a stack of experts too."""
-        return Floats(values, self.dtype)
 
     def bias(
         self, module: str, shape: tuple[int, int], rows: slice | Tensor, is_expected: bool

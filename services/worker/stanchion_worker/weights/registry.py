@@ -1,6 +1,7 @@
 """Chooses a checkpoint's source, and the reader for its scheme. Any other scheme is refused."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,9 @@ class _Config(msgspec.Struct):
 
 
 def open_weights(
-    folder: Path, dtype: WeightType = "auto", quantization: str | None = None
+    folder: Path, dtype: WeightType = "auto", quantization: str | None = None, num_threads: int = 1
 ) -> WeightReader:
+    """The threads are for rounding to int4."""
     if any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors")):
         _check_agreement(quantization, "gguf", {"gguf"})
         # Not at the top: only these files need the `gguf` package.
@@ -57,7 +59,7 @@ def open_weights(
         return open_gguf(folder, dtype)
     method, open_reader = _choose_scheme(folder)
     if method is None and quantization == "int4":
-        open_reader = Int4Reader
+        open_reader = partial(Int4Reader, num_threads=num_threads)
     source = open_safetensors(folder)
     reader = open_reader(source, source.float_type() if dtype == "auto" else getattr(torch, dtype))
     _check_agreement(quantization, method, _names(method, reader) if method else {"int4"})

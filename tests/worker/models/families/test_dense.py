@@ -97,8 +97,8 @@ def test_the_text_part_is_found_under_any_prefix_and_the_tower_is_not_read(copy_
 def test_the_outer_config_says_whether_the_table_is_tied_and_how_it_is_quantised(copy_of):
     expected = logits(folder := copy_of("ministral3-tower"))
     assert torch.equal(logits(with_text_config(folder, tie_word_embeddings=UNSET)), expected)
-    with pytest.raises(StartupError, match="quantised with fp8"):
-        spec_of(with_config(folder, quantization_config={"quant_method": "fp8"}))
+    with pytest.raises(StartupError, match="quantised with hqq"):
+        spec_of(with_config(folder, quantization_config={"quant_method": "hqq"}))
 
 
 def test_an_output_layer_of_its_own_is_used_although_the_config_says_tied(copy_of):

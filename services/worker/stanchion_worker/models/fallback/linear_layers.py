@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from stanchion_worker.operations import Operations, Projection
-from stanchion_worker.weights.reader import WeightReader
-from stanchion_worker.weights.source import is_router
+from stanchion_worker.weights.int4 import Int4Reader
 from stanchion_worker.weights.weight import Floats, Weight
 
 _FALCON_LINEAR = "transformers.models.falcon.modeling_falcon.FalconLinear"  # adds its bias apart
@@ -26,23 +25,21 @@ def matrix_of(module: Any) -> Tensor:
     return weight.T if isinstance(module, Conv1D) else weight
 
 
-def weight_of(module: Any, from_floats: Callable[[Tensor], Weight] = Floats) -> Weight:
-    """A layer of a quantised checkpoint has it beside an empty parameter."""
+def weight_of(module: Any, dtype: torch.dtype | None = None) -> Weight:
+    """A layer of a quantised checkpoint has it beside a parameter that takes no memory."""
     stored: Weight | None = getattr(module, "stored_weight", None)
-    return from_floats(matrix_of(module)) if stored is None else stored
+    return Floats(matrix_of(module), dtype) if stored is None else stored
 
 
 def projections(
-    model: nn.Module, called: Container[str], dtype: torch.dtype, rounding: WeightReader | None
+    model: nn.Module, called: Container[str], dtype: torch.dtype, rounding: Int4Reader | None
 ) -> Iterator[tuple[Projection, Any]]:
-    """What a backend is to multiply by, and its module. `rounding` leaves routers alone."""
+    """What a backend is to multiply by, each with its module."""
     for name, module in model.named_modules():
         if is_plain_linear(module) and name in called:
-            if rounding and not is_router(f"{name}.weight"):
-                weight = weight_of(module, rounding.from_floats)
-            else:
-                weight = weight_of(module, partial(Floats, rounded_to=dtype))
-            yield Projection(weight, cast("Tensor | None", module.bias), name), module
+            weight = rounding.rounded(name, matrix_of(module)) if rounding else None
+            bias = cast("Tensor | None", module.bias)
+            yield Projection(weight or weight_of(module, dtype), bias, name), module
 
 
 def hand_over(

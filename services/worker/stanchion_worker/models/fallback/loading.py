@@ -79,7 +79,8 @@ def read_fallback_spec(options: RunnerOptions, weights: WeightReader) -> ModelSp
     layers = tuple(
         replace(x, window=None) if x.window and x.window.size >= length else x for x in found.layers
     )
-    needs = _count_weights(model, found, weights)
+    rounding = weights if isinstance(weights, Int4Reader) else None
+    needs = _count_weights(model, found, rounding)
     return ModelSpec(
         layers=layers,
         weight_dtype=weights.dtype,
@@ -91,15 +92,17 @@ def read_fallback_spec(options: RunnerOptions, weights: WeightReader) -> ModelSp
         multiplications_per_token=model.num_parameters(exclude_embeddings=True),
         is_static=False,
         operations={*needs.operations, "attention", "sample"},
-        build=lambda ops: ops.torch_model(PagedModel(model, found, ops, weights), found.vocab_size),
+        build=lambda ops: ops.torch_model(
+            PagedModel(model, found, ops, rounding), found.vocab_size
+        ),
         check=partial(check_backend, name, sample, len(set(layers)), options.max_step_tokens),
     )
 
 
-def _count_weights(model: Any, found: Inspection, weights: WeightReader) -> DryRun:
+def _count_weights(model: Any, found: Inspection, rounding: Int4Reader | None) -> DryRun:
     needs, table = DryRun(), model.get_input_embeddings().weight
     needs.num_weights[Floats] = model.num_parameters()
-    for projection, module in projections(model, found.called, weights.dtype, weights):
+    for projection, module in projections(model, found.called, found.dtype, rounding):
         if not isinstance(projection.weight, Floats):
             needs.linear(projection)
             if module.weight is not table:  # which stays, for the embedding

@@ -13,7 +13,7 @@ from stanchion_worker.models.fallback import interface
 from stanchion_worker.models.fallback.inspection import Inspection
 from stanchion_worker.models.fallback.linear_layers import hand_over, projections
 from stanchion_worker.operations import AttentionSpec, Operations, Unary
-from stanchion_worker.weights.reader import WeightReader
+from stanchion_worker.weights.int4 import Int4Reader
 
 
 class PagedModel(nn.Module):
@@ -22,7 +22,7 @@ class PagedModel(nn.Module):
         model: nn.Module,
         found: Inspection,
         ops: Operations[Any],
-        rounding: WeightReader | None = None,
+        rounding: Int4Reader | None = None,
     ) -> None:
         super().__init__()
         self._model = model
