@@ -51,9 +51,6 @@ class Int4Reader(WeightReader):
         """Of a matrix that is in memory already."""
         return self._rounded(module, (len(values), values.shape[1]), lambda: values)
 
-    def from_floats(self, values: Tensor) -> Weight:
-        return self.rounded("", values)
-
     def floats(
         self, module: str, shape: tuple[int, int], dtype: torch.dtype | None = None
     ) -> Tensor:
