@@ -21,8 +21,7 @@ uint64_t rank_of(float merit, int position) {
 Indexer::Indexer(SharedProcessor processor, IndexerSpec spec, Format format, float rope_gain)
     : processor_(std::move(processor)),
       spec_(spec),
-      kernels_(attention_kernels(processor_->kernels, format)),
-      page_bytes_(CacheShape{1, 1, spec.head_size, kPageTokens, format}.page_bytes()),
+      format_(processor_->kernels, format, spec.head_size),
       rope_gain_(rope_gain) {
   require(std::min({spec.num_heads, spec.head_size, spec.num_picked}) > 0,
           "an indexer needs heads, and tokens to pick");
@@ -50,7 +49,7 @@ void Indexer::store(const float* key, const Rotations& rotations, int row, float
                     std::byte* entry) const {
   processor_->kernels.rotate(key, spec_.head_size, rotations[row], rotations.rope_size(), 1, 1,
                              scratch);
-  kernels_.store_latent(scratch, spec_.head_size, entry);
+  format_.store(scratch, entry);
 }
 
 void Indexer::pick(const Rows& queries, const Rows& weights, const Rotations& rotations,
@@ -63,7 +62,7 @@ void Indexer::pick(const Rows& queries, const Rows& weights, const Rotations& ro
         float* query = &queries_[row * query_width() + column];
         processor_->kernels.rotate(queries[row] + column, size, rotations[row],
                                    rotations.rope_size(), rope_gain_, 1, query);
-        kernels_.prepare_query(query, size);
+        format_.prepare_query(query);
       }
     }
   });
@@ -82,7 +81,7 @@ void Indexer::pick(std::span<const Tile> tiles, const Rows& weights, const KeyFi
     size_t merits;  // where its tile's start, [token][position]
   };
   std::vector<Task> spans, tokens;
-  size_t num_merits = 0, scratch_bytes = kSpanPages * page_bytes_;
+  size_t num_merits = 0, scratch_bytes = kSpanPages * format_.page_bytes();
   for (const Tile& tile : tiles) {
     for (int i = 0; i < tile.num_spans(); ++i) spans.push_back({&tile, i, num_merits});
     for (int i = 0; i < tile.num_tokens; ++i) tokens.push_back({&tile, i, num_merits});
@@ -110,10 +109,9 @@ void Indexer::rate(const Tile& tile, int span, const Rows& weights, const KeyFin
                    std::byte* scratch, float* merits) const {
   const int first = span * kSpanTokens;
   std::byte* pages[kSpanPages];
-  for (int i = 0; i < kSpanPages; ++i) pages[i] = scratch + i * page_bytes_;
+  for (int i = 0; i < kSpanPages; ++i) pages[i] = scratch + i * format_.page_bytes();
   for (int i = 0; i < std::min(kSpanTokens, tile.position + tile.num_tokens - first); ++i) {
-    kernels_.unfold_latent(find_key(tile.chunk, first + i), spec_.head_size, pages[i / kPageTokens],
-                           i % kPageTokens);
+    format_.unfold(find_key(tile.chunk, first + i), pages, i);
   }
   for (int token = 0; token < tile.num_tokens; ++token) {
     const int row = tile.first_row + token;
@@ -129,7 +127,8 @@ void Indexer::rate(const Tile& tile, int span, const Rows& weights, const KeyFin
         .next_pages = pages,
         .partials = nullptr,
     };
-    kernels_.rate(keys, weights[row], merits + token * tile.num_spans() * kSpanTokens + first);
+    format_.page_kernels().rate(keys, weights[row],
+                                merits + token * tile.num_spans() * kSpanTokens + first);
   }
 }
 

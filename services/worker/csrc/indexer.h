@@ -8,7 +8,7 @@
 #include <functional>
 #include <span>
 
-#include "layer_group.h"
+#include "latent_format.h"
 
 namespace stanchion {
 
@@ -27,7 +27,7 @@ class Indexer {
   Indexer(SharedProcessor processor, IndexerSpec spec, Format format, float rope_gain);
 
   const IndexerSpec& spec() const { return spec_; }
-  size_t key_bytes() const { return page_bytes_ / (2 * kPageTokens); }
+  size_t key_bytes() const { return format_.entry_bytes(); }
   // An earlier token attends to all that precedes it.
   bool picks_for(int position) const { return position >= spec_.num_picked; }
 
@@ -61,8 +61,7 @@ class Indexer {
 
   SharedProcessor processor_;
   IndexerSpec spec_;
-  const AttentionKernels& kernels_;
-  size_t page_bytes_;
+  LatentFormat format_;
   float rope_gain_;
 
   std::vector<Tile> tiles_;

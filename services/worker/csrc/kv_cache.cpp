@@ -10,8 +10,9 @@ constexpr size_t kSlabPages = 16;
 }  // namespace
 
 size_t CacheShape::page_bytes() const {
-  size_t scale_bytes = format == Format::kInt16 ? sizeof(float) : 0;
-  return 2 * kPageTokens * (head_size * (format == Format::kFloat32 ? 4 : 2) + scale_bytes);
+  size_t value_bytes = format == Format::kFloat32 ? 4 : format == Format::kInt8 ? 1 : 2;
+  size_t scale_bytes = format == Format::kInt16 || format == Format::kInt8 ? sizeof(float) : 0;
+  return 2 * kPageTokens * (head_size * value_bytes + scale_bytes);
 }
 
 size_t CacheShape::block_bytes() const {
@@ -22,8 +23,9 @@ KvCache::KvCache(const CacheShape& shape) : shape_(shape) {
   require(std::min({shape.num_layers, shape.num_kv_heads, shape.head_size, shape.block_size}) > 0 &&
               shape.head_size % 16 == 0 && shape.block_size % kPageTokens == 0,
           "head and block sizes must be positive multiples of 16");
-  require(shape.format != Format::kBFloat16 && shape.format <= Format::kInt16,
-          "the cache holds float32, float16 or int16");
+  require(shape.format == Format::kFloat32 || shape.format == Format::kFloat16 ||
+              shape.format == Format::kInt16 || shape.format == Format::kInt8,
+          "the cache holds float32, float16, int16 or int8");
 }
 
 KvCache::KvCache(const CacheShape& shape, int num_blocks) : KvCache(shape) {

@@ -15,7 +15,7 @@ struct CacheShape {
   int num_kv_heads;
   int head_size;   // a multiple of 16
   int block_size;  // a multiple of 16
-  Format format;   // float32, float16 or int16
+  Format format;   // float32, float16, int16 or int8
 
   size_t page_bytes() const;
   size_t block_bytes() const;

@@ -21,7 +21,8 @@ std::vector<GroupedProduct::Group> groups_of(const Linears& heads, int num_rows)
 
 PagedLatents::PagedLatents(SharedProcessor processor, const LayerGroup& group,
                            std::optional<IndexerSpec> indexer)
-    : GroupStorage(std::move(processor), group) {
+    : GroupStorage(std::move(processor), group),
+      format_(processor_->kernels, shape_.format, shape_.head_size) {
   require(std::min({shape_.num_layers, shape_.block_size, num_heads_, latent_size()}) > 0,
           "latent attention needs heads and a latent");
   if (!indexer) return;
@@ -99,7 +100,7 @@ void PagedLatents::begin(const Step& step) {
   }
   const size_t max_queries = size_t(tile_tokens) * num_heads_;
   for (Scratch& scratch : processor_->thread_scratch) {
-    scratch.reserve(kSpanPages * shape_.page_bytes() + 3 * max_queries * partial_bytes());
+    scratch.reserve(kSpanPages * format_.page_bytes() + 3 * max_queries * partial_bytes());
   }
 }
 
@@ -109,7 +110,7 @@ void PagedLatents::store(int layer, const Rows& latents) {
     auto* key = reinterpret_cast<float*>(processor_->thread_scratch[thread].data());
     std::copy_n(latents[row], latent_size(), key);
     rotate_key(latents[row] + latent_size(), rope_size(), row, key + latent_size());
-    kernels().store_latent(key, shape_.head_size, layer_base(layer) + offsets_[row]);
+    format_.store(key, layer_base(layer) + offsets_[row]);
   });
 }
 
@@ -138,8 +139,8 @@ void PagedLatents::attend(int layer, const Task& task, const Step::Blocks& table
                           const Rows& queries, Rows& heads, std::byte* scratch) const {
   const int size = shape_.head_size, num_queries = task.num_tokens * task.num_heads;
   std::byte* pages[kSpanPages];
-  for (int i = 0; i < kSpanPages; ++i) pages[i] = scratch + i * shape_.page_bytes();
-  std::byte* merged = scratch + kSpanPages * shape_.page_bytes();
+  for (int i = 0; i < kSpanPages; ++i) pages[i] = scratch + i * format_.page_bytes();
+  std::byte* merged = scratch + kSpanPages * format_.page_bytes();
   std::byte* latest = merged + num_queries * partial_bytes();
   auto* prepared = reinterpret_cast<float*>(latest + num_queries * partial_bytes());
   auto row_of = [&](int query) { return task.first_row + query / task.num_heads; };
@@ -154,7 +155,7 @@ void PagedLatents::attend(int layer, const Task& task, const Step::Blocks& table
                    [scale = scales_[row_of(i)]](float x) { return x * scale; });
     const float* head_end = queries[row_of(i)] + (head_of(i) + 1) * (queries.width() / num_heads_);
     rotate_query(head_end - rope_size(), rope_size(), row_of(i), query + latent_size());
-    kernels().prepare_query(query, size);
+    format_.prepare_query(query);
   }
   const int* picks = has_picks(task.position) ? indexer_->picks(task.first_row) : nullptr;
   const int position = picks ? indexer_->spec().num_picked - 1 : task.position;
@@ -164,10 +165,9 @@ void PagedLatents::attend(int layer, const Task& task, const Step::Blocks& table
     list_visible(position, task.num_tokens, span, visible);
     for (int i = visible[0].begin; i < visible[task.num_tokens - 1].end; ++i) {
       const int place = span * kSpanTokens + i;
-      kernels().unfold_latent(layer_base(layer) + offset_of(table, picks ? picks[place] : place),
-                              size, pages[i / kPageTokens], i % kPageTokens);
+      format_.unfold(layer_base(layer) + offset_of(table, picks ? picks[place] : place), pages, i);
     }
-    kernels().attend({
+    format_.page_kernels().attend({
         .queries = prepared,
         .num_rows = num_queries,
         .rows_per_token = task.num_heads,
@@ -181,7 +181,7 @@ void PagedLatents::attend(int layer, const Task& task, const Step::Blocks& table
     if (span > first_span) processor_->kernels.merge(merged, latest, num_queries, size);
   }
   for (int i = 0; i < num_queries; ++i) {
-    processor_->kernels.finish(merged + i * partial_bytes(), size, kNoSink, prepared);
+    format_.finish(merged + i * partial_bytes(), prepared);
     std::copy_n(prepared, latent_size(), place_of(i));
   }
 }

@@ -57,9 +57,10 @@ class PagedLatents final : public GroupStorage {
   bool has_picks(int position) const { return indexer_ && indexer_->picks_for(position); }
   size_t offset_of(const Step::Blocks& table, int position) const;
   std::byte* layer_base(int layer) const;
-  size_t latent_bytes() const { return shape_.page_bytes() / (2 * kPageTokens); }
+  size_t latent_bytes() const { return format_.entry_bytes(); }
   size_t entry_bytes() const { return latent_bytes() + (indexer_ ? indexer_->key_bytes() : 0); }
 
+  LatentFormat format_;
   std::optional<Indexer> indexer_;
   Memory memory_;
   size_t block_stride_ = 0;

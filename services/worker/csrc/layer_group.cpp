@@ -11,6 +11,7 @@ constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 const AttentionKernels& attention_kernels(const Kernels& kernels, Format cache_format) {
   if (cache_format == Format::kInt16) return kernels.int16_attention;
+  if (cache_format == Format::kInt8) return kernels.int8_attention;
   return cache_format == Format::kFloat16 ? kernels.float16_attention : kernels.float32_attention;
 }
 

@@ -131,7 +131,7 @@ struct PagedAttention {
       PARTLY_UNROLLED for (; token < page_end; ++token, ++weight) {
         Floats columns[kVectors];
         UNROLLED for (int v = 0; v < kVectors; ++v) {
-          columns[v] = load(values + v * kLanes);
+          columns[v] = Pages::values(values + v * kLanes);
           if (v * kLanes * sizeof(Element) % kCacheLine == 0) {
             __builtin_prefetch(next_keys + v * kLanes, 0, 2);
           }

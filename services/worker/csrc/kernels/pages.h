@@ -2,6 +2,7 @@
 //
 // Floats: keys [head_size][16], values [16][head_size].
 // int16:  keys [head_size / 2][16][2], values [16][head_size], key scales [16], value scales [16].
+// int8:   the same, with keys that `spread_head` has transformed. Queries are int16 all the same.
 #pragma once
 
 #include "kernels/integers.h"
@@ -18,6 +19,7 @@ struct FloatPages {
 
   static void prepare_query(float*, int) {}
   static Operand keys(const Element* lanes) { return load(lanes); }
+  static Floats values(const Element* lanes) { return load(lanes); }
   static Operand query(const float* lane) { return splat(*lane); }
   static Operand dot(Operand sums, Operand keys, Operand query) {
     return multiply_add(query, keys, sums);
@@ -42,21 +44,71 @@ struct FloatPages {
   }
 };
 
-struct Int16Pages {
-  using Element = int16_t;
+// Written lane by lane, this becomes one instruction. `__builtin_convertvector` takes five or more.
+template <class Vector, int... kLane>
+inline Vector sign_extended(const int8_t* bytes) {
+  if constexpr (sizeof...(kLane) < sizeof(Vector) / sizeof(Vector{}[0])) {
+    return sign_extended<Vector, kLane..., sizeof...(kLane)>(bytes);
+  } else {
+    return Vector{bytes[kLane]...};
+  }
+}
+
+// The orthonormal Hadamard transform of each run of 64, 32 or 16 channels, whichever first divides
+// the head. It spreads the few large channels of a key, which would otherwise set its scale.
+// It may work in place.
+inline void spread_head(const float* x, int head_size, float* out) {
+  const int width = lesser(head_size & -head_size, kInt8Group);
+  const float factor = 1 / __builtin_sqrtf(float(width));
+  for (int i = 0; i < head_size; i += kLanes) {
+    store(out + i, butterflies<kLanes / 2>(load(x + i) * factor));
+  }
+  for (int distance = kLanes; distance < width; distance *= 2) {
+    for (int i = 0; i < head_size; i += kLanes) {
+      if (i & distance) continue;
+      Floats low = load(out + i), high = load(out + i + distance);
+      store(out + i, low + high);
+      store(out + i + distance, low - high);
+    }
+  }
+}
+
+template <class Integer>
+struct IntegerPages {
+  using Element = Integer;
   using Operand = Words;
   static constexpr int kDepth = 2;
   static constexpr bool kScaled = true;
+  static constexpr bool kIsInt8 = sizeof(Integer) == 1;
+  static constexpr float kMaxCode = kIsInt8 ? 127 : 32767;
 
   // In place: the integers fill the first half, and their scale follows them.
   static void prepare_query(float* query, int head_size) {
+    if constexpr (kIsInt8) spread_head(query, head_size, query);
     float scale = choose_scale(query, head_size, 32767, kInt16MaxNorm), inverse = 1 / scale;
     for (int i = 0; i < head_size; i += kLanes) {
       store_rounded(reinterpret_cast<int16_t*>(query) + i, load(query + i) * inverse);
     }
     query[head_size / 2] = scale;
   }
-  static Operand keys(const Element* lanes) { return read<Words>(lanes); }
+  static Operand keys(const Element* lanes) {
+    if constexpr (kIsInt8) {
+      using Shorts = int16_t __attribute__((vector_size(sizeof(Words))));
+      return Words(sign_extended<Shorts>(lanes));
+    } else {
+      return read<Words>(lanes);
+    }
+  }
+  static Floats values(const Element* lanes) {
+    if constexpr (kIsInt8 && kLanes == 4) {  // GCC would load the four bytes one by one
+      Words shifted = splat(read<uint32_t>(lanes)) << Words{24, 16, 8, 0};
+      return __builtin_convertvector(Ints(shifted) >> 24, Floats);
+    } else if constexpr (kIsInt8) {
+      return __builtin_convertvector(sign_extended<Ints>(lanes), Floats);
+    } else {
+      return load(lanes);
+    }
+  }
   static Operand query(const float* lane) { return splat(read<uint32_t>(lane)); }
   static Operand dot(Operand sums, Operand keys, Operand query) {
     return dot_int16(sums, keys, query);
@@ -69,8 +121,13 @@ struct Int16Pages {
 
   static void store_token(const float* key, const float* value, int head_size, std::byte* page,
                           int slot) {
-    float key_scale = choose_scale(key, head_size, 32767, kInt16MaxNorm);
-    float value_scale = choose_scale(value, head_size, 32767);
+    if constexpr (kIsInt8) {
+      auto* spread_key = static_cast<float*>(__builtin_alloca(head_size * sizeof(float)));
+      spread_head(key, head_size, spread_key);
+      key = spread_key;
+    }
+    float key_scale = choose_scale(key, head_size, kMaxCode, kInt16MaxNorm);
+    float value_scale = choose_scale(value, head_size, kMaxCode);
     write(page + key_scales(head_size) + slot * sizeof(float), key_scale);
     write(page + value_scales(head_size) + slot * sizeof(float), value_scale);
     Element* keys = reinterpret_cast<Element*>(page) + slot * kDepth;
@@ -79,11 +136,14 @@ struct Int16Pages {
       Element rounded[kLanes];
       store_rounded(rounded, load(key + i) * (1 / key_scale));
       for (int lane = 0; lane < kLanes; lane += kDepth) {
-        write(keys + (i + lane) * kPageTokens, read<uint32_t>(rounded + lane));
+        std::memcpy(keys + (i + lane) * kPageTokens, rounded + lane, kDepth * sizeof(Element));
       }
       store_rounded(values + i, load(value + i) * (1 / value_scale));
     }
   }
 };
+
+using Int16Pages = IntegerPages<int16_t>;
+using Int8Pages = IntegerPages<int8_t>;
 
 }  // namespace stanchion::STANCHION_ISA

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from stanchion_worker.backends.shared_pool import view_blocks
 from stanchion_worker.operations import AttentionSpec
 from stanchion_worker.runner import CacheType
 
@@ -49,6 +50,26 @@ def token_bytes(spec: AttentionSpec, dtype: torch.dtype) -> int:
     return spec.cached_values_per_token * dtype.itemsize + scale_bytes
 
 
+def allocate(
+    blocks: int | Tensor,
+    shape: tuple[int, ...],
+    scale_shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[Tensor, Tensor | None]:
+    """`[blocks, *shape]` and any scales: so many new blocks, or views of a shared pool."""
+    has_scales = dtype == torch.int8
+    if isinstance(blocks, int):
+        entries = torch.empty(blocks, *shape, dtype=dtype, device=device)
+        if not has_scales:
+            return entries, None
+        return entries, entries.new_empty(blocks, *scale_shape, dtype=SCALE_TYPE)
+    entries = view_blocks(blocks, dtype, *shape)
+    if not has_scales:
+        return entries, None
+    return entries, view_blocks(blocks[:, math.prod(shape) :], SCALE_TYPE, *scale_shape)
+
+
 def spread_width(spec: AttentionSpec) -> int:
     """How many neighbouring channels the transform mixes."""
     return GROUP if spec.latent_size else math.gcd(spec.head_size, GROUP)
@@ -60,7 +81,7 @@ def hadamard(width: int, device: torch.device) -> Tensor:
     signs = torch.ones(1, 1)
     while len(signs) < width:
         signs = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), signs)
-    return (signs * width**-0.5).to(device)
+    return (signs / math.sqrt(width)).to(device)
 
 
 def spread(x: Tensor, width: int) -> Tensor:

@@ -26,7 +26,7 @@ from tests.worker.backends.accelerators import runtime_stand_in
 STEPS = [[1], [1, 3, 17], [16], [1] * 5, [2, 33]]  # the lengths of their chunks
 
 
-def launch_everything(dtype):
+def launch_everything(dtype, cache_type):
     spec = AttentionSpec(num_heads=32, num_kv_heads=8, head_size=128, rope_frequencies=(1.0,) * 64)
     other = replace(
         spec,
@@ -41,7 +41,7 @@ def launch_everything(dtype):
     geometry = Geometry(
         layers=(spec, other),
         weight_dtype=dtype,
-        cache_type="auto",
+        cache_type=cache_type,
         block_size=16,
         context_length=64,
         max_step_tokens=64,
@@ -62,7 +62,7 @@ def launch_everything(dtype):
         run(StepPlan([0] * sum(lengths), chunks, [], []))
 
 
-def main(type_name, *capabilities):
+def main(type_name, cache_type, *capabilities):
     compiled, run = {}, JITFunction.run
 
     def compile_only(self, *args, **kwargs):
@@ -80,7 +80,7 @@ def main(type_name, *capabilities):
             get_current_target=lambda arch=capability: GPUTarget("cuda", arch, 32),
         )
         triton.runtime.driver.set_active(driver)
-        launch_everything(getattr(torch, type_name))
+        launch_everything(getattr(torch, type_name), cache_type)
     for kernel in compiled.values():
         facts = {
             "name": kernel.name,

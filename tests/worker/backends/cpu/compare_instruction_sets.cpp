@@ -9,6 +9,7 @@
 #include "attention.h"
 #include "bidirectional_attention.h"
 #include "convolution.h"
+#include "dense_matrix.h"
 #include "experts.h"
 #include "latent_attention.h"
 #include "recurrence.h"
@@ -44,6 +45,8 @@ constexpr Case kCases[] = {
     {"window, cap and sinks", Format::kBFloat16, Format::kInt16, 2e-4f, Mixer::kWindow},
     {"convolution and recurrences", Format::kFloat32, Format::kFloat32, 2e-5f, Mixer::kRecurrent},
     {"latents and an indexer", Format::kFloat32, Format::kFloat32, 1e-5f, Mixer::kLatent},
+    {"int8 cache with a window", Format::kFloat32, Format::kInt8, 1e-3f, Mixer::kWindow},
+    {"int8 latents and an indexer", Format::kFloat32, Format::kInt8, 1e-3f, Mixer::kLatent},
     {"bidirectional attention", Format::kFloat32, Format::kFloat32, 1e-5f, Mixer::kBidirectional},
     {"clamped experts", Format::kFloat32, Format::kFloat32, 1e-5f, Mixer::kExperts},
 };
@@ -198,7 +201,7 @@ class Model {
     Format stored = is_half || is_wide ? format_ : Format::kBFloat16;
     std::vector<MatrixPart> parts = {{bits.data(), stored, num_outputs, num_inputs}};
     if (gated) parts.push_back({bits.data() + part_size, stored, num_outputs, num_inputs});
-    return std::make_shared<Matrix>(*processor_, parts, format_, gated);
+    return std::make_shared<DenseMatrix>(*processor_, parts, format_, gated);
   }
 
   std::shared_ptr<Linear> linear(std::shared_ptr<Matrix> weights, Gating gating = {}) {

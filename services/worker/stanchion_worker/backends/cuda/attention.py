@@ -7,11 +7,11 @@ import torch
 import triton
 from torch import Tensor
 
+from stanchion_worker.backends import kv_format
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cuda import kernels
 from stanchion_worker.backends.cuda.layout import GroupInputs, Tiling
 from stanchion_worker.backends.portable.attention import sharpening_gains
-from stanchion_worker.backends.shared_pool import view_blocks
 from stanchion_worker.operations import AttentionSpec
 from stanchion_worker.plan import BlockCopy
 
@@ -22,6 +22,7 @@ _NARROW_LANES = 16  # the fewest that a tensor core takes
 _WIDE_LANES = 64
 _KEY_TILE_BYTES = 16 * 1024  # with its values and two stages, within any GPU's shared memory
 _ROTATED_VECTORS = 32
+_ROUNDED_VECTORS = 16
 
 
 def has_kernels(spec: AttentionSpec) -> bool:
@@ -48,12 +49,20 @@ class TritonAttention:
         self._frequencies = torch.tensor(spec.rope_frequencies, device=device)
         self._no_sinks = torch.full([spec.num_heads], -torch.inf, device=device)
         shape = spec.num_layers, 2, self._block_size, spec.num_kv_heads, spec.head_size
-        if pool is None:
-            self._cache = torch.empty(num_blocks, *shape, dtype=dtype, device=device)
-        else:
-            self._cache = view_blocks(pool, dtype, *shape)
+        self._cache, self._scales = kv_format.allocate(
+            num_blocks if pool is None else pool, shape, shape[:-1], dtype, device
+        )
         self._layers = [layer.unbind(1) for layer in self._cache.unbind(1)]  # keys and values
         self._sizes = {"BLOCK_SIZE": self._block_size, "BLOCK_STRIDE": self._cache.stride(0)}
+        self._scale_stride = 0
+        self._layer_scales: list[Sequence[Tensor | None]] = [(None, None)] * spec.num_layers
+        if self._scales is not None:
+            self._scale_stride = self._scales.stride(0)
+            self._layer_scales = [layer.unbind(1) for layer in self._scales.unbind(1)]
+            width = kv_format.spread_width(spec)
+            count = min(self._padded_size, kv_format.GROUP) // width
+            run = kv_format.hadamard(width, device)
+            self._spreader = torch.kron(torch.eye(count, device=device), run)
 
     def tiling(self, group: int) -> Tiling:
         return Tiling(
@@ -66,8 +75,10 @@ class TritonAttention:
 
     def copy(self, copies: Sequence[BlockCopy]) -> None:
         for copy in copies:
-            slots = self._cache.narrow(3, 0, copy.num_tokens)
-            slots[copy.destination] = slots[copy.source]
+            for blocks in (self._cache, self._scales):
+                if blocks is not None:
+                    slots = blocks.narrow(3, 0, copy.num_tokens)
+                    slots[copy.destination] = slots[copy.source]
 
     def begin(self, inputs: GroupInputs) -> None:
         """Works out what all layers share, on the device, so that it can be captured."""
@@ -76,27 +87,20 @@ class TritonAttention:
         self._gains = self._rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
         if self._spec.sharpening:
             self._gains = sharpening_gains(self._spec.sharpening, inputs.positions)
+        if self._scales is not None:
+            self._rows = torch.arange(len(inputs.slots), dtype=torch.int32, device=angles.device)
 
     def __call__(self, layer: int, x: Tensor, sinks: Tensor | None = None) -> Tensor:
         """`x` is queries, and after them any keys and values to cache."""
-        spec, inputs = self._spec, self._inputs
+        inputs = self._inputs
         keys, values = self._layers[layer]
-        queries = keys.new_empty(len(x), spec.num_heads * spec.head_size)
-        kernels.rotate_and_cache[(triton.cdiv(x.numel() // spec.head_size, _ROTATED_VECTORS),)](
-            *(x, self._rotation, self._gains, inputs.slots, queries, keys, values, len(x)),
-            LIMIT=torch.finfo(keys.dtype).max,
-            ROPE_GAIN=spec.rope_gain,
-            IS_SHARPENED=spec.sharpening is not None,
-            HEADS=spec.num_heads,
-            KV_HEADS=0 if x.shape == queries.shape else spec.num_kv_heads,
-            HEAD_SIZE=spec.head_size,
-            PADDED_SIZE=self._padded_size,
-            PAIRS=len(spec.rope_frequencies),
-            VECTORS=_ROTATED_VECTORS,
-            **self._sizes,
-        )
+        if self._scales is None:
+            queries = self._rotate(x, inputs.slots, keys, values, self._block_size)
+        else:
+            queries = self._rotate_and_round(layer, x)
         output = x.new_empty(queries.shape)
-        operands = queries, keys, values, self._no_sinks if sinks is None else sinks
+        sinks = self._no_sinks if sinks is None else sinks
+        operands = queries, keys, values, *self._layer_scales[layer], sinks
         for tiles, num_lanes in (
             (inputs.narrow_tiles, self._narrow_lanes),
             (inputs.wide_tiles, self._wide_lanes),
@@ -109,8 +113,52 @@ class TritonAttention:
         """To what the layer has cached."""
         return self(layer, queries)
 
+    def _rotate(
+        self, x: Tensor, slots: Tensor, keys: Tensor, values: Tensor, block_size: int
+    ) -> Tensor:
+        """Writes any keys and values to their slots, and returns the queries in the same type."""
+        spec = self._spec
+        queries = keys.new_empty(len(x), spec.num_heads * spec.head_size)
+        kernels.rotate_and_cache[(triton.cdiv(x.numel() // spec.head_size, _ROTATED_VECTORS),)](
+            *(x, self._rotation, self._gains, slots, queries, keys, values, len(x)),
+            LIMIT=torch.finfo(keys.dtype).max,
+            ROPE_GAIN=spec.rope_gain,
+            IS_SHARPENED=spec.sharpening is not None,
+            HEADS=spec.num_heads,
+            KV_HEADS=0 if x.shape == queries.shape else spec.num_kv_heads,
+            HEAD_SIZE=spec.head_size,
+            PADDED_SIZE=self._padded_size,
+            PAIRS=len(spec.rope_frequencies),
+            BLOCK_SIZE=block_size,
+            BLOCK_STRIDE=keys.stride(0),
+            VECTORS=_ROTATED_VECTORS,
+        )
+        return queries
+
+    def _rotate_and_round(self, layer: int, x: Tensor) -> Tensor:
+        """For an 8-bit cache, by way of float32 buffers with a slot for each row."""
+        spec = self._spec
+        shape = len(x), spec.num_kv_heads * spec.head_size
+        keys, values = (x.new_empty(shape, dtype=torch.float32) for _ in ("keys", "values"))
+        rotated = self._rotate(x, self._rows, keys, values, 1)
+        queries = torch.empty_like(rotated, dtype=x.dtype)
+        kernels.spread_and_round[(triton.cdiv(x.numel() // spec.head_size, _ROUNDED_VECTORS),)](
+            *(rotated, keys, values, self._spreader, self._inputs.slots, queries),
+            *(*self._layers[layer], *self._layer_scales[layer], len(x)),
+            LIMIT=torch.finfo(x.dtype).max,
+            HEADS=spec.num_heads,
+            KV_HEADS=0 if x.shape == queries.shape else spec.num_kv_heads,
+            HEAD_SIZE=spec.head_size,
+            PADDED_SIZE=self._padded_size,
+            RUN=len(self._spreader),
+            SCALE_STRIDE=self._scale_stride,
+            VECTORS=_ROUNDED_VECTORS,
+            **self._sizes,
+        )
+        return queries
+
     def _attend(
-        self, operands: Sequence[Tensor], tiles: Tensor, num_lanes: int, output: Tensor
+        self, operands: Sequence[Tensor | None], tiles: Tensor, num_lanes: int, output: Tensor
     ) -> None:
         spec, num_tiles = self._spec, len(tiles) // 4
         # Contexts are split until the GPU is full. Their lengths play no part: a graph fixes this.
@@ -124,6 +172,8 @@ class TritonAttention:
             "HEAD_SIZE": spec.head_size,
             "PADDED_SIZE": self._padded_size,
         }
+        # Codes are widened to the queries' type before they are multiplied.
+        key_bytes = (self._cache if self._scales is None else output).element_size()
         kernels.attend[num_tiles, spec.num_kv_heads, num_splits](
             *(*operands, tiles, self._inputs.tables, output, sums, scales, num_splits),
             SCALE=math.log2(math.e) * spec.scale,
@@ -131,7 +181,8 @@ class TritonAttention:
             WINDOW=spec.window.size if spec.window else 0,
             IS_FIXED=spec.window is not None and spec.window.is_fixed,
             LANES=num_lanes,
-            KEYS=min(_KEY_TILE_BYTES // (self._padded_size * self._cache.element_size()), 64),
+            KEYS=min(_KEY_TILE_BYTES // (self._padded_size * key_bytes), 64),
+            SCALE_STRIDE=self._scale_stride,
             num_stages=2,
             **self._sizes,
             **shape,

@@ -8,7 +8,11 @@ import math
 import triton
 import triton.language as tl
 
+from stanchion_worker.backends import kv_format
+
 _LOG2_E = tl.constexpr(math.log2(math.e))
+_MAX_CODE = tl.constexpr(kv_format.MAX_CODE)
+_MIN_SCALE = tl.constexpr(kv_format.MIN_SCALE)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -105,6 +109,63 @@ def rotate_and_cache(
         tl.store(target + rest, _saturated(plain * gain, LIMIT), mask=is_rest)
 
 
+@triton.jit(do_not_specialize=["num_rows"])
+def spread_and_round(
+    new_queries,  # [rows, HEADS, HEAD_SIZE], rotated, in float32
+    new_keys,  # [rows, KV_HEADS, HEAD_SIZE], the same
+    new_values,
+    spreader,  # [RUN, RUN]: Hadamard matrices along the diagonal
+    slots,  # [rows]; negative for a row of padding, which is not cached
+    queries,  # [rows, HEADS, HEAD_SIZE]
+    keys,  # [blocks, BLOCK_SIZE, KV_HEADS, HEAD_SIZE], int8
+    values,  # the same
+    key_scales,  # [blocks, BLOCK_SIZE, KV_HEADS]
+    value_scales,  # the same
+    num_rows,
+    LIMIT: tl.constexpr,  # the largest value of the queries' type
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,  # 0 for queries alone
+    HEAD_SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+    RUN: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    SCALE_STRIDE: tl.constexpr,
+    VECTORS: tl.constexpr,
+):
+    """Writes the 8-bit cache that `kv_format` describes. A program takes VECTORS heads."""
+    vectors = tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)[:, None]
+    row, head = vectors // (HEADS + 2 * KV_HEADS), vectors % (HEADS + 2 * KV_HEADS)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
+    query_offset, offset = (row * HEADS + head) * HEAD_SIZE, (row * KV_HEADS + kv_head) * HEAD_SIZE
+    source = tl.where(is_value, new_values + offset, new_keys + offset)
+    source = tl.where(is_query, new_queries + query_offset, source)
+    dims = tl.arange(0, PADDED_SIZE)[None, :]
+    inside = (row < num_rows) & (dims < HEAD_SIZE)
+    x = tl.load(source + dims, mask=inside, other=0.0)
+
+    channels = tl.arange(0, RUN)
+    matrix = tl.load(spreader + channels[:, None] * RUN + channels[None, :])
+    runs = tl.reshape(x, [VECTORS * PADDED_SIZE // RUN, RUN])
+    spread = tl.reshape(tl.dot(runs, matrix, input_precision="ieee"), [VECTORS, PADDED_SIZE])
+    tl.store(queries + query_offset + dims, _saturated(spread, LIMIT), mask=inside & is_query)
+
+    if KV_HEADS > 0:
+        x = tl.where(is_value, x, spread)
+        scale = tl.maximum(tl.max(tl.abs(x), axis=1) / _MAX_CODE, _MIN_SCALE)
+        scale = (scale + tl.sum(x * 0, axis=1))[:, None]  # carries a NaN, which no code can
+        codes = tl.floor(x / scale + 0.5).to(tl.int8)
+        slot = tl.load(slots + row, mask=row < num_rows, other=-1).to(tl.int64)
+        is_kept = (slot >= 0) & (head >= HEADS)
+        block, index = slot // BLOCK_SIZE, slot % BLOCK_SIZE * KV_HEADS + kv_head
+        place = block * BLOCK_STRIDE + index * HEAD_SIZE
+        target = tl.where(is_value, values + place, keys + place)
+        tl.store(target + dims, codes, mask=is_kept & (dims < HEAD_SIZE))
+        place = block * SCALE_STRIDE + index
+        tl.store(tl.where(is_value, value_scales + place, key_scales + place), scale, mask=is_kept)
+
+
 @triton.jit
 def _saturated(x, LIMIT: tl.constexpr):
     # Not tl.clamp, which by default turns NaN into a number.
@@ -121,6 +182,8 @@ def attend(
     queries,  # [rows, KV_HEADS * GROUP, HEAD_SIZE]
     keys,  # [blocks, BLOCK_SIZE, KV_HEADS, HEAD_SIZE], the step's own included
     values,  # the same
+    key_scales,  # [blocks, BLOCK_SIZE, KV_HEADS] if those two are int8, else None
+    value_scales,  # the same
     sinks,  # [KV_HEADS * GROUP]; -inf for none
     tiles,  # [tiles, 4]: first row, number of tokens, first position, offset into `tables`
     tables,  # block tables, end to end, without their entries before a window
@@ -138,6 +201,7 @@ def attend(
     PADDED_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
+    SCALE_STRIDE: tl.constexpr,  # 0 without scales
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
 ):
@@ -178,13 +242,22 @@ def attend(
         positions = first + tl.arange(0, KEYS)
         is_key = positions < end
         blocks = tl.load(table + positions // BLOCK_SIZE, mask=is_key, other=0).to(tl.int64)
-        places = blocks * BLOCK_STRIDE + (positions % BLOCK_SIZE * KV_HEADS + kv_head) * HEAD_SIZE
-        offsets = places[:, None] + dims
+        indices = positions % BLOCK_SIZE * KV_HEADS + kv_head
+        offsets = (blocks * BLOCK_STRIDE + indices * HEAD_SIZE)[:, None] + dims
         is_cached = is_key[:, None] & (dims < HEAD_SIZE)
         key = tl.load(keys + offsets, mask=is_cached, other=0.0)
         value = tl.load(values + offsets, mask=is_cached, other=0.0)
+        if SCALE_STRIDE:
+            places = blocks * SCALE_STRIDE + indices
+            key_scale = tl.load(key_scales + places, mask=is_key, other=0.0)
+            value_scale = tl.load(value_scales + places, mask=is_key, other=0.0)
+            key = key.to(query.dtype)
+            # Not into the weights, where a small scale would underflow float16.
+            value = (value.to(tl.float32) * value_scale[:, None]).to(query.dtype)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
+        if SCALE_STRIDE:
+            scores *= key_scale[None, :]
         if CAP > 0:
             scores = (2 * tl.sigmoid(scores * (2 / CAP)) - 1) * CAP  # tanh
         is_visible = is_key[None, :] & (positions[None, :] <= start + token[:, None])

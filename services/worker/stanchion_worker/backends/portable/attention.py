@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from stanchion_worker.backends import kv_format
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.portable.activations import capped
 from stanchion_worker.backends.portable.rope import Rotation
-from stanchion_worker.backends.shared_pool import view_blocks
 from stanchion_worker.backends.slots import blocks_of, positions_of, slots_of
 from stanchion_worker.operations import Sharpening
 from stanchion_worker.plan import StepPlan
@@ -25,6 +25,10 @@ class _Context:
     blocks: Tensor
     slots: slice  # of those blocks: from the first visible one to the last that is written
     visible: Tensor  # [rows, slots]
+
+    def gather(self, layer: Tensor) -> Tensor:
+        """`[slots, width]` of a layer's `[blocks, block_size, width]`."""
+        return layer[self.blocks].flatten(0, 1)[self.slots]
 
     def parts(self, num_heads: int) -> Iterator[tuple[slice, Tensor]]:
         """Its rows and what they see, in runs whose scores are few enough."""
@@ -47,11 +51,15 @@ class PagedAttention:
         self._block_size = geometry.block_size
         self._device = device
         # Slots come first, so that a pool that is little used touches few pages.
-        shape = self._block_size, spec.num_layers, spec.cached_values_per_token
-        if pool is None:
-            self._blocks = torch.empty(num_blocks, *shape, dtype=dtype, device=device)
-        else:
-            self._blocks = view_blocks(pool, dtype, *shape)
+        shape = self._block_size, spec.num_layers
+        self._blocks, self._scales = kv_format.allocate(
+            num_blocks if pool is None else pool,
+            (*shape, spec.cached_values_per_token),
+            (*shape, kv_format.num_scales(spec)),
+            dtype,
+            device,
+        )
+        self._scale_group = kv_format.GROUP if spec.latent_size else spec.head_size
 
     def begin(self, plan: StepPlan) -> None:
         """Makes the plan's copies, and works out what all layers share."""
@@ -59,6 +67,8 @@ class PagedAttention:
         for copy in plan.copies:
             slots = slice(copy.num_tokens)
             self._blocks[copy.destination, slots] = self._blocks[copy.source, slots]
+            if self._scales is not None:
+                self._scales[copy.destination, slots] = self._scales[copy.source, slots]
         self._contexts: list[_Context] = []
         row = 0
         for chunk in plan.chunks:
@@ -82,7 +92,7 @@ class PagedAttention:
         queries, keys, values = qkv.view(len(qkv), -1, spec.head_size).split_with_sizes(
             [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1
         )
-        self._write(layer, self._rotate(keys), values)
+        self._write(layer, self._spread(self._rotate(keys), torch.float32), values)
         return self.attend(layer, queries, sinks)
 
     def attend(self, layer: int, queries: Tensor, sinks: Tensor | None = None) -> Tensor:
@@ -105,9 +115,9 @@ class PagedAttention:
         if indexer:
             probes, index_keys, weights = for_indexer
             probes = probes.view(len(probes), indexer.num_heads, indexer.head_size)
-            probes = self._rotate(probes, gain=spec.rope_gain)
+            probes = self._spread(self._rotate(probes, gain=spec.rope_gain), torch.float32)
             new.append(self._rotate(index_keys[:, None]))
-        self._write(layer, *new)
+        self._write(layer, *(self._spread(part, torch.float32) for part in new))
         for context in self._contexts:
             entries = self._read(layer, context, queries.dtype)
             keys, index_keys = entries[:, None, : spec.head_size], entries[:, spec.head_size :]
@@ -119,23 +129,45 @@ class PagedAttention:
                     merits = scores.mul_(weights[rows, :, None]).sum(1)
                     visible = _best(merits, visible, indexer.num_picked)
                 # Values as wide as the keys let torch use a kernel that never holds all the scores.
-                outputs.append(self._mix(queries[rows], keys, keys, visible)[..., :size])
-        return torch.cat(outputs)
+                outputs.append(self._mix(queries[rows], keys, keys, visible))
+        return torch.cat([self._spread(mixed, mixed.dtype)[..., :size] for mixed in outputs])
 
     def _prepared(self, queries: Tensor) -> Tensor:
         spec = self._spec
         queries = self._rotate(queries, spec.latent_size or 0, spec.rope_gain)
-        if spec.sharpening is None:
-            return queries
-        gains = sharpening_gains(spec.sharpening, self._positions)
-        return (queries * gains[:, None, None]).to(queries.dtype)
+        if spec.sharpening is not None:
+            gains = sharpening_gains(spec.sharpening, self._positions)
+            queries = (queries * gains[:, None, None]).to(queries.dtype)
+        return self._spread(queries, queries.dtype)
+
+    def _spread(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """Into the basis of an 8-bit cache's keys, or back. With any other cache it stays."""
+        if self._scales is None:
+            return x
+        return saturated(kv_format.spread(x, kv_format.spread_width(self._spec)), dtype)
 
     def _write(self, layer: int, *parts: Tensor) -> None:
-        entries = torch.cat([part.flatten(1) for part in parts], dim=1)
-        self._blocks[:, :, layer][self._new_slots] = saturated(entries, self._blocks.dtype)
+        rows = [part.flatten(1) for part in parts]
+        if self._scales is None:
+            entries = saturated(torch.cat(rows, dim=1), self._blocks.dtype)
+        else:
+            rounded = zip(*(kv_format.to_codes(x, self._scale_group) for x in rows), strict=True)
+            entries, scales = (torch.cat(each, dim=1) for each in rounded)
+            self._scales[:, :, layer][self._new_slots] = scales
+        self._blocks[:, :, layer][self._new_slots] = entries
 
     def _read(self, layer: int, context: _Context, dtype: torch.dtype) -> Tensor:
-        return self._blocks[:, :, layer][context.blocks].flatten(0, 1)[context.slots].to(dtype)
+        entries = context.gather(self._blocks[:, :, layer])
+        if self._scales is None:
+            return entries.to(dtype)
+        scales, group = context.gather(self._scales[:, :, layer]), self._scale_group
+        if not self._spec.indexer:
+            return saturated(kv_format.from_codes(entries, scales, group), dtype)
+        size = self._spec.head_size  # the indexer's key starts a group of its own
+        count = -(-size // group)
+        latents = kv_format.from_codes(entries[:, :size], scales[:, :count], group)
+        keys = kv_format.from_codes(entries[:, size:], scales[:, count:], group)
+        return saturated(torch.cat([latents, keys], dim=1), dtype)
 
     def _mix(
         self,
