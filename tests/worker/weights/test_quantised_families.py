@@ -1,9 +1,12 @@
 """Every family computes with a quantised checkpoint what it does with the same values as floats."""
 
+import re
 from functools import partial
+from itertools import cycle
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker.models.loading import read_spec
@@ -19,6 +22,7 @@ from tests.worker.weights.quantisers import FORMATS, write_quantised
 
 TOKENS = random_tokens(20)
 EXACT = {"dtype": "float32", "kv_cache_dtype": "float32", "kv_cache_bytes": 2**23}
+WIDENED = re.compile(r"\.(gate|router(\.\w+)?|kv_b_proj)\.weight$")
 FAMILIES = (
     {x: partial(write_model, model_type=x) for x in ("llama", "qwen2", "qwen3_moe", "deepseek_v3")}
     | {name: partial(tiny_dense.write, name=name) for name in tiny_dense.MODELS}
@@ -28,23 +32,18 @@ FAMILIES = (
         for name in tiny_hybrids.FAMILIES | tiny_hybrids.VARIANTS
     }
 )
-# Each format once, in a family whose tensors are laid out in a way of their own.
+# Families whose tensors are laid out in a way of their own, in a format that they are published in.
 USUAL = {
     "deepseek-v3.2": "fp8-block",
-    "granite": "fp8-channel",
-    "gemma4-experts": "fp8-tensor",
     "gpt-oss": "mxfp4",
     "llama4-scout": "nvfp4",
     "phi3-window": "gptq",
-    "qwen3-next": "awq",
-    "mixtral": "w4a16",
-    "nemotron": "int8",
+    "granite": "awq",
 }
-# The other pairs take turns, so that each family meets three formats.
+# All families, with the formats taking turns.
 RARE = [
     pytest.param(family, name, marks=pytest.mark.slow)
-    for turn, family in enumerate(FAMILIES)
-    for name in list(FORMATS)[turn % 3 :: 3]
+    for family, name in zip(FAMILIES, cycle(FORMATS))
     if USUAL.get(family) != name
 ]
 
@@ -63,8 +62,9 @@ def test_it_gives_the_logits_of_its_twin_on_one_rank_or_two(tmp_path, family, na
     expected = logits_of(load("portable", twin, **EXACT), TOKENS)
     for runner in (load("portable", folder, **EXACT), ThreadedGroup("cpu", folder, 2, **EXACT)):
         torch.testing.assert_close(logits_of(runner, TOKENS), expected, atol=1e-3, rtol=0)
+    widened = [x for key, x in load_file(twin / "model.safetensors").items() if WIDENED.search(key)]
     counts = read_spec(RunnerOptions(folder=folder)).num_weights
-    assert counts[Quantised] > 10 * counts[Floats]
+    assert counts[Floats] == sum(x.numel() for x in widened)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,11 @@ def test_a_model_that_is_not_built_in_keeps_its_linear_layers_packed(
     actual = logits_of(load("cpu", folder, **EXACT), TOKENS).log_softmax(1)
     torch.testing.assert_close(actual, reference_logprobs(twin, TOKENS), atol=1e-3, rtol=0)
     spec = read_spec(RunnerOptions(folder=folder))
-    assert spec.num_weights[Quantised] > 0.9 * spec.multiplications_per_token
+    tensors = load_file(twin / "model.safetensors").items()
+    matrices = [
+        x for key, x in tensors if x.ndim == 2 and only in key and "embed_tokens" not in key
+    ]
+    assert spec.num_weights[Quantised] == sum(x.numel() for x in matrices)
     assert 0 < spec.packed_bytes < 1.1 * spec.num_weights[Quantised]
 
 

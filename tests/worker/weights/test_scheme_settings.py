@@ -14,7 +14,7 @@ from stanchion_worker.models.mlp_layout import MlpLayout, read_experts
 from stanchion_worker.models.scope import Scope
 from stanchion_worker.weights.registry import open_weights
 from tests.architectures import UNSET, with_config, with_tensors
-from tests.worker.weights.quantisers import compressed
+from tests.worker.weights.quantisers import FORMATS, compressed
 from tests.worker.weights.test_published import NAMES, PUBLISHED, digest, expected_of
 
 DOWN = "model.layers.0.mlp.down_proj"
@@ -188,6 +188,18 @@ def test_each_tensor_is_checked_by_its_header_and_named(name):
 def test_settings_that_contradict_the_tensors_stop_the_start(copy_of, name, changes, complaint):
     with pytest.raises(StartupError, match=complaint):
         down_of(with_settings(copy_of(name), **changes))
+
+
+@pytest.mark.parametrize("name", ["w4a16", "int8"])
+def test_compressed_tensors_of_earlier_versions_are_read(tmp_path, name):
+    """They have groups in order of activations, or zero points that are not packed."""
+    tensors, values = FORMATS[name].quantise(torch.randn(20, 72))
+    stored = {f"{DOWN}.{key}": x.contiguous() for key, x in tensors.items()}
+    save_file(stored, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(
+        json.dumps({"quantization_config": FORMATS[name].settings})
+    )
+    assert torch.equal(open_weights(tmp_path).floats(DOWN, (20, 72), torch.float32), values)
 
 
 def test_a_group_that_does_not_exist_is_named(copy_of):

@@ -32,7 +32,8 @@ def read_quantised_model(
     for name, module in outline.named_modules():
         own = next((x for x in _spellings(name, outline) if x in modules), None)
         if own and is_plain_linear(module):
-            stored[name] = weights.weight(own, tuple(matrix_of(module).shape))
+            num_outputs, num_inputs = matrix_of(module).shape
+            stored[name] = weights.weight(own, (num_outputs, num_inputs))
             # It takes no memory, and tells the model's code the size and the type.
             tensors[f"{own}.weight"] = torch.zeros((), dtype=weights.dtype).expand_as(module.weight)
         elif own and isinstance(module, nn.Embedding):

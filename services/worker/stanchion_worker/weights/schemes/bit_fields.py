@@ -27,6 +27,11 @@ def across_rows(words: Tensor, bits: int, rows: Tensor, fields: Tensor | None = 
     per_word = WORD_BITS // bits
     own = rows % per_word if fields is None else fields[rows % per_word]
     wanted, places = (rows // per_word).unique(return_inverse=True)
-    shifted = words[wanted].contiguous().index_select(0, places)
-    shifted >>= (own * bits).int()[:, None]
-    return shifted.byte() & (2**bits - 1)
+    # Each byte of a word gets a row, so that the rest is done on bytes that lie side by side.
+    octets = words[wanted].reshape(-1).contiguous().view(torch.uint8)
+    by_row = octets.view(len(wanted), -1, 4).mT.contiguous().flatten(0, 1)
+    codes = by_row.index_select(0, 4 * places + own * bits // 8)
+    if bits == 4:
+        codes *= (16 - 15 * (own % 2)).byte()[:, None]  # which moves the wanted half to the top
+        codes >>= 4
+    return codes
