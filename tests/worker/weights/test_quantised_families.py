@@ -7,11 +7,14 @@ from itertools import cycle
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig
 
 from stanchion_shared.errors import StartupError
+from stanchion_worker.models.fallback.quantised_layers import read_quantised_model
 from stanchion_worker.models.loading import read_spec
 from stanchion_worker.runner import RunnerOptions
 from stanchion_worker.weights.quantised import Quantised
+from stanchion_worker.weights.registry import open_weights
 from stanchion_worker.weights.weight import Floats
 from tests.architectures import reference_logprobs, write_model
 from tests.worker.backends.stepping import load, logits_of, random_tokens
@@ -101,6 +104,16 @@ def test_a_model_that_is_not_built_in_keeps_its_linear_layers_packed(
     ]
     assert spec.num_weights[Quantised] == sum(x.numel() for x in matrices)
     assert 0 < spec.packed_bytes < 1.1 * spec.num_weights[Quantised]
+
+
+def test_transformers_is_given_no_memory_for_a_quantised_layer(tmp_path):
+    folder, _ = write_quantised(write_model(tmp_path / "model", "olmo2"), "awq", only="proj")
+    config, weights = AutoConfig.from_pretrained(folder), open_weights(folder)
+    model, _ = read_quantised_model(
+        config, weights, trust_remote_code=False, dtype=weights.dtype, output_loading_info=True
+    )
+    matrices = [x.weight for name, x in model.named_modules() if name.endswith("proj")]
+    assert {x.untyped_storage().nbytes() for x in matrices} == {2}
 
 
 def test_a_model_that_is_not_built_in_can_be_rounded_to_int4(tmp_path):
