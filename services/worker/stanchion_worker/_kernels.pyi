@@ -91,6 +91,15 @@ class DenseMatrix(Matrix):
         scales: Sequence[float] = (),
     ) -> None: ...
 
+def round_rows(
+    weights: Tensor,
+    bits: int,
+    num_threads: int,
+    codes: Tensor,
+    group_scales: Tensor,
+    block_scales: Tensor,
+) -> None: ...
+
 class Step:
     def __init__(self, plan: StepPlan, /) -> None: ...
 

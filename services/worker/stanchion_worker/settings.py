@@ -62,7 +62,9 @@ class PoolingSettings(ServiceSettings):
 
 
 class WorkerSettings(PoolingSettings):
-    model: str = Field(min_length=1, description="a Hugging Face model name, or a folder")
+    model: str = Field(
+        min_length=1, description="a Hugging Face model name, a folder, a GGUF file, or REPO:Q4_K_M"
+    )
     served_model_name: str | None = Field(
         None, min_length=1, description="the name that clients use"
     )

@@ -24,7 +24,11 @@ template <class Integer>
 inline Floats store_rounded(Integer* destination, Floats x) {
   typedef Integer Narrow __attribute__((vector_size(kLanes * sizeof(Integer))));
   Floats rounded = x + kRounder;
-  write(destination, __builtin_convertvector(Ints(rounded), Narrow));
+  if constexpr (sizeof(Integer) == 1) {
+    store_low_bytes(destination, Words(rounded));  // which GCC 12 would do lane by lane
+  } else {
+    write(destination, __builtin_convertvector(Ints(rounded), Narrow));
+  }
   return rounded - kRounder;
 }
 

@@ -13,8 +13,8 @@ constexpr int kTileRows = 6;
 constexpr int kInt8TileRows = 4;
 constexpr int kNarrowSliceRows = 5;
 constexpr int kWideSliceRows = 4;
-constexpr bool kUnpacksOnce = true;
-constexpr bool kHasHalfSums = true;
+constexpr bool kUnpacksOnce = true;  // for all slices of a tile, since every port is busy
+constexpr bool kHasHalfSums = true;  // see `dot_narrow`
 constexpr int kInt8Offset = 0;
 // A step is so short that its loop's own instructions would take a tenth of the time.
 constexpr int kUnrolledSteps = 8;
@@ -93,6 +93,12 @@ inline Words sign_extended(const int8_t* bytes) {
 }
 inline Words zero_extended(const int8_t* bytes) {
   return Words(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes))));
+}
+inline void store_low_bytes(int8_t* bytes, Words x) {
+  __m256i fours = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
+  __m128i eight =
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(bytes), eight);
 }
 inline Floats load_e4m3(const int8_t* bytes) {
   __m128i wide = _mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes)));

@@ -78,6 +78,9 @@ inline Words sign_extended(const int8_t* bytes) {
   return Words{uint32_t(bytes[0]), uint32_t(bytes[1]), uint32_t(bytes[2]), uint32_t(bytes[3])};
 }
 inline Words zero_extended(const int8_t* bytes) { return sign_extended(bytes) & 0xff; }
+inline void store_low_bytes(int8_t* bytes, Words x) {
+  for (int lane = 0; lane < kLanes; ++lane) bytes[lane] = int8_t(x[lane]);
+}
 inline Floats load_e4m3(const int8_t* bytes) {
   uint16_t halves[kLanes];
   for (int lane = 0; lane < kLanes; ++lane) halves[lane] = uint16_t(bytes[lane] * 128 & ~0x4000);

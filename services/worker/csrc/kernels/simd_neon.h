@@ -56,6 +56,10 @@ inline int16x4_t widened_four(const int8_t* bytes) {
 }
 inline Words sign_extended(const int8_t* bytes) { return Words(vmovl_s16(widened_four(bytes))); }
 inline Words zero_extended(const int8_t* bytes) { return sign_extended(bytes) & 0xff; }
+inline void store_low_bytes(int8_t* bytes, Words x) {
+  uint8x8_t low = vqtbl1_u8(uint8x16_t(x), vcreate_u8(0x0c080400));
+  __builtin_memcpy(bytes, &low, kLanes);
+}
 inline Floats load_e4m3(const int8_t* bytes) {
   return vcvt_f32_f16(vreinterpret_f16_s16(vshl_n_s16(widened_four(bytes), 7) & int16_t(~0x4000)));
 }

@@ -25,9 +25,14 @@ class WeightReader:
     def floats(
         self, module: str, shape: tuple[int, int], dtype: torch.dtype | None = None
     ) -> Tensor:
-        """A matrix that no backend keeps in its scheme, such as a router. It may map the file."""
-        reader = replace(self, dtype=dtype or self.dtype)
-        return reader.weight(module, shape).dequantised(reader.dtype)
+        """A matrix that no backend keeps in its scheme, such as a router. It may map the file.
+
+        By default it has a type that holds a quantised one's values exactly.
+        """
+        weight = replace(self, dtype=dtype or self.dtype).weight(module, shape)
+        if dtype is None and isinstance(weight, Floats):
+            dtype = weight.rounded_to or weight.values.dtype
+        return weight.dequantised(dtype or torch.float32)
 
     def bias(
         self, module: str, shape: tuple[int, int], rows: slice | Tensor, is_expected: bool

@@ -8,6 +8,7 @@
 
 #include "attention.h"
 #include "bidirectional_attention.h"
+#include "code_matrix.h"
 #include "convolution.h"
 #include "dense_matrix.h"
 #include "experts.h"
@@ -28,13 +29,33 @@ constexpr size_t kBlockBytes = 32 << 10;
 // What comes between a model's embedding and its MLP.
 enum class Mixer { kAttention, kWindow, kRecurrent, kLatent, kBidirectional, kExperts };
 
+// Each has a float32 scale for every `span` inputs.
+struct Quantised {
+  CodeType type;
+  int zero, span;
+  float largest;  // of the levels, less the zero
+  bool has_minima = false;
+};
+
+constexpr Quantised kInt4 = {CodeType::kInt4, 8, 16, 8}, kInt5 = {CodeType::kInt5, 16, 32, 16},
+                    kWithMinima = {CodeType::kInt4, 0, 32, 8, true},
+                    kInt6 = {CodeType::kInt6, 32, 16, 32}, kInt8 = {CodeType::kInt8, 128, 128, 128},
+                    kIq4 = {CodeType::kIq4, 0, 32, 127}, kFp4 = {CodeType::kFp4, 0, 32, 6},
+                    kFp8 = {CodeType::kFp8, 0, 128, 224};
+
 struct Case {
   const char* name;
   Format weights;
   Format cache;
   float tolerance;  // relative to the largest logit
   Mixer mixer = Mixer::kAttention;
+  const Quantised* quantised = nullptr;  // replaces `weights`
 };
+
+// The generic kernels do not round the activations of these products, hence the tolerance.
+constexpr Case with_codes(const char* name, const Quantised& codes, float tolerance = 4e-2f) {
+  return {name, Format::kFloat32, Format::kFloat32, tolerance, Mixer::kAttention, &codes};
+}
 
 constexpr Case kCases[] = {
     {"float32 weights, float32 cache", Format::kFloat32, Format::kFloat32, 1e-5f},
@@ -49,6 +70,14 @@ constexpr Case kCases[] = {
     {"int8 latents and an indexer", Format::kFloat32, Format::kInt8, 1e-3f, Mixer::kLatent},
     {"bidirectional attention", Format::kFloat32, Format::kFloat32, 1e-5f, Mixer::kBidirectional},
     {"clamped experts", Format::kFloat32, Format::kFloat32, 1e-5f, Mixer::kExperts},
+    with_codes("4-bit codes", kInt4),
+    with_codes("4-bit codes with minima", kWithMinima),
+    with_codes("5-bit codes", kInt5),
+    with_codes("6-bit codes", kInt6),
+    with_codes("8-bit codes", kInt8),
+    with_codes("codes of ggml's table", kIq4),
+    with_codes("4-bit floats", kFp4),
+    with_codes("8-bit floats", kFp8, 1e-5f),
 };
 
 class Model {
@@ -57,6 +86,7 @@ class Model {
       : processor_(std::make_shared<Processor>(instruction_set, num_threads)),
         format_(setup.weights),
         cache_format_(setup.cache),
+        quantised_(setup.quantised),
         // A sequence's blocks, and then two slots of three.
         pool_(std::make_shared<SharedPool>(processor_, kBlockBytes, kNumBlocks + 6)) {
     std::fill(pool_->block(0), pool_->block(pool_->num_blocks()), std::byte{0xff});  // NaN
@@ -190,7 +220,28 @@ class Model {
     return drawn;
   }
 
+  std::shared_ptr<Matrix> code_matrix(int num_outputs, int num_inputs, bool gated) {
+    const auto [type, zero, span, largest, has_minima] = *quantised_;
+    std::vector<uint8_t> codes(num_outputs * num_inputs);
+    for (uint8_t& code : codes) code = random_() % (1 << kCodeBits[int(type)]);
+    for (uint8_t& code : codes) code -= type == CodeType::kFp8 && code % 128 == 127;  // NaN
+    std::vector<float> scales = values(num_outputs * ceil_div(num_inputs, span)), minima = scales;
+    for (float& minimum : minima) minimum *= largest;
+    const std::vector<float> row_scales(num_outputs, 0.2f / largest);
+    CodeScheme scheme = {type, zero, {{FactorType::kFloat32, span}}, {}, {}, num_inputs, {}};
+    CodeRows rows = {num_outputs, codes.data(), {}, row_scales.data()};
+    rows.factors.push_back(reinterpret_cast<std::byte*>(scales.data()));
+    if (has_minima) {
+      scheme.minima = scheme.scales;
+      rows.factors.push_back(reinterpret_cast<std::byte*>(minima.data()));
+    }
+    auto packed = std::make_shared<CodeMatrix>(*processor_, scheme, num_outputs, gated, false);
+    packed->fill(*processor_, 0, rows);
+    return packed;
+  }
+
   std::shared_ptr<Matrix> matrix(int num_outputs, int num_inputs, bool gated) {
+    if (quantised_) return code_matrix(num_outputs * (1 + gated), num_inputs, gated);
     // Either sign, and magnitudes from 1/16 to 1/8.
     bool is_half = format_ == Format::kFloat16, is_wide = format_ == Format::kFloat32;
     size_t part_size = size_t(num_outputs) * num_inputs * (is_wide ? 2 : 1);
@@ -221,6 +272,7 @@ class Model {
   std::shared_ptr<Processor> processor_;
   Format format_;
   Format cache_format_;
+  const Quantised* quantised_;
   std::shared_ptr<SharedPool> pool_;
   std::shared_ptr<GroupStorage> storage_;
   Program program_;

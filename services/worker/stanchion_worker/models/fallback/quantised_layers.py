@@ -38,7 +38,7 @@ def read_quantised_model(
             tensors[f"{own}.weight"] = torch.zeros((), dtype=weights.dtype).expand_as(module.weight)
         elif own and isinstance(module, nn.Embedding):
             shape = module.num_embeddings, module.embedding_dim
-            tensors[f"{own}.weight"] = weights.floats(own, shape)
+            tensors[f"{own}.weight"] = weights.floats(own, shape, weights.dtype)
     model, report = type(outline).from_pretrained(
         None, config=config, state_dict=tensors, **options
     )
