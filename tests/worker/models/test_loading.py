@@ -67,7 +67,8 @@ def test_a_quantised_output_layer_is_tied_only_if_it_is_the_table(
 
 
 def test_int4_runs_on_the_portable_backend_and_shows_in_the_arithmetic(tmp_path):
-    path = write_qwen2(tmp_path, hidden_size=192, intermediate_size=256) / "model.safetensors"
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 32}
+    path = write_qwen2(tmp_path, **sizes) / "model.safetensors"
     tensors = load_file(path)
     save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, path)
     spec = spec_of(tmp_path, quantization="int4")
