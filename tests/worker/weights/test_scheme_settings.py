@@ -67,6 +67,25 @@ def test_a_tools_own_file_adds_to_config_json(copy_of):
     assert_intact(with_config(folder, quantization_config={"quant_method": "gptq", "bits": 8}))
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("fp8-block", {"fmt": "e4m3", "scale_fmt": "ue8m0"}),  # DeepSeek-V3.1
+        ("fp8-block", {"fmt": "float8_e4m3fn"}),  # MiniMax-M2
+        ("gptq-ordered", {"dynamic": {"lm_head": {}, "-:.*attn.*": {}}}),  # Qwen3.5
+        ("gptq-ordered", {"rotation": None}),
+        ("compressed-fp8-block", {"transform_config": {}, "sparsity_config": {}}),
+    ],
+)
+def test_settings_are_taken_as_releases_spell_them(copy_of, name, changes):
+    assert_intact(with_settings(copy_of(name), **changes))
+
+
+def test_codes_without_their_settings_are_not_taken_for_a_bad_download(copy_of):
+    with pytest.raises(StartupError, match=f"has {DOWN}.qweight, .* quantization_config"):
+        down_of(with_config(copy_of("gptq-ordered"), quantization_config=UNSET))
+
+
 def test_weights_are_found_under_autogptqs_name(copy_of):
     folder = copy_of("gptq-ordered")
     (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
@@ -126,6 +145,9 @@ def test_the_flag_does_not_quantise_floats(copy_of):
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "format marlin"),
         ({"quant_method": "gptq", "is_marlin_format": True}, "format marlin"),
         ({"quant_method": "gptq", "adapter": {"name": "lora"}}, "GPTQ with an adapter"),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, "gptq and a rotation"),
+        ({"quant_method": "auto-round", "rotation_config": {"block_size": 32}}, "rotation_config"),
+        ({"quant_method": "auto-round", "spinquant_config": {"r4": True}}, "spinquant_config"),
         ({"quant_method": "gptq", "bits": "four"}, r"config\.json .*bits"),
         ({"quant_method": "auto-round", "data_type": "mx_fp"}, "auto-round's mx_fp"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "FP8 in the format e5m2"),

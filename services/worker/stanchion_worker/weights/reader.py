@@ -20,7 +20,13 @@ class WeightReader:
     dtype: torch.dtype  # of the matrices that are floats
 
     def weight(self, module: str, shape: tuple[int, int]) -> Weight:
-        return Floats(self.source.read(f"{module}.weight", shape), self.dtype)
+        name = f"{module}.weight"
+        if (stored := self.source.matrix(module)) not in (None, name):
+            raise StartupError(
+                f"{self.source.path} has {stored}, which config.json does not account for; give it "
+                "the quantization_config that was published with these weights"
+            )
+        return Floats(self.source.read(name, shape), self.dtype)
 
     def floats(
         self, module: str, shape: tuple[int, int], dtype: torch.dtype | None = None

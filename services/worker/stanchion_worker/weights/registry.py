@@ -40,6 +40,8 @@ _SETTINGS_FILES = {
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
 }
+# Of compressed-tensors, GPTQModel and auto-round. Their weights expect inputs that are rotated.
+_TRANSFORMS = ("transform_config", "rotation", "rotation_config", "spinquant_config")
 
 
 class _Config(msgspec.Struct):
@@ -75,6 +77,8 @@ def _choose_scheme(folder: Path) -> tuple[str | None, Open]:
         return None, WeightReader
     if (method := str(settings.get("quant_method", "an unnamed method")).lower()) not in SCHEMES:
         refuse(method)
+    for key in filter(settings.get, _TRANSFORMS):
+        refuse(f"{method} and a {key}")
     try:
         return method, SCHEMES[method](settings)
     except msgspec.ValidationError as error:

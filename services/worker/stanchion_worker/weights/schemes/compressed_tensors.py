@@ -77,7 +77,6 @@ class _Settings(msgspec.Struct):
     format: str = "dense"
     config_groups: dict[str, _Group] | None = None
     sparsity_config: dict[str, Any] | None = None
-    transform_config: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,8 +148,6 @@ def _raised(signed: Tensor, bits: int) -> Tensor:
 
 def compressed_tensors(fields: dict[str, Any]) -> Open:
     settings = msgspec.convert(fields, _Settings)
-    if settings.transform_config:
-        refuse("compressed-tensors' transform_config")
     if (sparsity := (settings.sparsity_config or {}).get("format", "dense")) != "dense":
         refuse(f"compressed-tensors' sparsity format {sparsity}")
     integers, float_blocks, is_w8a8 = [], [], True

@@ -109,7 +109,7 @@ class _Fp8(msgspec.Struct):
 
 def fp8(fields: dict[str, Any]) -> Open:
     settings = msgspec.convert(fields, _Fp8)
-    if settings.fmt not in (None, "e4m3"):
+    if settings.fmt not in (None, "e4m3", "float8_e4m3fn"):
         refuse(f"FP8 in the format {settings.fmt}")
     block = settings.weight_block_size
     return partial(SmallFloatReader, blocks=[block] if block else [])
