@@ -153,6 +153,18 @@ def test_what_a_file_does_not_state_follows_from_its_size(name, changes, expecte
     assert config_of(Header(header.path, metadata, tensors)).items() >= expected.items()
 
 
+@pytest.mark.parametrize(
+    ("num_experts", "stated", "expected"), [(256, None, 32), (384, None, 1), (384, 32.0, 32)]
+)
+def test_early_kimi_k2_does_not_state_its_yarns_beta(num_experts, stated, expected, tmp_path):
+    header = read_header(converted("deepseek-v3", tmp_path))
+    changes = {"expert_count": num_experts, "rope.scaling.yarn_beta_fast": stated}
+    given = header.metadata | {f"deepseek2.{key}": x for key, x in changes.items()}
+    metadata = {key: x for key, x in given.items() if x is not None}
+    config = config_of(Header(header.path, metadata, header.tensors))
+    assert config["rope_parameters"]["beta_fast"] == expected
+
+
 def test_nvfp4_is_multiplied_by_the_scale_of_each_matrix(file_of, tmp_path):
     file, blocks = file_of("mixtral"), np.random.default_rng(0).integers(0, 127, (6, 32, 36), "u1")
     file.tensors["blk.0.ffn_up_exps.weight"] = blocks, Type.NVFP4
@@ -171,6 +183,7 @@ def test_nvfp4_is_multiplied_by_the_scale_of_each_matrix(file_of, tmp_path):
         ("qwen3-next", Type.F16, torch.float16),
         ("qwen3", Type.BF16, torch.bfloat16),
         ("gemma2", Type.F16, torch.bfloat16),
+        ("gpt-oss", Type.F16, torch.bfloat16),
         ("qwen3", Type.Q8_0, torch.bfloat16),
     ],
 )

@@ -4,6 +4,8 @@ from typing import Any
 
 from stanchion_worker.checkpoint.gguf.hyperparameters import Hyperparameters
 
+_KIMI_K2 = "deepseek2", 384  # only the number of its experts tells it from DeepSeek
+
 
 def rope_parameters(model: Hyperparameters, head_size: int) -> dict[str, Any]:
     size = model.size("rope.dimension_count", head_size)
@@ -52,9 +54,11 @@ def _scaling(model: Hyperparameters) -> dict[str, Any]:
 def _yarn(model: Hyperparameters) -> dict[str, Any]:
     if model.number("rope.scaling.yarn_ext_factor", 1) != 1:
         model.refuse("has a rope.scaling.yarn_ext_factor other than 1")
+    # Early files state no betas, and Kimi K2's is not the usual one.
+    beta_fast = 1 if (model.architecture, model.get("expert_count")) == _KIMI_K2 else 32
     yarn: dict[str, Any] = {
         "original_max_position_embeddings": _original_length(model),
-        "beta_fast": model.number("rope.scaling.yarn_beta_fast", 32),
+        "beta_fast": model.number("rope.scaling.yarn_beta_fast", beta_fast),
         "beta_slow": model.number("rope.scaling.yarn_beta_slow", 1),
         # The first files of gpt-oss do not say.
         "truncate": model.flag("rope.scaling.yarn_truncate", model.architecture != "gpt-oss"),

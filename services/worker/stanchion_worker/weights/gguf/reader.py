@@ -108,13 +108,14 @@ def _without_unused(header: Header, num_layers: int) -> Header:
 def _float_type(header: Header) -> torch.dtype:
     """Norms and routers are F32 in every file, and say nothing of the rest.
 
-    Gemma's activations overflow float16. It was trained in bfloat16, which so holds its weights.
+    Gemma's and gpt-oss's activations overflow float16. They were published in bfloat16, which so
+    holds their weights.
     """
     types = {info.type for info in header.tensors.values()}
     if types == {Type.F32}:
         return torch.float32
-    is_gemma = header.metadata["general.architecture"].startswith("gemma")
-    is_half = Type.F16 in types and Type.BF16 not in types and not is_gemma
+    overflows = header.metadata["general.architecture"].startswith(("gemma", "gpt-oss"))
+    is_half = Type.F16 in types and Type.BF16 not in types and not overflows
     return torch.float16 if is_half else torch.bfloat16
 
 
