@@ -151,7 +151,7 @@ class Codes:
     def _gathered(self, places: Tensor, groups: Tensor, inputs: Tensor) -> "Codes":
         """The codes at these places, sorted by group, with each group padded to whole runs."""
         order = groups.argsort(stable=True)
-        present, counts = groups[order].unique_consecutive(return_counts=True)
+        present, counts = torch.unique(groups, return_counts=True)
         unit = _GROUP_UNIT if counts.max() > _LEAST_GROUP_UNIT else _LEAST_GROUP_UNIT
         padded = (counts + unit - 1) // unit * unit
         gaps = (padded - counts).cumsum(0) - (padded - counts)

@@ -26,7 +26,7 @@ def across_rows(words: Tensor, bits: int, rows: Tensor, fields: Tensor | None = 
     """
     per_word = WORD_BITS // bits
     own = rows % per_word if fields is None else fields[rows % per_word]
-    wanted, places = (rows // per_word).unique(return_inverse=True)
+    wanted, places = torch.unique(rows // per_word, return_inverse=True)
     # Each byte of a word gets a row, so that the rest is done on bytes that lie side by side.
     octets = words[wanted].reshape(-1).contiguous().view(torch.uint8)
     by_row = octets.view(len(wanted), -1, 4).mT.contiguous().flatten(0, 1)

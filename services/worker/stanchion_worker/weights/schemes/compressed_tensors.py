@@ -102,7 +102,9 @@ class CompressedTensorsReader(W8A8Reader):
         if name not in source and not is_lost:
             return super().weight(module, shape)
         words, (num_rows, width) = source.entry(name, types=["I32"] if self.integers else []), shape
-        widths = {(num_rows, num_words(width, x.num_bits)): x.num_bits for x in self.integers}
+        widths: dict[tuple[int, ...], int] = {
+            (num_rows, num_words(width, x.num_bits)): x.num_bits for x in self.integers
+        }
         if (bits := widths.get(words.shape)) is None:
             source.refuse_shape(name, widths)
         kinds = [each for each in self.integers if each.num_bits == bits]
