@@ -13,10 +13,17 @@ from tests.worker.backends.stepping import (
     logits_of,
     random_tokens,
 )
+from tests.worker.weights.random_scheme import with_random_codes
 
 pytestmark = pytest.mark.usefixtures("small_pools")
 
 TOKENS = random_tokens(600)
+MIXTRAL = {
+    "architectures": ["MixtralForCausalLM"],
+    "model_type": "mixtral",
+    "num_local_experts": 4,
+    "num_experts_per_tok": 3,
+}
 
 
 @pytest.mark.parametrize("quantization", [None, "int16", "int8"])
@@ -40,6 +47,23 @@ def test_a_prefix_reused_to_the_token_changes_no_bit(tiny, block_size, cache_typ
     expected = logits_of(runner, TOKENS)
     for num_cached in (1, 15, 16, 129, 293, 599):
         assert torch.equal(logits_after_reuse(runner, TOKENS, num_cached), expected[num_cached:])
+
+
+@pytest.mark.parametrize("config", [{}, MIXTRAL], ids=["dense", "experts"])
+def test_a_quantised_model_gives_the_same_bits_alone_batched_chunked_and_cached(
+    tmp_path, monkeypatch, instruction_set, config
+):
+    """Each matrix has its own format. The long prompt fills several tiles, of an expert too."""
+    folder = with_random_codes(write_llama(tmp_path, intermediate_size=300, **config), monkeypatch)
+    alone, runner = load("cpu", folder), load("cpu", folder, num_threads=3, block_size=32)
+    assert "by torch" not in runner.traits.arithmetic
+    prompts = [TOKENS[:100], TOKENS[200:230], TOKENS[300:309]]
+    expected = [logits_of(alone, prompt, chunk_size=1) for prompt in prompts]
+    assert_any_batching_gives(runner, prompts, expected, seed=0)
+    assert torch.equal(logits_of(runner, prompts[0]), expected[0])
+    for num_cached in (37, 99):
+        actual = logits_after_reuse(runner, prompts[0], num_cached)
+        assert torch.equal(actual, expected[0][num_cached:])
 
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])
