@@ -159,18 +159,44 @@ def mixed_experts(ops):
     return ops.experts(router, experts, ClampedSwiglu(2.0, 1.7))
 
 
-@pytest.mark.parametrize("build", [mixed_linear, mixed_swiglu, mixed_experts])
-def test_the_parts_of_one_product_may_differ_in_scheme(instruction_set, build):
-    geometry = Geometry(
-        layers=(), weight_dtype=torch.float32, context_length=32, max_step_tokens=32
-    )
+def error_against_portable(build, instruction_set, weight_dtype=torch.float32, **options):
+    geometry = Geometry(layers=(), weight_dtype=weight_dtype, context_length=32, max_step_tokens=32)
     table, results = torch.randint(-127, 128, (20, 64)) / 64, []
     table[:, -1] = 127 / 64  # so that every way of rounding them for W8A8 is exact
     for ops in (
-        CpuBackend(geometry, instruction_set=instruction_set, num_threads=2, keeps_float32=True),
+        CpuBackend(geometry, instruction_set=instruction_set, num_threads=2, **options),
         PortableBackend(geometry, torch.device("cpu")),
     ):
         embed, operation = ops.embedding(Floats(table)), build(ops)
         run = ops.prepare(lambda embed=embed, operation=operation: operation(embed()), 2)
         results.append(run(StepPlan([*range(20)], [Chunk(0, 20, [0, 1])], [], [])).clone())
-    assert relative_error(*results) < 1e-5
+    return relative_error(*results)
+
+
+@pytest.mark.parametrize("build", [mixed_linear, mixed_swiglu, mixed_experts])
+def test_the_parts_of_one_product_may_differ_in_scheme(instruction_set, build):
+    assert error_against_portable(build, instruction_set, keeps_float32=True) < 1e-5
+
+
+@pytest.mark.parametrize(("name", "fault"), [("Q4_K", "quantised_linear"), ("W8A8", "int8_linear")])
+def test_experts_avoid_a_product_that_failed_its_self_check(monkeypatch, name, fault):
+    def build(ops):
+        plain = FeedForward(*(projection("floats", 64, seed) for seed in range(3)))
+        experts = iter([plain, replace(plain, up=projection(name, 64, 3))])
+        return ops.experts(Router(weight=torch.eye(2, 64), num_chosen=2), experts)
+
+    monkeypatch.setattr(_kernels, "experts", lambda *_: pytest.fail("the kernels were used"))
+    assert error_against_portable(build, "generic", fallbacks={fault}) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_floats_with_a_type_of_their_own_are_not_rounded_to_the_models(dtype):
+    """As in a GGUF file, where each tensor has its type."""
+    weight = Floats(torch.randn(64, 64).to(dtype))
+
+    def build(ops):
+        embed, (tied, head) = ops.embedding(weight), ops.tied_embedding(Projection(weight))
+        product = ops.linear(Projection(weight))
+        return lambda x: head(product(x, embed()), tied())
+
+    assert error_against_portable(build, "generic", torch.bfloat16) < 1e-5

@@ -234,7 +234,12 @@ class CpuBackend:
         experts: Iterable[FeedForward],
         activation: Activation | ClampedSwiglu = "silu",
     ) -> Mixture[Handle]:
-        if "experts" in self._fallbacks:
+        falls_back = "experts" in self._fallbacks
+        if self._fallbacks and not falls_back:  # their products may be among those that failed
+            experts = list(experts)
+            parts = (part for x in experts for part in (x.gate, x.up, x.down) if part)
+            falls_back = self._falls_back("experts", *(part.weight for part in parts))
+        if falls_back:
             apply = self._portable.experts(router, experts, activation)
             record = self._by_torch(lambda x, on, *residual: apply(x, *residual, routed_on=on))
         else:

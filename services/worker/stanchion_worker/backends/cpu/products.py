@@ -24,6 +24,8 @@ from stanchion_worker.weights.weight import Floats, Weight
 
 Packing = _kernels.Format | CodeScheme  # the parts of one native matrix have the same
 
+_HALF_FORMATS = _kernels.Format.bfloat16, _kernels.Format.float16
+
 
 class Products:
     def __init__(
@@ -41,8 +43,9 @@ class Products:
         self.grouped = _kernels.GroupedProduct(processor)
 
     def table(self, weight: Weight, float_format: _kernels.Format) -> _kernels.Matrix:
-        packing = scheme_of(weight) if isinstance(weight, Quantised) else float_format
-        return self._matrix([weight], packing, False)
+        if isinstance(weight, Quantised):
+            return self._matrix([weight], scheme_of(weight), False)
+        return self._matrix([weight], self._float_format(weight, float_format), False)
 
     def linears(self, *parts: Projection) -> list[_kernels.Linear]:
         """One for each run of parts that are packed alike."""
@@ -84,10 +87,17 @@ class Products:
     def _packing(self, weight: Weight) -> Packing:
         if isinstance(weight, Quantised):
             return scheme_of(weight)
-        if isinstance(weight, Floats) and not weight.rounded_to:  # whose type is its own
+        if isinstance(weight, W8A8):
+            return _kernels.Format.w8a8
+        return self._float_format(weight, self.format)
+
+    def _float_format(self, weight: Weight, usual: _kernels.Format) -> _kernels.Format:
+        """Floats that have a type of their own keep it, but `--quantization` takes narrow ones."""
+        if isinstance(weight, Floats) and not weight.rounded_to:
             is_wider = weight.values.itemsize > self._weight_dtype.itemsize
-            return format_of(weight.values.dtype) if is_wider else self.format
-        return _kernels.Format.w8a8 if isinstance(weight, W8A8) else self.format
+            if is_wider or usual in _HALF_FORMATS:
+                return format_of(weight.values.dtype)
+        return usual
 
     def _linear(
         self, parts: Sequence[Projection], packing: Packing, *gating: _kernels.Gating
@@ -105,7 +115,8 @@ class Products:
             values = [each.values.contiguous() for each in int8]
             scales = torch.cat([each.scales for each in int8]).tolist()
             return _kernels.DenseMatrix(processor, values, packing, is_gated, scales)
-        dtype = torch.float32 if packing == _kernels.Format.float32 else self._weight_dtype
+        dtype = getattr(torch, packing.name)
+        dtype = dtype if dtype.is_floating_point else self._weight_dtype
         values = [part.dequantised(dtype).contiguous() for part in parts]
         return _kernels.DenseMatrix(processor, values, packing, is_gated)
 
