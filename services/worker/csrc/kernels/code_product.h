@@ -12,14 +12,26 @@
 namespace stanchion::STANCHION_ISA {
 
 // Of one row's activations in one group.
+template <bool kInHalves>
 struct Summary {
   float scale;
   float sum;       // of the rounded activations
   uint32_t start;  // of each dot product, which takes the lift and the centre out of it
 };
 
+// Joining the halves of a sum takes a multiplication, which may as well apply the group's scale. So
+// that scale is a whole multiple of one for the block.
+template <>
+struct Summary<true> {
+  float block_scale;
+  float sum;  // in units of `block_scale`
+  uint32_t start;
+  uint32_t multiple;  // in both halves
+};
+constexpr float kMaxMultiple = 1 << 14;
+
 // `Source` reads the operands. Without `kHasStart`, every `Summary::start` must be zero.
-template <class Source, int kGroup, bool kIsNarrow, bool kHasStart = true>
+template <class Source, int kGroup, bool kInHalves, bool kHasStart = true>
 struct SliceProduct {
   // Returns the end of the slice's part of the tile.
   template <int kRows>
@@ -28,8 +40,9 @@ struct SliceProduct {
                                                       RunPrefetcher& shared_prefetcher,
                                                       RowSums* out) {
     RunPrefetcher prefetcher = shared_prefetcher;
-    Floats totals[kRows][kPanelVectors];
-    UNROLLED for (int row = 0; row < kRows; ++row) {
+    const Summary<kInHalves>* first = summaries<kRows>(x);
+    Floats totals[kRows][kPanelVectors] = {};
+    UNROLLED for (int row = 0; row < kRows && !kInHalves; ++row) {
       UNROLLED for (int v = 0; v < kPanelVectors; ++v) totals[row][v] = load(out[row] + v * kLanes);
     }
     if (block.has_offsets) add_offsets(block, x, totals);
@@ -42,18 +55,25 @@ struct SliceProduct {
       });
     }
     UNROLLED for (int row = 0; row < kRows; ++row) {
-      UNROLLED for (int v = 0; v < kPanelVectors; ++v) store(out[row] + v * kLanes, totals[row][v]);
+      UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+        float* total = out[row] + v * kLanes;
+        if constexpr (kInHalves) {
+          store(total, multiply_add(totals[row][v], splat(first[row].block_scale), load(total)));
+        } else {
+          store(total, totals[row][v]);
+        }
+      }
     }
     shared_prefetcher = prefetcher;
     return x;
   }
 
  private:
-  static constexpr int kGroupSteps = kGroup / 4, kGroupBytes = kGroup + sizeof(Summary);
+  static constexpr int kGroupSteps = kGroup / 4, kGroupBytes = kGroup + sizeof(Summary<kInHalves>);
 
   template <int kRows>
-  static const Summary* summaries(const std::byte* group) {
-    return reinterpret_cast<const Summary*>(group + kRows * kGroup);
+  static const Summary<kInHalves>* summaries(const std::byte* group) {
+    return reinterpret_cast<const Summary<kInHalves>*>(group + kRows * kGroup);
   }
 
   template <int kRows>
@@ -95,22 +115,27 @@ struct SliceProduct {
       UNROLLED for (int row = 0; row < kRows; ++row) {
         const Words activations = splat(read<uint32_t>(x + row * kGroup + 4 * kStep));
         UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-          if constexpr (kStep == 0 && !kHasStart) {
-            sums[row][v] = dot_narrow(columns[v], activations);
-          } else if constexpr (kIsNarrow) {
-            sums[row][v] = dot_narrow(sums[row][v], columns[v], activations);
-          } else {
+          if constexpr (!kInHalves) {
             sums[row][v] = dot_int8(sums[row][v], columns[v], activations);
+          } else if constexpr (kStep == 0 && !kHasStart) {
+            sums[row][v] = dot_in_halves(columns[v], activations);
+          } else {
+            sums[row][v] = dot_in_halves(sums[row][v], columns[v], activations);
           }
         }
       }
     });
     UNROLLED for (int row = 0; row < kRows; ++row) {
-      const Floats scale = splat(summaries<kRows>(x)[row].scale);
+      const auto& summary = summaries<kRows>(x)[row];
       UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-        const Words whole = kIsNarrow ? whole_sums(sums[row][v]) : sums[row][v];
-        const Floats sum = __builtin_convertvector(Ints(whole), Floats) * load(scales + v * kLanes);
-        totals[row][v] = multiply_add(sum, scale, totals[row][v]);
+        const Floats scale = load(scales + v * kLanes);
+        if constexpr (kInHalves) {
+          const Words whole = join_halves(sums[row][v], splat(summary.multiple));
+          totals[row][v] = multiply_add(as_floats(whole), scale, totals[row][v]);
+        } else {
+          totals[row][v] =
+              multiply_add(as_floats(sums[row][v]) * scale, splat(summary.scale), totals[row][v]);
+        }
       }
     }
   }
@@ -119,9 +144,10 @@ struct SliceProduct {
 template <CodeType kType, int kGroup>
 struct CodeProduct {
   using C = Code<kType>;
+  static constexpr bool kInHalves = C::kIsNarrow && kHasHalfSums;
   static constexpr int kSliceRows = C::kIsNarrow ? kNarrowSliceRows : kWideSliceRows;
   static constexpr int kMaxRows = 8 * kSliceRows;
-  static constexpr int kGroupBytes = kGroup + sizeof(Summary);  // of one row
+  static constexpr int kGroupBytes = kGroup + sizeof(Summary<kInHalves>);  // of one row
 
   static size_t packed_row_bytes(int num_inputs) {
     return round_up(num_inputs / kGroup * kGroupBytes, kCacheLine);
@@ -143,7 +169,7 @@ struct CodeProduct {
         }
         for (int row = 0; row < num_rows; ++row) {
           round_groups(rows, first_row + row, first, count, places, row * kGroup,
-                       num_rows * kGroup + row * sizeof(Summary));
+                       num_rows * kGroup + row * sizeof(Summary<kInHalves>));
         }
       }
     });
@@ -173,17 +199,15 @@ struct CodeProduct {
             using FromZero = SliceProduct<Bytes, kGroup, true, false>;
             if (product.layout->centre == 0) return add_slices(FromZero(), operands);
           }
-          return add_slices(SliceProduct<Bytes, kGroup, C::kIsNarrow>(), operands);
+          return add_slices(SliceProduct<Bytes, kGroup, kInHalves>(), operands);
         }
       }
-      add_slices(SliceProduct<C, kGroup, C::kIsNarrow>(), block.codes);
+      add_slices(SliceProduct<C, kGroup, kInHalves>(), block.codes);
     });
     write_outputs(product, totals);
   }
 
  private:
-  static constexpr bool kInHalves = C::kIsNarrow && kHasHalfSums;
-
   static void unpack(const std::byte* run, int num_runs, std::byte* __restrict out) {
     NOT_UNROLLED for (; num_runs > 0; --num_runs, run += C::kRunBytes) {
       for_each_constant<kRunSteps>([&](auto step) __attribute__((always_inline)) {
@@ -199,15 +223,20 @@ struct CodeProduct {
                            std::byte* const* places, int integers_at, int summary_at) {
     constexpr int kVectors = kGroup / kLanes;
     Floats values[kLanes][kVectors];
-    Ints largest[kLanes] = {};  // as integers, among which NaN is the largest
+    Ints largest[kLanes] = {};
     for (int i = 0; i < count; ++i) {
       UNROLLED for (int v = 0; v < kVectors; ++v) {
         values[i][v] = load_places(rows, row, (first + i) * kGroup + v * kLanes);
         largest[i] = greater(largest[i], Ints(magnitude(values[i][v])));
       }
     }
-    const Ints floor = Ints(splat(1e-20f));
-    const Floats scales = Floats(greater(fold_each(largest, greater<Ints>), floor)) * (1.0f / 127);
+    Floats scales = scale_for(Floats(fold_each(largest, greater<Ints>))), multiples = {};
+    float block_scale = 0;
+    if constexpr (kInHalves) {
+      block_scale = largest_scale(rows, row, first * kGroup / kBlockInputs) * (1 / kMaxMultiple);
+      multiples = greater(scales / block_scale + 0.499f + kRounder - kRounder, splat(1.0f));
+      scales = multiples * block_scale;
+    }
     const Floats inverses = 1 / scales;
     Floats lower[kLanes] = {}, upper[kLanes] = {};
     for (int i = 0; i < count; ++i) {
@@ -221,15 +250,39 @@ struct CodeProduct {
     auto removed = [&](Floats sums) {
       return (Words(splat(kRounder)) - Words(sums + kRounder)) * (C::kLift + rows.layout->centre);
     };
-    const Floats sums = fold_each(lower, plus), scaled_sums = sums * scales;
-    Words starts = removed(sums);
+    const Floats sums = fold_each(lower, plus);
+    const Words starts = removed(sums);
     if constexpr (kInHalves) {
-      const Words upper_starts = removed(fold_each(upper, plus));
-      starts = upper_starts << 16 | ((starts - upper_starts) & 0xffff);
+      const Words high = removed(fold_each(upper, plus));
+      const Words pairs = high << 16 | ((starts - high) & 0xffff);
+      const Words factors = (Words(multiples + kRounder) & 0xffff) * 0x10001;
+      const Floats scaled = sums * multiples * (1 / C::kStep);
+      for (int i = 0; i < count; ++i) {
+        write(places[i] + summary_at,
+              Summary<true>{block_scale * C::kStep, scaled[i], pairs[i], factors[i]});
+      }
+    } else {
+      const Floats scaled = sums * scales;
+      for (int i = 0; i < count; ++i) {
+        write(places[i] + summary_at, Summary<false>{scales[i] * C::kStep, scaled[i], starts[i]});
+      }
     }
-    for (int i = 0; i < count; ++i) {
-      write(places[i] + summary_at, Summary{scales[i] * C::kStep, scaled_sums[i], starts[i]});
+  }
+
+  // Magnitudes are compared as integers, among which NaN is the largest.
+  static Floats scale_for(Floats largest) {
+    return Floats(greater(Ints(largest), Ints(splat(1e-20f)))) * (1.0f / 127);
+  }
+
+  static float largest_scale(const TileRows& rows, int row, int block) {
+    const int end = lesser((block + 1) * kBlockInputs, rows.layout->num_places);
+    Ints largest = {};
+    for (int place = block * kBlockInputs; place < end; place += kLanes) {
+      largest = greater(largest, Ints(magnitude(load_places(rows, row, place))));
     }
+    int32_t bits = 0;
+    UNROLLED for (int lane = 0; lane < kLanes; ++lane) bits = greater(bits, largest[lane]);
+    return scale_for(Floats(splat(uint32_t(bits))))[0];
   }
 };
 

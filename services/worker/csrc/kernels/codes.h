@@ -70,9 +70,9 @@ inline Floats load_factors(const std::byte* plane, int index) {
   auto* halves = reinterpret_cast<const int16_t*>(plane) + index * kLanes;
   switch (kType) {
     case FactorType::kInt8:
-      return __builtin_convertvector(Ints(sign_extended(bytes)), Floats);
+      return as_floats(sign_extended(bytes));
     case FactorType::kUint8:
-      return __builtin_convertvector(Ints(zero_extended(bytes)), Floats);
+      return as_floats(zero_extended(bytes));
     case FactorType::kE4M3:
       return load_e4m3(bytes) * kE4M3Gain;
     case FactorType::kE8M0:  // its least value is subnormal, and counts as zero

@@ -43,19 +43,13 @@ inline void add_product(Vector& sums, Vector a, Vector b) {
   sums = multiply_add(a, b, sums);
 }
 
-// `dot_int8` for weights from 0 to 63. With `kHasHalfSums` an instruction set overloads these.
+// Only an instruction set with `kHasHalfSums` defines these.
+template <class... Vectors>
+Words dot_in_halves(Vectors...);
 template <class Vector>
-inline Vector dot_narrow(Vector sums, Vector weights, Vector x) {
-  return dot_int8(sums, weights, x);
-}
-template <class Vector>
-inline Vector dot_narrow(Vector weights, Vector x) {
-  return dot_int8(Vector{}, weights, x);
-}
-template <class Vector>
-inline Vector whole_sums(Vector sums) {
-  return sums;
-}
+Words join_halves(Vector sums, Vector factors);
+
+inline Floats as_floats(Words integers) { return __builtin_convertvector(Ints(integers), Floats); }
 
 // `load_e4m3` reads the bits as those of a float16, and so leaves out this factor.
 constexpr float kE4M3Gain = 256;

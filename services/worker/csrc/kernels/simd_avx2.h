@@ -14,7 +14,7 @@ constexpr int kInt8TileRows = 4;
 constexpr int kNarrowSliceRows = 5;
 constexpr int kWideSliceRows = 4;
 constexpr bool kUnpacksOnce = true;  // for all slices of a tile, since every port is busy
-constexpr bool kHasHalfSums = true;  // see `dot_narrow`
+constexpr bool kHasHalfSums = true;  // see `dot_in_halves`
 constexpr int kInt8Offset = 0;
 // A step is so short that its loop's own instructions would take a tenth of the time.
 constexpr int kUnrolledSteps = 8;
@@ -72,17 +72,17 @@ inline Words dot_int8(Words sums, Words weights, Words x) {
   return dot_int16(sums, Words(pairs), Words(_mm256_set1_epi16(1)));
 }
 
-// Each half of a lane sums two products of every four, modulo 2^16.
-inline Words dot_narrow(Words weights, Words x) {
+// `dot_int8` for weights from 0 to 63. Each half of a lane sums two of its products, modulo 2^16.
+inline Words dot_in_halves(Words weights, Words x) {
   return Words(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)));
 }
-inline Words dot_narrow(Words sums, Words weights, Words x) {
-  Words pairs = dot_narrow(weights, x);
+inline Words dot_in_halves(Words sums, Words weights, Words x) {
+  Words pairs = dot_in_halves(weights, x);
   asm volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(pairs));
   return sums;
 }
-inline Words whole_sums(Words sums) {
-  return Words(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+inline Words join_halves(Words sums, Words factors) {
+  return Words(_mm256_madd_epi16(__m256i(sums), __m256i(factors)));
 }
 
 inline Words look_up(Words table, Words indices) {

@@ -155,7 +155,9 @@ class Probes(Generic[Rows]):
                 lambda: linear(inputs(), residual()),
                 lambda: swiglu(inputs()),
                 embed,
-                lambda: head(inputs()),
+                lambda: head(
+                    self._ops.logit_rows(inputs())
+                ),  # so few rows have kernels of their own
             ]
 
         matrices = probe_codes.probe_matrices(VOCAB_SIZE, self._generator)

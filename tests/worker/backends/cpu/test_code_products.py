@@ -73,6 +73,15 @@ def test_a_ranks_columns_match_with_rounded_and_with_float32_activations(process
     assert ((apply(linear(processor, weight), x) - expected).abs() < bound).all()
 
 
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0"])
+def test_a_huge_activation_costs_the_other_groups_little_precision(processor, name):
+    weight, x = random_quantised(name, 48, 256), torch.randn(7, 256)
+    x[:, :32] = 0
+    operation, outlier = linear(processor, weight), torch.eye(1, 256) * 5000
+    actual = apply(operation, x + outlier) - apply(operation, outlier)
+    assert relative_error(actual, x.double() @ weight.dequantised(torch.float64).T) < 0.02
+
+
 @pytest.mark.parametrize("name", ["Q4_K", "MXFP4", "FP8-128"])
 def test_a_gate_and_its_values_share_panels(processor, name):
     weight, x = random_quantised(name, 54, 320), whole_steps(9, 320)
