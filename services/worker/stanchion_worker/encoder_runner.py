@@ -19,7 +19,6 @@ from stanchion_worker.models.encoder import Encoder
 from stanchion_worker.models.pooling_model import PoolingModel
 from stanchion_worker.models.scope import Scope
 from stanchion_worker.models.sentence_transformers import Pooling
-from stanchion_worker.models.spec import rounding_choice
 from stanchion_worker.operations import Operations
 from stanchion_worker.plan import Chunk, StepPlan
 from stanchion_worker.runner import RunnerOptions
@@ -63,7 +62,7 @@ class EncoderRunner:
             operations=needs.operations,
         )
         self.backend = make_backend(geometry)
-        choices = f"weights {weights.dtype}", *rounding_choice(options.quantization)
+        choices = f"weights {weights.dtype}", *weights.arithmetic
         self.arithmetic = ", ".join([self.backend.arithmetic, *choices])
         self._run = self.backend.prepare(build(self.backend), 0)
         self._embed = family.embedding(weights)

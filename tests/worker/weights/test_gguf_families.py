@@ -206,6 +206,12 @@ def test_a_float32_matrix_is_rounded_only_to_a_chosen_type(file_of, tmp_path):
         assert weight.dequantised(torch.float32).equal(expected)
 
 
+def test_a_chosen_type_shows_in_the_arithmetic(file_of, tmp_path):
+    folder = file_of("qwen3").quantised(Type.Q8_0).folder(tmp_path)
+    auto, chosen = (load("cpu", folder, dtype=x).traits.arithmetic for x in ("auto", "bfloat16"))
+    assert auto != chosen
+
+
 def test_the_log_says_once_what_is_widened(file_of, tmp_path, caplog):
     file = file_of("qwen3")
     file.tensors["blk.0.ffn_up.weight"] = np.zeros((4096, 66), np.uint8), Type.IQ2_XXS

@@ -18,7 +18,7 @@ from stanchion_worker.models.dry_run import DryRun
 from stanchion_worker.models.families import DECODERS
 from stanchion_worker.models.rope import RopeParameters
 from stanchion_worker.models.scope import Scope
-from stanchion_worker.models.spec import ModelSpec, context_length, rounding_choice
+from stanchion_worker.models.spec import ModelSpec, context_length
 from stanchion_worker.runner import RunnerOptions
 from stanchion_worker.weights.int4 import Int4Reader
 from stanchion_worker.weights.json_files import read_as
@@ -98,7 +98,7 @@ def family_spec(
         weight_dtype=weights.dtype,
         vocab_size=family.vocab_size,
         context_length=length,
-        arithmetic=(*_rope_choice(family.rope), *rounding_choice(options.quantization)),
+        arithmetic=(*_rope_choice(family.rope), *weights.arithmetic),
         num_weights=needs.num_weights,
         packed_bytes=needs.packed_bytes,
         multiplications_per_token=needs.num_multiplications,

@@ -9,7 +9,6 @@ import torch
 from stanchion_shared.errors import StartupError
 from stanchion_worker.operations import AttentionSpec, Operations
 from stanchion_worker.plan import StepPlan
-from stanchion_worker.runner import Quantization
 from stanchion_worker.weights.quantised import Quantised
 from stanchion_worker.weights.w8a8 import W8A8
 from stanchion_worker.weights.weight import Weight
@@ -50,8 +49,3 @@ def context_length(limit: int, max_model_len: int | None) -> int:
             f"give a value from 1 to {limit}"
         )
     return max_model_len or limit
-
-
-def rounding_choice(quantization: Quantization | None) -> tuple[str, ...]:
-    """A reader rounds to int4, so neither the files nor the backend tell of it."""
-    return ("rounded to int4",) if quantization == "int4" else ()

@@ -162,4 +162,5 @@ class Codes:
         span = math.gcd(*padded.tolist())
         starts = (present * self.group_size).repeat_interleave(padded // span)
         moved = self.with_factors(lambda factor: factor.at(starts, span))
-        return replace(moved, values=self.values.index_select(1, sources), inputs=new_inputs)
+        values = self.values.gather(1, sources.expand(len(self.values), -1))
+        return replace(moved, values=values, inputs=new_inputs)

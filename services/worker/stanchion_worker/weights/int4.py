@@ -44,6 +44,10 @@ class Int4Reader(WeightReader):
                 "; reinstall stanchion with a C++ compiler present, or use a quantised checkpoint"
             ) from error
 
+    @property
+    def arithmetic(self) -> tuple[str, ...]:
+        return ("rounded to int4",)
+
     def weight(self, module: str, shape: tuple[int, int]) -> Weight:
         return self._rounded(module, shape, self.source.entry(f"{module}.weight", shape).load)
 

@@ -19,6 +19,11 @@ class WeightReader:
     source: Source
     dtype: torch.dtype  # of the matrices that are floats
 
+    @property
+    def arithmetic(self) -> tuple[str, ...]:
+        """What it does to the values that neither the files nor `dtype` tell of."""
+        return ()
+
     def weight(self, module: str, shape: tuple[int, int]) -> Weight:
         name = f"{module}.weight"
         if (stored := self.source.matrix(module)) not in (None, name):

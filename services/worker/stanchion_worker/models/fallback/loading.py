@@ -25,7 +25,7 @@ from stanchion_worker.models.fallback.quantised_layers import (
     read_quantised_model,
     widen_layers_not_called,
 )
-from stanchion_worker.models.spec import ModelSpec, context_length, rounding_choice
+from stanchion_worker.models.spec import ModelSpec, context_length
 from stanchion_worker.runner import RunnerOptions
 from stanchion_worker.weights.int4 import Int4Reader
 from stanchion_worker.weights.reader import WeightReader
@@ -86,7 +86,7 @@ def read_fallback_spec(options: RunnerOptions, weights: WeightReader) -> ModelSp
         weight_dtype=weights.dtype,
         vocab_size=found.vocab_size,
         context_length=length,
-        arithmetic=rounding_choice(options.quantization),
+        arithmetic=weights.arithmetic,
         num_weights=needs.num_weights,
         packed_bytes=needs.packed_bytes,
         multiplications_per_token=model.num_parameters(exclude_embeddings=True),

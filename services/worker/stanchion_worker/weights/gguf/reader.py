@@ -44,6 +44,10 @@ class GgufReader(WeightReader):
     names: Names
     rounds: bool  # floats to `dtype`, since the user chose it
 
+    @property
+    def arithmetic(self) -> tuple[str, ...]:
+        return ("floats rounded",) if self.rounds else ()
+
     def weight(self, module: str, shape: tuple[int, int]) -> Weight:
         return self._in_dtype(self._stored(f"{module}.weight", shape).matrix())
 
