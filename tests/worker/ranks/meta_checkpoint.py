@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import json
 from collections.abc import Iterable
-from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,7 +15,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from stanchion_worker.models.loading import read_spec
 from stanchion_worker.runner import RunnerOptions
 from stanchion_worker.shard import WHOLE
-from stanchion_worker.weights import safetensors_source
+from stanchion_worker.weights import registry
+from stanchion_worker.weights.source import Entry, Source
 from tests.architectures import model_class
 
 TYPES = {torch.bfloat16: "BF16", torch.float32: "F32", torch.int8: "I8"}
@@ -40,33 +41,25 @@ def saved_tensors(model):
 
 def load_on_meta(folder, tensors, shard=WHOLE, **options):
     """Builds one rank. `tensors` are shapes and types by name, and the folder has config.json."""
-    (folder / "model.safetensors").touch()
-    file, scales = MetaFile(tensors), Scales()
-    with mock.patch.object(safetensors_source, "safe_open", return_value=nullcontext(file)):
-        spec = read_spec(RunnerOptions(folder=folder, shard=shard, **options))
-        file.unread = set(tensors)
-        spec.build(scales)
-    return SimpleNamespace(
-        spec=spec, unread=file.unread, num_values=scales.num_values, num_bytes=scales.num_bytes
-    )
+    unread, scales = set(), Scales()
 
-
-class MetaFile:
-    """Stands for an open safetensors file."""
-
-    def __init__(self, tensors):
-        self._tensors, self.unread = tensors, set(tensors)
-        self.keys = tensors.keys
-
-    def get_slice(self, name):
-        shape, dtype = self._tensors[name]
-        return SimpleNamespace(get_dtype=lambda: TYPES[dtype], get_shape=lambda: shape)
-
-    def get_tensor(self, name):
-        self.unread.discard(name)
-        shape, dtype = self._tensors[name]
+    def load(name):
+        unread.discard(name)
+        shape, dtype = tensors[name]
         is_scalar = shape == (1,)  # whose value a family may read
         return torch.ones(shape, dtype=dtype, device="cpu" if is_scalar else "meta")
+
+    entries = {
+        name: Entry(TYPES[dtype], shape, partial(load, name))
+        for name, (shape, dtype) in tensors.items()
+    }
+    with mock.patch.object(registry, "open_safetensors", return_value=Source(folder, entries)):
+        spec = read_spec(RunnerOptions(folder=folder, shard=shard, **options))
+        unread.update(tensors)
+        spec.build(scales)
+    return SimpleNamespace(
+        spec=spec, unread=unread, num_values=scales.num_values, num_bytes=scales.num_bytes
+    )
 
 
 class Scales:

@@ -76,8 +76,9 @@ def _unstacked(
     def projection(stack: Stack, index: int, rows: slice, columns: slice = ALL) -> Projection:
         weights = replace(scope.weights, source=stack.expert(index, count, is_transposed))
         module, size = f"{stack.name}.{index}", shapes[stack]
+        weight = weights.weight(module, size).part(rows, columns)
         bias = None if columns.start else weights.bias(module, size, rows, has_bias)
-        return Projection(weights.weight(module, size).part(rows, columns), bias, module)
+        return Projection(weight, bias, module)
 
     part = scope.shard.part(inner_size)
     gate = up = own = slice(part.start, part.stop)
