@@ -13,6 +13,7 @@ from stanchion_shared.process.machine import available_cores
 from stanchion_shared.settings import ServiceSettings
 from stanchion_worker.runner import CacheType, Device, Quantization, RunnerOptions, WeightType
 from stanchion_worker.shard import WHOLE, Shard
+from stanchion_worker.speculative_config import SpeculativeConfig
 from stanchion_worker.torchrun import host_defaults
 
 _OVERRIDABLE = (
@@ -114,6 +115,11 @@ class WorkerSettings(PoolingSettings):
     )
     enable_prefix_caching: bool = Field(True, description="reuse computed prefixes")
     speculation: bool = Field(True, description="verify guessed tokens; never changes an answer")
+    speculative_config: Annotated[SpeculativeConfig | None, NoDecode] = Field(
+        None,
+        description='JSON that says who guesses, such as {"model": "A/SMALL-MODEL"} or '
+        '{"method": "mtp"}',
+    )
     step_timeout: float = Field(
         300, gt=0, description="seconds after which a step is stuck and the engine is replaced"
     )
@@ -121,6 +127,11 @@ class WorkerSettings(PoolingSettings):
     @property
     def served_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def drafting(self) -> SpeculativeConfig | None:
+        """`--no-speculation` wins, so that it can be added to any command for comparison."""
+        return self.speculative_config if self.speculation else None
 
     @property
     def local_ranks(self) -> range:
@@ -158,6 +169,13 @@ class WorkerSettings(PoolingSettings):
     def _read_vllm_spelling(cls, given: object) -> object:
         """Each backend has one 8-bit cache."""
         return "fp8" if given in ("fp8_e4m3", "fp8_e5m2") else given
+
+    @field_validator("speculative_config", mode="before")
+    @classmethod
+    def _read_speculative_config(cls, given: object) -> SpeculativeConfig | None:
+        if given is None or isinstance(given, SpeculativeConfig):
+            return given
+        return SpeculativeConfig.read(given)
 
     @model_validator(mode="before")
     @classmethod
