@@ -19,7 +19,7 @@ QUICK_TESTS := tests/test_*.py tests/shared tests/scheduler tests/grammar tests/
 export PATH := $(PATH):/usr/sbin
 
 .PHONY: run bench test test-clients test-deploy test-hosts lint format servers sanitize chaos bulk pin
-.PHONY: test-quick test-slow bench-embeddings
+.PHONY: test-quick test-slow bench-embeddings bench-precision
 .PHONY: test-gpu gpu-wheels check-npu-schemas
 
 run: $(INSTALLED) ## Serve MODEL; further flags go in ARGS
@@ -71,6 +71,9 @@ bulk: $(INSTALLED) servers ## A 50,000-line batch through kills, then 1,000 prom
 
 bench-embeddings: $(INSTALLED) $(REFERENCE)/.installed ## Encoders against sentence-transformers
 	PYTHONPATH=$(REFERENCE) $(BIN)/python -m benchmarks.embeddings $(ARGS)
+
+bench-precision: $(INSTALLED) ## The cpu backend's distance from float32, against that of bfloat16
+	$(BIN)/python -m benchmarks.precision --references build/precision $(ARGS)
 
 test-gpu: ## On a GPU, with PYTHON's own torch and no network: correctness, sanitizer and speed
 	scripts/test-gpu.sh $(PYTHON) $(ARGS)
