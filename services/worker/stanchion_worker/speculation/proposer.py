@@ -5,11 +5,12 @@ exception but `DeviceError` costs no more than the guesses, and the proposer mus
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from stanchion_shared.wire.hashing import PrefixKey
+from stanchion_worker.cache.return_points import ReturnPoints
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 
 
@@ -23,6 +24,9 @@ class Drafted(Protocol):
     @property
     def prefix_key(self) -> PrefixKey: ...
 
+    @property
+    def return_points(self) -> ReturnPoints: ...
+
 
 @dataclass(frozen=True, slots=True)
 class Progress:
@@ -30,7 +34,7 @@ class Progress:
 
     sequence: Drafted  # with the tokens that the step gave it
     # Of the chunk's first tokens. The others were a wrong draft, or will be computed again. Each
-    # that is kept has its successor in `token_ids`, unless the sequence has ended.
+    # that is kept has its successor in `token_ids`, unless the request allowed no more tokens.
     num_kept: int
 
 
@@ -41,6 +45,8 @@ class Question:
     sequence: Drafted
     draft_ids: list[int]  # empty in the first round after a step, then one longer in each
     draw: Draw  # for the proposer's own logits; it may set `row` to where they are
+    # Tries to make the target's own block tables cover that many of the sequence's tokens.
+    reserve: Callable[[int], bool] = lambda _: False
 
 
 class Proposer(ABC):
@@ -59,8 +65,9 @@ class Proposer(ABC):
     def observe(self, plan: StepPlan, progress: Sequence[Progress | None]) -> None:  # noqa: B027
         """Follows every step that succeeded, before any other call and before the next step.
 
-        `progress` matches `plan.chunks`, with None for a sequence that has ended. After a cache
-        hit a sequence's first chunk starts beyond 0, also when it returns from a preemption.
+        `progress` matches `plan.chunks`, with None for a sequence that failed. One that ended
+        in this step is forgotten only afterwards, and nobody has taken its blocks yet. After a
+        cache hit a sequence's first chunk starts beyond 0, also when it returns from a preemption.
         """
 
     def num_unread(self, sequence: Drafted) -> int | None:
