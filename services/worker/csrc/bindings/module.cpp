@@ -63,7 +63,9 @@ NB_MODULE(_kernels, module) {
   module.attr("SOURCE_DIGEST") = STANCHION_SOURCE_DIGEST;
   module.def("instruction_sets", instruction_sets);
   nb::class_<Processor>(module, "Processor")
-      .def(nb::init<const std::string&, int>(), "instruction_set"_a, "num_threads"_a);
+      .def(nb::init<const std::string&, int>(), "instruction_set"_a, "num_threads"_a)
+      .def_prop_ro("bfloat16_format", [](Processor& self) { return self.kernels.bfloat16_format; })
+      .def_prop_ro("float16_format", [](Processor& self) { return self.kernels.float16_format; });
   bind_program(module);
   bind_matrices(module);
   bind_cache(module);

@@ -174,6 +174,8 @@ struct Kernels {
   int panel_width;
   int vector_bytes;
   int int8_offset;  // added to every int8 weight, where the instruction wants it unsigned
+  // In which a checkpoint of each 16-bit type is multiplied by default.
+  Format bfloat16_format, float16_format;
   ProductKernels products[kNumFormats];
   const CodeKernels* codes;  // by type
   void (*widen)(const void* values, Format format, int count, float* out);

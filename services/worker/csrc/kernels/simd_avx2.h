@@ -15,6 +15,7 @@ constexpr int kNarrowSliceRows = 5;
 constexpr int kWideSliceRows = 4;
 constexpr bool kUnpacksOnce = true;  // for all slices of a tile, since every port is busy
 constexpr bool kHasHalfSums = true;  // see `dot_in_halves`
+constexpr bool kHasInt16Products = true;
 constexpr int kInt8Offset = 0;
 // A step is so short that its loop's own instructions would take a tenth of the time.
 constexpr int kUnrolledSteps = 8;

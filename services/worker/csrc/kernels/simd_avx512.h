@@ -23,6 +23,7 @@ constexpr int kNarrowSliceRows = 4;
 constexpr int kWideSliceRows = 4;
 constexpr bool kUnpacksOnce = false;
 constexpr bool kHasHalfSums = false;
+constexpr bool kHasInt16Products = true;  // that are faster than those of floats
 constexpr int kInt8Offset = 128;
 constexpr int kUnrolledSteps = 8;
 constexpr int kReadStreams = 8;

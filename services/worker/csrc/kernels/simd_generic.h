@@ -13,6 +13,7 @@ constexpr int kNarrowSliceRows = 0,
               kWideSliceRows = 0;  // without dot products, codes are better multiplied as floats
 constexpr bool kUnpacksOnce = false;
 constexpr bool kHasHalfSums = false;
+constexpr bool kHasInt16Products = false;
 constexpr int kInt8Offset = 0;
 constexpr int kUnrolledSteps = 1;
 constexpr int kReadStreams = 1;

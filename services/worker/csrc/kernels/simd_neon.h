@@ -15,6 +15,7 @@ constexpr int kNarrowSliceRows = 3;
 constexpr int kWideSliceRows = 3;
 constexpr bool kUnpacksOnce = true;
 constexpr bool kHasHalfSums = false;
+constexpr bool kHasInt16Products = false;
 constexpr int kInt8Offset = 0;
 constexpr int kUnrolledSteps = 1;
 constexpr int kReadStreams = 1;

@@ -16,6 +16,8 @@ extern constinit const Kernels kKernels = {
     .panel_width = kPanelWidth,
     .vector_bytes = sizeof(Floats),
     .int8_offset = kInt8Offset,
+    .bfloat16_format = kHasInt16Products ? Format::kInt16 : Format::kBFloat16,
+    .float16_format = kHasInt16Products ? Format::kInt16 : Format::kFloat16,
     .products = {kProductKernels<FloatProduct<Format::kFloat32>>,
                  kProductKernels<FloatProduct<Format::kBFloat16>>,
                  kProductKernels<FloatProduct<Format::kFloat16>>,
