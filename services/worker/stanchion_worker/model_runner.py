@@ -64,6 +64,7 @@ class ModelRunner:
             ) from error
         self._max_step_tokens = options.max_step_tokens
         self._logits = _NO_LOGITS
+        self._relay = spec.relay
 
         # Only full attention costs more as the context grows long.
         growing = [x for x in spec.layers if not x.window] or spec.layers
@@ -80,11 +81,14 @@ class ModelRunner:
             context_per_token=spec.multiplications_per_token / multiplications_per_key,
             groups=groups,
             blocks_per_state=geometry.layout.blocks_per_state,
+            has_mtp=spec.relay is not None,
         )
 
     def forward(self, plan: StepPlan) -> None:
         self._logits = _NO_LOGITS  # a step that fails must not leave the last one's behind
         check_plan(plan, self.traits, self._max_step_tokens)
+        if self._relay:
+            self._relay.begin(plan.hidden_rows)
         with classified_errors(self._backend.device):
             self._logits = self._run(plan)
 

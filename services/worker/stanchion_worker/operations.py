@@ -296,7 +296,12 @@ class Operations(Protocol[Rows]):
         """Keeps only the rows whose logits the step asks for."""
 
     def collective(self, exchange: Unary[Tensor], width: int | None = None) -> Unary[Rows]:
-        """Applies a function that talks to other ranks. `width` is its output's, if another."""
+        """Applies a function with effects, as on other ranks. `width` is its output's, if new."""
+
+    def either(
+        self, condition: Callable[[], bool], then: Callable[[], Rows], otherwise: Callable[[], Rows]
+    ) -> Callable[[], Rows]:
+        """Each step runs one of two computations of equal width, which share no rows."""
 
     def torch_model(self, model: nn.Module, width: int) -> Callable[[], Rows]:
         """Takes over a model in torch, to call with the step's tokens, positions and logit rows."""

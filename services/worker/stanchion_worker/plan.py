@@ -64,6 +64,10 @@ class StepPlan(msgspec.Struct, frozen=True):
     chunks: list[Chunk]
     copies: list[BlockCopy]  # made first, in this order; a source may be overwritten afterwards
     logit_rows: list[int]  # ascending indices into `token_ids`; may be empty
+    # Given only to a runner that `has_mtp`, and makes this a step of that layer alone. Each token
+    # is the successor of its position's, and goes with this row of the hidden states that were
+    # kept last: all of a step of the model's, or the logit rows of such a step, if it had any.
+    hidden_rows: list[int] | None = None
 
 
 @dataclass(slots=True)

@@ -50,6 +50,7 @@ class RunnerOptions:
     num_threads: int = 1
     enforce_eager: bool = False
     trust_remote_code: bool = False
+    loads_mtp: bool = False  # the checkpoint's multi-token prediction layer is wanted too
     shard: Shard = WHOLE  # always the whole for a plug-in
 
 
@@ -78,6 +79,7 @@ class RunnerTraits:
     # Empty stands for one group with blocks of `block_size`, which is always the first one's.
     groups: tuple[GroupShape, ...] = ()
     blocks_per_state: int = 0  # in the slot of a sequence's recurrent state, if the model has one
+    has_mtp: bool = False  # it takes plans with `hidden_rows`
 
     @property
     def resumes_anywhere(self) -> bool:

@@ -161,6 +161,7 @@ class WorkerSettings(PoolingSettings):
             num_threads=self.threads or max(1, available_cores() // num_neighbours),
             enforce_eager=self.enforce_eager,
             trust_remote_code=self.trust_remote_code,
+            loads_mtp=self.drafting is not None and self.drafting.method == "mtp",
             shard=shard,
         )
 

@@ -25,7 +25,12 @@ def check_plan(plan: StepPlan, traits: RunnerTraits, max_step_tokens: int) -> No
                 f"positions must be in [0, {traits.context_length}), got [{chunk.start}, {end})"
             )
         _check_tables(chunk, block_sizes, traits.num_blocks)
-    _check_states(plan.chunks, traits)
+    if plan.hidden_rows is None:
+        _check_states(plan.chunks, traits)
+    elif not traits.has_mtp:
+        raise ValueError("a plan with hidden rows needs the MTP layer, which is not loaded")
+    elif len(plan.hidden_rows) != num_tokens:
+        raise ValueError(f"{num_tokens} tokens need a hidden row each, got {len(plan.hidden_rows)}")
     for copy in plan.copies:
         _check_range("block", (copy.source, copy.destination), traits.num_blocks)
         _check_range("length of a copy", (copy.num_tokens,), max(block_sizes) + 1)

@@ -27,6 +27,7 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
     RENAMES: ClassVar[Mapping[str, str]] = {}  # patterns in tensors' names, and their replacements
     NORM_OFFSET: ClassVar[float] = 0  # added to the stored weight of a norm
     HAS_PARTIAL_ROPE: ClassVar[bool] = False  # whether its code heeds `partial_rotary_factor`
+    HAS_MTP: ClassVar[bool] = False  # whether its checkpoints may hold an `mtp_layer`
 
     vocab_size: Size
     hidden_size: Size
@@ -82,11 +83,18 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
             sublayer(scope, norms[1], None, self.feed_forward(scope.child("mlp"), index)),
         ]
 
-    def layers(self, scope: Scope[Rows]) -> Unary[Rows]:
-        """From the scaled embedding to the hidden states of the logit rows."""
+    def mtp_layer(self, scope: Scope[Rows]) -> list[Sublayer[Rows]]:
+        """The one for multi-token prediction, which has attention and no recurrent state."""
+        return self.layer(scope, self.num_hidden_layers)
+
+    def sublayers(self, scope: Scope[Rows]) -> list[Sublayer[Rows]]:
         indices = range(self.num_hidden_layers)
         layers = (self.layer(scope.child(f"model.layers.{index}"), index) for index in indices)
-        return chain([each for layer in layers for each in layer], scope.ops.logit_rows)
+        return [each for layer in layers for each in layer]
+
+    def layers(self, scope: Scope[Rows]) -> Unary[Rows]:
+        """From the scaled embedding to the hidden states of the logit rows."""
+        return chain(self.sublayers(scope), scope.ops.logit_rows)
 
     def hidden_states(
         self, scope: Scope[Rows], embed: Callable[[], Rows] | None = None
@@ -98,21 +106,27 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
         return lambda: norm(layers(scale(lookup())))
 
     def build(self, scope: Scope[Rows]) -> Callable[[], Rows]:
-        """The result computes the logits of the current step.
+        """The result computes the logits of the current step."""
+        embed, head = self.ends(scope)
+        hidden_states = self.hidden_states(scope, embed)
+        return lambda: head(hidden_states())
+
+    def ends(self, scope: Scope[Rows]) -> tuple[Callable[[], Rows], Unary[Rows]]:
+        """The embedding, and what makes logits of hidden states.
 
         Ranks split the output layer by token and the embedding by column, so each reads a tied
         table once for either.
         """
-        ops, shape, embed = scope.ops, (self.vocab_size, self.hidden_size), None
+        ops, shape = scope.ops, (self.vocab_size, self.hidden_size)
         if self.tie_word_embeddings and scope.shard.num_ranks == 1:
             embed, head = ops.tied_embedding(scope.projection(_EMBEDDING, shape))
         else:
             rows = scope.shard.part(self.vocab_size)
             head = ops.linear(scope.projection(self.output_module, shape, rows=rows))
-        hidden_states, join = self.hidden_states(scope, embed), scope.joined(self.vocab_size)
-        scale = scope.scale(self.logit_scale)
+            embed = scope.embedding(_EMBEDDING, shape)
+        scale, join = scope.scale(self.logit_scale), scope.joined(self.vocab_size)
         cap = ops.soft_cap(self.logit_cap) if self.logit_cap else lambda x: x
-        return lambda: join(cap(scale(head(hidden_states()))))
+        return embed, lambda hidden: join(cap(scale(head(hidden))))
 
     @property
     def output_module(self) -> str:

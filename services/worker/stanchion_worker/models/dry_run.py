@@ -40,6 +40,9 @@ class DryRun:
         self.operations.add("tied_embedding")
         return [self.linear(table)] * 2
 
+    def either(self, condition: object, *branches: Callable[[], None]) -> Callable[[], object]:
+        return lambda: [branch() for branch in branches]
+
     def latent_attention(self, layer: int, *matrices: Tensor) -> Any:
         return self.attention(*(Projection(Floats(each)) for each in matrices))
 

@@ -5,6 +5,7 @@ import pkgutil
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from stanchion_worker.checkpoint import text_part
 from stanchion_worker.models.decoder import Decoder
 from stanchion_worker.models.dry_run import DryRun
 from stanchion_worker.models.families import DECODERS
+from stanchion_worker.models.hidden_relay import HiddenRelay
+from stanchion_worker.models.mtp import build_with_mtp
 from stanchion_worker.models.rope import RopeParameters
 from stanchion_worker.models.scope import Scope
 from stanchion_worker.models.spec import ModelSpec, context_length
@@ -54,7 +57,13 @@ def read_family(folder: Path, architecture: str | None = None) -> Decoder | None
 
 
 def read_spec(options: RunnerOptions) -> ModelSpec:
-    if (family := read_family(options.folder)) is None:
+    family = read_family(options.folder)
+    if options.loads_mtp and not (family and family.HAS_MTP):
+        raise StartupError(
+            "multi-token prediction (mtp) is not supported in this model's family; use another "
+            "method in --speculative-config, or DeepSeek-V3, GLM-4 MoE, Qwen3.5 or Qwen3-Next"
+        )
+    if family is None:
         weights = open_weights(
             options.folder, options.dtype, options.quantization, options.num_threads
         )
@@ -62,7 +71,12 @@ def read_spec(options: RunnerOptions) -> ModelSpec:
         from stanchion_worker.models.fallback.loading import read_fallback_spec
 
         return read_fallback_spec(options, weights)
-    spec = family_spec(options, family, type(family).build)
+    if options.loads_mtp:
+        relay = HiddenRelay()
+        spec = family_spec(options, family, partial(build_with_mtp, relay))
+        spec = replace(spec, relay=relay, is_static=False)  # a graph would not replay the relay
+    else:
+        spec = family_spec(options, family, type(family).build)
     head_weights = len(options.shard.part(family.vocab_size)) * family.hidden_size
     return replace(spec, multiplications_per_token=spec.multiplications_per_token - head_weights)
 
@@ -74,7 +88,9 @@ def family_spec(
 ) -> ModelSpec:
     """`build` is given the family as it is served, and is like its `build` or `hidden_states`."""
     length = context_length(family.num_positions, options.max_model_len)
-    weights = open_weights(options.folder, options.dtype, options.quantization, options.num_threads)
+    weights = open_weights(
+        options.folder, options.dtype, options.quantization, options.num_threads, options.loads_mtp
+    )
     source = weights.source.renamed({**text_part.RENAMES, **family.RENAMES})
     weights = replace(weights, source=source)
     # Rounding at load may give the two tables different widths, and so make equal ones differ.

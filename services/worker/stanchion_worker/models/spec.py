@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from stanchion_shared.errors import StartupError
+from stanchion_worker.models.hidden_relay import HiddenRelay
 from stanchion_worker.operations import AttentionSpec, Operations
 from stanchion_worker.plan import StepPlan
 from stanchion_worker.weights.quantised import Quantised
@@ -34,6 +35,7 @@ class ModelSpec:
     build: Callable[[Operations[Any]], Callable[[], Any]]
     # Is given what runs a step on the built model, and refuses the model if its logits are wrong.
     check: Callable[[Callable[[StepPlan], torch.Tensor]], None] | None = None
+    relay: HiddenRelay | None = None  # if the model is built with its MTP layer
 
     def weight_bytes(self, float_bytes: int) -> int:
         """On a backend where a weight that is not kept in its scheme takes `float_bytes`."""

@@ -50,15 +50,19 @@ class _Config(msgspec.Struct):
 
 
 def open_weights(
-    folder: Path, dtype: WeightType = "auto", quantization: str | None = None, num_threads: int = 1
+    folder: Path,
+    dtype: WeightType = "auto",
+    quantization: str | None = None,
+    num_threads: int = 1,
+    with_mtp: bool = False,
 ) -> WeightReader:
-    """The threads are for rounding to int4."""
+    """The threads are for rounding to int4. A GGUF file's MTP layer is left out unless wanted."""
     if any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors")):
         _check_agreement(quantization, "gguf", {"gguf"})
         # Not at the top: only these files need the `gguf` package.
         from stanchion_worker.weights.gguf.reader import open_gguf
 
-        return open_gguf(folder, dtype)
+        return open_gguf(folder, dtype, with_mtp)
     method, open_reader = _choose_scheme(folder)
     if method is None and quantization == "int4":
         open_reader = partial(Int4Reader, num_threads=num_threads)

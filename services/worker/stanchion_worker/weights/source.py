@@ -104,7 +104,7 @@ class Source:
             for name, entry in self.entries.items()
             if len(entry.shape) == num_axes and name.endswith(".weight")
             if entry.type in FLOAT_TYPES and not (is_router(name) or is_of_tower(name))
-            if "mtp" not in name.split(".")  # is never read, and is often copied in as it was
+            if "mtp" not in name.split(".")  # only guesses, and is often copied in as it was
         }
 
 

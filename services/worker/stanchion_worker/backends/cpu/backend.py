@@ -260,6 +260,11 @@ class CpuBackend:
     def collective(self, exchange: Unary[Tensor], width: int | None = None) -> Unary[Handle]:
         return self._by_torch(exchange, width)
 
+    def either(
+        self, condition: Callable[[], bool], then: _Recorder, otherwise: _Recorder
+    ) -> Callable[[], Handle]:
+        return partial(self._tape.record_either, condition, then, otherwise)
+
     def torch_model(self, model: nn.Module, width: int) -> Callable[[], Handle]:
         self._uses_torch = True
         self.arithmetic += f", the rest by {self._portable.arithmetic}"

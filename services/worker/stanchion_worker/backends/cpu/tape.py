@@ -35,8 +35,21 @@ Operation = _kernels.Operation | TorchOperation
 
 
 @dataclass(frozen=True)
+class _Branch:
+    tape: "Tape"
+    result: Handle
+
+
+@dataclass(frozen=True)
+class _Either:
+    condition: Callable[[], bool]
+    then: _Branch
+    otherwise: _Branch
+
+
+@dataclass(frozen=True)
 class _Call:
-    operation: Operation
+    operation: Operation | _Either
     inputs: tuple[Handle, ...]
     output: Handle
 
@@ -52,9 +65,21 @@ class Tape:
         self._calls.append(_Call(operation, inputs, output))
         return output
 
+    def record_either(
+        self,
+        condition: Callable[[], bool],
+        then: Callable[[], Handle],
+        otherwise: Callable[[], Handle],
+    ) -> Handle:
+        either = _Either(condition, self._branch(then), self._branch(otherwise))
+        self._calls.append(_Call(either, (), Handle(either.then.result.width)))
+        return self._calls[-1].output
+
     def take_back(self) -> Operation:
         """Removes the last call, and returns its operation."""
-        return self._calls.pop().operation
+        operation = self._calls.pop().operation
+        assert not isinstance(operation, _Either)
+        return operation
 
     def compile(
         self, result: Handle, max_rows: int
@@ -68,13 +93,23 @@ class Tape:
             if isinstance(call.operation, TorchOperation):
                 segments.append(_torch_segment(call.operation, inputs, out))
                 program = None
-                continue
-            if program is None:
-                program = _kernels.Program()
-                segments.append(program.run)
-            program.append(call.operation, inputs, out)
+            elif isinstance(call.operation, _Either):
+                segments.append(_either_segment(call.operation, out, max_rows))
+                program = None
+            else:
+                if program is None:
+                    program = _kernels.Program()
+                    segments.append(program.run)
+                program.append(call.operation, inputs, out)
         self._calls = []
         return segments, buffers
+
+    def _branch(self, compute: Callable[[], Handle]) -> _Branch:
+        """Moves what it records to a tape of its own."""
+        first, tape = len(self._calls), Tape()
+        result = compute()
+        self._calls, tape._calls = self._calls[:first], self._calls[first:]
+        return _Branch(tape, result)
 
     def _assign_buffers(self, result: Handle, max_rows: int) -> dict[Handle, _kernels.Rows]:
         """Reuses a buffer after its last reader, so that all layers share a few warm ones."""
@@ -90,6 +125,21 @@ class Tape:
                 if last_reader[x] is call and x is not result:
                     free[x.width].append(buffers[x])
         return buffers
+
+
+def _either_segment(either: _Either, out: _kernels.Rows, max_rows: int) -> Segment:
+    def compiled(branch: _Branch) -> list[Segment]:
+        segments, buffers = branch.tape.compile(branch.result, max_rows)
+        copy = _torch_segment(TorchOperation(lambda x: x), [buffers[branch.result]], out)
+        return [*segments, copy]
+
+    then, otherwise = compiled(either.then), compiled(either.otherwise)
+
+    def run(step: _kernels.Step) -> None:
+        for segment in then if either.condition() else otherwise:
+            segment(step)
+
+    return run
 
 
 def _torch_segment(

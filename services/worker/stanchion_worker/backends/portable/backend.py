@@ -228,6 +228,14 @@ class PortableBackend:
     def collective(self, exchange: Unary[Tensor], width: int | None = None) -> Unary[Tensor]:
         return exchange
 
+    def either(
+        self,
+        condition: Callable[[], bool],
+        then: Callable[[], Tensor],
+        otherwise: Callable[[], Tensor],
+    ) -> Callable[[], Tensor]:
+        return lambda: then() if condition() else otherwise()
+
     def torch_model(self, model: nn.Module, width: int) -> Callable[[], Tensor]:
         # Buffers keep their types: rope's frequencies would not survive 16 bits.
         for parameter in model.parameters():

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
+import msgspec
 import torch
 
 from stanchion_shared.errors import StartupError
@@ -11,6 +12,7 @@ from stanchion_worker.models.attention import attention_output
 from stanchion_worker.models.decoder import Attention, Count, Size
 from stanchion_worker.models.families.deepseek_moe import DeepseekMoe
 from stanchion_worker.models.scope import Scope
+from stanchion_worker.models.sublayer import Sublayer
 from stanchion_worker.operations import Indexer, Linear, Projection, Rows, Unary
 from stanchion_worker.shard import scaled
 
@@ -134,6 +136,8 @@ class DeepseekV2(_Deepseek, frozen=True):
 
 
 class DeepseekV3(_Deepseek, frozen=True):
+    HAS_MTP: ClassVar[bool] = True
+
     topk_method: Literal["noaux_tc"] = "noaux_tc"
 
 
@@ -143,6 +147,10 @@ class DeepseekV32(DeepseekV3, frozen=True):
     index_head_dim: Size = 128
     index_topk: Size = 2048
     mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+
+    def mtp_layer(self, scope: Scope[Rows]) -> list[Sublayer[Rows]]:
+        unlisted = msgspec.structs.replace(self, layer_types=None, mlp_layer_types=None)
+        return unlisted.layer(scope, self.num_hidden_layers)
 
     def indexer(self, index: int) -> Indexer:
         self.layer_type(index, "indexed_attention", "deepseek_sparse_attention")

@@ -13,6 +13,7 @@ from stanchion_worker.operations import Rows
 
 class Glm4Moe(DeepseekMoe, frozen=True):
     HAS_PARTIAL_ROPE: ClassVar[bool] = True
+    HAS_MTP: ClassVar[bool] = True
 
     num_key_value_heads: Size | None = 8
     rms_norm_eps: float = 1e-5

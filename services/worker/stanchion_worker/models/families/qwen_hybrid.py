@@ -22,6 +22,7 @@ from stanchion_worker.operations import Linear, Rows
 class Qwen35(Llama, frozen=True, kw_only=True):
     NORM_OFFSET: ClassVar[float] = 1
     HAS_PARTIAL_ROPE: ClassVar[bool] = True
+    HAS_MTP: ClassVar[bool] = True
     HAS_FUSED_DELTA_NET: ClassVar[bool] = False
 
     num_key_value_heads: Size | None = 4
@@ -46,6 +47,9 @@ class Qwen35(Llama, frozen=True, kw_only=True):
             sublayer(scope, norms[0], *self._delta_net.build(scope.child("linear_attn"), self)),
             sublayer(scope, norms[1], None, self.feed_forward(scope.child("mlp"), index)),
         ]
+
+    def mtp_layer(self, scope: Scope[Rows]) -> list[Sublayer[Rows]]:
+        return super().layer(scope, 0)
 
     def attention(self, scope: Scope[Rows], index: int) -> Attention[Rows]:
         if not self.attn_output_gate:

@@ -93,6 +93,10 @@ _ATTENTION = _biased(_qkv() | _OUTPUT)
 _HEAD_NORMS = _weights("self_attn.", attn_q_norm="q_norm", attn_k_norm="k_norm")
 _MLP = _biased(_mlp("mlp."))
 _LLAMA = _NORMS | _ATTENTION | _MLP
+_MTP = _weights(
+    **{f"nextn.{name}": name for name in ("eh_proj", "enorm", "hnorm")},
+    **{"nextn.shared_head_norm": "shared_head.norm"},
+)
 _DEEPSEEK_MLPS = (
     _mlp("mlp.")
     | _experts("mlp.")
@@ -117,6 +121,7 @@ _QWEN_HYBRID = (
     _LATER_NORMS
     | _ATTENTION
     | _HEAD_NORMS
+    | _MTP
     | _recurrence("linear_attn.")
     | _weights("linear_attn.in_proj_", attn_qkv="qkv", attn_gate="z", ssm_alpha="a", ssm_beta="b")
 )
@@ -141,7 +146,7 @@ _LFM2 = (
     | _mlp("feed_forward.", "", _NUMBERED)
 )
 _QWEN3 = _names(_LLAMA, _HEAD_NORMS)
-_DEEPSEEK = _names(_NORMS, _LATENT_ATTENTION, _DEEPSEEK_MLPS)
+_DEEPSEEK = _names(_NORMS, _LATENT_ATTENTION, _DEEPSEEK_MLPS, _MTP)
 
 NAMES: dict[str, Names] = {  # by the architecture in config.json
     "DeepseekV2ForCausalLM": _DEEPSEEK,
@@ -157,7 +162,7 @@ NAMES: dict[str, Names] = {  # by the architecture in config.json
         per_layer_proj_norm="model.per_layer_projection_norm",
     ),
     "Glm4MoeForCausalLM": _names(
-        _LATER_NORMS, _biased(_qkv()), _OUTPUT, _HEAD_NORMS, _DEEPSEEK_MLPS
+        _LATER_NORMS, _biased(_qkv()), _OUTPUT, _HEAD_NORMS, _DEEPSEEK_MLPS, _MTP
     ),
     "GptOssForCausalLM": _names(
         *(_LATER_NORMS, _ATTENTION, {"attn_sinks.weight": "self_attn.sinks"}),

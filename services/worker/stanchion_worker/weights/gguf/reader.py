@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 _NOT_WEIGHTS = re.compile(
     r"rope_(freqs|factors_long|factors_short)\.weight|.*\.(attn_rot_embd|(input|k|v)_scale)"
 )
+_COPIED_FOR_MTP = re.compile(r".*\.nextn\.(embed_tokens|shared_head_head)\..*")
 _LAYER = re.compile(r"blk\.(\d+)\.")
 _WIDENED_TYPES = {*RARE_TYPES, Type.Q2_K, Type.Q3_K}
 
@@ -71,10 +72,13 @@ class GgufReader(WeightReader):
         return weight
 
 
-def open_gguf(folder: Path, dtype: WeightType = "auto") -> WeightReader:
+def open_gguf(folder: Path, dtype: WeightType = "auto", with_mtp: bool = False) -> WeightReader:
     """`folder` was derived from the file, and has its config.json."""
     header, config = folder_header(folder), read_as(folder / "config.json", dict[str, Any])
-    header = _without_unused(header, config["num_hidden_layers"])
+    num_layers = config["num_hidden_layers"]
+    # Only the model's own layers choose the type, so that guessing changes no answer.
+    own_type = _float_type(_without_unused(header, num_layers))
+    header = _without_unused(header, num_layers + with_mtp)
     architecture, names = header.metadata["general.architecture"], NAMES[config["architectures"][0]]
     tensors = {name: Stored.in_file(name, info) for name, info in header.tensors.items()}
     undo_conversion(architecture, tensors, config)
@@ -89,7 +93,7 @@ def open_gguf(folder: Path, dtype: WeightType = "auto") -> WeightReader:
             stored.info.type.name, stored.shape, stored.values, stored=stored
         )
     _report_widening(header)
-    chosen = _float_type(header) if dtype == "auto" else getattr(torch, dtype)
+    chosen = own_type if dtype == "auto" else getattr(torch, dtype)
     return GgufReader(Source(header.path, entries), chosen, names, rounds=dtype != "auto")
 
 
@@ -104,7 +108,7 @@ def _without_unused(header: Header, num_layers: int) -> Header:
                 f"{info.path} has the tensor {name}, but its metadata counts {num_stored} layers; "
                 "download or convert the model again"
             )
-        if index < num_layers and not _NOT_WEIGHTS.fullmatch(name):
+        if index < num_layers and not (_NOT_WEIGHTS.fullmatch(name) or _COPIED_FOR_MTP.match(name)):
             tensors[name] = info
     return replace(header, tensors=tensors)
 
