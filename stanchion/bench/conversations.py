@@ -27,6 +27,48 @@ _LOG_ENTRY = (
     "Its captain warned of a sandbank near the harbour and advised them to wait for the high tide. "
     "{name} thanked him, doubled the watch, and went below to study the charts until midnight."
 )
+# By kind, since a draft model finds some far easier than others.
+_EVERYDAY_PROMPTS = {
+    "explanation": (
+        "Why is the sky blue during the day but red at sunset?",
+        "How do vaccines work?",
+        "What causes inflation, and who suffers most from it?",
+        "Why did the Roman Empire fall?",
+    ),
+    "advice": (
+        "I keep waking up at 3 a.m. What can I do to sleep better?",
+        "I have eggs, rice and a few carrots. What could I cook tonight?",
+        "How should I prepare for my first job interview?",
+        "Plan two days in Lisbon for a family with small children.",
+    ),
+    "writing": (
+        "Write a short story about a lighthouse keeper who finds a letter.",
+        "Write an email to my landlord about a tap that has been leaking for a week.",
+        "Write a toast for my sister's wedding.",
+        "Write a product description for a lightweight hiking tent.",
+    ),
+    "technical": (
+        "Write a Python function that counts the words in a file, and explain it.",
+        "What is the difference between a process and a thread?",
+        "How do I undo my last commit in git?",
+        "A train covers 180 km in 2.5 hours. What is its speed? Show the steps.",
+    ),
+}
+
+
+def everyday(rng: random.Random, temperature: float) -> list[Request]:
+    """One of each kind. They have seeds, so that one model's servers write alike texts."""
+    return [
+        chat(
+            [{"role": "user", "content": rng.choice(prompts)}],
+            128,
+            temperature=temperature,
+            top_p=1.0,
+            top_k=0,
+            seed=rng.randrange(2**31),
+        )
+        for prompts in _EVERYDAY_PROMPTS.values()
+    ]
 
 
 def solve_equation(rng: random.Random) -> Request:

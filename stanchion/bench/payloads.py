@@ -8,7 +8,7 @@ from typing import Any
 _TOKEN_IDS = range(1_000, 30_000)
 
 # Each server has defaults of its own, or takes them from the model, so all are stated.
-# There is no seed, since vLLM samples seeded requests on a slower path.
+# Most have no seed, since vLLM samples seeded requests on a slower path.
 _COMMON_FIELDS = {
     "temperature": 0.8,
     "top_p": 0.95,

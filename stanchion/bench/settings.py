@@ -13,7 +13,9 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from stanchion_shared.errors import StartupError
 
 UsualWorkload = Literal["single", "batch", "prefill", "prefix", "schema"]
-WorkloadName = Literal[UsualWorkload, "crowd", "interference", "repeat", "edit", "keys", "long"]
+WorkloadName = Literal[
+    UsualWorkload, "crowd", "interference", "repeat", "edit", "keys", "chat", "chat-sampled", "long"
+]
 
 
 class BenchSettings(BaseSettings):

@@ -50,6 +50,13 @@ def _chats(draw: Callable[[random.Random], Request], *, count: int, at_once: int
     return Workload(report.OUTPUT_RATE, run)
 
 
+def _everyday_chats(temperature: float) -> Workload:
+    async def run(client: Client, rng: random.Random) -> Round:
+        return await _send_all(client, conversations.everyday(rng, temperature), at_once=1)
+
+    return Workload(report.OUTPUT_RATE, run)
+
+
 async def _prefix(client: Client, rng: random.Random) -> Round:
     shared = random_tokens(rng, 900)
     requests = [completion(shared + random_tokens(rng, 100), 1) for _ in range(32)]
@@ -116,5 +123,7 @@ WORKLOADS: dict[WorkloadName, Workload] = {
     "repeat": Workload(report.FIRST_TOKEN, _repeat),
     "edit": _chats(conversations.rename_in_text, count=2, at_once=1),
     "keys": _chats(conversations.fill_in_checklist, count=2, at_once=1),
+    "chat": _everyday_chats(temperature=0),
+    "chat-sampled": _everyday_chats(temperature=0.7),
     "long": Workload(report.LATE_TOKEN_TIME, _long),
 }

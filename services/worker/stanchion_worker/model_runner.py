@@ -81,6 +81,7 @@ class ModelRunner:
             context_per_token=spec.multiplications_per_token / multiplications_per_key,
             groups=groups,
             blocks_per_state=geometry.layout.blocks_per_state,
+            block_bytes=backend.block_bytes,
             has_mtp=spec.relay is not None,
         )
 

@@ -41,6 +41,8 @@ class RunnerOptions:
     quantization: Quantization | None = None
     kv_cache_dtype: CacheType = "auto"
     kv_cache_bytes: int | None = None  # None: the backend sizes the pool from free memory
+    pool_share: float = 1.0  # of the pool that it would size so; the rest is a draft model's
+    reserved_bytes: int = 0  # to leave free on the device, for a draft model's weights
     num_local_workers: int = 1  # how many share this machine's memory and its accelerators
     num_local_ranks: int = 1  # of each; they share the memory, but no accelerator
     gpu_memory_utilization: float = 0.9
@@ -79,6 +81,7 @@ class RunnerTraits:
     # Empty stands for one group with blocks of `block_size`, which is always the first one's.
     groups: tuple[GroupShape, ...] = ()
     blocks_per_state: int = 0  # in the slot of a sequence's recurrent state, if the model has one
+    block_bytes: int = 0  # if it is known
     has_mtp: bool = False  # it takes plans with `hidden_rows`
 
     @property

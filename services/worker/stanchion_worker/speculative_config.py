@@ -28,7 +28,7 @@ class SpeculativeConfig(BaseModel):
     model: str | None = Field(None, min_length=1)  # set with `draft_model`, and only then
     num_speculative_tokens: int | None = Field(None, ge=1, le=64)  # the most in one draft
     revision: str | None = None
-    quantization: Quantization | Literal["none"] | None = None  # None: what is fastest
+    quantization: Literal[Quantization, "none"] | None = None  # None: what is fastest
     max_model_len: int | None = Field(None, ge=2)
     draft_tensor_parallel_size: Literal[1] | None = None
     prompt_lookup_min: int | None = Field(None, ge=1)

@@ -33,6 +33,8 @@ def test_every_name_has_a_workload():
         ("repeat", 5, 2000, 1),
         ("edit", 2, CHAT_PROMPT_TOKENS, CHAT_OUTPUT_TOKENS),
         ("keys", 2, CHAT_PROMPT_TOKENS, CHAT_OUTPUT_TOKENS),
+        ("chat", 4, CHAT_PROMPT_TOKENS, CHAT_OUTPUT_TOKENS),
+        ("chat-sampled", 4, CHAT_PROMPT_TOKENS, CHAT_OUTPUT_TOKENS),
         ("long", 1, 32, 2048),
     ],
 )

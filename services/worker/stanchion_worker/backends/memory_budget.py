@@ -36,12 +36,14 @@ def count_blocks(
     weight_bytes: int,
 ) -> int:
     """Call this once the weights are loaded."""
-    free = max(_free_bytes(device, options) - workspace_bytes, 0)
+    free = max(_free_bytes(device, options) - workspace_bytes - options.reserved_bytes, 0)
     if options.kv_cache_bytes is not None:
         pool_bytes = options.kv_cache_bytes
     else:
         share = _share_bytes(device, options, weight_bytes)
-        pool_bytes = min(max(share - workspace_bytes, 0), free)
+        if device.type != "cpu":  # where the share is all that the worker has
+            share -= options.reserved_bytes
+        pool_bytes = int(min(max(share - workspace_bytes, 0), free) * options.pool_share)
     if pool_bytes > free:
         raise StartupError(
             f"--kv-cache-memory is {_size(pool_bytes)} but {_size(free)} is free beside the "

@@ -6,23 +6,29 @@ holds the GIL, and so that a crash here costs a restart and not the service.
 
 import contextlib
 import gc
+import importlib
 import io
 import logging
 import os
 import queue
 import socket
 import threading
-from typing import NoReturn, assert_never
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn, assert_never, get_args
 
 import msgspec
 
 from stanchion_shared.errors import StartupError
 from stanchion_shared.process.children import link_to_parent
 from stanchion_shared.process.framing import frame, read_frame
+from stanchion_shared.process.imports import collector_paused
 from stanchion_shared.telemetry.logs import configure_logging
+from stanchion_shared.vocabulary.xgrammar_import import import_xgrammar
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import AttemptId
 from stanchion_worker.boot.generator import load_model
+from stanchion_worker.boot.proposers import draft_limits, load_proposer, locate_draft
 from stanchion_worker.checkpoint import model_files
 from stanchion_worker.checkpoint.gguf.derived_folder import errors_naming_source
 from stanchion_worker.constraints.library import GrammarLibrary
@@ -42,11 +48,13 @@ from stanchion_worker.engine.generation import Engine
 from stanchion_worker.engine.paged_engine import PagedEngine
 from stanchion_worker.engine.pooling import EncoderEngine
 from stanchion_worker.models.pooling_model import is_pooling
+from stanchion_worker.runner import BuiltinBackend
 from stanchion_worker.settings import WorkerSettings
 
 log = logging.getLogger("stanchion_worker.boot.engine_process")
 
 _WAITING_REPORT_S = 0.25
+_IDLE_S = 0.4  # before each warm-up, so that none falls between two requests of one client
 
 
 class StepLoop:
@@ -55,32 +63,44 @@ class StepLoop:
         self._incoming = incoming
         self._inbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()  # None only wakes
         self._num_commands = 0
+        self._warm_ups: list[Callable[[], None]] = []
         settings = WorkerSettings.model_validate_json(boot.settings_json)
         configure_logging(settings, "engine")
         folder = model_files.locate(settings.model, settings.revision)
+        if settings.backend in get_args(BuiltinBackend):
+            with collector_paused():
+                importlib.import_module("stanchion_worker.backends.builtin")  # and so torch
         self._engine: PagedEngine | EncoderEngine
         with errors_naming_source(folder):
             if is_pooling(folder, settings):
+                if settings.drafting:
+                    raise StartupError(
+                        f"{settings.model} pools, and writes no tokens to guess; leave out "
+                        "--speculative-config"
+                    )
                 from stanchion_worker.boot.pooling import load_pooler  # loads torch
 
                 self._engine, card, assets = load_pooler(
                     settings, folder, boot.boot_id, self._announce_suspect, self._announce_failure
                 )
             else:
-                self._engine, card, assets = self._load_generator(settings, boot.boot_id)
+                self._engine, card, assets = self._load_generator(settings, folder, boot.boot_id)
         gc.freeze()  # or every full collection would walk all that torch has imported
         self._send(Booted(card, assets))
 
     def _load_generator(
-        self, settings: WorkerSettings, boot_id: str
+        self, settings: WorkerSettings, folder: Path, boot_id: str
     ) -> tuple[Engine, Card, ModelAssets]:
-        runner, card, assets = load_model(settings, boot_id, self._announce_failure)
+        draft = locate_draft(settings)
+        adjust = draft.leave_room if draft else lambda options: options
+        runner, card, assets = load_model(settings, folder, boot_id, self._announce_failure, adjust)
         self._grammars = GrammarLibrary(
             card,
             assets,
             fetch=lambda key, spec: self._send(GrammarWanted(key, spec)),
             wake=lambda: self._inbox.put(None),
         )
+        self._warm_ups = [_load_xgrammar, self._grammars.warm_up]
         engine = Engine(
             runner,
             card,
@@ -88,6 +108,8 @@ class StepLoop:
             self._grammars,
             caches=settings.enable_prefix_caching,
             speculates=settings.speculation,
+            proposer=load_proposer(settings, draft, runner, assets),
+            draft_limits=draft_limits(settings.drafting),
             on_suspect=self._announce_suspect,
         )
         return engine, card, assets
@@ -101,10 +123,19 @@ class StepLoop:
             report = self._engine.take_report()
             report.num_commands = self._num_commands
             self._send(report)
-            if not (has_computed and report.num_held):
+            if not report.num_held:
+                self._obey(self._rest())
+            elif not has_computed:
                 with contextlib.suppress(queue.Empty):
-                    timeout_s = _WAITING_REPORT_S if report.num_held else None
-                    self._obey(self._inbox.get(timeout=timeout_s))
+                    self._obey(self._inbox.get(timeout=_WAITING_REPORT_S))
+
+    def _rest(self) -> Command | None:
+        """Waits for a command, and uses a long wait to prepare for the first grammar."""
+        while self._warm_ups:
+            with contextlib.suppress(queue.Empty):
+                return self._inbox.get(timeout=_IDLE_S)
+            self._warm_ups.pop(0)()
+        return self._inbox.get()
 
     def _obey(self, command: Command | None) -> None:
         match command:
@@ -116,6 +147,7 @@ class StepLoop:
                 for attempt_id in command.attempts:
                     self._engine.drop(attempt_id)
             case GrammarFetched():
+                _load_xgrammar()
                 self._grammars.provide(command.key, command.blob, command.problem)
             case _:
                 assert_never(command)
@@ -138,6 +170,12 @@ class StepLoop:
             os._exit(0)
         finally:
             os._exit(1)
+
+
+def _load_xgrammar() -> None:
+    """Between steps, since a plug-in may import in one what is hidden meanwhile."""
+    with contextlib.suppress(Exception):  # the library tries again, and fails only its requests
+        import_xgrammar()
 
 
 def main() -> NoReturn:

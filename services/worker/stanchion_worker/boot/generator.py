@@ -22,16 +22,21 @@ from stanchion_worker.shard import WHOLE, Shard
 
 log = logging.getLogger(__name__)
 
+Adjustment = Callable[[RunnerOptions], RunnerOptions]  # for this process's runner alone
+
 _BUILTIN_BACKENDS = get_args(BuiltinBackend)
 
 
 def load_model(
-    settings: WorkerSettings, boot_id: str, report_failure: Callable[[str], None] = log.error
+    settings: WorkerSettings,
+    folder: Path,
+    boot_id: str,
+    report_failure: Callable[[str], None] = log.error,
+    adjust: Adjustment = lambda options: options,
 ) -> tuple[Runner, Card, ModelAssets]:
     """`report_failure` is told why another rank could not load, just before the process exits."""
     started_at = time.monotonic()
-    folder = model_files.locate(settings.model, settings.revision)
-    runner = _load_runner(settings, folder, report_failure)
+    runner = _load_runner(settings, folder, report_failure, adjust)
     traits = runner.traits
     _check_traits(traits, settings)
     assets = read_assets(folder, traits.vocab_size, settings.chat_template)
@@ -80,15 +85,24 @@ def digest_of(*parts: str) -> str:
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
 
 
-def load_shard(settings: WorkerSettings, folder: Path, shard: Shard) -> Runner:
-    return _find_backend(settings.backend)(settings.runner_options(folder, shard))
+def load_shard(
+    settings: WorkerSettings,
+    folder: Path,
+    shard: Shard,
+    adjust: Adjustment = lambda options: options,
+) -> Runner:
+    return find_backend(settings.backend)(adjust(settings.runner_options(folder, shard)))
 
 
 def _load_runner(
-    settings: WorkerSettings, folder: Path, report_failure: Callable[[str], None]
+    settings: WorkerSettings,
+    folder: Path,
+    report_failure: Callable[[str], None],
+    adjust: Adjustment,
 ) -> Runner:
+    load = partial(load_shard, settings, folder, adjust=adjust)
     if settings.tensor_parallel_size == 1:
-        return load_shard(settings, folder, WHOLE)
+        return load(WHOLE)
     if settings.backend not in _BUILTIN_BACKENDS:
         raise StartupError(
             f"--tensor-parallel-size works with the built-in backends, not {settings.backend!r}; "
@@ -96,7 +110,7 @@ def _load_runner(
         )
     from stanchion_worker.ranks.group import GroupRunner  # loads torch
 
-    return GroupRunner(settings, folder, partial(load_shard, settings, folder), report_failure)
+    return GroupRunner(settings, folder, load, report_failure)
 
 
 def _check_traits(traits: RunnerTraits, settings: WorkerSettings) -> None:
@@ -112,7 +126,7 @@ def _check_traits(traits: RunnerTraits, settings: WorkerSettings) -> None:
         )
 
 
-def _find_backend(name: str) -> Callable[[RunnerOptions], Runner]:
+def find_backend(name: str) -> Callable[[RunnerOptions], Runner]:
     if name in _BUILTIN_BACKENDS:
         # Not at the top: it loads torch, which a plug-in may have no use for.
         return partial(

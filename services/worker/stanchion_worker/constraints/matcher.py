@@ -88,6 +88,7 @@ class Matcher:
         """Accepts `token_ids`, after which the sequence may generate `num_left` more.
 
         The draft is the text that the grammar forces, or else as much of `guess_ids` as it allows.
+        A guess that begins with the forced text is taken too.
         """
         for token_id in token_ids:
             if not self._accept(token_id):
@@ -98,15 +99,15 @@ class Matcher:
         rows, draft_ids = [self._fill()], []
         call_choices = self._call_choice(rows)
         cpu_s = time.thread_time() - started_at
-        if max_draft and not self._matcher.is_completed():
-            for token_id in (self._matcher.find_jump_forward_tokens() or guess_ids)[:max_draft]:
-                if not self._accept(token_id):
+        if max_draft:
+            forced_ids = self._matcher.find_jump_forward_tokens()
+            agrees = guess_ids[: len(forced_ids)] == forced_ids
+            for token_id in (guess_ids if agrees else forced_ids)[:max_draft]:
+                if token_id in self._matcher.stop_token_ids or not self._accept(token_id):
                     break
                 draft_ids.append(token_id)
                 rows.append(self._fill())
                 call_choices |= self._call_choice(rows)
-                if self._matcher.is_completed():
-                    break
 
         completes = False
         if len(rows) == num_left and (closing := self._completing_tokens(rows[-1])) is not None:

@@ -72,6 +72,8 @@ class Report(_Message):
     num_used_blocks: int = 0
     num_preemptions: int = 0
     num_commands: int = 0  # handled since boot
+    num_drafted_tokens: int = 0  # verified since the last report
+    num_accepted_tokens: int = 0  # of those
 
     def fail(self, attempt: Attempt, error: Exception) -> None:
         extra = {"request_id": attempt.request_id}

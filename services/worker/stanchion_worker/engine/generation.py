@@ -1,7 +1,6 @@
 """A generator's part of a step: masks before it, and draws and drafts after it."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,9 +20,10 @@ from stanchion_worker.engine.sampling import DrawRules, choose, usable
 from stanchion_worker.engine.sequence import Sequence
 from stanchion_worker.plan import Draw, DrawFailure, Sample
 from stanchion_worker.runner import Runner
-from stanchion_worker.speculation.prompt_lookup import PromptLookup
+from stanchion_worker.speculation.drafter import Drafter, Wish
+from stanchion_worker.speculation.proposer import Progress, Proposer
+from stanchion_worker.speculation.speculator import Advance, DraftLimits, Speculator
 
-_FREE_ROWS = 8  # up to here a step is bound by reading the weights, so drafts cost little
 _DRAFT_WAIT_S = 0.002  # for a grammar's draft, which is needed before the step is planned
 
 
@@ -47,9 +47,12 @@ class Engine(PagedEngine):
         *,
         caches: bool = True,
         speculates: bool = True,
+        proposer: Proposer | None = None,
+        draft_limits: DraftLimits | None = None,
         on_suspect: Callable[[AttemptId], None] = lambda _: None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        super().__init__(runner, card, caches, on_suspect)
+        super().__init__(runner, card, caches, on_suspect, clock)
         self._grammars = grammars
         self._speculates = speculates and runner.traits.takes_drafts
         num_tokens = read_vocabulary(assets).num_tokens
@@ -58,11 +61,19 @@ class Engine(PagedEngine):
         )
         self._arriving: dict[Sequence, None] = {}  # their matchers are not ready yet
         self._constraints: dict[Sequence, Constraint] = {}
-        self._proposers: dict[Sequence, PromptLookup] = defaultdict(PromptLookup)
+        self._drafter = Drafter(proposer, num_tokens, clock) if proposer else None
+        self._speculator = Speculator(draft_limits or DraftLimits(), self._drafter, self._wish_of)
+        self._advances: dict[Sequence, Advance] = {}  # they have yet to look ahead
+        self._ended: list[Sequence] = []  # a proposer sees their last step before it forgets them
 
     def step(self) -> bool:
-        self._collect_masks()
-        return super().step()
+        # A model takes time to guess, so it begins only once the last tokens have been reported.
+        is_guessed = self._look_ahead()
+        self._collect_masks(MASK_GRACE_S if is_guessed else _DRAFT_WAIT_S * bool(self._max_draft()))
+        has_computed = super().step()
+        if self._drafter is None:
+            self._look_ahead()
+        return has_computed
 
     def take_report(self) -> Report:
         report = super().take_report()
@@ -85,7 +96,26 @@ class Engine(PagedEngine):
         else:
             super()._remove(sequence)
         self._constraints.pop(sequence, None)
-        self._proposers.pop(sequence, None)
+        self._advances.pop(sequence, None)
+        self._ended.append(sequence)
+
+    def _note_requeued(self, sequence: Sequence) -> None:
+        if self._drafter:
+            self._drafter.forget(sequence)
+
+    def _note_step(self, step: Step, committed: set[Sequence], duration_s: float) -> None:
+        if self._drafter:
+            plan = step.plan
+            pairs = list(zip((x.sequence for x in step.scheduled), plan.chunks, strict=True))
+            progress = [
+                Progress(x, x.num_computed_tokens - chunk.start) if x in committed else None
+                for x, chunk in pairs
+            ]
+            only_decodes = len(plan.logit_rows) == len(plan.token_ids) and all(
+                chunk.start >= x.num_prompt_tokens for x, chunk in pairs
+            )
+            self._drafter.observe(plan, progress, duration_s, only_decodes=only_decodes)
+        self._forget_ended()
 
     def _read(self, step: Step) -> Commits:
         asked = self._ask(step)
@@ -98,8 +128,8 @@ class Engine(PagedEngine):
             commits[each.chunk.sequence] = partial(self._commit, each, scores, samples)
         return commits
 
-    def _collect_masks(self) -> None:
-        deadline = time.monotonic() + (_DRAFT_WAIT_S if self._max_draft() else 0.0)
+    def _collect_masks(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
         for sequence, constraint in list(self._constraints.items()):
             with self._failing_alone(sequence):
                 is_awaited = not (constraint.is_slow or sequence in self._arriving)
@@ -157,26 +187,50 @@ class Engine(PagedEngine):
         samples = usable(choose(results, asked.masks), 1)
         output = self._rules.accept(sequence, samples, asked.masks)
         self._report.outputs.append(output)
+        self._report.num_drafted_tokens += num_drafted
+        self._report.num_accepted_tokens += max(len(output.token_ids) - 1, 0)
         self._occupancy.advance(sequence, len(sequence.token_ids) - bool(output.token_ids))
         sequence.is_suspect = False
         if output.finish_reason:
             self.drop(sequence.attempt.id)
         else:
-            self._look_ahead(sequence, num_drafted, output.token_ids)
+            sequence.draft_ids = []
+            num_left = self._rules.num_left(sequence)
+            self._advances[sequence] = Advance(output.token_ids, num_drafted, num_left)
 
-    def _look_ahead(self, sequence: Sequence, num_drafted: int, new_ids: list[int]) -> None:
-        sequence.draft_ids = []
-        if max_draft := min(self._max_draft(), self._rules.num_left(sequence) - 1):
-            proposer = self._proposers[sequence]
-            proposer.learn(num_drafted, num_right=len(new_ids) - 1)
-            sequence.draft_ids = proposer.propose(sequence.token_ids, max_draft)
-        if constraint := self._constraints.get(sequence):
-            constraint.prepare(new_ids, sequence.draft_ids, 0 if constraint.is_slow else max_draft)
+    def _look_ahead(self) -> bool:
+        """Makes the next drafts, and starts on the masks. Says whether any holds a model's work."""
+        self._forget_ended()
+        advances, self._advances = self._advances, {}
+        drafts, running = {}, self._occupancy.running
+        if advances and self._speculates:
+            has_prompts = any(x.num_pending_tokens > 1 and not x.sits_out for x in running)
+            drafts = self._speculator.propose(advances, len(running), has_prompts=has_prompts)
+        for sequence, advance in advances.items():
+            sequence.draft_ids = draft_ids = drafts.get(sequence, [])
+            if constraint := self._constraints.get(sequence):
+                limit = max(min(self._max_draft(), advance.num_left - 1), len(draft_ids))
+                limit = 0 if constraint.is_slow else limit
+                with self._failing_alone(sequence):
+                    constraint.prepare(advance.new_ids, draft_ids, limit)
+        return self._drafter is not None and any(drafts.values())
+
+    def _wish_of(self, sequence: Sequence) -> Wish:
+        return Wish(
+            sequence,
+            self._rules.num_left(sequence),
+            sequence.attempt.spec.stop_token_ids,
+            partial(self._rules.draw_after, sequence),
+            partial(self._occupancy.grow, sequence),
+        )
+
+    def _forget_ended(self) -> None:
+        while self._ended:
+            self._speculator.forget(self._ended.pop())
 
     def _max_draft(self) -> int:
-        if not self._speculates:
-            return 0
-        return max(_FREE_ROWS // max(len(self._occupancy.running), 1) - 1, 0)
+        num_running = len(self._occupancy.running)
+        return self._speculator.num_free_tokens(num_running) if self._speculates else 0
 
     @contextmanager
     def _failing_alone(self, sequence: Sequence) -> Iterator[None]:

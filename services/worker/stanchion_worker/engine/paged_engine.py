@@ -24,8 +24,14 @@ Commits = dict[Sequence, Callable[[], None]]
 
 class PagedEngine(ABC):
     def __init__(
-        self, runner: Runner, card: Card, caches: bool, on_suspect: Callable[[AttemptId], None]
+        self,
+        runner: Runner,
+        card: Card,
+        caches: bool,
+        on_suspect: Callable[[AttemptId], None],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        self._clock = clock
         self._runner = runner
         self._card = card
         self._on_suspect = on_suspect
@@ -34,7 +40,7 @@ class PagedEngine(ABC):
         self._pool = cache.pool
         self._budget = StepBudget(card.max_step_tokens, runner.traits.context_per_token)
         num_seats = min(card.max_num_sequences, card.max_step_tokens)
-        self._occupancy = Occupancy(cache, num_seats)
+        self._occupancy = Occupancy(cache, num_seats, self._note_requeued)
         self._batcher = Batcher(cache, self._occupancy, self._budget, runner.traits)
         self._sequences: dict[AttemptId, Sequence] = {}
         self._report = Report()
@@ -63,20 +69,24 @@ class PagedEngine(ABC):
         if (first := step.scheduled[0].sequence).is_suspect:
             self._on_suspect(first.attempt.id)
         try:
-            started_at = time.monotonic()
+            started_at = self._clock()
             self._runner.forward(step.plan)
             commits = self._read(step)
-            self._budget.observe(step.allowance.spent, time.monotonic() - started_at)
+            duration_s = self._clock() - started_at
+            self._budget.observe(step.allowance.spent, duration_s)
         except DeviceError:
             raise
         except Exception as error:
             self._isolate(step, error)
             return True
+        committed = set()
         for sequence, commit in commits.items():
             try:
                 commit()
+                committed.add(sequence)
             except Exception as error:
                 self._fail(sequence, error)
+        self._note_step(step, committed, duration_s)
         return True
 
     def take_report(self) -> Report:
@@ -95,6 +105,14 @@ class PagedEngine(ABC):
     @abstractmethod
     def _read(self, step: Step) -> Commits:
         """Takes a step's results from the device. The step may yet fail, so this commits none."""
+
+    def _note_step(  # noqa: B027
+        self, step: Step, committed: set[Sequence], duration_s: float
+    ) -> None:
+        """Follows the commits. Sequences of the step that are not among them have failed."""
+
+    def _note_requeued(self, sequence: Sequence) -> None:  # noqa: B027
+        """It has lost its blocks."""
 
     def _add(self, sequence: Sequence) -> None:
         self._occupancy.add(sequence)

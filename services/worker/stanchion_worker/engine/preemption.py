@@ -1,6 +1,7 @@
 """Which sequences hold a seat and blocks, which wait for them, and who gives way to whom."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -27,7 +28,13 @@ class Lane:
 
 
 class Occupancy:
-    def __init__(self, cache: KVCache, num_seats: int) -> None:
+    def __init__(
+        self,
+        cache: KVCache,
+        num_seats: int,
+        on_requeue: Callable[[Sequence], None] = lambda _: None,
+    ) -> None:
+        self._on_requeue = on_requeue
         self._cache = cache
         self._num_seats = num_seats
         self.interactive, self.background = Lane(), Lane()
@@ -60,6 +67,11 @@ class Occupancy:
         sequence.num_computed_tokens = 0
         sequence.draft_ids = []
         self._lane(sequence).waiting.appendleft(sequence)
+        self._on_requeue(sequence)
+
+    def grow(self, sequence: Sequence, num_tokens: int) -> bool:
+        """Finds blocks for a running sequence's draft, if nobody has to give way."""
+        return self._cache.grow(self.running[sequence], num_tokens)
 
     def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:
         sequence.num_computed_tokens = self._cache.commit(

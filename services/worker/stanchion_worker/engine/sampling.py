@@ -59,7 +59,7 @@ class DrawRules:
             if masks is not None:
                 mask: TokenMask | None = self._with_stop_tokens(masks.rows[offset], spec, position)
             else:
-                mask = self._mask_without(spec.stop_token_ids if position < spec.min_tokens else ())
+                mask = self._plain_mask(spec, position)
             draw = Draw(
                 row, spec.sampling, spec.choice, position, mask, sequence.prompt_id_set, counts
             )
@@ -69,6 +69,14 @@ class DrawRules:
                 draw = replace(draw, mask=call_choice.answer, sampling=independent)
             draws.append(draw)
         return draws
+
+    def draw_after(self, sequence: Sequence, draft_ids: list[int]) -> Draw:
+        """As `draw` would ask for the token after a draft, but for a grammar and the row."""
+        spec, position = sequence.attempt.spec, sequence.position + len(draft_ids)
+        counts, mask = sequence.output_counts, self._plain_mask(spec, position)
+        if draft_ids and spec.sampling.has_penalties:
+            counts = counts + Counter(draft_ids)
+        return Draw(0, spec.sampling, spec.choice, position, mask, sequence.prompt_id_set, counts)
 
     def accept(self, sequence: Sequence, samples: list[Sample], masks: Masks | None) -> Output:
         """Appends samples for as long as they agree with the draft, and one more."""
@@ -121,6 +129,9 @@ class DrawRules:
         is_allowed[list(self._eos_ids)] = is_past_a_call
         is_allowed[list(spec.stop_token_ids)] = is_past_a_call or not is_early
         return pack(is_allowed)
+
+    def _plain_mask(self, spec: SequenceSpec, position: int) -> TokenMask | None:
+        return self._mask_without(spec.stop_token_ids if position < spec.min_tokens else ())
 
     def _make_mask(self, banned_ids: tuple[int, ...]) -> TokenMask | None:
         if not banned_ids and self._num_tokens == self._vocab_size:

@@ -80,14 +80,17 @@ class WorkerService(Service):
         self._boot: _Boot | None = None
         self._held: Holder[_Running] = Holder(self.clock)
         self._assigned: dict[str, tuple[int, float]] = {}  # by scheduler: last serial, and when
+        self._has_tried_launch = asyncio.Event()
         self._has_ever_booted = False
         self._is_draining = False
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._metrics = WorkerMetrics(self.registry, self.heartbeat)
 
     async def start(self) -> None:
+        """Returns once the engine is loading, which it then does without this event loop."""
         await super().start()
         self.spawn(keep_alive("The engine", self._try_engine))
+        await self._has_tried_launch.wait()
 
     async def wait_for_failure(self) -> None:
         await asyncio.shield(self._failure)
@@ -164,7 +167,10 @@ class WorkerService(Service):
         return None
 
     async def _run_engine(self) -> str:
-        link = self._link = await EngineLink.start(self._settings, self.clock)
+        try:
+            link = self._link = await EngineLink.start(self._settings, self.clock)
+        finally:
+            self._has_tried_launch.set()
         try:
             async for event in link.events():
                 match event:
@@ -269,6 +275,8 @@ class WorkerService(Service):
         if (boot := self._boot) is None:
             return
         boot.report = report
+        self._metrics.drafted_tokens.inc(report.num_drafted_tokens)
+        self._metrics.accepted_tokens.inc(report.num_accepted_tokens)
         boot.feed.note(report.added_hashes, report.removed_hashes)
         has_more_room = bool(report.prefilling or report.failures)
         by_gateway: dict[str, list[Output]] = defaultdict(list)

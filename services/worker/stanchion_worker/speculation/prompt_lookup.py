@@ -7,13 +7,16 @@ and the guess is kept as far as it agrees.
 from array import array
 from itertools import cycle, islice
 
-_MIN_MATCH = 3
-_MAX_MATCH = 12
+MIN_MATCH = 3
+MAX_MATCH = 12
+_MAX_DOUBT = 7
 _ITEM_BYTES = array("I").itemsize
 
 
 class PromptLookup:
-    def __init__(self) -> None:
+    def __init__(self, min_match: int = MIN_MATCH, max_match: int = MAX_MATCH) -> None:
+        self._min_match = min_match
+        self._max_match = max_match
         self._history = bytearray()  # the tokens, packed, so that searching them runs in C
         self._source: int | None = None  # where the text that is being repeated goes on
         self._doubt = 0
@@ -35,11 +38,14 @@ class PromptLookup:
 
         num_matching = 0
         while (
-            num_matching < min(source, _MAX_MATCH)
+            num_matching < min(source, self._max_match)
             and token_ids[source - num_matching - 1] == token_ids[-num_matching - 1]
         ):
             num_matching += 1
-        count = min(limit, num_matching - _MIN_MATCH + 1 - self._doubt)
+        reach = num_matching - self._min_match
+        if num_matching == self._max_match:  # it may be longer still
+            reach = max(reach, MAX_MATCH - MIN_MATCH)
+        count = min(limit, reach + 1 - self._doubt)
         # Text that repeats at a short distance runs into the end, and goes round again.
         return list(islice(cycle(token_ids[source : source + limit]), max(count, 0)))
 
@@ -47,16 +53,16 @@ class PromptLookup:
         if num_right:
             self._doubt = max(self._doubt - 1, 0)
         elif num_guessed:
-            self._doubt = min(self._doubt + 1, _MAX_MATCH - _MIN_MATCH - 2)
+            self._doubt = min(self._doubt + 1, _MAX_DOUBT)
 
     def _find(self, num_tokens: int) -> int | None:
         """The position after the latest earlier occurrence of the last few tokens."""
-        if num_tokens <= _MIN_MATCH:
+        if num_tokens <= self._min_match:
             return None
-        suffix = self._history[-_MIN_MATCH * _ITEM_BYTES :]
+        suffix = self._history[-self._min_match * _ITEM_BYTES :]
         end = len(self._history) - _ITEM_BYTES
         while (offset := self._history.rfind(suffix, 0, end)) >= 0:
             if offset % _ITEM_BYTES == 0:
-                return offset // _ITEM_BYTES + _MIN_MATCH
+                return offset // _ITEM_BYTES + self._min_match
             end = offset + len(suffix) - 1
         return None

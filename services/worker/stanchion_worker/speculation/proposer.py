@@ -1,6 +1,6 @@
 """What the engine asks of a model that guesses: a draft model, or multi-token layers.
 
-A proposer only computes. `Speculator` decides when and how far, and times every call. Any
+A proposer only computes. `Drafter` decides when and how far, and times the calls. Any
 exception but `DeviceError` costs no more than the guesses, and the proposer must stay usable.
 """
 
@@ -74,5 +74,6 @@ class Proposer(ABC):
         """How many tokens must be `read` before it can guess. None if it cannot guess now."""
         return 0
 
-    def read(self, sequence: Drafted, num_tokens: int) -> None:  # noqa: B027
-        """Catches up by at most that many of the unread tokens."""
+    def read(self, sequence: Drafted, num_tokens: int) -> int:
+        """Catches up by at most that many of the unread tokens. Returns by how many."""
+        return 0
