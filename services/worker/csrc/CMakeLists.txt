@@ -21,7 +21,8 @@ endif()
 find_package(Threads REQUIRED)
 add_library(engine STATIC
   allocation.cpp attention.cpp bidirectional_attention.cpp code_matrix.cpp convolution.cpp
-  dense_matrix.cpp experts.cpp grouped_product.cpp indexer.cpp kv_cache.cpp latent_attention.cpp
+  dense_matrix.cpp experts.cpp grouped_product.cpp indexer.cpp int16_matrix.cpp kv_cache.cpp
+  latent_attention.cpp
   layer_group.cpp linear.cpp pool.cpp processor.cpp recurrence.cpp rounding.cpp row_operations.cpp
   sampler.cpp thread_pool.cpp)
 target_link_libraries(engine PUBLIC Threads::Threads)
@@ -33,7 +34,8 @@ target_compile_options(engine PRIVATE ${ARITHMETIC_OPTIONS})
 
 # Compiles the kernels once more, with the given flags, for processor.cpp to choose from.
 function(add_instruction_set name)
-  add_library(kernels_${name} OBJECT kernels/code_table.cpp kernels/table.cpp)
+  add_library(kernels_${name} OBJECT kernels/code_table.cpp kernels/int16_table.cpp
+    kernels/table.cpp)
   target_include_directories(kernels_${name} PRIVATE .)
   target_compile_options(kernels_${name} PRIVATE ${ARITHMETIC_OPTIONS} ${ARGN})
   target_compile_definitions(kernels_${name} PRIVATE

@@ -51,7 +51,8 @@ void GroupedProduct::run(const std::vector<Group>& groups, const Rows& x, Rows& 
   ThreadPool& threads = processor_->threads;
   threads.run(int(tiles_.size()), [&](int index, int) {
     const Tile& tile = tiles_[index];
-    tile.layer->matrix().pack_tile(x, tile.first_row, tile.num_rows, packed + tile.packed);
+    tile.layer->matrix().pack_tile(x, tile.first_row, tile.num_rows, {0, tile.num_rows},
+                                   packed + tile.packed);
   });
 
   const int most_rows = std::ranges::max(groups, {}, &Group::num_rows).num_rows;

@@ -10,6 +10,7 @@ constexpr size_t kBandBytes = 400 << 10;
 constexpr int kMinBandTiles = 6, kMinBandRows = 48;
 
 constexpr int kMinRunsPerThread = 4;
+constexpr int kPackedRows = 8;  // by one task, where a tile can be divided
 
 // How much of the next matrix a thread fetches while it waits between products.
 constexpr size_t kReadAheadBytes = 256 << 10;
@@ -72,9 +73,12 @@ void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
   const size_t row_bytes = kernels.packed_row_bytes(matrix.padded_inputs());
   const EvenSplit tiles = {x.count(), ceil_div(x.count(), kernels.max_tile_rows)};
   std::byte* packed = processor_->shared_scratch.reserve(x.count() * row_bytes);
-  threads.run(tiles.num_parts, [&](int tile, int) {
-    int row = tiles.begin(tile);
-    matrix.pack_tile(x, row, tiles.size(tile), packed + row * row_bytes);
+  const int tile_parts = kernels.packs_parts ? ceil_div(tiles.size(0), kPackedRows) : 1;
+  threads.run(tiles.num_parts * tile_parts, [&](int task, int) {
+    const int tile = task / tile_parts, part = task % tile_parts, row = tiles.begin(tile);
+    const EvenSplit parts = {tiles.size(tile), tile_parts};
+    matrix.pack_tile(x, row, tiles.size(tile), {parts.begin(part), parts.begin(part + 1)},
+                     packed + row * row_bytes);
   });
 
   const int band_tiles =
@@ -83,7 +87,11 @@ void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
   const EvenSplit bands = {tiles.num_parts, ceil_div(tiles.num_parts, band_tiles)};
   const EvenSplit runs = panel_runs(x.count());
   const int num_tasks = bands.num_parts * runs.num_parts;
-  threads.run(num_tasks, [&](int task, int thread) {
+  const bool by_strips = x.count() <= kernels.strip_rows && !matrix.gated() &&
+                         num_tasks < kMinRunsPerThread * threads.size();
+  const int num_strips = by_strips ? processor_->kernels.panel_strips() : 1;
+  threads.run(num_tasks * num_strips, [&](int index, int thread) {
+    const int task = index / num_strips, strip = index % num_strips;
     int band = task / runs.num_parts, run = task % runs.num_parts, panel = runs.begin(run);
     int column = panel * processor_->kernels.panel_width;
     int out_column = matrix.gated() ? column / 2 : column;
@@ -96,6 +104,8 @@ void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
           .num_rows = tiles.size(first_tile + i),
           .panel = matrix.panel(panel),
           .num_panels = runs.size(run),
+          .is_one_strip = by_strips,
+          .only_strip = strip,
           .num_inputs = matrix.padded_inputs(),
           .layout = matrix.code_layout(),
           .scales = matrix.scales(column),

@@ -53,6 +53,15 @@ const Kernels& kernels_named(const std::string& name) {
   throw std::invalid_argument("this CPU has no instruction set named " + name);
 }
 
+// Zen has four vector pipes, of which at most two multiply.
+bool has_idle_adders() {
+#ifdef STANCHION_HAS_AVX2
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 std::vector<std::string> instruction_sets() {
@@ -62,6 +71,8 @@ std::vector<std::string> instruction_sets() {
 }
 
 Processor::Processor(const std::string& instruction_set, int num_threads)
-    : kernels(kernels_named(instruction_set)), threads(num_threads), thread_scratch(num_threads) {}
+    : kernels(kernels_named(instruction_set)),
+      pairs_products(has_idle_adders()),
+      threads(num_threads), thread_scratch(num_threads) {}
 
 }  // namespace stanchion

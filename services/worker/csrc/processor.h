@@ -18,6 +18,9 @@ struct Processor {
   Processor(const std::string& instruction_set, int num_threads);
 
   const Kernels& kernels;
+  // Whether int16 matrices that are packed from now on use Winograd's inner product. It changes no
+  // result, and is faster on a CPU whose adders work beside its multipliers.
+  bool pairs_products;
   ThreadPool threads;
   Arena weights;
   Scratch shared_scratch;

@@ -23,7 +23,11 @@ SOURCE_DIGEST: str
 def instruction_sets() -> list[str]: ...
 
 class Processor:
+    pairs_products: bool
     def __init__(self, instruction_set: str, num_threads: int) -> None: ...
+    def record_loops(self) -> None: ...
+    def take_loops(self) -> list[tuple[str, int]]:
+        """The source file and the number of tasks of each parallel loop since `record_loops`."""
     @property
     def bfloat16_format(self) -> Format: ...
     @property
@@ -33,9 +37,9 @@ class Format(enum.Enum):
     float32 = 0
     bfloat16 = 1
     float16 = 2
-    int16 = 3
-    int8 = 4
-    w8a8 = 5
+    int8 = 3
+    w8a8 = 4
+    int16 = 5
 
 class Rows:
     def __init__(self, capacity: int, width: int) -> None: ...
@@ -85,16 +89,13 @@ class CodeMatrix(Matrix):
         /,
     ) -> None: ...
 
-class DenseMatrix(Matrix):
-    def __init__(
-        self,
-        processor: Processor,
-        parts: Sequence[Tensor],
-        format: Format,
-        gated: bool = False,
-        scales: Sequence[float] = (),
-    ) -> None: ...
-
+def dense_matrix(
+    processor: Processor,
+    parts: Sequence[Tensor],
+    format: Format,
+    gated: bool = False,
+    scales: Sequence[float] = (),
+) -> Matrix: ...
 def round_rows(
     weights: Tensor,
     bits: int,

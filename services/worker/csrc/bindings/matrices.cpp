@@ -20,8 +20,8 @@ Format format_of(const Weights& weights) {
   throw std::invalid_argument("weights must be bfloat16, float16, float32 or int8");
 }
 
-void pack_matrix(DenseMatrix* self, Processor& processor, const std::vector<Weights>& tensors,
-                 Format format, bool gated, const std::vector<float>& scales) {
+std::shared_ptr<Matrix> pack_matrix(Processor& processor, const std::vector<Weights>& tensors,
+                                    Format format, bool gated, const std::vector<float>& scales) {
   std::vector<MatrixPart> parts;
   size_t num_scaled = 0;
   for (const Weights& tensor : tensors) {
@@ -33,7 +33,7 @@ void pack_matrix(DenseMatrix* self, Processor& processor, const std::vector<Weig
     num_scaled += tensor.shape(0);
   }
   nb::gil_scoped_release released;
-  new (self) DenseMatrix(processor, parts, format, gated);
+  return dense_matrix(processor, parts, format, gated);
 }
 
 // Each is a type's name and a span.
@@ -105,9 +105,8 @@ void bind_matrices(nb::module_& module) {
       .value("bfloat16", FactorType::kBFloat16)
       .value("float32", FactorType::kFloat32);
   nb::class_<Matrix>(module, "Matrix").def_prop_ro("num_bytes", &Matrix::num_bytes);
-  nb::class_<DenseMatrix, Matrix>(module, "DenseMatrix")
-      .def("__init__", pack_matrix, "processor"_a, "parts"_a, "format"_a, "gated"_a = false,
-           "scales"_a = std::vector<float>());
+  module.def("dense_matrix", pack_matrix, "processor"_a, "parts"_a, "format"_a, "gated"_a = false,
+             "scales"_a = std::vector<float>());
   nb::class_<CodeMatrix, Matrix>(module, "CodeMatrix")
       .def("__init__", make_code_matrix)
       .def("fill", fill);

@@ -37,6 +37,12 @@ auto view_of(Rows& rows) {
                                        nb::find(rows), {int64_t(rows.stride()), 1});
 }
 
+auto take_loops(Processor& processor) {
+  std::vector<std::pair<std::string, int>> loops;
+  for (auto [file, num_tasks] : processor.threads.take_loops()) loops.emplace_back(file, num_tasks);
+  return loops;
+}
+
 void bind_program(nb::module_& module) {
   nb::class_<Rows>(module, "Rows")
       .def(nb::init<int, int>(), "capacity"_a, "width"_a)
@@ -64,6 +70,9 @@ NB_MODULE(_kernels, module) {
   module.def("instruction_sets", instruction_sets);
   nb::class_<Processor>(module, "Processor")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "num_threads"_a)
+      .def("record_loops", [](Processor& self) { self.threads.record_loops(); })
+      .def("take_loops", take_loops)
+      .def_rw("pairs_products", &Processor::pairs_products)
       .def_prop_ro("bfloat16_format", [](Processor& self) { return self.kernels.bfloat16_format; })
       .def_prop_ro("float16_format", [](Processor& self) { return self.kernels.float16_format; });
   bind_program(module);

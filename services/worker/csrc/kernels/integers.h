@@ -6,6 +6,13 @@
 namespace stanchion::STANCHION_ISA {
 
 // The least scale that keeps every value within `max_value`, and their length within `max_norm`.
+template <class Value>
+inline Value least_scale(Value largest, Value norm, float max_value, float max_norm) {
+  Value scale = greater(largest * (1 / max_value), norm * (1 / max_norm));
+  // Squares underflow below the floor. The last term carries a NaN, which no integer can.
+  return greater(scale, Value{} + 1e-20f) + 0 * norm;
+}
+
 inline float choose_scale(const float* x, int count, float max_value, float max_norm = kInfinity) {
   Floats largest = {}, squares = {};
   for (int i = 0; i < count; i += kLanes) {
@@ -13,10 +20,7 @@ inline float choose_scale(const float* x, int count, float max_value, float max_
     largest = greater(largest, magnitude(values));
     squares = multiply_add(values, values, squares);
   }
-  float norm = __builtin_sqrtf(sum_of(squares));
-  float scale = greater(max_of(largest) * (1 / max_value), norm * (1 / max_norm));
-  // Squares underflow below the floor. The last term carries a NaN, which no integer can.
-  return greater(scale, 1e-20f) + 0 * norm;
+  return least_scale(max_of(largest), __builtin_sqrtf(sum_of(squares)), max_value, max_norm);
 }
 
 // Returns what it stored.

@@ -9,8 +9,8 @@
 namespace stanchion {
 
 // `kW8A8` is int8 as a checkpoint gave it, and so without the transform that `kInt8` has.
-enum class Format { kFloat32, kBFloat16, kFloat16, kInt16, kInt8, kW8A8 };
-inline constexpr int kNumFormats = 6;
+enum class Format { kFloat32, kBFloat16, kFloat16, kInt8, kW8A8, kInt16 };
+inline constexpr int kNumFormats = int(Format::kInt16);  // which has kernels of its own
 
 enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid };
 inline constexpr int kNumActivations = 6;
@@ -34,11 +34,16 @@ inline constexpr int kInt8Group = 64;
 // No int16 group, of weights or of activations, is longer than this as a vector. By the
 // Cauchy-Schwarz inequality the dot product of two then fits in 32 bits, rounding included.
 inline constexpr float kInt16MaxNorm = 46000;
+inline constexpr int kInt16Max = 16383;  // in a product, which may add a weight to an activation
 
 inline constexpr int kPageTokens = 16;   // the unit of the KV cache's layout
 inline constexpr int kSpanTokens = 256;  // the unit of attention's summation order
 inline constexpr int kLogitBlock = 64;   // the unit in which the sampler skips tokens
 inline constexpr int kSpanPages = kSpanTokens / kPageTokens;
+
+struct Interval {
+  int begin, end;
+};
 
 // A few rows of activations, to be packed as a tile.
 struct TileRows {
@@ -46,6 +51,8 @@ struct TileRows {
   size_t stride;
   int count, width;
   const CodeLayout* layout;  // if the weights are codes
+  const float* factors;      // by input, if the weights are int16
+  Interval part;             // the rows to pack now: all, unless `ProductKernels::packs_parts`
 };
 
 // A few rows of activations times one panel of weights, or several neighbouring ones.
@@ -54,6 +61,9 @@ struct TileProduct {
   int num_rows;
   const std::byte* panel;
   int num_panels;  // if several, they times the rows are at most `ProductKernels::row_panels`
+  // If so, the task is one vector of the panel's columns. See `ProductKernels::strip_rows`.
+  bool is_one_strip = false;
+  int only_strip = 0;
   int num_inputs;  // padded
   const CodeLayout* layout;  // if the weights are codes
   // Of the panel's columns. `scales` is given for all but the float formats, `bias` may be null.
@@ -75,6 +85,23 @@ struct ProductKernels {
   void (*pack_tile)(const TileRows&, std::byte* tile);  // of `packed_row_bytes` for each row
   size_t (*packed_row_bytes)(int num_inputs);
   void (*multiply)(const TileProduct&);
+  bool packs_parts = false;  // several threads can pack one tile
+  int strip_rows = 0;        // up to this many rows can take an ungated panel strip by strip
+};
+
+// See kernels/int16_layout.h.
+struct Int16Layout {
+  int bits;
+  ProductKernels plain, paired;  // with equal results; see `Processor::pairs_products`
+  void (*pack_strip)(const int16_t* columns, int num_inputs, std::byte* strip);
+  void (*read_column)(const std::byte* strip, int num_inputs, int column, float* out);
+};
+
+struct Int16Kernels {
+  Int16Layout in_16_bits, in_12_bits;
+  // See kernels/int16_rounding.h.
+  bool (*survey_output)(const float* weights, int num_inputs, float* sums);
+  float (*round_output)(const float* weights, const float* factors, int num_inputs, int16_t* out);
 };
 
 // For one type of code.
@@ -88,10 +115,6 @@ struct CodeKernels {
 struct alignas(64) Partial {
   float max_score;
   float total_weight;
-};
-
-struct Interval {
-  int begin, end;
 };
 
 // The query heads that share a KV head, for consecutive tokens, against one span of keys.
@@ -170,6 +193,9 @@ struct HeadRecurrence {
 };
 
 struct Kernels {
+  int lanes() const { return vector_bytes / sizeof(float); }
+  int panel_strips() const { return panel_width / lanes(); }
+
   const char* name;
   int panel_width;
   int vector_bytes;
@@ -177,6 +203,7 @@ struct Kernels {
   // In which a checkpoint of each 16-bit type is multiplied by default.
   Format bfloat16_format, float16_format;
   ProductKernels products[kNumFormats];
+  const Int16Kernels* int16;
   const CodeKernels* codes;  // by type
   void (*widen)(const void* values, Format format, int count, float* out);
   void (*spread)(const float* group, int count, float* out);  // see kernels/integers.h

@@ -1,25 +1,18 @@
 // Matrix products: each activation is broadcast against a panel of output columns.
 //
 // Panel: [input / depth][kPanelWidth][depth], where depth is the number of consecutive inputs
-//        that share a 32-bit lane: 2 for bfloat16 and int16, 4 for int8, otherwise 1.
-// Tile:  [line][row][64 bytes] of float32, int16 or int8; for the integer formats
-//        [group][row] of `GroupScale` follows.
+//        that share a 32-bit lane: 2 for bfloat16, 4 for int8, otherwise 1.
+// Tile:  [line][row][64 bytes] of float32 or int8; for int8 [group][row] of `GroupScale` follows.
 // Order: an output is one chain of multiply-adds over ascending inputs, or over ascending groups
 //        whose own sums are exact. No other row or column takes part, so neither the batch nor
 //        the division of work can change a bit of it.
 #pragma once
 
-#include "kernels/activations.h"
 #include "kernels/integers.h"
+#include "kernels/outputs.h"
 #include "kernels/prefetcher.h"
 
 namespace stanchion::STANCHION_ISA {
-
-constexpr int kPanelWidth = kPanelVectors * kLanes;
-constexpr int kLineWords = kCacheLine / 4;
-static_assert(kPanelWidth <= kMaxPanelWidth);
-
-using RowSums = float[kPanelWidth];
 
 template <Format kFormat>
 struct FloatProduct {
@@ -32,12 +25,12 @@ struct FloatProduct {
   static size_t packed_row_bytes(int num_inputs) { return num_inputs * sizeof(float); }
 
   static void pack_tile(const TileRows& rows, std::byte* tile) {
-    const auto [x, stride, num_rows, width, _] = rows;
+    const int num_rows = rows.count, width = rows.width;
     float* out = reinterpret_cast<float*>(tile);
     for (int line = 0; line < width || line % kRowUnit; line += kLineWords) {
       for (int row = 0; row < num_rows; ++row) {
         UNROLLED for (int i = line; i < line + kLineWords; i += kLanes, out += kLanes) {
-          store(out, load_first(x + row * stride + i, width - i));
+          store(out, load_first(rows.x + row * rows.stride + i, width - i));
         }
       }
     }
@@ -123,52 +116,42 @@ struct GroupScale {
   uint32_t correction;  // cancels `kInt8Offset`
 };
 
-template <class Integer>
-struct IntegerProduct {
-  static constexpr bool kIsInt8 = sizeof(Integer) == 1;
-  static constexpr int kMaxRows = kIsInt8 ? kInt8TileRows : kTileRows;
+struct Int8Product {
+  static constexpr int kMaxRows = kInt8TileRows;
   static constexpr int kMaxPanels = 1;
-  static constexpr int kGroup = kIsInt8 ? kInt8Group : kInt16Group;
-  static constexpr int kLineInputs = kCacheLine / sizeof(Integer);
   static constexpr int kStepBytes = kPanelVectors * sizeof(Words);
+  static_assert(kInt8Group == kCacheLine && kInt8Group == kRowUnit);
 
   static size_t packed_row_bytes(int num_inputs) {
-    int scale_bytes = ceil_div(num_inputs, kGroup) * sizeof(GroupScale);
-    return num_inputs * sizeof(Integer) + round_up(scale_bytes, kCacheLine);
+    return num_inputs + round_up(num_inputs / kInt8Group * sizeof(GroupScale), kCacheLine);
   }
 
-  template <bool kSpread = kIsInt8>
+  template <bool kSpread = true>
   static void pack_tile(const TileRows& rows, std::byte* tile) {
-    const auto [x, stride, num_rows, width, _] = rows;
-    int num_inputs = round_up(width, kRowUnit);
-    auto* integers = reinterpret_cast<Integer*>(tile);
+    const int num_rows = rows.count, width = rows.width, num_inputs = round_up(width, kRowUnit);
+    auto* integers = reinterpret_cast<int8_t*>(tile);
     auto* scales = reinterpret_cast<GroupScale*>(integers + num_rows * num_inputs);
-    for (int first = 0; first < num_inputs; first += kGroup, scales += num_rows) {
-      alignas(kCacheLine) float groups[kMaxRows][kGroup];
-      int count = lesser(kGroup, num_inputs - first);
+    for (int first = 0; first < num_inputs; first += kInt8Group, scales += num_rows) {
+      alignas(kCacheLine) float groups[kMaxRows][kInt8Group];
       // Two passes, so that the rows' long chains of dependent instructions overlap.
       for (int row = 0; row < num_rows; ++row) {
-        const float* values = x + row * stride + first;
+        const float* values = rows.x + row * rows.stride + first;
         if constexpr (kSpread) {
           spread(values, width - first, groups[row]);
-          scales[row].scale = choose_scale(groups[row], kGroup, 127);
         } else {
-          for (int i = 0; i < count; i += kLanes) {
+          for (int i = 0; i < kInt8Group; i += kLanes) {
             store(groups[row] + i, load_first(values + i, width - first - i));
           }
-          scales[row].scale = kIsInt8 ? choose_scale(groups[row], count, 127)
-                                      : choose_scale(groups[row], count, 32767, kInt16MaxNorm);
         }
+        scales[row].scale = choose_scale(groups[row], kInt8Group, 127);
       }
-      for (int row = 0; row < num_rows; ++row) {
+      for (int row = 0; row < num_rows; ++row, integers += kInt8Group) {
         float inverse = 1 / scales[row].scale;
-        Integer* lines = integers + first * num_rows + row * kLineInputs;
         Floats total = {};
-        for (unsigned i = 0; i < unsigned(count); i += kLanes) {
-          Integer* place = lines + i / kLineInputs * num_rows * kLineInputs + i % kLineInputs;
-          total += store_rounded(place, load(groups[row] + i) * inverse);
+        for (int i = 0; i < kInt8Group; i += kLanes) {
+          total += store_rounded(integers + i, load(groups[row] + i) * inverse);
         }
-        if constexpr (kIsInt8 && kInt8Offset) {
+        if constexpr (kInt8Offset) {
           float rounded = sum_of(total) + kRounder;
           scales[row].correction =
               (read<uint32_t>(&kRounder) - read<uint32_t>(&rounded)) * kInt8Offset;
@@ -180,95 +163,41 @@ struct IntegerProduct {
   template <int kRows>
   [[gnu::noinline]] static void accumulate(const TileProduct& product, RowSums* out) {
     std::memset(out, 0, kRows * sizeof(RowSums));
-    Prefetcher<kStepBytes, kLineWords> prefetcher(product, product.num_inputs / kLineInputs);
+    Prefetcher<kStepBytes, kLineWords> prefetcher(product, product.num_inputs / kInt8Group);
     const std::byte *panel = product.panel, *x = product.tile;
-    auto* scales =
-        reinterpret_cast<const GroupScale*>(x + kRows * product.num_inputs * sizeof(Integer));
-    for (int left = product.num_inputs; left > 0; scales += kRows) {
+    auto* scales = reinterpret_cast<const GroupScale*>(x + kRows * product.num_inputs);
+    for (int left = product.num_inputs; left > 0; left -= kInt8Group, scales += kRows) {
       Words sums[kRows][kPanelVectors];
       UNROLLED for (int row = 0; row < kRows; ++row) {
         UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-          sums[row][v] = kIsInt8 && kInt8Offset ? splat(scales[row].correction) : Words{};
+          sums[row][v] = kInt8Offset ? splat(scales[row].correction) : Words{};
         }
       }
-      int group_end = greater(left - kGroup, 0);
-      do {
-        prefetcher.begin_line();
-        PARTLY_UNROLLED for (int word = 0; word < kLineWords; ++word, x += 4, panel += kStepBytes) {
-          prefetcher.step(word);
-          Words columns[kPanelVectors];
+      prefetcher.begin_line();
+      PARTLY_UNROLLED for (int word = 0; word < kLineWords; ++word, x += 4, panel += kStepBytes) {
+        prefetcher.step(word);
+        Words columns[kPanelVectors];
+        UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+          columns[v] = read<Words>(panel + v * sizeof(Words));
+        }
+        UNROLLED for (int row = 0; row < kRows; ++row) {
+          Words activations = splat(read<uint32_t>(x + row * kCacheLine));
           UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-            columns[v] = read<Words>(panel + v * sizeof(Words));
-          }
-          UNROLLED for (int row = 0; row < kRows; ++row) {
-            Words activations = splat(read<uint32_t>(x + row * kCacheLine));
-            UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-              sums[row][v] = kIsInt8 ? dot_int8(sums[row][v], columns[v], activations)
-                                     : dot_int16(sums[row][v], columns[v], activations);
-            }
+            sums[row][v] = dot_int8(sums[row][v], columns[v], activations);
           }
         }
-        x += (kRows - 1) * kCacheLine;
-        left -= kLineInputs;
-      } while (kGroup > kLineInputs && left > group_end);
+      }
+      x += (kRows - 1) * kCacheLine;
       UNROLLED for (int row = 0; row < kRows; ++row) {
         Floats scale = splat(scales[row].scale);
         UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
           float* total = out[row] + v * kLanes;
-          Floats sum = __builtin_convertvector(Ints(sums[row][v]), Floats);
-          store(total, multiply_add(sum, scale, load(total)));
+          store(total, multiply_add(as_floats(sums[row][v]), scale, load(total)));
         }
       }
     }
   }
 };
-
-inline int output_width(const TileProduct& product) {
-  return product.gating ? kPanelWidth / 2 : kPanelWidth;
-}
-
-// What `write_outputs` touches is in memory or in another core's cache, and with few rows the wait
-// for it would be a good part of the whole product.
-[[gnu::always_inline]] inline void request_outputs(const TileProduct& product) {
-  for (int column = 0; column < kPanelWidth; column += kLineWords) {
-    if (product.scales) __builtin_prefetch(product.scales + column);
-    if (product.bias) __builtin_prefetch(product.bias + column);
-  }
-  for (int row = 0; row < product.num_rows; ++row) {
-    for (int column = 0; column < output_width(product); column += kLineWords) {
-      size_t offset = row * product.out_stride + column;
-      __builtin_prefetch(product.out + offset, 1);
-      if (product.residual) __builtin_prefetch(product.residual + offset);
-    }
-  }
-}
-
-// `product` is a copy, so that the compiler knows that the stores leave it alone.
-inline void write_outputs(const TileProduct product, const RowSums* sums) {
-  auto output = [&](int row, int column) {
-    Floats value = load(sums[row] + column);
-    if (product.scales) value *= load(product.scales + column);
-    return product.bias ? value + load(product.bias + column) : value;
-  };
-  int width = output_width(product);
-  for (int next = 0; next < width; next += kLanes) {
-    int column = lesser(next, width - kLanes);  // half a panel may end in mid-vector
-    for (int row = 0; row < product.num_rows; ++row) {
-      size_t offset = row * product.out_stride + column;
-      Floats value = output(row, column);
-      if (product.gating) value = gated(*product.gating, value, output(row, width + column));
-      if (product.residual) value += load(product.residual + offset);
-      store(product.out + offset, value);
-    }
-  }
-}
-
-inline TileProduct of_panel(TileProduct product, int panel) {
-  if (product.bias) product.bias += panel * kPanelWidth;
-  if (product.residual) product.residual += panel * output_width(product);
-  product.out += panel * output_width(product);
-  return product;
-}
 
 template <class Product>
 void multiply_panels(const TileProduct& product) {
@@ -303,7 +232,6 @@ constexpr ProductKernels kProductKernels = {Product::kMaxRows, Product::kMaxPane
                                             Product::pack_tile, Product::packed_row_bytes,
                                             multiply<Product>};
 
-using Int8Product = IntegerProduct<int8_t>;
 constexpr ProductKernels kW8A8Kernels = {Int8Product::kMaxRows, Int8Product::kMaxPanels,
                                          Int8Product::pack_tile<false>,
                                          Int8Product::packed_row_bytes, multiply<Int8Product>};

@@ -18,6 +18,7 @@
 namespace stanchion::STANCHION_ISA {
 
 using Ints = int32_t __attribute__((vector_size(sizeof(Floats))));
+using Shorts = int16_t __attribute__((vector_size(sizeof(Floats))));
 
 constexpr float kInfinity = __builtin_huge_valf();
 constexpr float kLog2E = 1.44269504f;
@@ -41,6 +42,18 @@ inline Words splat(uint32_t x) { return x + Words{}; }
 template <class Vector>
 inline void add_product(Vector& sums, Vector a, Vector b) {
   sums = multiply_add(a, b, sums);
+}
+
+// Each 16 bits get the sum of two unsigned bytes times two signed ones. A set may overload it.
+template <class Vector>
+inline Vector dot_byte_pairs(Vector unsigned_bytes, Vector signed_bytes) {
+  const Shorts a = Shorts(unsigned_bytes), b = Shorts(signed_bytes);
+  return Vector((a & 0xff) * (Shorts(signed_bytes << 8) >> 8) + (a >> 8 & 0xff) * (b >> 8));
+}
+
+inline Words add_int16(Words a, Words b) {
+  using Halves = uint16_t __attribute__((vector_size(sizeof(Words))));
+  return Words(Halves(a) + Halves(b));
 }
 
 // Only an instruction set with `kHasHalfSums` defines these.
@@ -98,10 +111,23 @@ inline Floats power_of_two(Floats x) {
 
 template <int kFirst, class Vector, int... kLane>
 inline Vector every_other(Vector a, Vector b) {
-  if constexpr (sizeof...(kLane) < kLanes) {
+  if constexpr (sizeof...(kLane) < sizeof a / sizeof a[0]) {
     return every_other<kFirst, Vector, kLane..., sizeof...(kLane)>(a, b);
   } else {
     return __builtin_shufflevector(a, b, (2 * kLane + kFirst)...);
+  }
+}
+
+inline Words low_halves(Words a, Words b) { return Words(every_other<0>(Shorts(a), Shorts(b))); }
+
+inline void transpose(Words (&rows)[kLanes]) {
+  UNROLLED for (int size = 1; size < kLanes; size *= 2) {
+    Words next[kLanes];
+    UNROLLED for (int i = 0; i < kLanes / 2; ++i) {
+      next[i] = every_other<0>(rows[2 * i], rows[2 * i + 1]);
+      next[kLanes / 2 + i] = every_other<1>(rows[2 * i], rows[2 * i + 1]);
+    }
+    UNROLLED for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
   }
 }
 

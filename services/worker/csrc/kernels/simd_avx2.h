@@ -16,6 +16,8 @@ constexpr int kWideSliceRows = 4;
 constexpr bool kUnpacksOnce = true;  // for all slices of a tile, since every port is busy
 constexpr bool kHasHalfSums = true;  // see `dot_in_halves`
 constexpr bool kHasInt16Products = true;
+// See kernels/int16_product.h.
+constexpr int kInt16SliceRows = 4, kInt16SweptRows = 3, kInt16RowPanels = 3, kWinogradStrips = 2;
 constexpr int kInt8Offset = 0;
 // A step is so short that its loop's own instructions would take a tenth of the time.
 constexpr int kUnrolledSteps = 8;
@@ -86,6 +88,9 @@ inline Words join_halves(Words sums, Words factors) {
   return Words(_mm256_madd_epi16(__m256i(sums), __m256i(factors)));
 }
 
+inline Words dot_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
+  return Words(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
+}
 inline Words look_up(Words table, Words indices) {
   return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
 }

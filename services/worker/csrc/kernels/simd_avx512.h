@@ -24,6 +24,8 @@ constexpr int kWideSliceRows = 4;
 constexpr bool kUnpacksOnce = false;
 constexpr bool kHasHalfSums = false;
 constexpr bool kHasInt16Products = true;  // that are faster than those of floats
+// See kernels/int16_product.h.
+constexpr int kInt16SliceRows = 6, kInt16SweptRows = 5, kInt16RowPanels = 2, kWinogradStrips = 2;
 constexpr int kInt8Offset = 128;
 constexpr int kUnrolledSteps = 8;
 constexpr int kReadStreams = 8;
@@ -64,6 +66,9 @@ inline Words dot_int8(Words sums, Words weights, Words x) {
   return sums;
 }
 
+inline Words dot_byte_pairs(Words unsigned_bytes, Words signed_bytes) {
+  return Words(_mm512_maddubs_epi16(__m512i(unsigned_bytes), __m512i(signed_bytes)));
+}
 inline Words look_up(Words table, Words indices) {
   return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
 }

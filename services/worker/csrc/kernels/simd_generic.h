@@ -14,6 +14,8 @@ constexpr int kNarrowSliceRows = 0,
 constexpr bool kUnpacksOnce = false;
 constexpr bool kHasHalfSums = false;
 constexpr bool kHasInt16Products = false;
+// See kernels/int16_product.h.
+constexpr int kInt16SliceRows = 2, kInt16SweptRows = 2, kInt16RowPanels = 1, kWinogradStrips = 0;
 constexpr int kInt8Offset = 0;
 constexpr int kUnrolledSteps = 1;
 constexpr int kReadStreams = 1;

@@ -16,6 +16,8 @@ constexpr int kWideSliceRows = 3;
 constexpr bool kUnpacksOnce = true;
 constexpr bool kHasHalfSums = false;
 constexpr bool kHasInt16Products = false;
+// See kernels/int16_product.h.
+constexpr int kInt16SliceRows = 4, kInt16SweptRows = 2, kInt16RowPanels = 1, kWinogradStrips = 0;
 constexpr int kInt8Offset = 0;
 constexpr int kUnrolledSteps = 1;
 constexpr int kReadStreams = 1;

@@ -10,6 +10,7 @@
 namespace stanchion::STANCHION_ISA {
 
 extern const CodeKernels kCodeKernels[kNumCodeTypes];  // in code_table.cpp
+extern const Int16Kernels kInt16Kernels;               // in int16_table.cpp
 
 extern constinit const Kernels kKernels = {
     .name = STANCHION_ISA_NAME,
@@ -21,8 +22,8 @@ extern constinit const Kernels kKernels = {
     .products = {kProductKernels<FloatProduct<Format::kFloat32>>,
                  kProductKernels<FloatProduct<Format::kBFloat16>>,
                  kProductKernels<FloatProduct<Format::kFloat16>>,
-                 kProductKernels<IntegerProduct<int16_t>>, kProductKernels<IntegerProduct<int8_t>>,
-                 kW8A8Kernels},
+                 kProductKernels<Int8Product>, kW8A8Kernels},
+    .int16 = &kInt16Kernels,
     .codes = kCodeKernels,
     .widen = widen,
     .spread = spread,

@@ -87,7 +87,7 @@ class Backend(Operations[Rows], Protocol[Rows]):
     def block_bytes(self) -> int: ...
 
     @property
-    def float_bytes(self) -> int:
+    def float_bytes(self) -> float:
         """What a weight takes that is not kept in its scheme."""
 
     def workspace_bytes(self, model: Callable[[], Rows]) -> int:

@@ -37,11 +37,11 @@ class ModelSpec:
     check: Callable[[Callable[[StepPlan], torch.Tensor]], None] | None = None
     relay: HiddenRelay | None = None  # if the model is built with its MTP layer
 
-    def weight_bytes(self, float_bytes: int) -> int:
+    def weight_bytes(self, float_bytes: float) -> int:
         """On a backend where a weight that is not kept in its scheme takes `float_bytes`."""
         counts = self.num_weights.items()
         num_floats = sum(n for scheme, n in counts if not issubclass(scheme, PACKED_SCHEMES))
-        return self.packed_bytes + num_floats * float_bytes
+        return self.packed_bytes + round(num_floats * float_bytes)
 
 
 def context_length(limit: int, max_model_len: int | None) -> int:

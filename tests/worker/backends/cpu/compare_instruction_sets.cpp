@@ -252,7 +252,7 @@ class Model {
     Format stored = is_half || is_wide ? format_ : Format::kBFloat16;
     std::vector<MatrixPart> parts = {{bits.data(), stored, num_outputs, num_inputs}};
     if (gated) parts.push_back({bits.data() + part_size, stored, num_outputs, num_inputs});
-    return std::make_shared<DenseMatrix>(*processor_, parts, format_, gated);
+    return dense_matrix(*processor_, parts, format_, gated);
   }
 
   std::shared_ptr<Linear> linear(std::shared_ptr<Matrix> weights, Gating gating = {}) {

@@ -44,7 +44,7 @@ def apply(operation, *tensors, token_ids=()):
 
 
 def linear(processor, name, *parts, bias=(), gated=False):
-    matrix = _kernels.DenseMatrix(processor, parts, _kernels.Format[name], gated)
+    matrix = _kernels.dense_matrix(processor, parts, _kernels.Format[name], gated)
     return _kernels.Linear(processor, matrix, bias)
 
 
@@ -115,7 +115,7 @@ def test_quantising_keeps_zeros_and_nan(processor, name):
 def test_embedding_reads_rows_back_from_packed_weights(processor, name):
     dtype, tolerance = FORMATS[name]
     table = torch.randn(70, 301).to(dtype)
-    matrix = _kernels.DenseMatrix(processor, [table], _kernels.Format[name])
+    matrix = _kernels.dense_matrix(processor, [table], _kernels.Format[name])
     actual = apply(_kernels.embedding(processor, matrix), token_ids=[69, 0, 33, 33])
     error = relative_error(actual, table[[69, 0, 33, 33]].float())
     assert error < tolerance if name.startswith("int") else error == 0
@@ -123,7 +123,7 @@ def test_embedding_reads_rows_back_from_packed_weights(processor, name):
 
 def test_every_float16_is_widened_exactly(processor):
     table = torch.arange(2**16).to(torch.int16).view(torch.float16).view(256, 256)
-    matrix = _kernels.DenseMatrix(processor, [table], _kernels.Format.float16)
+    matrix = _kernels.dense_matrix(processor, [table], _kernels.Format.float16)
     actual = apply(_kernels.embedding(processor, matrix), token_ids=range(256))
     np.testing.assert_array_equal(actual, table.float())
 

@@ -91,19 +91,18 @@ class CpuBackend:
             portable_bytes=self._portable.block_bytes,
         )
         self.block_bytes = self._cache.block_bytes
-        self.float_bytes: int = getattr(torch, self._products.format.name).itemsize
+        self.float_bytes = self._products.float_bytes
 
     def embedding(self, table: Weight) -> Callable[[], Handle]:
         if self._falls_back("embedding", table):
             return self._by_torch(self._portable.embedding(table), table.shape[1])
-        # Quantising a table that is only looked up would gain no speed.
-        matrix = self._products.table(table, format_of(self._geometry.weight_dtype))
+        matrix = self._products.table(table, is_multiplied=False)
         return self._kernel(_kernels.embedding, matrix)
 
     def tied_embedding(self, table: Projection) -> tuple[Callable[[], Handle], Linear[Handle]]:
         if self._falls_back("tied_embedding", table.weight):
             return self.embedding(table.weight), self.linear(table)
-        matrix = self._products.table(table.weight, self._products.format)
+        matrix = self._products.table(table.weight, is_multiplied=True)
         return (
             self._kernel(_kernels.embedding, matrix),
             self._kernel(_kernels.Linear, matrix, []),

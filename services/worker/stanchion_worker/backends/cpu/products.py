@@ -24,8 +24,6 @@ from stanchion_worker.weights.weight import Floats, Weight
 
 Packing = _kernels.Format | CodeScheme  # the parts of one native matrix have the same
 
-_HALF_FORMATS = _kernels.Format.bfloat16, _kernels.Format.float16
-
 
 class Products:
     def __init__(
@@ -39,13 +37,27 @@ class Products:
         self._processor = processor
         self._weight_dtype = weight_dtype
         self._keeps_float32 = keeps_float32
-        self.format = format_of(product_type or weight_dtype)
+        self._product_type = product_type
         self.grouped = _kernels.GroupedProduct(processor)
 
-    def table(self, weight: Weight, float_format: _kernels.Format) -> _kernels.Matrix:
+    @property
+    def float_bytes(self) -> float:
+        """What a weight of the checkpoint's own type takes once it is packed."""
+        match self._format(self._weight_dtype):
+            case _kernels.Format.int8:
+                return 1
+            case _kernels.Format.int16:
+                return 1.5 if self._weight_dtype == torch.bfloat16 else 2
+            case _:
+                return self._weight_dtype.itemsize
+
+    def table(self, weight: Weight, is_multiplied: bool) -> _kernels.Matrix:
         if isinstance(weight, Quantised):
             return self._matrix([weight], scheme_of(weight), False)
-        return self._matrix([weight], self._float_format(weight, float_format), False)
+        # Rounding a table that is only looked up would gain no speed.
+        dtype = self._float_type(weight)
+        packing = self._format(dtype) if is_multiplied else format_of(dtype)
+        return self._matrix([weight], packing, False)
 
     def linears(self, *parts: Projection) -> list[_kernels.Linear]:
         """One for each run of parts that are packed alike."""
@@ -63,7 +75,7 @@ class Products:
     def exact(self, weight: Tensor, bias: Tensor | None = None) -> _kernels.Linear:
         """For the small matrices that `--quantization` leaves alone."""
         values = [weight.contiguous()]
-        matrix = _kernels.DenseMatrix(self._processor, values, format_of(weight.dtype))
+        matrix = _kernels.dense_matrix(self._processor, values, format_of(weight.dtype))
         return _kernels.Linear(self._processor, matrix, listed(bias))
 
     def experts(
@@ -89,15 +101,22 @@ class Products:
             return scheme_of(weight)
         if isinstance(weight, W8A8):
             return _kernels.Format.w8a8
-        return self._float_format(weight, self.format)
+        return self._format(self._float_type(weight))
 
-    def _float_format(self, weight: Weight, usual: _kernels.Format) -> _kernels.Format:
-        """Floats that have a type of their own keep it, but `--quantization` takes narrow ones."""
-        if isinstance(weight, Floats) and not weight.rounded_to:
-            is_wider = weight.values.itemsize > self._weight_dtype.itemsize
-            if is_wider or usual in _HALF_FORMATS:
-                return format_of(weight.values.dtype)
-        return usual
+    def _float_type(self, weight: Weight) -> torch.dtype:
+        """Floats that have a type of their own keep it, unless all are to be float32."""
+        if self._weight_dtype == torch.float32 or not isinstance(weight, Floats):
+            return self._weight_dtype
+        return weight.rounded_to or weight.values.dtype
+
+    def _format(self, dtype: torch.dtype) -> _kernels.Format:
+        """`--quantization` leaves alone what a checkpoint keeps wider than its other weights."""
+        if self._product_type and dtype.itemsize <= self._weight_dtype.itemsize:
+            return format_of(self._product_type)
+        return {
+            torch.bfloat16: self._processor.bfloat16_format,
+            torch.float16: self._processor.float16_format,
+        }.get(dtype, _kernels.Format.float32)
 
     def _linear(
         self, parts: Sequence[Projection], packing: Packing, *gating: _kernels.Gating
@@ -114,11 +133,9 @@ class Products:
             int8 = cast(list[W8A8], parts)
             values = [each.values.contiguous() for each in int8]
             scales = torch.cat([each.scales for each in int8]).tolist()
-            return _kernels.DenseMatrix(processor, values, packing, is_gated, scales)
-        dtype = getattr(torch, packing.name)
-        dtype = dtype if dtype.is_floating_point else self._weight_dtype
-        values = [part.dequantised(dtype).contiguous() for part in parts]
-        return _kernels.DenseMatrix(processor, values, packing, is_gated)
+            return _kernels.dense_matrix(processor, values, packing, is_gated, scales)
+        values = [part.dequantised(self._float_type(part)).contiguous() for part in parts]
+        return _kernels.dense_matrix(processor, values, packing, is_gated)
 
 
 def _gating(activation: Activation | ClampedSwiglu) -> _kernels.Gating:
