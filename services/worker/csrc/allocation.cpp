@@ -31,6 +31,7 @@ std::byte* align_up(std::byte* address, size_t unit) {
 Memory allocate(size_t num_bytes) {
   if (num_bytes < (kUseHeap ? 16 * kHugePage : kHugePage / 16)) {
     constexpr std::align_val_t kAlignment{kCacheLine};
+    if (!kUseHeap) num_bytes = round_up(num_bytes, kCacheLine);  // no thread shares another's line
     void* block = std::memset(operator new(num_bytes, kAlignment), 0, num_bytes);
     return Memory(static_cast<std::byte*>(block),
                   [](std::byte* owned) { operator delete(owned, kAlignment); });

@@ -4,7 +4,8 @@ namespace stanchion {
 namespace {
 
 // A task's weights and the inputs of one token stay in the L1 cache.
-constexpr int kBandChannels = 512;
+constexpr int kMaxBandChannels = 512;
+constexpr int kBandUnit = 32;  // whole vectors, and whole cache lines
 constexpr int kTileTokens = 32;
 
 class Convolution final : public Operation {
@@ -24,7 +25,7 @@ class Convolution final : public Operation {
     Interval tokens;
   };
 
-  void run(const Tile& tile, int first_channel, const Rows& x, Rows& out, const float** taps) const;
+  void run(const Tile& tile, Interval band, const Rows& x, Rows& out, const float** taps) const;
 
   SharedProcessor processor_;
   SharedState state_;
@@ -70,18 +71,23 @@ void Convolution::run(const Step& step, const Inputs& inputs, Rows& out) {
     }
   }
   for (Scratch& scratch : processor_->thread_scratch) scratch.reserve(num_taps_ * sizeof(float*));
-  const int num_bands = ceil_div(num_channels_, kBandChannels);
+  const int num_wanted = ceil_div(processor_->threads.size(), std::max(int(tiles.size()), 1));
+  const int band_channels =
+      std::clamp(num_channels_ / num_wanted / kBandUnit * kBandUnit, kBandUnit, kMaxBandChannels);
+  const int num_bands = ceil_div(num_channels_, band_channels);
   processor_->threads.run(int(tiles.size()) * num_bands, [&](int task, int thread) {
     auto* taps = reinterpret_cast<const float**>(processor_->thread_scratch[thread].data());
-    run(tiles[task / num_bands], task % num_bands * kBandChannels, x, out, taps);
+    const int first = task % num_bands * band_channels;
+    run(tiles[task / num_bands], {first, std::min(first + band_channels, num_channels_)}, x, out,
+        taps);
   });
 }
 
-void Convolution::run(const Tile& tile, int first_channel, const Rows& x, Rows& out,
+void Convolution::run(const Tile& tile, Interval band, const Rows& x, Rows& out,
                       const float** taps) const {
-  static constexpr float kZeros[kBandChannels] = {};
+  static constexpr float kZeros[kMaxBandChannels] = {};
   const Step::Chunk& chunk = *tile.chunk;
-  const int count = std::min(kBandChannels, num_channels_ - first_channel);
+  const int first_channel = band.begin, count = band.end - band.begin;
   auto input_of = [&](int token) -> const float* {
     if (token >= 0) return x[tile.first_row + token] + first_channel;
     if (chunk.state.empty()) return kZeros;
@@ -103,7 +109,7 @@ void Convolution::run(const Tile& tile, int first_channel, const Rows& x, Rows& 
     });
     if (activation_) processor_->kernels.activations[int(*activation_)](sums, count, sums);
     // After the last band, since the kernels write whole vectors.
-    if (first_channel + count == num_channels_) {
+    if (band.end == num_channels_) {
       std::copy(x[row] + num_channels_, x[row] + x.width(), out[row] + num_channels_);
     }
   }

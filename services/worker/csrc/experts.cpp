@@ -4,6 +4,8 @@
 #include <limits>
 #include <numeric>
 
+#include "row_spans.h"
+
 namespace stanchion {
 namespace {
 
@@ -157,13 +159,14 @@ void Experts::run(const Step& step, const Inputs& inputs, Rows& out) {
   Rows& sorted = product_->buffer(kSorted, num_sorted, width_);
   Rows& inner = product_->buffer(kInner, num_sorted, inner_width_);
   Rows& results = product_->buffer(kResults, num_sorted, out_width_);
-  processor.threads.run(x.count(), [&](int row, int) {
+  auto copy_to_experts = [&](int row, int first, int count) {
     for (int i = row * num_chosen; i < (row + 1) * num_chosen; ++i) {
       const float weight = routing_.weighs_inputs ? choices_[i].weight : 1;
-      std::transform(x[row], x[row] + width_, sorted[choices_[i].sorted_row],
+      std::transform(x[row] + first, x[row] + first + count, sorted[choices_[i].sorted_row] + first,
                      [weight](float value) { return value * weight; });
     }
-  });
+  };
+  for_each_span(processor.threads, x.count(), width_, num_chosen + 1, copy_to_experts);
   // Those that gate themselves have more panels than the others, and so a loop of their own.
   auto ups = groups_of(ups_, counts), gated_apart = ups;
   for (size_t i = 0; i < ups.size(); ++i) {
@@ -186,17 +189,18 @@ void Experts::run(const Step& step, const Inputs& inputs, Rows& out) {
   }
   product_->run(groups_of(downs_, counts), inner, results);
 
-  processor.threads.run(x.count(), [&, width = out_width_](int row, int) {
-    float* total = out[row];
+  auto add_results = [&](int row, int first, int count) {
+    float* total = out[row] + first;
     auto add = [&](const float* term, float weight) {
-      for (int column = 0; column < width; ++column) total[column] += weight * term[column];
+      for (int column = 0; column < count; ++column) total[column] += weight * term[first + column];
     };
-    std::fill_n(total, width, 0.0f);
+    std::fill_n(total, count, 0.0f);
     for (int i = row * num_chosen; i < (row + 1) * num_chosen; ++i) {
       add(results[choices_[i].sorted_row], routing_.weighs_inputs ? 1 : choices_[i].weight);
     }
     if (residual) add((*residual)[row], 1);
-  });
+  };
+  for_each_span(processor.threads, x.count(), out_width_, num_chosen + 1, add_results);
 }
 
 }  // namespace stanchion

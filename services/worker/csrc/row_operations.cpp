@@ -3,20 +3,10 @@
 #include <functional>
 #include <numeric>
 
+#include "row_spans.h"
+
 namespace stanchion {
 namespace {
-
-// Fewer values are done sooner than another thread can be told of them.
-constexpr int kValuesPerTask = 16 << 10;
-
-template <class Body>
-void for_each_row(ThreadPool& threads, const Rows& out, const Body& body) {
-  const int task_rows = ceil_div(kValuesPerTask, out.width());
-  threads.run(ceil_div(out.count(), task_rows), [&](int task, int) {
-    int end = std::min((task + 1) * task_rows, out.count());
-    for (int row = task * task_rows; row < end; ++row) body(row);
-  });
-}
 
 // An operation of one input. `body(x, width, out)` makes one row of the output, which is that wide.
 template <class OutputWidth, class Body>
@@ -24,7 +14,21 @@ SharedOperation row_by_row(SharedProcessor processor, OutputWidth output_width, 
   return make_operation(output_width, [=](const Step&, const Inputs& inputs, Rows& out) {
     const Rows& x = *inputs[0];
     out.resize(x.count());
-    for_each_row(processor->threads, out, [&](int row) { body(x[row], out.width(), out[row]); });
+    for_each_row(processor->threads, out.count(), out.width(),
+                 [&](int row) { body(x[row], out.width(), out[row]); });
+  });
+}
+
+// The same where no column depends on another. `body(x, count, out, width)` makes `count` of them.
+template <class OutputWidth, class Body>
+SharedOperation value_by_value(SharedProcessor processor, OutputWidth output_width, Body body) {
+  return make_operation(output_width, [=](const Step&, const Inputs& inputs, Rows& out) {
+    const Rows& x = *inputs[0];
+    out.resize(x.count());
+    for_each_span(processor->threads, out.count(), out.width(), x.width() / out.width(),
+                  [&](int row, int first, int count) {
+                    body(x[row] + first, count, out[row] + first, out.width());
+                  });
   });
 }
 
@@ -98,10 +102,11 @@ SharedOperation activation(SharedProcessor processor, Activation function, bool 
             "an activation takes one input, of two equal halves if it is gated");
     return widths[0] / (gated ? 2 : 1);
   };
-  return row_by_row(processor, output_width, [=](const float* x, int width, float* out) {
-    processor->kernels.activations[int(function)](x, width, out);
-    if (gated) processor->kernels.multiply_values(out, x + width, width, out);
-  });
+  return value_by_value(processor, output_width,
+                        [=](const float* x, int count, float* out, int width) {
+                          processor->kernels.activations[int(function)](x, count, out);
+                          if (gated) processor->kernels.multiply_values(out, x + width, count, out);
+                        });
 }
 
 SharedOperation scaled_sum(SharedProcessor processor, float factor) {
@@ -111,16 +116,16 @@ SharedOperation scaled_sum(SharedProcessor processor, float factor) {
     return widths[0];
   };
   return make_operation(output_width, [=](const Step&, const Inputs& inputs, Rows& out) {
-    const int width = out.width();
     out.resize(common_count(inputs));
-    for_each_row(processor->threads, out, [&](int row) {
-      float* sums = out[row];
-      std::copy_n((*inputs[0])[row], width, sums);
+    auto add = [&](int row, int first, int count) {
+      float* sums = out[row] + first;
+      std::copy_n((*inputs[0])[row] + first, count, sums);
       for (size_t i = 1; i < inputs.size(); ++i) {
-        std::transform(sums, sums + width, (*inputs[i])[row], sums, std::plus());
+        std::transform(sums, sums + count, (*inputs[i])[row] + first, sums, std::plus());
       }
-      std::transform(sums, sums + width, sums, [factor](float sum) { return sum * factor; });
-    });
+      std::transform(sums, sums + count, sums, [factor](float sum) { return sum * factor; });
+    };
+    for_each_span(processor->threads, out.count(), out.width(), 1, add);
   });
 }
 
@@ -130,8 +135,8 @@ SharedOperation soft_cap(SharedProcessor processor, float limit) {
     require(widths.size() == 1, "a cap takes one input");
     return widths[0];
   };
-  return row_by_row(processor, output_width, [=](const float* x, int width, float* out) {
-    processor->kernels.soft_cap(x, width, limit, out);
+  return value_by_value(processor, output_width, [=](const float* x, int count, float* out, int) {
+    processor->kernels.soft_cap(x, count, limit, out);
   });
 }
 
@@ -145,7 +150,7 @@ SharedOperation multiply(SharedProcessor processor) {
     const Rows &x = *inputs[0], &y = *inputs[1];
     const int width = out.width();
     out.resize(common_count(inputs));
-    for_each_row(processor->threads, out, [&](int row) {
+    for_each_row(processor->threads, out.count(), width, [&](int row) {
       if (y.width() > 1) return processor->kernels.multiply_values(x[row], y[row], width, out[row]);
       std::transform(x[row], x[row] + width, out[row],
                      [factor = *y[row]](float value) { return value * factor; });
@@ -172,7 +177,7 @@ SharedOperation side_by_side(SharedProcessor processor) {
   };
   return make_operation(output_width, [=](const Step&, const Inputs& inputs, Rows& out) {
     out.resize(common_count(inputs));
-    for_each_row(processor->threads, out, [&](int row) {
+    for_each_row(processor->threads, out.count(), out.width(), [&](int row) {
       float* next = out[row];
       for (const auto& x : inputs) next = std::copy_n((*x)[row], x->width(), next);
     });

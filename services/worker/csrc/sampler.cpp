@@ -1,8 +1,10 @@
 #include "sampler.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cfloat>
 #include <cmath>
+#include <deque>
 #include <functional>
 #include <numbers>
 #include <numeric>
@@ -10,6 +12,10 @@
 
 namespace stanchion {
 namespace {
+
+// A draw's passes over the vocabulary are divided between threads that would be idle, if that makes
+// enough parts of enough blocks to pay for the waits between them.
+constexpr int kMinParts = 4, kMinPartBlocks = 16;
 
 struct Candidate {
   float score;
@@ -42,7 +48,7 @@ int locate(int count, const Weight& weight_of, double& target) {
   return last;
 }
 
-// One thread's working space, and the stages of a draw.
+// One draw's working space, and its stages.
 class RowSampler {
  public:
   static size_t scratch_bytes(int vocab_size) {
@@ -51,8 +57,12 @@ class RowSampler {
            padded / kLogitBlock * 3 * sizeof(float);
   }
 
-  RowSampler(const Kernels& kernels, int vocab_size, std::byte* scratch)
+  // `outcome.top` arrives with the size that it is to have.
+  RowSampler(const Kernels& kernels, int vocab_size, std::byte* scratch, const Draw& draw,
+             Outcome& outcome)
       : kernels_(kernels),
+        draw_(draw),
+        outcome_(outcome),
         vocab_size_(vocab_size),
         num_blocks_(ceil_div(vocab_size, kLogitBlock)),
         scores_(reinterpret_cast<float*>(scratch)),
@@ -63,64 +73,104 @@ class RowSampler {
         candidates_(reinterpret_cast<Candidate*>(ranked_maxima_ + num_blocks_)),
         ranked_(candidates_ + num_blocks_ * kLogitBlock) {}
 
-  // `outcome.top` arrives with the size that it is to have.
-  void run(const Draw& draw, Outcome& outcome) {
-    if (!kernels_.copy_logits(draw.logits, vocab_size_, scores_)) {
-      outcome.verdict = Verdict::kNotFinite;
-      return;
-    }
-    bool wants_logprobs = draw.num_top_logprobs || draw.given_token_id;
-    double log_total = 0, max_logit = 0;
-    if (wants_logprobs) {
-      max_logit = find_maxima();
-      log_total = std::log(exponentiate(float(max_logit), 1));
-      std::span<Candidate> top = likeliest(int(outcome.top.size()));
-      std::sort(top.begin(), top.end(), likelier);
-      for (size_t i = 0; i < top.size(); ++i) {
-        outcome.top[i] = {top[i].token_id, top[i].score - max_logit - log_total};
-      }
-    }
-    std::optional<int> token_id = draw.given_token_id ? draw.given_token_id : choose(draw);
-    if (!token_id) {
-      outcome.verdict = Verdict::kNothingAllowed;
-      return;
-    }
-    outcome.token_id = *token_id;
-    if (wants_logprobs) outcome.logprob = draw.logits[*token_id] - max_logit - log_total;
+  using Condition = bool (RowSampler::*)() const;
+  using Pass = void (RowSampler::*)(Interval blocks);
+  using Conclusion = void (RowSampler::*)();
+
+  // `stage(condition, pass, conclusion)` must, if the condition holds, make the pass over all
+  // blocks, in any parts and on any threads, and then draw the conclusion on one.
+  template <class Stage>
+  static void run_stages(const Stage& stage) {
+    using R = RowSampler;
+    stage(&R::is_sound, &R::read_logits, &R::check_logits);
+    stage(&R::wants_logprobs, &R::exponentiate, &R::rank_logits);
+    stage(&R::is_choosing, &R::apply_mask, &R::choose_if_few);
+    stage(&R::is_choosing, &R::exponentiate, &R::choose_from_all);
   }
 
  private:
-  std::optional<int> choose(const Draw& draw) {
-    adjust(draw);
-    if (draw.mask) kernels_.apply_mask(scores_, draw.mask, ceil_div(vocab_size_, 32));
-    const float max = find_maxima();
-    if (max == -INFINITY) return std::nullopt;
-    if (draw.temperature == 0) return likeliest(1)[0].token_id;
+  bool is_sound() const { return outcome_.verdict == Verdict::kDrawn; }
+  bool wants_logprobs() const {
+    return is_sound() && (draw_.num_top_logprobs || draw_.given_token_id);
+  }
+  bool is_choosing() const { return is_sound() && !has_token_; }
 
-    std::span<Candidate> kept;
-    double total;
-    if (0 < draw.top_k && draw.top_k < vocab_size_) {
-      kept = likeliest(draw.top_k);
-      for (Candidate& candidate : kept) {
-        candidate.weight = float(std::exp((double(candidate.score) - max) / draw.temperature));
-      }
-      total = mass_of(kept);
+  void read_logits(Interval blocks) {
+    const int first = blocks.begin * kLogitBlock, count = count_tokens(blocks);
+    if (!kernels_.copy_logits(draw_.logits + first, count, scores_ + first)) is_finite_ = false;
+    if (wants_logprobs()) find_maxima(blocks);
+  }
+
+  void check_logits() {
+    if (!is_finite_) {
+      outcome_.verdict = Verdict::kNotFinite;
+    } else if (wants_logprobs()) {
+      max_logit_ = prepare_weights(1);
     } else {
-      total = exponentiate(max, draw.temperature);
-      if (draw.top_p >= 1 && draw.min_p <= 0) return pick_from_all(draw.uniform * total);
-      // All tokens that are lighter than this weigh less together than what top_p leaves out.
-      double negligible = (1 - draw.top_p) * total / vocab_size_ / 2;
-      kept = at_least(float(std::clamp(negligible, draw.min_p / 2, 1.0)), weights_, block_sums_);
-      for (Candidate& candidate : kept) candidate.weight = weights_[candidate.token_id];
+      adjust(draw_);
     }
-    if (draw.top_p < 1) kept = down_to(kept, nucleus_edge(kept, draw.top_p * total));
+  }
+
+  void rank_logits() {
+    log_total_ = std::log(total_weight());
+    std::span<Candidate> top = likeliest(int(outcome_.top.size()));
+    std::sort(top.begin(), top.end(), likelier);
+    for (size_t i = 0; i < top.size(); ++i) {
+      outcome_.top[i] = {top[i].token_id, top[i].score - max_logit_ - log_total_};
+    }
+    if (draw_.given_token_id) return settle_on(*draw_.given_token_id);
+    adjust(draw_);
+  }
+
+  void apply_mask(Interval blocks) {
+    const int first = blocks.begin * kLogitBlock;
+    if (draw_.mask) {
+      kernels_.apply_mask(scores_ + first, draw_.mask + first / 32,
+                          ceil_div(count_tokens(blocks), 32));
+    }
+    find_maxima(blocks);
+  }
+
+  // Neither the likeliest token nor a draw from the top k needs the weights of all.
+  void choose_if_few() {
+    if (prepare_weights(draw_.temperature) == -INFINITY) {
+      outcome_.verdict = Verdict::kNothingAllowed;
+    } else if (draw_.temperature == 0) {
+      settle_on(likeliest(1)[0].token_id);
+    } else if (0 < draw_.top_k && draw_.top_k < vocab_size_) {
+      std::span<Candidate> kept = likeliest(draw_.top_k);
+      for (Candidate& candidate : kept) {
+        candidate.weight = float(std::exp((double(candidate.score) - max_) / draw_.temperature));
+      }
+      settle_on(pick_from(kept, mass_of(kept)));
+    }
+  }
+
+  void choose_from_all() {
+    const double total = total_weight();
+    if (draw_.top_p >= 1 && draw_.min_p <= 0)
+      return settle_on(pick_from_all(draw_.uniform * total));
+    // All tokens that are lighter than this weigh less together than what top_p leaves out.
+    const double negligible = (1 - draw_.top_p) * total / vocab_size_ / 2;
+    std::span<Candidate> kept =
+        at_least(float(std::clamp(negligible, draw_.min_p / 2, 1.0)), weights_, block_sums_);
+    for (Candidate& candidate : kept) candidate.weight = weights_[candidate.token_id];
+    settle_on(pick_from(kept, total));
+  }
+
+  void settle_on(int token_id) {
+    has_token_ = true;
+    outcome_.token_id = token_id;
+    if (wants_logprobs()) outcome_.logprob = draw_.logits[token_id] - max_logit_ - log_total_;
+  }
+
+  int pick_from(std::span<Candidate> kept, double total) {
+    if (draw_.top_p < 1) kept = down_to(kept, nucleus_edge(kept, draw_.top_p * total));
     for (Candidate& candidate : kept) {
-      if (candidate.weight < draw.min_p) candidate.weight = 0;
+      if (candidate.weight < draw_.min_p) candidate.weight = 0;
     }
-    double target = draw.uniform * mass_of(kept);
-    return kept[locate(
-                    int(kept.size()), [&](int i) { return kept[i].weight; }, target)]
-        .token_id;
+    double target = draw_.uniform * mass_of(kept);
+    return kept[locate(int(kept.size()), [&](int i) { return kept[i].weight; }, target)].token_id;
   }
 
   void adjust(const Draw& draw) {
@@ -140,23 +190,36 @@ class RowSampler {
     }
   }
 
-  float find_maxima() {
-    kernels_.block_maxima(scores_, num_blocks_, block_maxima_);
-    return *std::max_element(block_maxima_, block_maxima_ + num_blocks_);
+  int count_tokens(Interval blocks) const {
+    return std::min(blocks.end * kLogitBlock, vocab_size_) - blocks.begin * kLogitBlock;
   }
 
-  double exponentiate(float max, double temperature) {
+  void find_maxima(Interval blocks) {
+    kernels_.block_maxima(scores_ + blocks.begin * kLogitBlock, blocks.end - blocks.begin,
+                          block_maxima_ + blocks.begin);
+  }
+
+  // For `exponentiate`. Returns the highest score.
+  float prepare_weights(double temperature) {
     // Neither zero nor infinite, either of which would meet its opposite and give NaN.
-    double scale = std::clamp<double>(std::numbers::log2e / temperature, FLT_MIN, FLT_MAX);
-    kernels_.exponentiate(scores_, num_blocks_, max, float(scale), weights_, block_sums_);
+    const double scale = temperature == 0 ? FLT_MAX : std::numbers::log2e / temperature;
+    scale_ = float(std::clamp<double>(scale, FLT_MIN, FLT_MAX));
+    return max_ = *std::max_element(block_maxima_, block_maxima_ + num_blocks_);
+  }
+
+  void exponentiate(Interval blocks) {
+    const int first = blocks.begin * kLogitBlock;
+    kernels_.exponentiate(scores_ + first, blocks.end - blocks.begin, max_, scale_,
+                          weights_ + first, block_sums_ + blocks.begin);
+  }
+
+  double total_weight() const {
     return std::accumulate(block_sums_, block_sums_ + num_blocks_, 0.0);
   }
 
   int pick_from_all(double target) const {
-    int first = kLogitBlock * locate(
-                                  num_blocks_, [&](int i) { return block_sums_[i]; }, target);
-    return first + locate(
-                       kLogitBlock, [&](int i) { return weights_[first + i]; }, target);
+    int first = kLogitBlock * locate(num_blocks_, [&](int i) { return block_sums_[i]; }, target);
+    return first + locate(kLogitBlock, [&](int i) { return weights_[first + i]; }, target);
   }
 
   // The tokens whose value reaches `floor`, by id. No value exceeds its block's `bounds`.
@@ -216,6 +279,8 @@ class RowSampler {
   }
 
   const Kernels& kernels_;
+  const Draw& draw_;
+  Outcome& outcome_;
   int vocab_size_;
   int num_blocks_;
   float* scores_;
@@ -225,7 +290,46 @@ class RowSampler {
   float* ranked_maxima_;
   Candidate* candidates_;
   Candidate* ranked_;
+
+  std::atomic<bool> is_finite_ = true;
+  bool has_token_ = false;
+  float max_ = 0, scale_ = 0;
+  double max_logit_ = 0, log_total_ = 0;  // of the raw logits
 };
+
+void sample_each_on_one_thread(Processor& processor, int vocab_size, const std::vector<Draw>& draws,
+                               std::vector<Outcome>& outcomes) {
+  processor.threads.run(int(draws.size()), [&](int i, int thread) {
+    RowSampler row(processor.kernels, vocab_size, processor.thread_scratch[thread].data(), draws[i],
+                   outcomes[i]);
+    RowSampler::run_stages([&](auto condition, auto pass, auto conclusion) {
+      if (!(row.*condition)()) return;
+      (row.*pass)({0, ceil_div(vocab_size, kLogitBlock)});
+      (row.*conclusion)();
+    });
+  });
+}
+
+// There are fewer draws than threads, so each can have one thread's scratch.
+void sample_in_parts(Processor& processor, int vocab_size, const std::vector<Draw>& draws,
+                     std::vector<Outcome>& outcomes, EvenSplit blocks) {
+  std::deque<RowSampler> rows;
+  for (size_t i = 0; i < draws.size(); ++i) {
+    rows.emplace_back(processor.kernels, vocab_size, processor.thread_scratch[i].data(), draws[i],
+                      outcomes[i]);
+  }
+  RowSampler::run_stages([&](auto condition, auto pass, auto conclusion) {
+    std::vector<RowSampler*> due;
+    for (RowSampler& row : rows) {
+      if ((row.*condition)()) due.push_back(&row);
+    }
+    processor.threads.run(int(due.size()) * blocks.num_parts, [&](int task, int) {
+      const int part = task % blocks.num_parts;
+      (due[task / blocks.num_parts]->*pass)({blocks.begin(part), blocks.begin(part + 1)});
+    });
+    processor.threads.run(int(due.size()), [&](int i, int) { (due[i]->*conclusion)(); });
+  });
+}
 
 }  // namespace
 
@@ -237,10 +341,14 @@ std::vector<Outcome> sample(Processor& processor, int vocab_size, const std::vec
   for (Scratch& scratch : processor.thread_scratch) {
     scratch.reserve(RowSampler::scratch_bytes(vocab_size));
   }
-  processor.threads.run(int(draws.size()), [&](int i, int thread) {
-    RowSampler(processor.kernels, vocab_size, processor.thread_scratch[thread].data())
-        .run(draws[i], outcomes[i]);
-  });
+  const int num_blocks = ceil_div(vocab_size, kLogitBlock);
+  const int num_parts = std::min(processor.threads.size() / std::max(int(draws.size()), 1),
+                                 num_blocks / kMinPartBlocks);
+  if (num_parts < kMinParts) {
+    sample_each_on_one_thread(processor, vocab_size, draws, outcomes);
+  } else {
+    sample_in_parts(processor, vocab_size, draws, outcomes, {num_blocks, num_parts});
+  }
   return outcomes;
 }
 

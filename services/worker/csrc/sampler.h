@@ -1,6 +1,7 @@
 // Draws tokens as stanchion_worker/backends/portable/sampler.py defines it, without sorting.
 //
-// One thread does all of a draw, and sums in an order that only the row itself decides.
+// Order: weights are summed within each block of tokens, and then over ascending blocks. Threads
+//        divide a row only between blocks, so their number changes no bit.
 #pragma once
 
 #include <optional>
