@@ -12,7 +12,7 @@ import logging
 import shlex
 import socket
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,7 @@ from stanchion.shutdown import run_until_signal
 from stanchion_shared.bus import Bus
 from stanchion_shared.errors import StartupError
 from stanchion_shared.hints import Hints
+from stanchion_shared.process.imports import collector_paused
 from stanchion_shared.service.base import Service
 from stanchion_shared.service.connections import open_bus, open_hints
 from stanchion_shared.service.http import HttpServer, listen, url_of
@@ -49,7 +50,10 @@ def services_behind(bus: Bus, hints: Hints, settings: ServeSettings) -> list[Ser
     from stanchion_scheduler.service import SchedulerService
     from stanchion_worker.service.worker import WorkerService
 
-    workers = [WorkerService(bus, settings) for _ in range(settings.workers)]
+    workers = [
+        WorkerService(bus, settings.model_copy(update={"worker_index": index}))
+        for index in range(settings.workers)
+    ]
     return [*workers, SchedulerService(bus, hints, settings), GrammarService(bus, hints, settings)]
 
 
@@ -138,18 +142,30 @@ async def _run_alone(service: Service, settings: ServiceSettings) -> None:
 
 
 async def _run_gateway(bus: Bus, behind: Sequence[Service], settings: GatewaySettings) -> None:
-    from stanchion_gateway.batches.archive import Archive
-    from stanchion_gateway.batches.results import answer_observed
-    from stanchion_gateway.batches.runner import BatchRunner
-    from stanchion_gateway.dispatch.service import GatewayService
-    from stanchion_gateway.http.access import tenants_of
-    from stanchion_gateway.http.app import create_app, observed
-    from stanchion_gateway.pipeline.observation import Observer
-    from stanchion_gateway.pipeline.stages import Pipeline
-    from stanchion_gateway.storage.choice import open_storage
+    """The others start first, so that their engines load while the gateway is imported."""
+    listener = listen(settings.host, settings.port, "--port")
+    async with AsyncExitStack() as stack:
+        for service in behind:
+            stack.push_async_callback(service.stop)
+            await service.start()
+        await _serve_api(bus, behind, listener, settings)
+
+
+async def _serve_api(
+    bus: Bus, behind: Sequence[Service], listener: socket.socket, settings: GatewaySettings
+) -> None:
+    with collector_paused():
+        from stanchion_gateway.batches.archive import Archive
+        from stanchion_gateway.batches.results import answer_observed
+        from stanchion_gateway.batches.runner import BatchRunner
+        from stanchion_gateway.dispatch.service import GatewayService
+        from stanchion_gateway.http.access import tenants_of
+        from stanchion_gateway.http.app import create_app, observed
+        from stanchion_gateway.pipeline.observation import Observer
+        from stanchion_gateway.pipeline.stages import Pipeline
+        from stanchion_gateway.storage.choice import open_storage
 
     gateway = GatewayService(bus, settings)
-    listener = listen(settings.host, settings.port, "--port")
     log.info("Listening on %s", url_of(listener))
     services = [*behind, gateway]
     metrics: RenderMetrics = partial(render_local, services)
@@ -169,16 +185,14 @@ async def _run_gateway(bus: Bus, behind: Sequence[Service], settings: GatewaySet
         await http.drain()
 
     try:
-        for service in services:
-            await service.start()
+        await gateway.start()
         gateway.spawn(_announce(gateway, listener, settings))
         gc.freeze()  # or every full collection would walk all that was imported, stalling streams
         failures = [service.wait_for_failure() for service in services]
         await run_until_signal(failures, drain, settings.drain_timeout)
     finally:
         await batches.stop()
-        for service in reversed(services):
-            await service.stop()
+        await gateway.stop()
         await http.stop()
         await archive.storage.close()
         if probes:

@@ -15,8 +15,10 @@ from stanchion import __version__
 from stanchion_shared.bus.nats import NatsBus
 from stanchion_shared.hints import HintsError
 from stanchion_shared.process import machine
+from stanchion_shared.process.binding import choose_binding, describe
 from stanchion_shared.process.children import describe_exit, signal_child, start_linked_child
 from stanchion_shared.process.framing import receive_frame
+from stanchion_shared.process.topology import topology_at_start
 from stanchion_shared.service.connections import open_bus, open_hints
 from stanchion_shared.settings import ServiceSettings
 from stanchion_shared.wire.findings import Finding
@@ -46,10 +48,11 @@ async def run_doctor(settings: DoctorSettings) -> bool:
 async def _examine(settings: DoctorSettings) -> AsyncIterator[Finding]:
     yield Finding("stanchion", f"{__version__} on Python {platform.python_version()}")
     yield Finding("packages", ", ".join(_versions()))
+    topology = topology_at_start()
     yield Finding(
         "cpu",
-        f"{platform.machine()}, {machine.available_cores()} cores, "
-        f"{machine.available_memory_bytes() / 2**30:.1f} GiB of memory available",
+        f"{platform.machine()}, {machine.available_memory_bytes() / 2**30:.1f} GiB of memory "
+        f"available; a lone worker gets {describe(choose_binding(topology), topology)}",
     )
     async for finding in _examine_device(settings):
         yield finding

@@ -52,8 +52,10 @@ async def supervise(settings: "ServeSettings", variables: Mapping[str, str]) -> 
 
     # They cannot all have the probe port that was given, so the gateway shows all the metrics.
     gateway = _Child("gateway", {**variables, "STANCHION_GATHER_METRICS": "true"})
-    behind = ["scheduler", "grammar", *["worker"] * settings.workers]
-    children = [gateway, *(_Child(c, {**variables, "STANCHION_PROBE_PORT": "0"}) for c in behind)]
+    behind = {**variables, "STANCHION_PROBE_PORT": "0"}
+    children = [gateway, _Child("scheduler", behind), _Child("grammar", behind)]
+    for index in range(settings.workers):
+        children.append(_Child("worker", {**behind, "STANCHION_WORKER_INDEX": str(index)}))
     keepers = [asyncio.create_task(child.keep_alive()) for child in children]
 
     async def misconfigured() -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,7 +10,8 @@ from pydantic import ByteSize, Field, field_validator, model_validator
 from pydantic_settings import NoDecode
 
 from stanchion_shared.errors import StartupError
-from stanchion_shared.process.machine import available_cores
+from stanchion_shared.process.binding import Binding, choose_binding
+from stanchion_shared.process.topology import topology_at_start
 from stanchion_shared.settings import ServiceSettings
 from stanchion_worker.runner import CacheType, Device, Quantization, RunnerOptions, WeightType
 from stanchion_worker.shard import WHOLE, Shard
@@ -80,6 +82,12 @@ class WorkerSettings(PoolingSettings):
         None, ge=1, le=1024, description="CPU threads; by default this worker's share of the cores"
     )
     workers: int = Field(1, ge=1, le=256, description="workers that share this machine")
+    worker_index: int | None = Field(
+        None, ge=0, description="which of them this is, from 0; by default they agree on that"
+    )
+    numa_bind: bool = Field(
+        True, description="keep a CPU worker's or rank's threads and memory on its NUMA nodes"
+    )
     dtype: WeightType = Field("auto", description="type of the weights; auto is the checkpoint's")
     quantization: Quantization | None = Field(
         None,
@@ -134,6 +142,10 @@ class WorkerSettings(PoolingSettings):
         return self.speculative_config if self.speculation else None
 
     @property
+    def loads_mtp(self) -> bool:
+        return self.drafting is not None and self.drafting.method == "mtp"
+
+    @property
     def local_ranks(self) -> range:
         per_host = self.tensor_parallel_size // self.nnodes
         return range(self.node_rank * per_host, (self.node_rank + 1) * per_host)
@@ -143,8 +155,17 @@ class WorkerSettings(PoolingSettings):
         needed = set(WorkerSettings.model_fields) - {"nats_url", "redis_url"}
         return self.model_dump_json(include=needed)
 
+    def binding(self, rank: int) -> Binding:
+        """That of one of this host's ranks. A worker's ranks are neighbours."""
+        num_ranks = len(self.local_ranks)
+        worker = 0 if self.workers == 1 else self.worker_index
+        index = None if worker is None else worker * num_ranks + rank % num_ranks
+        choose = partial(choose_binding, topology_at_start(), self.workers * num_ranks)
+        if self.numa_bind:
+            return choose(index, self.threads)
+        return Binding(choose(None, self.threads).num_threads)
+
     def runner_options(self, folder: Path, shard: Shard = WHOLE) -> RunnerOptions:
-        num_neighbours = self.workers * len(self.local_ranks)  # this process included
         return RunnerOptions(
             folder=folder,
             device=self.device,
@@ -158,10 +179,10 @@ class WorkerSettings(PoolingSettings):
             block_size=self.block_size,
             max_model_len=self.max_model_len,
             max_step_tokens=self.max_num_batched_tokens,
-            num_threads=self.threads or max(1, available_cores() // num_neighbours),
+            num_threads=self.binding(shard.rank).num_threads,
             enforce_eager=self.enforce_eager,
             trust_remote_code=self.trust_remote_code,
-            loads_mtp=self.drafting is not None and self.drafting.method == "mtp",
+            loads_mtp=self.loads_mtp,
             shard=shard,
         )
 
@@ -193,6 +214,11 @@ class WorkerSettings(PoolingSettings):
         if self.node_rank >= self.nnodes:
             raise StartupError(
                 f"--node-rank must be less than --nnodes ({self.nnodes}), got {self.node_rank}"
+            )
+        if self.worker_index is not None and self.worker_index >= self.workers:
+            raise StartupError(
+                f"--worker-index must be less than --workers ({self.workers}), "
+                f"got {self.worker_index}"
             )
         if self.nnodes > 1 and not self.master_addr:
             raise StartupError("--nnodes needs --master-addr, an address of the first host")

@@ -28,6 +28,7 @@ from stanchion_shared.vocabulary.xgrammar_import import import_xgrammar
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import AttemptId
 from stanchion_worker.boot.generator import load_model
+from stanchion_worker.boot.numa import with_worker_index
 from stanchion_worker.boot.proposers import draft_limits, load_proposer, locate_draft
 from stanchion_worker.checkpoint import model_files
 from stanchion_worker.checkpoint.gguf.derived_folder import errors_naming_source
@@ -70,6 +71,7 @@ class StepLoop:
         if settings.backend in get_args(BuiltinBackend):
             with collector_paused():
                 importlib.import_module("stanchion_worker.backends.builtin")  # and so torch
+        settings = with_worker_index(settings)
         self._engine: PagedEngine | EncoderEngine
         with errors_naming_source(folder):
             if is_pooling(folder, settings):

@@ -13,6 +13,7 @@ from typing import get_args
 from stanchion_shared.errors import StartupError
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.sequences import ANSWER_START
+from stanchion_worker.boot import numa
 from stanchion_worker.cache.assembly import pool_limit
 from stanchion_worker.checkpoint import model_files
 from stanchion_worker.checkpoint.assets import read_assets
@@ -91,6 +92,7 @@ def load_shard(
     shard: Shard,
     adjust: Adjustment = lambda options: options,
 ) -> Runner:
+    numa.bind(settings, shard.rank)
     return find_backend(settings.backend)(adjust(settings.runner_options(folder, shard)))
 
 

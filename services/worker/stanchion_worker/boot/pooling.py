@@ -13,6 +13,7 @@ from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import AttemptId
 from stanchion_shared.wire.sequences import POOLING
 from stanchion_worker.backends.builtin import Choice, choose_backend
+from stanchion_worker.boot import numa
 from stanchion_worker.boot.generator import checked_pool_limit, digest_of
 from stanchion_worker.checkpoint import model_files
 from stanchion_worker.checkpoint.assets import read_assets
@@ -80,6 +81,7 @@ def load_pooler(
 def load_pooling_shard(
     settings: WorkerSettings, folder: Path, model: PoolingModel, shard: Shard
 ) -> DecoderPooler:
+    numa.bind(settings, shard.rank)
     options = settings.runner_options(folder, shard)
     options = replace(options, max_model_len=_length(settings, model))
     return DecoderPooler(model, *_choose_backend(settings, options))
@@ -104,6 +106,7 @@ def _load_encoder(settings: WorkerSettings, folder: Path, model: PoolingModel) -
         raise StartupError(
             "An encoder runs on one device; use --workers, not --tensor-parallel-size"
         )
+    numa.bind(settings, WHOLE.rank)
     # A sequence cannot be split, so one that is longer than a step has a step to itself.
     step_tokens = max(settings.max_num_batched_tokens, _length(settings, model))
     options = replace(settings.runner_options(folder), max_step_tokens=step_tokens)
