@@ -112,5 +112,6 @@ $(INSTALLED): pyproject.toml constraints.txt $(KERNELS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --no-compile --constraint constraints.txt --editable ".[dev]"
 	@# pip would do this on one core. Like pip, it passes over files that are meant for another Python.
-	@$(BIN)/python -m compileall -qq -j 0 -x /site-packages/.*/tests/ $(VENV)/lib || true
+	@$(BIN)/python -m compileall -qq -j 0 -x /site-packages/.*/tests/ $(VENV)/lib \
+		stanchion shared services || true
 	@touch $@

@@ -1,27 +1,28 @@
 """The `stanchion` command.
 
 A command's modules are imported only once it is chosen, so that an image needs only the
-dependencies of the service that it runs.
+dependencies of the service that it runs. Even pydantic waits until the engine is under way.
 """
 
 import argparse
-import importlib
+import asyncio
+import os
 import pkgutil
 import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import uvloop
-from pydantic_settings import BaseSettings
 
-from stanchion import __version__, flags
+from stanchion import __version__
 from stanchion_shared.errors import StartupError
-from stanchion_shared.process.children import follow_parent
+from stanchion_shared.process.children import end_unclaimed, follow_parent, start_ahead
+from stanchion_shared.process.imports import collector_paused
 from stanchion_shared.process.supervision import EXIT_CANNOT_START
-from stanchion_shared.settings import ServiceSettings
-from stanchion_shared.telemetry.logs import configure_logging
 
 if TYPE_CHECKING:
+    from pydantic_settings import BaseSettings
+
     from stanchion.settings import ServeSettings
 
 # Each has a summary, a class of settings, and a function in `_TOOLS` or of its name in `commands`.
@@ -59,7 +60,11 @@ class _Parser(argparse.ArgumentParser):
 def main() -> None:
     follow_parent()
     try:
-        _run(flags.normalise(sys.argv[1:]))
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            try:
+                _run(runner, sys.argv[1:])
+            finally:
+                runner.run(end_unclaimed())
     except StartupError as error:
         print("stanchion:", " ".join(str(error).split()), file=sys.stderr)
         sys.exit(EXIT_CANNOT_START)
@@ -69,6 +74,8 @@ def main() -> None:
 
 def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     """Returns the command's name, and the settings that were given as flags."""
+    from stanchion import flags
+
     parser = _Parser(prog="stanchion", description="An OpenAI-compatible LLM server that stays up.")
     parser.add_argument("--version", action="version", version=f"stanchion {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -84,7 +91,7 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     return given.pop("command"), given
 
 
-def _settings_class(command: str) -> type[BaseSettings]:
+def _settings_class(command: str) -> "type[BaseSettings]":
     try:
         # Only their child processes import it, which would be late and obscure.
         if command in ("serve", "worker", "grammar") and find_spec("xgrammar") is None:
@@ -98,26 +105,38 @@ def _settings_class(command: str) -> type[BaseSettings]:
     return settings_class
 
 
-def _import_nats_without_aiohttp() -> None:
-    """nats-py would load it for WebSockets, which we never use, at 0.15 s and 9 MB a service."""
-    sys.modules["aiohttp"] = None  # type: ignore[assignment]
-    importlib.import_module("nats")
-    del sys.modules["aiohttp"]
+def _expects_engine(arguments: list[str]) -> bool:
+    """A guess, from before the flags are parsed. A wrong one costs only time."""
+    is_apart = any(word.startswith(("-h", "--help", "--nats")) for word in arguments)
+    return (
+        arguments[:1] == ["serve"]
+        and not (is_apart or os.environ.get("STANCHION_NATS_URL"))
+        and find_spec("xgrammar") is not None
+    )
 
 
-def _run(arguments: list[str]) -> None:
-    name, given = parse(arguments)
+def _run(runner: asyncio.Runner, arguments: list[str]) -> None:
+    if _expects_engine(arguments):  # its imports are most of the wait for the first answer
+        runner.run(start_ahead("stanchion_worker.boot.engine_process"))
+    with collector_paused():
+        from stanchion import flags
+        from stanchion_shared.settings import ServiceSettings
+        from stanchion_shared.telemetry.logs import configure_logging
+
+        name, given = parse(flags.normalise(arguments))
     settings = flags.read_settings(_settings_class(name), given)
     if isinstance(settings, ServiceSettings):
         configure_logging(settings, name)
-    _import_nats_without_aiohttp()
     if name in _TOOLS:
-        sys.exit(0 if uvloop.run(pkgutil.resolve_name(_TOOLS[name])(settings)) else 1)
-    from stanchion import commands, supervisor
+        sys.exit(0 if runner.run(pkgutil.resolve_name(_TOOLS[name])(settings)) else 1)
+    with collector_paused():
+        from stanchion import commands, supervisor
 
     if name in ("serve", "worker") and (hosting := cast("ServeSettings", settings)).node_rank:
-        uvloop.run(commands.node(hosting))
+        runner.run(end_unclaimed())
+        runner.run(commands.node(hosting))
     elif name == "serve" and (serving := cast("ServeSettings", settings)).nats_url is not None:
-        uvloop.run(supervisor.supervise(serving, flags.as_variables(given)))
+        runner.run(end_unclaimed())
+        runner.run(supervisor.supervise(serving, flags.as_variables(given)))
     else:
-        uvloop.run(getattr(commands, name)(settings))
+        runner.run(getattr(commands, name)(settings))

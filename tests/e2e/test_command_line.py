@@ -61,7 +61,8 @@ def test_a_taken_port_gives_one_clear_line():
 
 @pytest.mark.parametrize("service", ["gateway", "scheduler", "grammar", "worker"])
 def test_a_service_does_not_load_the_http_client_of_the_bench(service):
-    log = run(service, STANCHION_MODEL="m", PYTHONPROFILEIMPORTTIME="1").stderr
+    flags = "--nats-url", "http://127.0.0.1"  # refused only by the bus, once that is loaded
+    log = run(service, *flags, STANCHION_MODEL="m", PYTHONPROFILEIMPORTTIME="1").stderr
     assert "nats.aio.transport" in log
     assert "aiohttp.client" not in log
 

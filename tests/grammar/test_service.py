@@ -76,7 +76,8 @@ def num_compiles(service):
 
 def fork_servers(job, parent=None):
     children = (parent or psutil.Process()).children()
-    return [c for c in children if is_alive(c) and f"stanchion_grammar.{job}" in c.cmdline()]
+    module = {"compiler": "compiler_process", "checker": "checker"}[job]
+    return [c for c in children if is_alive(c) and f"stanchion_grammar.{module}" in c.cmdline()]
 
 
 def forks(job, parent=None):

@@ -23,7 +23,7 @@ def folder(tmp_path_factory):
 def load(folder, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent / "plugin_package")
     common = {"model": str(folder), "device": "cpu", "threads": 1, "kv_cache_memory": 2**21}
-    return lambda **fields: load_model(WorkerSettings(**common, **fields), "boot")
+    return lambda **fields: load_model(WorkerSettings(**common, **fields), folder, "boot")
 
 
 def test_a_plugin_gives_the_same_answers_under_its_own_rules(load, caplog):

@@ -1,4 +1,4 @@
-"""The compiler process's jobs. This module loads xgrammar, and with it torch."""
+"""The compiler process's jobs."""
 
 import re
 

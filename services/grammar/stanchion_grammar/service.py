@@ -24,6 +24,7 @@ from stanchion_shared.errors import Problem, RequestError, bad_request, unavaila
 from stanchion_shared.hints import Hints, HintsError
 from stanchion_shared.service.base import Service
 from stanchion_shared.service.questions import fetch_assets
+from stanchion_shared.service.roster import TICK_S
 from stanchion_shared.wire.hashing import grammar_key
 from stanchion_shared.wire.messages import (
     AnswerChecked,
@@ -38,7 +39,7 @@ from stanchion_shared.wire.sequences import GrammarSpec
 
 log = logging.getLogger(__name__)
 
-_WARM_UP_DELAY_S = 0.5
+_MAX_WARM_UP_DELAY_S = 30.0  # a large fleet is never idle
 _ASSETS_TIMEOUT_S = 30
 _HINT_TIMEOUT_S = 0.05
 _HINT_TTL_S = 24 * 3600
@@ -67,7 +68,7 @@ class GrammarService(Service):
         self._served_assets: frozenset[str] = frozenset()
 
         memory, num_slow = settings.grammar_memory, settings.grammar_compilers
-        self._compiler = ForkServer("stanchion_grammar.compiler")
+        self._compiler = ForkServer("stanchion_grammar.compiler_process")
         self._compiles = Pool(Limits(settings.grammar_timeout, memory, num_slow), num_spares=0)
         self._checker = ForkServer("stanchion_grammar.checker")
         self._checks = Pool(Limits(settings.grammar_check_timeout, memory, num_slow), num_spares=2)
@@ -234,8 +235,13 @@ class GrammarService(Service):
         return reply
 
     async def _warm_up(self, assets_id: str) -> None:
-        """Spares the first schema the seconds that xgrammar takes to load."""
-        await asyncio.sleep(_WARM_UP_DELAY_S)
+        """Spares the first schema the wait for xgrammar, at a time when no request wants a core."""
+        for _ in range(round(_MAX_WARM_UP_DELAY_S / TICK_S)):
+            await asyncio.sleep(TICK_S)
+            if not any(
+                w.load.num_running + w.load.num_waiting for w in self.roster.members("worker")
+            ):
+                break
         # A request that meets the same trouble will report it.
         with contextlib.suppress(ChildLostError, RequestError):
             await self._load_vocabulary(assets_id)

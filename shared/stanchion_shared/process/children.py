@@ -17,9 +17,12 @@ NO_DEVICE_AUTOLOAD = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 PYTHON_MODULE = (sys.executable, "-P", "-m")
 
 Child = asyncio.subprocess.Process | subprocess.Popen[bytes]
+Linked = tuple[asyncio.subprocess.Process, asyncio.StreamReader, asyncio.StreamWriter]
 
 _PARENT_VARIABLE = "STANCHION_PARENT_PID"
 _PR_SET_PDEATHSIG = 1
+
+_started_ahead: dict[tuple[str, ...], Linked] = {}  # by module and arguments
 
 
 async def start_child(
@@ -35,15 +38,29 @@ async def start_child(
     )
 
 
-async def start_linked_child(
-    module: str, *arguments: str
-) -> tuple[asyncio.subprocess.Process, asyncio.StreamReader, asyncio.StreamWriter]:
+async def start_linked_child(module: str, *arguments: str) -> Linked:
     """With a socket between the two, whose other end the child gets from `link_to_parent`."""
+    if linked := _started_ahead.pop((module, *arguments), None):
+        return linked
     ours, theirs = socket.socketpair()
     with theirs:
         fd = theirs.fileno()
         child = await start_child(module, *arguments, str(fd), pass_fds=[fd])
     return child, *await asyncio.open_connection(sock=ours, limit=1 << 22)
+
+
+async def start_ahead(*command: str) -> None:
+    """Starts the child that `start_linked_child` is about to be asked for, on the same loop."""
+    _started_ahead[command] = await start_linked_child(*command)
+
+
+async def end_unclaimed() -> None:
+    """Ends those that were started ahead in vain."""
+    while _started_ahead:
+        _, (child, _, writer) = _started_ahead.popitem()
+        signal_child(child, signal.SIGKILL)
+        writer.close()
+        await child.wait()
 
 
 def start_blocking_child(

@@ -1,18 +1,20 @@
-"""Opens the bus and the hints that the settings name."""
+"""Opens the bus and the hints that the settings name. Only then is a client's library loaded."""
 
 import ssl
 
 from stanchion_shared.bus import Bus, EmbeddedBus
-from stanchion_shared.bus.nats import NatsBus
 from stanchion_shared.errors import StartupError
 from stanchion_shared.hints import Hints, MemoryHints
-from stanchion_shared.hints.redis import RedisHints
+from stanchion_shared.process.imports import hidden
 from stanchion_shared.settings import ServiceSettings
 
 
 def open_bus(settings: ServiceSettings) -> Bus:
     if settings.nats_url is None:
         return EmbeddedBus()
+    with hidden(["aiohttp"]):  # nats-py wants it for WebSockets, at 0.15 s and 9 MB a service
+        from stanchion_shared.bus.nats import NatsBus
+
     urls = settings.nats_url.get_secret_value()
     return NatsBus(urls, _tls_context(settings) if "tls://" in urls else None)
 
@@ -20,6 +22,8 @@ def open_bus(settings: ServiceSettings) -> Bus:
 def open_hints(settings: ServiceSettings) -> Hints:
     if settings.redis_url is None:
         return MemoryHints()
+    from stanchion_shared.hints.redis import RedisHints
+
     url = settings.redis_url.get_secret_value()
     if url.startswith("rediss:"):
         _tls_context(settings)  # redis-py would find a bad file only when it first connects

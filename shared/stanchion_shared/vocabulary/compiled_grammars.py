@@ -1,6 +1,6 @@
 """xgrammar's view of a vocabulary, which the compiler and the worker must build alike.
 
-This module loads torch. Only engine and compiler processes import it.
+Only engine and compiler processes import this module, after `import_xgrammar`.
 """
 
 import xgrammar

@@ -48,18 +48,33 @@ class Vocabulary:
     adds_prefix_space: bool  # SentencePiece style: a text's first space is not part of it
 
 
+class _Model(msgspec.Struct):
+    """Leaves out the merges, which are most of the file and would stay behind in the heap."""
+
+    vocab: dict[str, int] | list[tuple[str, Any]]
+
+    def ids(self) -> dict[str, int]:
+        if isinstance(self.vocab, dict):
+            return self.vocab
+        # Unigram lists (piece, score) in the order of the ids.
+        return {piece: token_id for token_id, (piece, _) in enumerate(self.vocab)}
+
+
+class _Definition(msgspec.Struct):
+    model: _Model
+    decoder: dict[str, Any] | None = None
+    added_tokens: list[dict[str, Any]] = []
+
+
 def read_vocabulary(assets: ModelAssets) -> Vocabulary:
-    tokenizer = msgspec.json.decode(assets.tokenizer_json)
-    decoders = {step["type"]: step for step in _flatten(tokenizer.get("decoder"))}
+    tokenizer = msgspec.json.decode(assets.tokenizer_json, type=_Definition)
+    decoders = {step["type"]: step for step in _flatten(tokenizer.decoder)}
     to_bytes = _byte_level_decoder() if "ByteLevel" in decoders else _sentencepiece_bytes
 
-    pieces = tokenizer["model"]["vocab"]
-    if isinstance(pieces, list):  # Unigram lists (piece, score) in the order of the ids
-        pieces = {piece: token_id for token_id, (piece, _) in enumerate(pieces)}
-    by_id = {token_id: to_bytes(piece) for piece, token_id in pieces.items()}
+    by_id = {token_id: to_bytes(piece) for piece, token_id in tokenizer.model.ids().items()}
 
     control_tokens = {}
-    for added in tokenizer.get("added_tokens", ()):
+    for added in tokenizer.added_tokens:
         text = added["content"]
         if added["special"]:
             control_tokens[added["id"]] = text
@@ -76,6 +91,13 @@ def read_vocabulary(assets: ModelAssets) -> Vocabulary:
     )
 
 
+def count_tokens(assets: ModelAssets) -> int:
+    """`Vocabulary.num_tokens`, in a third of the time."""
+    tokenizer = msgspec.json.decode(assets.tokenizer_json, type=_Definition)
+    ids = [*tokenizer.model.ids().values(), *(added["id"] for added in tokenizer.added_tokens)]
+    return min(max(ids) + 1, assets.vocab_size)
+
+
 def _flatten(decoder: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
     if decoder is not None:
         yield decoder
@@ -86,7 +108,7 @@ def _flatten(decoder: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
 def _byte_level_decoder() -> Callable[[str], bytes]:
     """Byte-level BPE spells printable bytes as themselves and the rest from U+0100 upward."""
     unprintable = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-    table = {0x100 + offset: byte for offset, byte in enumerate(unprintable)}
+    table = [*range(0x100), *unprintable]
 
     def decode(piece: str) -> bytes:
         try:

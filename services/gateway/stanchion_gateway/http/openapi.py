@@ -1,11 +1,13 @@
 """Describes request bodies for /docs. FastAPI cannot, since the routes read their own."""
 
+from functools import cache
 from typing import Any
 
 from fastapi import FastAPI
 from pydantic import BaseModel
 
 
+@cache
 def takes(*shapes: type[BaseModel]) -> dict[str, Any]:
     """A route's `openapi_extra`. `describe_bodies` must follow."""
     options = [s.model_json_schema(ref_template="#/components/schemas/{model}") for s in shapes]
@@ -14,8 +16,13 @@ def takes(*shapes: type[BaseModel]) -> dict[str, Any]:
 
 
 def describe_bodies(app: FastAPI, *, has_keys: bool) -> None:
+    """When the document is first asked for: making it would slow every start."""
+    generate = app.openapi
+    app.openapi = cache(lambda: _completed(generate(), has_keys))  # type: ignore[method-assign]
+
+
+def _completed(document: dict[str, Any], has_keys: bool) -> dict[str, Any]:
     """Moves the bodies' shared definitions to where their references point."""
-    document = app.openapi()  # the app keeps this very object, and serves it
     components = document.setdefault("components", {})
     for path in document["paths"].values():
         if body := path.get("post", {}).get("requestBody"):
@@ -25,3 +32,4 @@ def describe_bodies(app: FastAPI, *, has_keys: bool) -> None:
     if has_keys:
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"key": []}]
+    return document

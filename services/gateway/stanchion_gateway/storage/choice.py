@@ -6,13 +6,16 @@ from pathlib import Path
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.storage.base import Storage
 from stanchion_gateway.storage.folder import FolderStorage
-from stanchion_gateway.storage.jetstream import JetStreamStorage
-from stanchion_shared.bus import Bus
-from stanchion_shared.bus.nats import NatsBus
+from stanchion_shared.bus import Bus, EmbeddedBus
 
 
 def open_storage(bus: Bus, settings: GatewaySettings) -> Storage:
-    if isinstance(bus, NatsBus):
+    if not isinstance(bus, EmbeddedBus):
+        # Not at the top: a server without NATS never loads its client.
+        from stanchion_gateway.storage.jetstream import JetStreamStorage
+        from stanchion_shared.bus.nats import NatsBus
+
+        assert isinstance(bus, NatsBus)
         return JetStreamStorage(bus)
     # By port, or two servers on one machine would take each other's batches.
     root = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from stanchion_gateway.text.chat_template import ChatTemplate
 from stanchion_gateway.text.tokenizer import Tokenizer
 from stanchion_shared.errors import bad_request
+from stanchion_shared.process.heap import release_free_memory
 from stanchion_shared.vocabulary.token_bytes import read_vocabulary
 from stanchion_shared.wire.cards import ModelAssets
 
@@ -80,8 +81,14 @@ class Codecs:
     async def get(self, assets_id: str, assets: ModelAssets) -> Codec:
         build = self._builds.pop(assets_id, None)
         if build is None or (build.done() and build.exception()):
-            build = asyncio.get_running_loop().run_in_executor(None, Codec, assets)
+            build = asyncio.get_running_loop().run_in_executor(None, _build, assets)
         self._builds[assets_id] = build
         if len(self._builds) > _MAX_CACHED_CODECS:
             del self._builds[next(iter(self._builds))]
         return await asyncio.shield(build)  # one client's leaving must not fail the others
+
+
+def _build(assets: ModelAssets) -> Codec:
+    codec = Codec(assets)
+    release_free_memory()
+    return codec

@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from stanchion_grammar.processes.jobs import FORK, Bug, Reply
 from stanchion_shared.process.framing import frame, read_frame
+from stanchion_shared.process.heap import release_free_memory
 
 Handler = Callable[[bytes], Reply]
 
@@ -32,6 +33,7 @@ def main(module: str, control_fd: int) -> None:
         with socket.socket(fileno=fds[0]) as channel:
             if command != FORK:
                 _serve(channel, handle)
+                release_free_memory()
             elif os.fork() == 0:
                 try:
                     control.close()

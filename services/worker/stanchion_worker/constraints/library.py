@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from stanchion_shared.byte_cache import ByteCache
 from stanchion_shared.errors import Problem, RequestError
+from stanchion_shared.process.heap import release_free_memory
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.hashing import grammar_key
 from stanchion_shared.wire.sequences import GrammarSpec
@@ -48,6 +49,10 @@ class GrammarLibrary:
         self._fetch(key, spec)
         return future
 
+    def warm_up(self) -> None:
+        """Indexes the vocabulary before the first grammar needs it, which meets any error anew."""
+        self.threads.submit(self._get_loader)
+
     def provide(self, key: str, blob: bytes, problem: Problem | None) -> None:
         self.threads.submit(self._load, key, blob, problem)
 
@@ -66,9 +71,11 @@ class GrammarLibrary:
         self.wake()
 
     def _get_loader(self) -> "GrammarLoader":
-        # Imported on first use: xgrammar loads transformers, which would slow every start.
+        # Imported on first use: xgrammar would slow every start.
         from stanchion_worker.constraints.matcher import GrammarLoader
 
         with self._loader_lock:
-            self._loader = self._loader or GrammarLoader(self._assets)
+            if self._loader is None:
+                self._loader = GrammarLoader(self._assets)
+                release_free_memory()
             return self._loader

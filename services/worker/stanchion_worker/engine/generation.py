@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
-from stanchion_shared.vocabulary.token_bytes import read_vocabulary
+from stanchion_shared.vocabulary.token_bytes import count_tokens
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import AttemptId
 from stanchion_worker.constraints.constraint import MASK_GRACE_S, Constraint
@@ -55,7 +55,7 @@ class Engine(PagedEngine):
         super().__init__(runner, card, caches, on_suspect, clock)
         self._grammars = grammars
         self._speculates = speculates and runner.traits.takes_drafts
-        num_tokens = read_vocabulary(assets).num_tokens
+        num_tokens = count_tokens(assets)
         self._rules = DrawRules(
             num_tokens, assets.vocab_size, assets.eos_token_ids, card.max_sequence_tokens
         )
