@@ -13,6 +13,7 @@ from stanchion_shared.wire.sequences import GrammarSpec, Sampling
 from stanchion_worker.constraints.constraint import Constraint
 from stanchion_worker.engine.generation import Engine
 from stanchion_worker.runner import StepTooLargeError
+from stanchion_worker.speculation.draft_model import DraftModel
 from tests.harness import builders
 from tests.worker.backends.stepping import load
 from tests.worker.models.families import tiny_dense, tiny_experts, tiny_hybrids
@@ -104,3 +105,23 @@ def test_through_hits_chunks_drafts_late_masks_preemption_and_resuming(name, tmp
     assert sum(rig.cached(attempt_id) for attempt_id, _ in attempts) > 200
     assert rig.report.num_preemptions
     assert set(+seen) == {"failed steps", "late masks", "kept drafts", "rejected drafts"}
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma3"])
+def test_a_model_that_drafts_for_itself_is_always_right(name, tmp_path):
+    folder, steps = WRITERS[name](tmp_path, name), []
+    runner, draft = (load("cpu", folder, kv_cache_bytes=2**22) for _ in range(2))
+    prompt_ids, sampling = (
+        [*range(10, 60)],
+        Sampling(5, 0.05, num_top_logprobs=2, presence_penalty=2),
+    )
+    alone = Rig(runner=runner, assets=ASSETS, speculates=False)
+    expected = answer(alone, alone.run(prompt_ids, 40, sampling=sampling))
+
+    forward = runner.forward  # only its steps take time
+    runner.forward = lambda plan: (steps.append(plan), forward(plan))
+    proposer = DraftModel(draft, ASSETS.vocab_size, 512)
+    rig = Rig(runner=runner, assets=ASSETS, proposer=proposer, clock=lambda: len(steps))
+    assert answer(rig, rig.run(prompt_ids, 40, sampling=sampling)) == expected
+    assert len(steps) < 20
+    assert sum(len(plan.token_ids) for plan in steps) == len(prompt_ids) + 39

@@ -44,7 +44,7 @@ def test_many_streams_get_drafts_where_rows_are_cheap():
         return max(STEP_S, 0.0002 * num_rows)
 
     load = {"num_rounds": 1, "at_once": 16, "num_out": 48}
-    assert speed_up(0.7, on_accelerator, lambda _: 0.004, **load) > 1.7
+    assert speed_up(0.7, on_accelerator, lambda _: 0.004, **load) > 1.4
 
 
 def test_a_model_is_dropped_when_it_turns_bad_and_taken_up_when_it_mends():

@@ -199,7 +199,7 @@ class Engine(PagedEngine):
             self._advances[sequence] = Advance(output.token_ids, num_drafted, num_left)
 
     def _look_ahead(self) -> bool:
-        """Makes the next drafts, and starts on the masks. Says whether any holds a model's work."""
+        """Makes the next drafts, and starts on the masks. Says whether a model may have guessed."""
         self._forget_ended()
         advances, self._advances = self._advances, {}
         drafts, running = {}, self._occupancy.running
