@@ -16,7 +16,9 @@ from stanchion_shared.errors import StartupError
 from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.models.loading import read_spec
 from stanchion_worker.plan import Chunk, Draw, StepPlan
+from stanchion_worker.ranks.link import terms_of
 from stanchion_worker.runner import RunnerOptions
+from stanchion_worker.settings import WorkerSettings
 from stanchion_worker.speculation.mtp import MtpProposer
 from stanchion_worker.speculation.proposer import Progress, Question
 from tests.architectures import with_tensors, write_model
@@ -58,8 +60,8 @@ def guessed_logprobs(runner):
         proposer.observe(StepPlan(token_ids, chunks, [], [0]), [Progress(x, count) for x in texts])
     rows = []
     for depth, asked in enumerate([texts, texts[1:], texts[1:]]):
-        draw = Draw(0, Sampling(temperature=0))
-        *_, sample = proposer.guess([Question(text, DRAFT[:depth], draw) for text in asked])
+        draw, has_room = Draw(0, Sampling(temperature=0)), lambda _: True
+        *_, sample = proposer.guess([Question(x, DRAFT[:depth], draw, has_room) for x in asked])
         rows.append(runner.logits[-1].float().log_softmax(0))
         assert sample.token_id == rows[-1].argmax()
     return torch.stack(rows)
@@ -186,6 +188,15 @@ def test_a_checkpoint_without_the_layer_is_refused(tmp_path):
 def test_a_family_without_such_layers_is_refused(tmp_path, model_type):
     with pytest.raises(StartupError, match="not supported in this model's family"):
         read_spec(RunnerOptions(folder=write_model(tmp_path, model_type), loads_mtp=True))
+
+
+def test_hosts_must_agree_on_the_layer_but_on_no_other_method(tiny):
+    folder = tiny("glm").folder
+    plain, looking_up, guessing = (
+        terms_of(WorkerSettings(model=str(folder), speculative_config=config), folder)
+        for config in (None, {"method": "ngram"}, {"method": "glm4_moe_mtp"})
+    )
+    assert plain == looking_up != guessing
 
 
 def test_hidden_rows_are_checked(tiny):

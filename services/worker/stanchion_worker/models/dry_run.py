@@ -40,8 +40,10 @@ class DryRun:
         self.operations.add("tied_embedding")
         return [self.linear(table)] * 2
 
-    def either(self, condition: object, *branches: Callable[[], None]) -> Callable[[], object]:
-        return lambda: [branch() for branch in branches]
+    def either(
+        self, condition: object, then: Callable[[], object], otherwise: Callable[[], object]
+    ) -> Any:
+        return lambda: (then(), otherwise())
 
     def latent_attention(self, layer: int, *matrices: Tensor) -> Any:
         return self.attention(*(Projection(Floats(each)) for each in matrices))

@@ -108,6 +108,8 @@ def terms_of(settings: WorkerSettings, folder: Path) -> dict[str, str]:
     flags = {
         f"--{name.replace('_', '-')}": str(getattr(settings, name)) for name in _AGREED_SETTINGS
     }
+    # The other methods guess on the first rank alone.
+    flags["--speculative-config's mtp"] = "on" if settings.loads_mtp else "off"
     return {"version": __version__, **flags, "weights": model_files.identify_weights(folder)}
 
 

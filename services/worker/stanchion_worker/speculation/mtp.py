@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker.plan import Chunk, DrawFailure, Sample, StepPlan
-from stanchion_worker.runner import GroupShape, Runner
+from stanchion_worker.runner import Runner
 from stanchion_worker.speculation.proposer import Drafted, Progress, Proposer, Question
 
 
@@ -32,7 +32,6 @@ class MtpProposer(Proposer):
                 "built-in backend, or another method in --speculative-config"
             )
         self._runner = runner
-        self._groups = traits.groups or (GroupShape(traits.block_size),)
         self._tips: dict[Drafted, _Tip] = {}
 
     def observe(self, plan: StepPlan, progress: Sequence[Progress | None]) -> None:
@@ -42,18 +41,13 @@ class MtpProposer(Proposer):
         hidden_rows: list[int] = []
         chunks, first_row = [], 0
         for chunk, each in zip(plan.chunks, progress, strict=True):
-            own_ids = plan.token_ids[first_row : first_row + chunk.num_tokens]
-            if count := each.num_kept if each else chunk.num_tokens:
-                end = chunk.start + count
-                next_ids = (
-                    each.sequence.token_ids[chunk.start + 1 : end + 1] if each else own_ids[1:]
-                )
-                # A last token may have no successor, but a later hit will read its entry.
-                token_ids += [*next_ids, own_ids[-1]][:count]
-                hidden_rows += range(first_row, first_row + count)
-                chunks.append(_within(chunk, chunk.start, count))
-                if each:
-                    tips[each.sequence] = _Tip(hidden_rows[-1], end - 1, chunk)
+            if each and each.num_kept:
+                known_ids, end = each.sequence.token_ids, chunk.start + each.num_kept
+                # The last token may have no successor, but a later hit will read its entry.
+                token_ids += [*known_ids[chunk.start + 1 : end + 1], known_ids[-1]][: each.num_kept]
+                hidden_rows += range(first_row, first_row + each.num_kept)
+                chunks.append(_within(chunk, chunk.start, each.num_kept))
+                tips[each.sequence] = _Tip(hidden_rows[-1], end - 1, chunk)
             first_row += chunk.num_tokens
         if chunks:
             self._runner.forward(StepPlan(token_ids, chunks, [], [], hidden_rows))
@@ -87,13 +81,11 @@ class MtpProposer(Proposer):
         return 0 if sequence in self._tips else None
 
     def _tip_for(self, question: Question) -> _Tip | None:
-        """That of the token before the last, if the sequence has a block for its position."""
+        """That of the token before the last, if there is a block for its position."""
         tip = self._tips.get(question.sequence)
         position = len(question.sequence.token_ids) + len(question.draft_ids) - 2
-        if tip is None or tip.position != position:
-            return None
-        rooms = (len(tip.chunk.table(i)) * x.block_size for i, x in enumerate(self._groups))
-        return tip if position < min(*rooms, self._runner.traits.context_length) else None
+        is_ready = tip is not None and tip.position == position
+        return tip if is_ready and question.reserve(position + 1) else None
 
 
 def _within(chunk: Chunk, start: int, num_tokens: int) -> Chunk:
