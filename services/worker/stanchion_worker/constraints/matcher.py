@@ -52,6 +52,7 @@ class Grammar:
 class Matcher:
     def __init__(self, grammar: Grammar, kind: GrammarKind, call_trigger: str) -> None:
         self._matcher = xgrammar.GrammarMatcher(grammar.compiled)
+        self._stop_ids = frozenset(self._matcher.stop_token_ids)  # one may have text
         self._loader = grammar.loader
         self._kind = kind
         self._call_trigger = self._rest_of_trigger = call_trigger.encode()
@@ -103,7 +104,7 @@ class Matcher:
             forced_ids = self._matcher.find_jump_forward_tokens()
             agrees = guess_ids[: len(forced_ids)] == forced_ids
             for token_id in (guess_ids if agrees else forced_ids)[:max_draft]:
-                if token_id in self._matcher.stop_token_ids or not self._accept(token_id):
+                if token_id in self._stop_ids or not self._accept(token_id):
                     break
                 draft_ids.append(token_id)
                 rows.append(self._fill())
@@ -191,7 +192,8 @@ class Matcher:
             return None
         completes = unpack(mask, self._loader.vocab_size)
         for token_id in np.flatnonzero(completes).tolist():
-            completes[token_id] = is_ending[self._loader.token_bytes[token_id]]
+            is_stop = token_id in self._stop_ids
+            completes[token_id] = is_stop or is_ending[self._loader.token_bytes[token_id]]
         return pack(completes) if completes.any() else None
 
     def _ends_within_a_token(self, text: bytes, is_ending: dict[bytes, bool]) -> bool:
@@ -202,7 +204,8 @@ class Matcher:
             return False
         for token_id in np.flatnonzero(unpack(self._grammars_mask(), self._loader.vocab_size)):
             longer = text + self._loader.token_bytes[token_id]
-            if longer not in is_ending and self._matcher.accept_token(int(token_id)):
+            is_new = longer not in is_ending and token_id not in self._stop_ids
+            if is_new and self._matcher.accept_token(int(token_id)):
                 fits = self._ends_within_a_token(longer, is_ending)
                 self._matcher.rollback(1)
                 if not fits:
