@@ -14,6 +14,7 @@ from tests.worker.rig import Rig
 
 VOCAB_SIZE = 4096  # so that random text does not repeat
 STEP_S = 0.065
+_ASSETS = builders.assets(VOCAB_SIZE, VOCAB_SIZE)
 
 
 def prompt(count, seed=0):
@@ -81,7 +82,7 @@ class Pair(Rig):
         self.model = DraftModel(
             self.draft, runner.traits.vocab_size, options.get("step_tokens", 512)
         )
-        options.setdefault("assets", builders.assets(VOCAB_SIZE, VOCAB_SIZE))
+        options.setdefault("assets", _ASSETS)
         proposer = self.model if drafts else None
         super().__init__(runner=runner, proposer=proposer, clock=self.clock, **options)
         self.num_drafted = self.num_accepted = 0

@@ -7,12 +7,10 @@ import xgrammar
 
 from stanchion_shared.vocabulary.compiled_grammars import pack_grammar, tokenizer_info
 from stanchion_shared.wire.sequences import GrammarSpec, Sampling
-from stanchion_worker.checkpoint import model_files
-from stanchion_worker.checkpoint.assets import read_assets
 from stanchion_worker.plan import DrawFailure, Sample, Window
 from stanchion_worker.runner import DeviceError, GroupShape
+from tests.harness import builders
 from tests.harness.plugins.fake_backend import RAISE
-from tests.harness.servers import MODEL
 from tests.worker.speculation.simulation import STEP_S, VOCAB_SIZE, Pair, prompt
 
 KINDS = {
@@ -55,8 +53,14 @@ def test_an_equal_model_is_always_right(kind, fields):
     assert holds_nothing(pair)
 
 
-@pytest.mark.parametrize("target", KINDS)
-@pytest.mark.parametrize("draft", KINDS)
+@pytest.mark.parametrize(
+    ("target", "draft"),
+    [
+        pytest.param(target, draft, marks=() if target == draft else pytest.mark.slow)
+        for target in KINDS
+        for draft in KINDS
+    ],
+)
 def test_a_crowd_in_small_pools_gets_its_own_answers(target, draft, caplog):
     rng, shared = random.Random(target + draft), prompt(60)
     step_tokens = rng.choice([6, 24, 64])
@@ -147,19 +151,17 @@ def test_a_request_that_fails_takes_no_drafted_one_with_it():
     assert holds_nothing(pair)
 
 
-@pytest.mark.parametrize("pattern", [r"(.|\n)*", r'\{"a": "[a-z ]{60}", "long_key": [0-9]{20}\}'])
+@pytest.mark.parametrize(
+    "pattern", ["(t[23][0-9])*", "((t[23][0-9]){5}t40t41t2[0-4]){10}"], ids=["free", "forced"]
+)
 def test_a_grammar_keeps_what_it_allows_of_a_draft(pattern):
-    assets, spec = (
-        read_assets(model_files.locate(MODEL, None), 49152, None),
-        GrammarSpec("regex", pattern),
-    )
+    assets, spec = builders.assets(), GrammarSpec("regex", pattern)
     blob = pack_grammar(xgrammar.GrammarCompiler(tokenizer_info(assets)).compile_regex(pattern))
-    wide, answers = {"vocab_size": 49152}, []
-    sampling = Sampling(logit_bias=dict.fromkeys(range(260, 290), 100), num_top_logprobs=0)
+    narrow, answers = {"vocab_size": assets.vocab_size}, []
+    sampling = Sampling(logit_bias=dict.fromkeys(range(20, 40), 100), num_top_logprobs=0)
     for drafts in (False, True):
-        pair = Pair(
-            wide, wide, drafts=drafts, speculates=drafts, assets=assets, grammar_blobs={spec: blob}
-        )
-        answers.append(answer(pair, pair.run(prompt(20), 80, grammar=spec, sampling=sampling)))
+        options = {"drafts": drafts, "speculates": drafts, "grammar_blobs": {spec: blob}}
+        pair = Pair(narrow, narrow, assets=assets, **options)
+        answers.append(answer(pair, pair.run([50, 51], 80, grammar=spec, sampling=sampling)))
     assert answers[0] == answers[1]
-    assert pair.num_accepted > 10
+    assert pair.num_accepted > 30

@@ -5,9 +5,14 @@ import random
 import pytest
 
 from stanchion_shared.wire.sequences import Sampling
+from stanchion_worker.speculation.payoff import Payoff
 from stanchion_worker.speculation.speculator import DraftLimits
-from stanchion_worker.speculation.step_costs import StepCosts
+from stanchion_worker.speculation.step_costs import Prices, StepCosts
 from tests.worker.speculation.simulation import STEP_S, Pair, dense_step_s, prompt
+
+
+def slow(case):
+    return pytest.param(case, marks=pytest.mark.slow)
 
 
 def speed_up(hit_rate, step_s=dense_step_s, draft_step_s=None, **load):
@@ -22,15 +27,26 @@ def test_a_model_that_is_often_right_pays(hit_rate, least):
     assert speed_up(hit_rate, num_rounds=2) > least
 
 
+def test_a_guess_must_be_likelier_the_more_drafts_already_gain():
+    prices = Prices(1, STEP_S, row_s=STEP_S / 5)
+    gaining, stalling = Payoff(), Payoff()
+    for _ in range(60):
+        gaining.note_outcome(prices, spent_s=0, num_rows=5, num_right=5)
+        stalling.note_outcome(prices, spent_s=0, num_rows=1, num_right=0)
+    assert [each.is_worth_verifying(prices, 0.4) for each in (gaining, stalling)] == [False, True]
+    assert [each.is_worth_a_round(prices, [0.4]) for each in (gaining, stalling)] == [False, True]
+    assert gaining.is_worth_verifying(prices, 0.7)
+
+
 @pytest.mark.parametrize(
     "case",
     [
         {"hit_rate": 0, "num_rounds": 8},
-        {"hit_rate": 0, "num_rounds": 3, "at_once": 3},
-        {"hit_rate": 0, "num_rounds": 8, "num_in": 1000, "num_out": 30},
+        slow({"hit_rate": 0, "num_rounds": 3, "at_once": 3}),
+        slow({"hit_rate": 0, "num_rounds": 8, "num_in": 1000, "num_out": 30}),
         {"hit_rate": 0.7, "num_rounds": 8, "draft_step_s": lambda _: STEP_S},
         {"hit_rate": 0.7, "num_rounds": 8, "step_s": lambda rows: STEP_S * rows},
-        {"hit_rate": 0.7, "num_rounds": 2, "at_once": 6},
+        slow({"hit_rate": 0.7, "num_rounds": 2, "at_once": 6}),
         {"hit_rate": 0.7, "num_rounds": 1, "at_once": 16, "num_out": 40},
     ],
     ids=["wrong", "three streams", "long prompts", "slow", "rows cost", "six streams", "busy"],

@@ -15,6 +15,7 @@ _MAX_READING_STEPS = 200.0  # the savings that long prompts can draw on
 _HOPED_HIT_RATE = 0.7  # a trial is worth making if it would pay at this rate
 _HOPED_ANSWER_TOKENS = 512
 _MIN_SLICE_TOKENS = 32
+_PACE_RENEWAL = 0.05  # the share of each step in the averages that give the pace
 
 
 @dataclass(slots=True)
@@ -24,6 +25,9 @@ class _Account:
     balance: float = _TRIAL_STEPS
     pause: float = 0.0  # steps still to sit out
     round_s: float = 0.0
+    # Averages of a step with its drafts, in plain steps: how long it takes, and what it yields.
+    time_taken: float = 1.5
+    tokens_given: float = 2.25
 
 
 class Payoff:
@@ -43,12 +47,11 @@ class Payoff:
 
     def is_worth_verifying(self, prices: Prices, chance: float) -> bool:
         """`chance` is that of a guess and of all before it in its draft."""
-        return chance * prices.token_s > prices.row_s
+        return chance * self._worth_s(prices) > prices.row_s
 
     def is_worth_a_round(self, prices: Prices, chances: list[float]) -> bool:
         """`chances` are those that the round's guesses are expected to have."""
-        # Once drafts are made, time buys more tokens than `prices` says, so a token is worth less.
-        gains = (chance * prices.token_s / 2 - prices.row_s for chance in chances)
+        gains = (chance * self._worth_s(prices) - prices.row_s for chance in chances)
         return sum(max(gain, 0) for gain in gains) > self._account(prices).round_s
 
     def is_worth_reading(
@@ -95,6 +98,10 @@ class Payoff:
         gain_s = num_right * prices.token_s - num_rows * prices.row_s - spent_s
         self._reading_balance_s += gain_s
         account = self._account(prices)
+        time_taken = 1 + (num_rows * prices.row_s + min(spent_s, prices.step_s)) / prices.step_s
+        tokens_given = 1 + num_right / prices.num_sequences
+        account.time_taken += _PACE_RENEWAL * (time_taken - account.time_taken)
+        account.tokens_given += _PACE_RENEWAL * (tokens_given - account.tokens_given)
         account.balance = min(account.balance + gain_s / prices.step_s, _MAX_SAVED_STEPS)
         if account.balance < 0:
             self.back_off(prices)
@@ -105,6 +112,11 @@ class Payoff:
         # A process that was stopped in the middle of a round must not sit out for hours.
         loss = _TRIAL_STEPS + min(max(-account.balance, 0), _MAX_SAVED_STEPS)
         account.balance, account.pause = _TRIAL_STEPS, loss / _TRIAL_SHARE
+
+    def _worth_s(self, prices: Prices) -> float:
+        """What a token costs at the pace that drafts have reached. A dearer one slows that pace."""
+        account = self._account(prices)
+        return prices.token_s * min(account.time_taken / account.tokens_given, 1)
 
     def _account(self, prices: Prices) -> _Account:
         return self._accounts[load_of(prices.num_sequences)]
