@@ -14,6 +14,9 @@
 {{- if gt (mul $ranksPerPod $podsPerGroup) 1 }}
 {{- $_ := set $env "STANCHION_TENSOR_PARALLEL_SIZE" (mul $ranksPerPod $podsPerGroup) }}
 {{- end }}
+{{- with .speculativeConfig }}
+{{- $_ := set $env "STANCHION_SPECULATIVE_CONFIG" (toJson .) }}
+{{- end }}
 {{- with $.Values.huggingFaceSecret }}
 {{- $_ := set $env "HF_TOKEN" (dict "secretKeyRef" (dict "name" . "key" "token")) }}
 {{- end }}

@@ -24,6 +24,7 @@ EVERYTHING = {
             "name": "sixteen-letters1",
             "model": "/cache/llama",
             "servedModelName": "llama",
+            "speculativeConfig": {"model": "/cache/small", "num_speculative_tokens": 4},
             "device": "npu",
             "deviceResource": "huawei.com/ascend-1980",
             "cacheClaim": "models",
@@ -100,6 +101,7 @@ def test_the_chart_passes_lint_and_has_the_packages_version():
         ({"gateway": {"replica": 3}}, "replica"),
         ({"workers": [POOL | {"device": "tpu"}]}, "device"),
         ({"workers": [{"name": "main", "device": "cpu"}]}, "model"),
+        ({"workers": [POOL | {"speculativeConfig": "small"}]}, "speculativeConfig"),
         ({"workers": [POOL, POOL]}, "Two worker pools are named main"),
         ({"workers": EVERYTHING["workers"]}, "needs monitoring.enabled"),
         ({"workers": [EVERYTHING["workers"][0] | {"podsPerGroup": 2}]}, "cannot have autoscaling"),
@@ -159,6 +161,7 @@ def test_every_option_at_once_under_the_longest_names(cluster):
             "STANCHION_NATS_URL": "tls://ours",
             "STANCHION_MAX_NUM_SEQS": "1000000",
             "STANCHION_SPECULATION": "false",
+            "STANCHION_SPECULATIVE_CONFIG": '{"model":"/cache/small","num_speculative_tokens":4}',
             "STANCHION_TLS_CA_FILE": "/tls/ca.crt",
             "HF_TOKEN": "hf",
         }.items()
