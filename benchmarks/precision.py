@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self, get_args
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -30,6 +31,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from stanchion_shared.errors import StartupError
 from stanchion_shared.process.machine import available_cores
+from stanchion_worker import _kernels
 from stanchion_worker.checkpoint.model_files import locate
 from stanchion_worker.runner import CacheType, Quantization, WeightType
 from tests.worker.backends.stepping import load, logits_of
@@ -107,8 +109,12 @@ def measure(
     references = {name: reference_for(folder, tokens[name], arguments.references) for name in texts}
     for name, reference in references.items():
         yield name, BASELINE, Distance.between(reference["bfloat16"], reference["float32"])
+    as_neon_i8mm = patch.object(_kernels.Processor, "bfloat16_format", _kernels.Format.bfloat16_dot)
     for setting, options in arguments.settings:
-        runner = load("cpu", folder, num_threads=arguments.threads, kv_cache_bytes=2**30, **options)
+        with as_neon_i8mm if arguments.as_neon_i8mm else contextlib.nullcontext():
+            runner = load(
+                "cpu", folder, num_threads=arguments.threads, kv_cache_bytes=2**30, **options
+            )
         for name, reference in references.items():
             actual = logprobs(logits_of(runner, tokens[name]), reference["compared"])
             yield name, setting, Distance.between(actual, reference["float32"])
@@ -147,6 +153,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--gpl-file", type=Path, default=Path("/usr/share/common-licenses/GPL-3"))
     parser.add_argument("--references", type=Path, help="a folder to keep transformers' results in")
     parser.add_argument("--threads", type=int, default=available_cores())
+    parser.add_argument(
+        "--as-neon-i8mm", action="store_true", help="round activations as that set does by default"
+    )
     arguments = parser.parse_args(argv)
     if "GPL" in arguments.texts and not arguments.gpl_file.is_file():
         parser.error(f"there is no {arguments.gpl_file}; give the GNU GPL 3 with --gpl-file")

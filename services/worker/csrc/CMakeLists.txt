@@ -50,7 +50,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
   add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mprfchw)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_instruction_set(neon -march=armv8.2-a+dotprod)
+  # GCC's scheduling before it allocates registers makes the products spill, and these cores reorder.
+  set(UNSCHEDULED $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  add_instruction_set(neon -march=armv8.2-a+dotprod ${UNSCHEDULED})
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    add_instruction_set(neon_i8mm -march=armv8.2-a+dotprod+i8mm+bf16 ${UNSCHEDULED})
+  endif()
 endif()
 
 if(STANCHION_COMPARE)

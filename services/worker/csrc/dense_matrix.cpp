@@ -12,14 +12,17 @@ namespace {
 
 constexpr int kOutputsPerTask = 192;  // whole panels, so that no two threads write one cache line
 
-// A panel interleaves its columns in lanes of this size.
-size_t lane_bytes(Format format) { return format == Format::kFloat16 ? 2 : 4; }
+// Of the values themselves.
+Format type_of(Format format) {
+  return format == Format::kBFloat16Dot ? Format::kBFloat16 : format;
+}
 
 void copy_lanes(const std::byte* from, size_t from_stride, std::byte* to, size_t to_stride,
-                Format format, int num_values) {
-  size_t num_bytes = num_values * value_bytes(format), lane = lane_bytes(format);
+                size_t lane, size_t num_bytes) {
   for (; num_bytes >= lane; num_bytes -= lane, from += from_stride, to += to_stride) {
-    lane == 4 ? std::memcpy(to, from, 4) : std::memcpy(to, from, 2);
+    (lane == 4   ? std::memcpy(to, from, 4)
+     : lane == 2 ? std::memcpy(to, from, 2)
+                 : std::memcpy(to, from, 8));
   }
   if (num_bytes) std::memcpy(to, from, num_bytes);
 }
@@ -50,9 +53,9 @@ void round_all(const float* weights, int count, float scale, int offset, uint8_t
 
 DenseMatrix::DenseMatrix(Processor& processor, const std::vector<MatrixPart>& parts, Format format,
                          bool gated)
-    : Matrix(processor.kernels, parts, gated), format_(format) {
+    : Matrix(processor.kernels, parts, gated), format_(type_of(format)) {
   for (const MatrixPart& part : parts) {
-    require(format == Format::kInt8 ? !is_integer(part.format) : part.format == format,
+    require(format == Format::kInt8 ? !is_integer(part.format) : part.format == format_,
             "the parts of a matrix must be of its format, or floats to round");
   }
   product_kernels_ = &kernels_.products[int(format)];
@@ -75,9 +78,14 @@ DenseMatrix::DenseMatrix(Processor& processor, const std::vector<MatrixPart>& pa
   }
 }
 
+// A panel interleaves its columns in lanes of this size.
+size_t DenseMatrix::lane_bytes() const {
+  return format_ == Format::kFloat16 ? 2 : product_kernels_->lane_bytes;
+}
+
 std::byte* DenseMatrix::first_lane(int column) const {
   int width = kernels_.panel_width;
-  return panels_.get() + column / width * panel_bytes_ + column % width * lane_bytes(format_);
+  return panels_.get() + column / width * panel_bytes_ + column % width * lane_bytes();
 }
 
 void DenseMatrix::pack_output(const MatrixPart& part, int row, int column, std::byte* scratch) {
@@ -104,20 +112,20 @@ void DenseMatrix::pack_output(const MatrixPart& part, int row, int column, std::
               reinterpret_cast<uint8_t*>(integers));
     values = integers;
   }
-  size_t lane = lane_bytes(format_);
-  copy_lanes(values, lane, first_lane(column), lane * kernels_.panel_width, format_,
-             is_integer(format_) ? padded_inputs() : num_inputs());
+  size_t lane = lane_bytes();
+  copy_lanes(values, lane, first_lane(column), lane * kernels_.panel_width, lane,
+             value_bytes(format_) * (is_integer(format_) ? padded_inputs() : num_inputs()));
 }
 
 void DenseMatrix::read_output(int output, float* weights) const {
   constexpr int kBatch = 256;
   int column = column_of(output);
-  size_t lane = lane_bytes(format_), width = kernels_.panel_width;
+  size_t lane = lane_bytes(), width = kernels_.panel_width;
   for (int first = 0; first < num_inputs(); first += kBatch) {
     int count = std::min(kBatch, padded_inputs() - first);
     alignas(float) uint8_t values[kBatch * sizeof(float)];
     copy_lanes(first_lane(column) + first * value_bytes(format_) * width, lane * width,
-               reinterpret_cast<std::byte*>(values), lane, format_, count);
+               reinterpret_cast<std::byte*>(values), lane, lane, value_bytes(format_) * count);
     if (!is_integer(format_)) {
       kernels_.widen(values, format_, count, weights + first);
       continue;

@@ -8,7 +8,7 @@ namespace stanchion {
 class DenseMatrix final : public Matrix {
  public:
   // Stacks the parts' outputs; if `gated`, of two parts of one shape. `format` is the parts' own,
-  // or `kInt8` to quantise to.
+  // `kBFloat16Dot` for bfloat16, or `kInt8` to quantise to.
   DenseMatrix(Processor& processor, const std::vector<MatrixPart>& parts, Format format,
               bool gated);
 
@@ -16,6 +16,7 @@ class DenseMatrix final : public Matrix {
 
  private:
   void pack_output(const MatrixPart& part, int row, int column, std::byte* scratch);
+  size_t lane_bytes() const;
   std::byte* first_lane(int column) const;
 
   Format format_;

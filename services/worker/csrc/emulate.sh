@@ -11,11 +11,16 @@ for machine in aarch64 x86_64; do
   cmake --build "build/emulate-$machine" --parallel "$(nproc)"
 done
 
+# A machine, a CPU, and the instruction sets that it must offer, best first.
 check() {
-  echo "$2:"
-  "qemu-$1" -cpu "$2" "build/emulate-$1/compare_instruction_sets" "$3"
+  machine=$1 cpu=$2
+  shift 2
+  echo "$cpu:"
+  "qemu-$machine" -cpu "$cpu" "build/emulate-$machine/compare_instruction_sets" "$@"
 }
-check aarch64 neoverse-n1 neon
+check aarch64 max,sve=off,sme=off,pauth=off neon_i8mm neon generic
+check aarch64 max,sve=off,sme=off,pauth=off,midr=0x611f0330 neon neon_i8mm generic  # as an Apple M2
+check aarch64 neoverse-n1 neon generic
 check aarch64 cortex-a53 generic
-check x86_64 max,-avx512f avx2
+check x86_64 max,-avx512f avx2 generic
 check x86_64 Nehalem generic

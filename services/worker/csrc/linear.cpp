@@ -15,6 +15,20 @@ constexpr int kPackedRows = 8;  // by one task, where a tile can be divided
 // How much of the next matrix a thread fetches while it waits between products.
 constexpr size_t kReadAheadBytes = 256 << 10;
 
+int count_strips(const Matrix& matrix, const Kernels& kernels) {
+  return ceil_div(matrix.num_outputs(), kernels.lanes());
+}
+
+// Whether tasks take single strips. They are slower to read than whole panels, so they must shorten
+// the longest share by a quarter.
+bool goes_by_strips(const Matrix& matrix, int num_rows, const Processor& processor) {
+  if (matrix.gated() || num_rows > matrix.product_kernels().strip_rows) return false;
+  const int num_threads = processor.threads.size();
+  const int in_strips = ceil_div(count_strips(matrix, processor.kernels), num_threads);
+  const int in_panels = ceil_div(matrix.num_panels(), num_threads);
+  return 4 * in_strips <= 3 * in_panels * processor.kernels.panel_strips();
+}
+
 }  // namespace
 
 Linear::Linear(SharedProcessor processor, std::shared_ptr<const Matrix> matrix,
@@ -45,18 +59,20 @@ EvenSplit Linear::panel_runs(int num_rows, int num_products) const {
 }
 
 // A guess at what `thread` multiplies by after `task`; see `ThreadPool` for the order of tasks.
-// At the end of its share that is in the next matrix, which it is also told to read ahead in.
-const std::byte* Linear::panel_after(const EvenSplit& runs, int task, int num_tasks,
-                                     int thread) const {
+// At the end of its share that is in `next_matrix`, if any, which it is also told to read ahead in.
+const std::byte* Linear::panel_after(const EvenSplit& runs, int task, int num_tasks, int thread,
+                                     const Matrix* next_matrix) const {
   ThreadPool& threads = processor_->threads;
   int begin = threads.share_begin(num_tasks, thread),
       end = threads.share_begin(num_tasks, thread + 1);
   int next = begin <= task && task < end ? task + 1 : task - 1;
-  if (task + 1 == end && next_matrix_) {
-    int first = threads.share_begin(next_matrix_->num_panels(), thread);
-    size_t rest = (next_matrix_->num_panels() - first) * next_matrix_->panel_bytes();
-    threads.read_ahead(thread, next_matrix_->panel(first), std::min(rest, kReadAheadBytes));
-    return next_matrix_->panel(first);
+  if (task + 1 == end && next_matrix) {
+    const int first = threads.share_begin(next_matrix->num_panels(), thread);
+    const int count = threads.share_begin(next_matrix->num_panels(), thread + 1) - first;
+    // No further than its own share, or memory would deliver the same bytes to two cores.
+    threads.read_ahead(thread, next_matrix->panel(first),
+                       std::min(count * next_matrix->panel_bytes(), kReadAheadBytes));
+    if (count > 0) return next_matrix->panel(first);
   }
   return matrix_->panel(runs.begin(std::max(next, 0) % runs.num_parts));
 }
@@ -85,18 +101,23 @@ void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
       std::max(std::min(kMinBandTiles, ceil_div(kMinBandRows, kernels.max_tile_rows)),
                int(kBandBytes / (kernels.max_tile_rows * row_bytes)));
   const EvenSplit bands = {tiles.num_parts, ceil_div(tiles.num_parts, band_tiles)};
-  const EvenSplit runs = panel_runs(x.count());
-  const int num_tasks = bands.num_parts * runs.num_parts;
-  const bool by_strips = x.count() <= kernels.strip_rows && !matrix.gated() &&
-                         num_tasks < kMinRunsPerThread * threads.size();
+  const bool by_strips = goes_by_strips(matrix, x.count(), *processor_);
+  const int num_panels = matrix.num_panels();
+  const EvenSplit runs = by_strips ? EvenSplit{num_panels, num_panels} : panel_runs(x.count());
   const int num_strips = by_strips ? processor_->kernels.panel_strips() : 1;
-  threads.run(num_tasks * num_strips, [&](int index, int thread) {
+  // The last panel may have strips of mere padding.
+  const int num_tasks =
+      by_strips ? count_strips(matrix, processor_->kernels) : bands.num_parts * runs.num_parts;
+  const Matrix* next_matrix = next_matrix_.get();
+  if (next_matrix && goes_by_strips(*next_matrix, x.count(), *processor_)) next_matrix = nullptr;
+  threads.run(num_tasks, [&](int index, int thread) {
     const int task = index / num_strips, strip = index % num_strips;
     int band = task / runs.num_parts, run = task % runs.num_parts, panel = runs.begin(run);
     int column = panel * processor_->kernels.panel_width;
     int out_column = matrix.gated() ? column / 2 : column;
     int first_tile = bands.begin(band), num_tiles = bands.size(band);
-    const std::byte* next_panel = panel_after(runs, task, num_tasks, thread);
+    const std::byte* next_panel =
+        by_strips ? matrix.panel(panel) : panel_after(runs, task, num_tasks, thread, next_matrix);
     for (int i = 0; i < num_tiles; ++i) {
       int row = tiles.begin(first_tile + i);
       kernels.multiply({

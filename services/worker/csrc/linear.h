@@ -25,7 +25,8 @@ class Linear final : public Operation {
   void precede(std::shared_ptr<const Matrix> next) override { next_matrix_ = std::move(next); }
 
  private:
-  const std::byte* panel_after(const EvenSplit& runs, int task, int num_tasks, int thread) const;
+  const std::byte* panel_after(const EvenSplit& runs, int task, int num_tasks, int thread,
+                               const Matrix* next_matrix) const;
 
   SharedProcessor processor_;
   std::shared_ptr<const Matrix> matrix_;

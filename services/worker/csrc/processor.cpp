@@ -20,8 +20,27 @@ extern const Kernels kKernels;
 namespace neon {
 extern const Kernels kKernels;
 }
+namespace neon_i8mm {
+extern const Kernels kKernels;
+}
 
 namespace {
+
+#ifdef STANCHION_HAS_NEON_I8MM
+bool has_mmla() {
+  const auto extensions = getauxval(AT_HWCAP2);
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP && extensions & HWCAP2_I8MM &&
+         extensions & HWCAP2_BF16;
+}
+
+// On Apple's cores SMMLA does no more in a cycle than SDOT, and BFMMLA about half as much as FMLA.
+bool is_mmla_slow() {
+  constexpr uint64_t kApple = 0x61;
+  uint64_t identity = 0;
+  if (getauxval(AT_HWCAP) & HWCAP_CPUID) asm volatile("mrs %0, midr_el1" : "=r"(identity));
+  return (identity >> 24 & 0xff) == kApple;
+}
+#endif
 
 std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable;
@@ -41,6 +60,10 @@ std::vector<const Kernels*> usable_kernels() {
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&neon::kKernels);
 #elif defined(STANCHION_HAS_NEON) && defined(__APPLE__)
   usable.push_back(&neon::kKernels);
+#endif
+#ifdef STANCHION_HAS_NEON_I8MM
+  if (has_mmla())
+    usable.insert(is_mmla_slow() ? usable.end() : usable.begin(), &neon_i8mm::kKernels);
 #endif
   usable.push_back(&generic::kKernels);
   return usable;
@@ -73,6 +96,7 @@ std::vector<std::string> instruction_sets() {
 Processor::Processor(const std::string& instruction_set, int num_threads)
     : kernels(kernels_named(instruction_set)),
       pairs_products(has_idle_adders()),
-      threads(num_threads), thread_scratch(num_threads) {}
+      threads(num_threads),
+      thread_scratch(num_threads) {}
 
 }  // namespace stanchion

@@ -39,7 +39,8 @@ class Format(enum.Enum):
     float16 = 2
     int8 = 3
     w8a8 = 4
-    int16 = 5
+    bfloat16_dot = 5
+    int16 = 6
 
 class Rows:
     def __init__(self, capacity: int, width: int) -> None: ...

@@ -84,6 +84,7 @@ void bind_matrices(nb::module_& module) {
   nb::enum_<Format>(module, "Format")
       .value("float32", Format::kFloat32)
       .value("bfloat16", Format::kBFloat16)
+      .value("bfloat16_dot", Format::kBFloat16Dot)
       .value("float16", Format::kFloat16)
       .value("int16", Format::kInt16)
       .value("int8", Format::kInt8)

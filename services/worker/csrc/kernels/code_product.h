@@ -31,32 +31,36 @@ struct Summary<true> {
 constexpr float kMaxMultiple = 1 << 14;
 
 // `Source` reads the operands. Without `kHasStart`, every `Summary::start` must be zero.
-template <class Source, int kGroup, bool kInHalves, bool kHasStart = true>
+template <class Source, int kGroup, bool kInHalves, bool kHasStart = true,
+          int kVectors = kPanelVectors>
 struct SliceProduct {
-  // Returns the end of the slice's part of the tile.
-  template <int kRows>
+  // Takes `kVectors` of the panel from `strip` on. Returns the end of the slice's part of the tile.
+  template <int kRows, class Prefetcher>
   [[gnu::noinline]] static const std::byte* add_block(const Block& block, const std::byte* run,
                                                       const std::byte* x,
-                                                      RunPrefetcher& shared_prefetcher,
-                                                      RowSums* out) {
-    RunPrefetcher prefetcher = shared_prefetcher;
+                                                      Prefetcher& shared_prefetcher, RowSums* out,
+                                                      int strip = 0) {
+    const int column = kVectors < kPanelVectors ? strip * kLanes : 0;
+    run += column / kLanes * sizeof(Words);
+    Prefetcher prefetcher = shared_prefetcher;
     const Summary<kInHalves>* first = summaries<kRows>(x);
-    Floats totals[kRows][kPanelVectors] = {};
+    Floats totals[kRows][kVectors] = {};
     UNROLLED for (int row = 0; row < kRows && !kInHalves; ++row) {
-      UNROLLED for (int v = 0; v < kPanelVectors; ++v) totals[row][v] = load(out[row] + v * kLanes);
+      UNROLLED for (int v = 0; v < kVectors; ++v) totals[row][v] =
+          load(out[row] + column + v * kLanes);
     }
-    if (block.has_offsets) add_offsets(block, x, totals);
+    if (block.has_offsets) add_offsets(block, column, x, totals);
     const RowSums* scales = block.scales;
     NOT_UNROLLED for (int left = block.num_runs; left > 0; --left, run += Source::kRunBytes) {
       prefetcher.pass_run();
       for_each_constant<kRunInputs / kGroup>([&](auto half) __attribute__((always_inline)) {
-        add_group<decltype(half)::value * kGroupSteps>(run, x, *scales++, totals);
+        add_group<decltype(half)::value * kGroupSteps>(run, x, *scales++ + column, totals);
         x += kRows * kGroupBytes;
       });
     }
     UNROLLED for (int row = 0; row < kRows; ++row) {
-      UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-        float* total = out[row] + v * kLanes;
+      UNROLLED for (int v = 0; v < kVectors; ++v) {
+        float* total = out[row] + column + v * kLanes;
         if constexpr (kInHalves) {
           store(total, multiply_add(totals[row][v], splat(first[row].block_scale), load(total)));
         } else {
@@ -77,17 +81,17 @@ struct SliceProduct {
   }
 
   template <int kRows>
-  [[gnu::always_inline]] static void add_offsets(const Block& block, const std::byte* x,
-                                                 Floats (&totals)[kRows][kPanelVectors]) {
+  [[gnu::always_inline]] static void add_offsets(const Block& block, int column, const std::byte* x,
+                                                 Floats (&totals)[kRows][kVectors]) {
     const int num_groups = block.num_runs * (kRunInputs / kGroup);
     NOT_UNROLLED for (int group = 0; group < num_groups; ++group, x += kRows * kGroupBytes) {
-      Floats columns[kPanelVectors];
-      UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-        columns[v] = load(block.offsets[group] + v * kLanes);
+      Floats columns[kVectors];
+      UNROLLED for (int v = 0; v < kVectors; ++v) {
+        columns[v] = load(block.offsets[group] + column + v * kLanes);
       }
       UNROLLED for (int row = 0; row < kRows; ++row) {
         const Floats sum = splat(summaries<kRows>(x)[row].sum);
-        UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+        UNROLLED for (int v = 0; v < kVectors; ++v) {
           totals[row][v] = multiply_add(-sum, columns[v], totals[row][v]);
         }
       }
@@ -97,10 +101,10 @@ struct SliceProduct {
   template <int kFirstStep, int kRows>
   [[gnu::always_inline]] static void add_group(const std::byte* run, const std::byte* x,
                                                const float* scales,
-                                               Floats (&totals)[kRows][kPanelVectors]) {
-    Words sums[kRows][kPanelVectors];
+                                               Floats (&totals)[kRows][kVectors]) {
+    Words sums[kRows][kVectors];
     UNROLLED for (int row = 0; row < kRows; ++row) {
-      UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+      UNROLLED for (int v = 0; v < kVectors; ++v) {
         sums[row][v] = splat(summaries<kRows>(x)[row].start);
       }
     }
@@ -108,13 +112,13 @@ struct SliceProduct {
       constexpr int kStep = decltype(step)::value;
       // With no registers to spare, reading a word again is cheaper than keeping it.
       if constexpr (kRows > 2) asm volatile("" : "+r"(run));
-      Words columns[kPanelVectors];
-      UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+      Words columns[kVectors];
+      UNROLLED for (int v = 0; v < kVectors; ++v) {
         columns[v] = Source::template operands<kFirstStep + kStep>(run, v);
       }
       UNROLLED for (int row = 0; row < kRows; ++row) {
         const Words activations = splat(read<uint32_t>(x + row * kGroup + 4 * kStep));
-        UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+        UNROLLED for (int v = 0; v < kVectors; ++v) {
           if constexpr (!kInHalves) {
             sums[row][v] = dot_int8(sums[row][v], columns[v], activations);
           } else if constexpr (kStep == 0 && !kHasStart) {
@@ -127,7 +131,7 @@ struct SliceProduct {
     });
     UNROLLED for (int row = 0; row < kRows; ++row) {
       const auto& summary = summaries<kRows>(x)[row];
-      UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+      UNROLLED for (int v = 0; v < kVectors; ++v) {
         const Floats scale = load(scales + v * kLanes);
         if constexpr (kInHalves) {
           const Words whole = join_halves(sums[row][v], splat(summary.multiple));
@@ -176,6 +180,9 @@ struct CodeProduct {
   }
 
   static void multiply(const TileProduct& product) {
+    if constexpr (kStripRows > 0) {
+      if (product.is_one_strip) return multiply_strip(product);
+    }
     request_outputs(product);
     alignas(kCacheLine) RowSums totals[kMaxRows];
     std::memset(totals, 0, product.num_rows * sizeof(RowSums));
@@ -208,6 +215,20 @@ struct CodeProduct {
   }
 
  private:
+  static void multiply_strip(const TileProduct& product) {
+    static_assert(kStripRows <= kSliceRows);
+    alignas(kCacheLine) RowSums totals[kSliceRows] = {};
+    const std::byte* x = product.tile;
+    for_each_block(*product.layout, product.panel, [&](const Block& block) {
+      StripRunPrefetcher<C::kRunBytes> prefetcher(product, block.codes);
+      with_constant<kSliceRows>(product.num_rows, [&](auto rows) {
+        x = SliceProduct<C, kGroup, kInHalves, true, 1>::template add_block<decltype(rows)::value>(
+            block, block.codes, x, prefetcher, totals, product.only_strip);
+      });
+    });
+    write_outputs(product, totals);
+  }
+
   static void unpack(const std::byte* run, int num_runs, std::byte* __restrict out) {
     NOT_UNROLLED for (; num_runs > 0; --num_runs, run += C::kRunBytes) {
       for_each_constant<kRunSteps>([&](auto step) __attribute__((always_inline)) {
@@ -218,6 +239,7 @@ struct CodeProduct {
     }
   }
 
+ protected:
   // Up to `kLanes` groups of a row at once, so that what each needs only once fills a vector.
   static void round_groups(const TileRows& rows, int row, int first, int count,
                            std::byte* const* places, int integers_at, int summary_at) {
@@ -269,6 +291,7 @@ struct CodeProduct {
     }
   }
 
+ private:
   // Magnitudes are compared as integers, among which NaN is the largest.
   static Floats scale_for(Floats largest) {
     return Floats(greater(Ints(largest), Ints(splat(1e-20f)))) * (1.0f / 127);

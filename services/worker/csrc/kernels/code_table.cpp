@@ -3,20 +3,35 @@
 
 #include "kernels/code_product.h"
 #include "kernels/widened_product.h"
+#ifdef STANCHION_HAS_MMLA
+#include "kernels/mmla_code_product.h"
+#endif
 
 namespace stanchion::STANCHION_ISA {
 namespace {
 
-template <class Product>
-constexpr ProductKernels kOf = {Product::kMaxRows, 1, Product::pack_tile, Product::packed_row_bytes,
-                                Product::multiply};
+template <class Product, int kMaxStripRows = 0>
+constexpr ProductKernels kOf = {.max_tile_rows = Product::kMaxRows,
+                                .row_panels = 1,
+                                .pack_tile = Product::pack_tile,
+                                .packed_row_bytes = Product::packed_row_bytes,
+                                .multiply = Product::multiply,
+                                .strip_rows = kMaxStripRows};
 
 template <CodeType kType>
 constexpr ProductKernels kWidened = kOf<WidenedProduct<kType>>;
 
+#ifdef STANCHION_HAS_MMLA
 template <CodeType kType, int kGroup>
-constexpr ProductKernels kRounded = kOf<
-    std::conditional_t<kNarrowSliceRows == 0, WidenedProduct<kType>, CodeProduct<kType, kGroup>>>;
+using RoundedProduct = MmlaCodeProduct<kType, kGroup>;
+#else
+template <CodeType kType, int kGroup>
+using RoundedProduct =
+    std::conditional_t<kNarrowSliceRows == 0, WidenedProduct<kType>, CodeProduct<kType, kGroup>>;
+#endif
+
+template <CodeType kType, int kGroup>
+constexpr ProductKernels kRounded = kOf<RoundedProduct<kType, kGroup>, kStripRows>;
 
 // No common format has groups of 16 in the types that leave out `by_16`.
 template <CodeType kType>

@@ -9,7 +9,8 @@
 namespace stanchion {
 
 // `kW8A8` is int8 as a checkpoint gave it, and so without the transform that `kInt8` has.
-enum class Format { kFloat32, kBFloat16, kFloat16, kInt8, kW8A8, kInt16 };
+// `kBFloat16Dot` is bfloat16 whose activations are each rounded to a sum of two of that type.
+enum class Format { kFloat32, kBFloat16, kFloat16, kInt8, kW8A8, kBFloat16Dot, kInt16 };
 inline constexpr int kNumFormats = int(Format::kInt16);  // which has kernels of its own
 
 enum class Activation { kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kSigmoid };
@@ -85,6 +86,7 @@ struct ProductKernels {
   void (*pack_tile)(const TileRows&, std::byte* tile);  // of `packed_row_bytes` for each row
   size_t (*packed_row_bytes)(int num_inputs);
   void (*multiply)(const TileProduct&);
+  int lane_bytes = 4;        // of one column, that lie together in a dense panel
   bool packs_parts = false;  // several threads can pack one tile
   int strip_rows = 0;        // up to this many rows can take an ungated panel strip by strip
 };

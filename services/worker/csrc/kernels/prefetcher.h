@@ -7,6 +7,8 @@
 // from eight pages at once than from one after another, if each part is about a page long or more.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/simd.h"
 
 namespace stanchion::STANCHION_ISA {
@@ -63,5 +65,30 @@ class Prefetcher {
   size_t advance_;         // from one line to the next
   size_t stride_ = 0;      // from one part to the next
 };
+
+// Requests one strip's line of each step, and leaves the others to the threads that read them.
+template <int kStepBytes>
+class StripPrefetcher {
+ public:
+  StripPrefetcher(const TileProduct& product, int)
+      : address_(reinterpret_cast<uintptr_t>(product.panel) + product.only_strip * kCacheLine +
+                 kAheadSteps * kStepBytes) {}
+
+  void begin_line() {}
+  void step(unsigned) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address_), 0, 2);
+    address_ += kStepBytes;
+  }
+
+ private:
+  static constexpr int kAheadSteps = 96;
+
+  uintptr_t address_;
+};
+
+template <int kVectors, int kStepBytes, int kLineSteps>
+using PrefetcherFor =
+    std::conditional_t<kVectors == kPanelVectors, Prefetcher<kStepBytes, kLineSteps>,
+                       StripPrefetcher<kStepBytes>>;
 
 }  // namespace stanchion::STANCHION_ISA

@@ -14,6 +14,9 @@
 
 namespace stanchion::STANCHION_ISA {
 
+// A strip is every few vectors of its panel, so it is worth a task only if they are whole lines.
+constexpr int kStripRows = sizeof(Words) == kCacheLine ? 4 : 0;
+
 template <Format kFormat>
 struct FloatProduct {
   static constexpr int kMaxRows = kTileRows;
@@ -21,6 +24,7 @@ struct FloatProduct {
   static constexpr int kDepth = kFormat == Format::kBFloat16 ? 2 : 1;
   static constexpr int kVectorBytes = kLanes * (kFormat == Format::kFloat16 ? 2 : 4);
   static constexpr int kStepBytes = kPanelVectors * kVectorBytes;
+  static constexpr int kMaxStripRows = kVectorBytes == sizeof(Words) ? kStripRows : 0;
 
   static size_t packed_row_bytes(int num_inputs) { return num_inputs * sizeof(float); }
 
@@ -47,25 +51,27 @@ struct FloatProduct {
     }
   }
 
-  template <int kRows>
+  // Of the whole panel, or of the one strip.
+  template <int kRows, int kVectors>
   [[gnu::noinline]] static void accumulate(const TileProduct& product, RowSums* out) {
-    Floats sums[kRows][kPanelVectors] = {};
-    Prefetcher<kStepBytes, kLineWords / kDepth> prefetcher(product,
-                                                           product.num_inputs / kLineWords);
-    const std::byte* panel = product.panel;
+    const int first = kVectors < kPanelVectors ? product.only_strip : 0;
+    Floats sums[kRows][kVectors] = {};
+    PrefetcherFor<kVectors, kStepBytes, kLineWords / kDepth> prefetcher(
+        product, product.num_inputs / kLineWords);
+    const std::byte* panel = product.panel + first * kVectorBytes;
     const float* x = reinterpret_cast<const float*>(product.tile);
     for (int left = product.num_inputs; left > 0; left -= kLineWords) {
       prefetcher.begin_line();
       PARTLY_UNROLLED for (int step = 0; step < kLineWords / kDepth; ++step, panel += kStepBytes) {
         prefetcher.step(step);
         UNROLLED for (int input = 0; input < kDepth; ++input, ++x) {
-          Floats columns[kPanelVectors];
-          UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+          Floats columns[kVectors];
+          UNROLLED for (int v = 0; v < kVectors; ++v) {
             columns[v] = weights(panel + v * kVectorBytes, input);
           }
           UNROLLED for (int row = 0; row < kRows; ++row) {
             Floats activation = splat(x[row * kLineWords]);
-            UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+            UNROLLED for (int v = 0; v < kVectors; ++v) {
               add_product(sums[row][v], activation, columns[v]);
             }
           }
@@ -74,7 +80,8 @@ struct FloatProduct {
       x += (kRows - 1) * kLineWords;
     }
     UNROLLED for (int row = 0; row < kRows; ++row) {
-      UNROLLED for (int v = 0; v < kPanelVectors; ++v) store(out[row] + v * kLanes, sums[row][v]);
+      UNROLLED for (int v = 0; v < kVectors; ++v)
+          store(out[row] + (first + v) * kLanes, sums[row][v]);
     }
   }
 
@@ -120,6 +127,7 @@ struct Int8Product {
   static constexpr int kMaxRows = kInt8TileRows;
   static constexpr int kMaxPanels = 1;
   static constexpr int kStepBytes = kPanelVectors * sizeof(Words);
+  static constexpr int kMaxStripRows = kStripRows;
   static_assert(kInt8Group == kCacheLine && kInt8Group == kRowUnit);
 
   static size_t packed_row_bytes(int num_inputs) {
@@ -160,29 +168,31 @@ struct Int8Product {
     }
   }
 
-  template <int kRows>
+  template <int kRows, int kVectors>
   [[gnu::noinline]] static void accumulate(const TileProduct& product, RowSums* out) {
+    const int first = kVectors < kPanelVectors ? product.only_strip : 0;
     std::memset(out, 0, kRows * sizeof(RowSums));
-    Prefetcher<kStepBytes, kLineWords> prefetcher(product, product.num_inputs / kInt8Group);
-    const std::byte *panel = product.panel, *x = product.tile;
+    PrefetcherFor<kVectors, kStepBytes, kLineWords> prefetcher(product,
+                                                               product.num_inputs / kInt8Group);
+    const std::byte *panel = product.panel + first * sizeof(Words), *x = product.tile;
     auto* scales = reinterpret_cast<const GroupScale*>(x + kRows * product.num_inputs);
     for (int left = product.num_inputs; left > 0; left -= kInt8Group, scales += kRows) {
-      Words sums[kRows][kPanelVectors];
+      Words sums[kRows][kVectors];
       UNROLLED for (int row = 0; row < kRows; ++row) {
-        UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+        UNROLLED for (int v = 0; v < kVectors; ++v) {
           sums[row][v] = kInt8Offset ? splat(scales[row].correction) : Words{};
         }
       }
       prefetcher.begin_line();
       PARTLY_UNROLLED for (int word = 0; word < kLineWords; ++word, x += 4, panel += kStepBytes) {
         prefetcher.step(word);
-        Words columns[kPanelVectors];
-        UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+        Words columns[kVectors];
+        UNROLLED for (int v = 0; v < kVectors; ++v) {
           columns[v] = read<Words>(panel + v * sizeof(Words));
         }
         UNROLLED for (int row = 0; row < kRows; ++row) {
           Words activations = splat(read<uint32_t>(x + row * kCacheLine));
-          UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+          UNROLLED for (int v = 0; v < kVectors; ++v) {
             sums[row][v] = dot_int8(sums[row][v], columns[v], activations);
           }
         }
@@ -190,8 +200,8 @@ struct Int8Product {
       x += (kRows - 1) * kCacheLine;
       UNROLLED for (int row = 0; row < kRows; ++row) {
         Floats scale = splat(scales[row].scale);
-        UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-          float* total = out[row] + v * kLanes;
+        UNROLLED for (int v = 0; v < kVectors; ++v) {
+          float* total = out[row] + (first + v) * kLanes;
           store(total, multiply_add(as_floats(sums[row][v]), scale, load(total)));
         }
       }
@@ -215,25 +225,38 @@ void multiply_panels(const TileProduct& product) {
 }
 
 template <class Product>
+void multiply_strip(const TileProduct& product) {
+  alignas(kCacheLine) RowSums sums[Product::kMaxStripRows];
+  with_constant<Product::kMaxStripRows>(product.num_rows, [&](auto rows) {
+    Product::template accumulate<decltype(rows)::value, 1>(product, sums);
+  });
+  write_outputs(product, sums);
+}
+
+template <class Product>
 void multiply(const TileProduct& product) {
+  if constexpr (Product::kMaxStripRows > 0) {
+    if (product.is_one_strip) return multiply_strip<Product>(product);
+  }
   if constexpr (Product::kMaxPanels > 1) {
     if (product.num_panels > 1) return multiply_panels<Product>(product);
   }
   request_outputs(product);
   alignas(kCacheLine) RowSums sums[Product::kMaxRows];
   with_constant<Product::kMaxRows>(product.num_rows, [&](auto rows) {
-    Product::template accumulate<decltype(rows)::value>(product, sums);
+    Product::template accumulate<decltype(rows)::value, kPanelVectors>(product, sums);
   });
   write_outputs(product, sums);
 }
 
-template <class Product>
-constexpr ProductKernels kProductKernels = {Product::kMaxRows, Product::kMaxPanels,
-                                            Product::pack_tile, Product::packed_row_bytes,
-                                            multiply<Product>};
+template <class Product, decltype(ProductKernels::pack_tile) kPackTile = Product::pack_tile>
+constexpr ProductKernels kProductKernels = {.max_tile_rows = Product::kMaxRows,
+                                            .row_panels = Product::kMaxPanels,
+                                            .pack_tile = kPackTile,
+                                            .packed_row_bytes = Product::packed_row_bytes,
+                                            .multiply = multiply<Product>,
+                                            .strip_rows = Product::kMaxStripRows};
 
-constexpr ProductKernels kW8A8Kernels = {Int8Product::kMaxRows, Int8Product::kMaxPanels,
-                                         Int8Product::pack_tile<false>,
-                                         Int8Product::packed_row_bytes, multiply<Int8Product>};
+constexpr ProductKernels kW8A8Kernels = kProductKernels<Int8Product, Int8Product::pack_tile<false>>;
 
 }  // namespace stanchion::STANCHION_ISA

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-namespace stanchion::neon {
+namespace stanchion::STANCHION_ISA {
 
 constexpr int kLanes = 4;
 constexpr int kPanelVectors = 4;
@@ -67,4 +67,4 @@ inline Floats load_e4m3(const int8_t* bytes) {
   return vcvt_f32_f16(vreinterpret_f16_s16(vshl_n_s16(widened_four(bytes), 7) & int16_t(~0x4000)));
 }
 
-}  // namespace stanchion::neon
+}  // namespace stanchion::STANCHION_ISA

@@ -6,6 +6,11 @@
 #include "kernels/logits.h"
 #include "kernels/product.h"
 #include "kernels/recurrence.h"
+#ifdef STANCHION_HAS_MMLA
+#include "kernels/mmla_product.h"
+#else
+#include "kernels/rounded_product.h"
+#endif
 
 namespace stanchion::STANCHION_ISA {
 
@@ -17,12 +22,21 @@ extern constinit const Kernels kKernels = {
     .panel_width = kPanelWidth,
     .vector_bytes = sizeof(Floats),
     .int8_offset = kInt8Offset,
+#ifdef STANCHION_HAS_MMLA
+    .bfloat16_format = Format::kBFloat16Dot,
+#else
     .bfloat16_format = kHasInt16Products ? Format::kInt16 : Format::kBFloat16,
+#endif
     .float16_format = kHasInt16Products ? Format::kInt16 : Format::kFloat16,
     .products = {kProductKernels<FloatProduct<Format::kFloat32>>,
                  kProductKernels<FloatProduct<Format::kBFloat16>>,
                  kProductKernels<FloatProduct<Format::kFloat16>>,
-                 kProductKernels<Int8Product>, kW8A8Kernels},
+#ifdef STANCHION_HAS_MMLA
+                 kMmlaKernels<Int8Mmla<true>>, kMmlaKernels<Int8Mmla<false>>,
+                 kMmlaKernels<BFloat16Mmla>},
+#else
+                 kProductKernels<Int8Product>, kW8A8Kernels, kRoundedBFloat16Kernels},
+#endif
     .int16 = &kInt16Kernels,
     .codes = kCodeKernels,
     .widen = widen,

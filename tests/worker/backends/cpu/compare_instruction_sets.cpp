@@ -1,6 +1,7 @@
-// Runs small models on the best instruction set of a CPU, usually an emulated one, without Python.
-// Their results must be close to those of the generic kernels, which the Python tests hold to the
-// reference, and must not change by a bit with the chunking or the number of threads.
+// Runs products and small models on the best instruction set of a CPU, usually an emulated one,
+// without Python. Their results must be close to those of the generic kernels, which the Python
+// tests hold to the reference, and must not change by a bit with the batch or the number of
+// threads.
 #include <cmath>
 #include <cstdio>
 #include <numeric>
@@ -40,6 +41,7 @@ struct Quantised {
 constexpr Quantised kInt4 = {CodeType::kInt4, 8, 16, 8}, kInt5 = {CodeType::kInt5, 16, 32, 16},
                     kWithMinima = {CodeType::kInt4, 0, 32, 8, true},
                     kInt6 = {CodeType::kInt6, 32, 16, 32}, kInt8 = {CodeType::kInt8, 128, 128, 128},
+                    kOffCentre = {CodeType::kInt8, 0, 32, 255, true},
                     kIq4 = {CodeType::kIq4, 0, 32, 127}, kFp4 = {CodeType::kFp4, 0, 32, 6},
                     kFp8 = {CodeType::kFp8, 0, 128, 224};
 
@@ -63,6 +65,8 @@ constexpr Case kCases[] = {
     {"float16 weights, float16 cache", Format::kFloat16, Format::kFloat16, 1e-3f},
     {"int16 weights, int16 cache", Format::kInt16, Format::kInt16, 1e-3f},
     {"int8 weights, int16 cache", Format::kInt8, Format::kInt16, 3e-2f},
+    {"W8A8 weights", Format::kW8A8, Format::kFloat32, 3e-2f},
+    {"bfloat16 weights and activations", Format::kBFloat16Dot, Format::kInt16, 2e-4f},
     {"window, cap and sinks", Format::kBFloat16, Format::kInt16, 2e-4f, Mixer::kWindow},
     {"convolution and recurrences", Format::kFloat32, Format::kFloat32, 2e-5f, Mixer::kRecurrent},
     {"latents and an indexer", Format::kFloat32, Format::kFloat32, 1e-5f, Mixer::kLatent},
@@ -75,18 +79,123 @@ constexpr Case kCases[] = {
     with_codes("5-bit codes", kInt5),
     with_codes("6-bit codes", kInt6),
     with_codes("8-bit codes", kInt8),
+    with_codes("8-bit codes with minima", kOffCentre),
     with_codes("codes of ggml's table", kIq4),
     with_codes("4-bit floats", kFp4),
     with_codes("8-bit floats", kFp8, 1e-5f),
 };
 
-class Model {
- public:
-  Model(const std::string& instruction_set, int num_threads, const Case& setup)
+// The same for every instruction set.
+class RandomWeights {
+ protected:
+  RandomWeights(const std::string& instruction_set, int num_threads, const Case& setup)
       : processor_(std::make_shared<Processor>(instruction_set, num_threads)),
         format_(setup.weights),
+        quantised_(setup.quantised) {}
+
+  // Between -1 and 1.
+  std::vector<float> values(int count) {
+    std::vector<float> drawn(count);
+    for (float& value : drawn) value = random_() % 2001 / 1000.0f - 1;
+    return drawn;
+  }
+
+  std::shared_ptr<Matrix> matrix(int num_outputs, int num_inputs, bool gated) {
+    if (quantised_) return code_matrix(num_outputs * (1 + gated), num_inputs, gated);
+    if (format_ == Format::kW8A8) return w8a8_matrix(num_outputs, num_inputs, gated);
+    // Either sign, and magnitudes from 1/16 to 1/8.
+    bool is_half = format_ == Format::kFloat16, is_wide = format_ == Format::kFloat32;
+    size_t part_size = size_t(num_outputs) * num_inputs * (is_wide ? 2 : 1);
+    std::vector<uint16_t> bits(2 * part_size);
+    for (uint16_t& value : bits) {
+      value = is_half ? 0x2c00 | (random_() & 0x83ff) : 0x3d80 | (random_() & 0x807f);
+    }
+    Format stored = is_half || is_wide ? format_ : Format::kBFloat16;
+    std::vector<MatrixPart> parts = {{bits.data(), stored, num_outputs, num_inputs}};
+    if (gated) parts.push_back({bits.data() + part_size, stored, num_outputs, num_inputs});
+    return dense_matrix(*processor_, parts, format_, gated);
+  }
+
+  std::shared_ptr<Processor> processor_;
+
+ private:
+  std::shared_ptr<Matrix> code_matrix(int num_outputs, int num_inputs, bool gated) {
+    const auto [type, zero, span, largest, has_minima] = *quantised_;
+    std::vector<uint8_t> codes(num_outputs * num_inputs);
+    for (uint8_t& code : codes) code = random_() % (1 << kCodeBits[int(type)]);
+    for (uint8_t& code : codes) code -= type == CodeType::kFp8 && code % 128 == 127;  // NaN
+    std::vector<float> scales = values(num_outputs * ceil_div(num_inputs, span)), minima = scales;
+    for (float& minimum : minima) minimum *= largest;
+    const std::vector<float> row_scales(num_outputs, 0.2f / largest);
+    CodeScheme scheme = {type, zero, {{FactorType::kFloat32, span}}, {}, {}, num_inputs, {}};
+    CodeRows rows = {num_outputs, codes.data(), {}, row_scales.data()};
+    rows.factors.push_back(reinterpret_cast<std::byte*>(scales.data()));
+    if (has_minima) {
+      scheme.minima = scheme.scales;
+      rows.factors.push_back(reinterpret_cast<std::byte*>(minima.data()));
+    }
+    auto packed = std::make_shared<CodeMatrix>(*processor_, scheme, num_outputs, gated, false);
+    packed->fill(*processor_, 0, rows);
+    return packed;
+  }
+
+  std::shared_ptr<Matrix> w8a8_matrix(int num_outputs, int num_inputs, bool gated) {
+    std::vector<int8_t> integers(2 * num_outputs * num_inputs);
+    for (int8_t& value : integers) value = int8_t(random_());
+    std::vector<float> scales = values(num_outputs);
+    for (float& scale : scales) scale /= 600;
+    std::vector<MatrixPart> parts;
+    for (int part = 0; part < 1 + gated; ++part) {
+      parts.push_back({&integers[part * num_outputs * num_inputs], Format::kW8A8, num_outputs,
+                       num_inputs, scales.data()});
+    }
+    return dense_matrix(*processor_, parts, Format::kW8A8, gated);
+  }
+
+  std::mt19937 random_;
+  Format format_;
+  const Quantised* quantised_;
+};
+
+// One matrix of several blocks of inputs, times rows of which one has an outlier and one has NaN.
+class Product : RandomWeights {
+ public:
+  static constexpr int kNumRows = 53, kNumInputs = 603, kNumOutputs = 37;
+  static constexpr int kOutlierRow = 4, kNanRow = 9;
+
+  Product(const std::string& instruction_set, int num_threads, const Case& setup)
+      : RandomWeights(instruction_set, num_threads, setup),
+        x_(values(kNumRows * kNumInputs)),
+        linear_(processor_, matrix(kNumOutputs, kNumInputs, false), values(kNumOutputs)) {
+    x_[kOutlierRow * kNumInputs + 300] = 1e15f;
+    x_[kNanRow * kNumInputs + 600] = NAN;
+  }
+
+  // [count, kNumOutputs]
+  std::vector<float> of_rows(int first, int count) {
+    auto x = std::make_shared<Rows>(count, kNumInputs);
+    x->resize(count);
+    for (int row = 0; row < count; ++row) {
+      std::fill_n((*x)[row], x->stride(), NAN);
+      std::copy_n(&x_[(first + row) * kNumInputs], kNumInputs, (*x)[row]);
+    }
+    Rows out(count, kNumOutputs);
+    linear_.run({}, {x}, out);
+    std::vector<float> all;
+    for (int row = 0; row < count; ++row) all.insert(all.end(), out[row], out[row] + kNumOutputs);
+    return all;
+  }
+
+ private:
+  std::vector<float> x_;
+  Linear linear_;
+};
+
+class Model : RandomWeights {
+ public:
+  Model(const std::string& instruction_set, int num_threads, const Case& setup)
+      : RandomWeights(instruction_set, num_threads, setup),
         cache_format_(setup.cache),
-        quantised_(setup.quantised),
         // A sequence's blocks, and then two slots of three.
         pool_(std::make_shared<SharedPool>(processor_, kBlockBytes, kNumBlocks + 6)) {
     std::fill(pool_->block(0), pool_->block(pool_->num_blocks()), std::byte{0xff});  // NaN
@@ -213,48 +322,6 @@ class Model {
 
   Value project(Value x, int width) { return add(linear(matrix(width, x->width(), false)), {x}); }
 
-  // Between -1 and 1.
-  std::vector<float> values(int count) {
-    std::vector<float> drawn(count);
-    for (float& value : drawn) value = random_() % 2001 / 1000.0f - 1;
-    return drawn;
-  }
-
-  std::shared_ptr<Matrix> code_matrix(int num_outputs, int num_inputs, bool gated) {
-    const auto [type, zero, span, largest, has_minima] = *quantised_;
-    std::vector<uint8_t> codes(num_outputs * num_inputs);
-    for (uint8_t& code : codes) code = random_() % (1 << kCodeBits[int(type)]);
-    for (uint8_t& code : codes) code -= type == CodeType::kFp8 && code % 128 == 127;  // NaN
-    std::vector<float> scales = values(num_outputs * ceil_div(num_inputs, span)), minima = scales;
-    for (float& minimum : minima) minimum *= largest;
-    const std::vector<float> row_scales(num_outputs, 0.2f / largest);
-    CodeScheme scheme = {type, zero, {{FactorType::kFloat32, span}}, {}, {}, num_inputs, {}};
-    CodeRows rows = {num_outputs, codes.data(), {}, row_scales.data()};
-    rows.factors.push_back(reinterpret_cast<std::byte*>(scales.data()));
-    if (has_minima) {
-      scheme.minima = scheme.scales;
-      rows.factors.push_back(reinterpret_cast<std::byte*>(minima.data()));
-    }
-    auto packed = std::make_shared<CodeMatrix>(*processor_, scheme, num_outputs, gated, false);
-    packed->fill(*processor_, 0, rows);
-    return packed;
-  }
-
-  std::shared_ptr<Matrix> matrix(int num_outputs, int num_inputs, bool gated) {
-    if (quantised_) return code_matrix(num_outputs * (1 + gated), num_inputs, gated);
-    // Either sign, and magnitudes from 1/16 to 1/8.
-    bool is_half = format_ == Format::kFloat16, is_wide = format_ == Format::kFloat32;
-    size_t part_size = size_t(num_outputs) * num_inputs * (is_wide ? 2 : 1);
-    std::vector<uint16_t> bits(2 * part_size);
-    for (uint16_t& value : bits) {
-      value = is_half ? 0x2c00 | (random_() & 0x83ff) : 0x3d80 | (random_() & 0x807f);
-    }
-    Format stored = is_half || is_wide ? format_ : Format::kBFloat16;
-    std::vector<MatrixPart> parts = {{bits.data(), stored, num_outputs, num_inputs}};
-    if (gated) parts.push_back({bits.data() + part_size, stored, num_outputs, num_inputs});
-    return dense_matrix(*processor_, parts, format_, gated);
-  }
-
   std::shared_ptr<Linear> linear(std::shared_ptr<Matrix> weights, Gating gating = {}) {
     return std::make_shared<Linear>(processor_, weights, std::vector(weights->num_outputs(), 0.01f),
                                     gating);
@@ -268,11 +335,7 @@ class Model {
     return out;
   }
 
-  std::mt19937 random_;
-  std::shared_ptr<Processor> processor_;
-  Format format_;
   Format cache_format_;
-  const Quantised* quantised_;
   std::shared_ptr<SharedPool> pool_;
   std::shared_ptr<GroupStorage> storage_;
   Program program_;
@@ -299,7 +362,60 @@ std::vector<int> draw_tokens(const std::string& instruction_set, const Logits& l
   return tokens;
 }
 
-bool check(const std::string& instruction_set, const Case& setup) {
+bool are_same(const float* first, const std::vector<float>& second) {
+  return std::equal(second.begin(), second.end(), first,
+                    [](float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); });
+}
+
+// The largest of any row, relative to that row. Infinite if the wrong results are finite.
+float product_error(const std::vector<float>& actual, const std::vector<float>& expected) {
+  float worst = 0;
+  for (int row = 0; row < Product::kNumRows; ++row) {
+    float largest = 0, error = 0;
+    for (int i = row * Product::kNumOutputs; i < (row + 1) * Product::kNumOutputs; ++i) {
+      if (row == Product::kNanRow ? !std::isnan(actual[i])
+                                  : !std::isfinite(actual[i] - expected[i])) {
+        return INFINITY;
+      }
+      largest = std::max(largest, std::abs(expected[i]));
+      error = std::max(error, std::abs(expected[i] - actual[i]));
+    }
+    if (row != Product::kNanRow) worst = std::max(worst, error / largest);
+  }
+  return worst;
+}
+
+bool check_product(const std::string& instruction_set, const Case& setup) {
+  auto all_rows = [&](const std::string& name) {
+    return Product(name, 1, setup).of_rows(0, Product::kNumRows);
+  };
+  const std::vector<float> actual = all_rows(instruction_set);
+  const float error = product_error(actual, all_rows("generic"));
+  // The generic kernels round a dense product's activations too, so only the sums' order differs.
+  const bool is_float = !setup.quantised && !is_integer(setup.weights);
+  const float tolerance = is_float ? 1e-5f : setup.tolerance;
+
+  // Every size of tile and slice, with a row in either place of a pair.
+  Product product(instruction_set, 3, setup);
+  bool invariant = true;
+  for (int count = 1; count < Product::kNumRows; count += count < 26 ? 1 : 7) {
+    for (int first : {0, 1}) {
+      invariant &= are_same(&actual[first * Product::kNumOutputs], product.of_rows(first, count));
+    }
+  }
+  // SMMLA's sums are exact, as SDOT's are.
+  const bool is_exact = instruction_set == "neon_i8mm" && setup.weights != Format::kBFloat16Dot;
+  const bool like_neon = !is_exact || are_same(actual.data(), all_rows("neon"));
+  const bool passed = error <= tolerance && invariant && like_neon;
+  std::printf("%s %s, a product of %s: error %.1e, %s%s\n", passed ? "ok  " : "FAIL",
+              instruction_set.c_str(), setup.name, error, invariant ? "invariant" : "not invariant",
+              !is_exact   ? ""
+              : like_neon ? ", the bits of neon"
+                          : ", not the bits of neon");
+  return passed;
+}
+
+bool check_model(const std::string& instruction_set, const Case& setup) {
   Logits expected = Model("generic", 1, setup).run(kNumTokens);
   Logits actual = Model(instruction_set, 1, setup).run(kNumTokens);
   float largest = 0, error = 0;
@@ -321,13 +437,17 @@ bool check(const std::string& instruction_set, const Case& setup) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  const std::string chosen = instruction_sets()[0];
-  if (argc != 2 || chosen != argv[1]) {
-    std::printf("FAIL this CPU chooses %s; give the expected set as the argument\n",
-                chosen.c_str());
+  const std::vector<std::string> usable = instruction_sets();
+  if (usable != std::vector<std::string>(argv + 1, argv + argc)) {
+    std::printf("FAIL the arguments must be this CPU's sets, best first, and those are:");
+    for (const std::string& name : usable) std::printf(" %s", name.c_str());
+    std::printf("\n");
     return 1;
   }
   bool passed = true;
-  for (const Case& setup : kCases) passed &= check(chosen, setup);
+  for (const Case& setup : kCases) {
+    if (setup.mixer == Mixer::kAttention) passed &= check_product(usable[0], setup);
+    passed &= check_model(usable[0], setup);
+  }
   return passed ? 0 : 1;
 }

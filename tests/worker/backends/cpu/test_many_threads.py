@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +15,25 @@ import pytest
 import torch
 
 from stanchion_shared.wire.sequences import Sampling
-from stanchion_worker.operations import Convolution, DeltaRule, StateSpace
+from stanchion_worker import _kernels
+from stanchion_worker.operations import (
+    Convolution,
+    DeltaRule,
+    FeedForward,
+    Projection,
+    Router,
+    StateSpace,
+)
 from stanchion_worker.plan import Chunk, Draw, StateWrite, StepPlan
+from stanchion_worker.weights.w8a8 import W8A8
+from stanchion_worker.weights.weight import Floats
 from tests.worker.backends.cpu.sequences import geometry_of, native, prepare
+from tests.worker.weights.random_codes import FORMATS, random_quantised
 
 NUM_THREADS = 64
 SOURCE = Path(__file__).parents[4] / "services/worker/csrc"
 NUM_ROWS = 7
+FASTEST = _kernels.instruction_sets()[0]
 
 
 def heads(count):
@@ -87,11 +100,11 @@ def run_steps(backend, geometry, build, inputs):
     return torch.cat(results), loops[1][len(inputs) :]  # after those that look the inputs up
 
 
-def loops_with_equal_bits(instruction_set, geometry, build, widths, **options):
+def loops_with_equal_bits(instruction_set, geometry, build, widths):
     """The numbers of tasks in a one-token step."""
     inputs = [torch.randn(NUM_ROWS, width) for width in widths]
     (expected, _), (actual, loops), (on_most, _) = (
-        run_steps(native(geometry, instruction_set, count, **options), geometry, build, inputs)
+        run_steps(native(geometry, instruction_set, count), geometry, build, inputs)
         for count in (1, NUM_THREADS, 192)
     )
     assert expected.isfinite().all()
@@ -108,6 +121,54 @@ def assert_at_least(loops, least):
 def test_a_layer_has_enough_tasks_and_the_same_bits(instruction_set, name):
     make, least = LAYERS[name]
     assert_at_least(loops_with_equal_bits(instruction_set, *make()), least)
+
+
+def projection(kind, num_outputs, num_inputs=64):
+    """The inputs are few, since the tasks divide the outputs."""
+    if kind in FORMATS:
+        weight = random_quantised(kind, num_outputs, num_inputs)
+    elif kind == "W8A8":
+        codes = torch.randint(-127, 128, (num_outputs, num_inputs), dtype=torch.int8)
+        weight = W8A8(codes, torch.rand(num_outputs))
+    else:
+        weight = Floats(torch.randn(num_outputs, num_inputs).div(8).to(getattr(torch, kind)))
+    return Projection(weight, torch.randn(num_outputs))
+
+
+BFLOAT16 = replace(geometry_of(), weight_dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "float16", "float32", "W8A8", "Q4_K"])
+@pytest.mark.parametrize("num_outputs", [2048, 4096])
+def test_a_product_has_enough_tasks_and_the_same_bits(instruction_set, kind, num_outputs):
+    part, widths = projection(kind, num_outputs), [64, num_outputs]
+    loops = loops_with_equal_bits(instruction_set, BFLOAT16, lambda ops: ops.linear(part), widths)
+    assert_at_least(loops, [1, NUM_THREADS])  # one thread packs the one row
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "float32", "W8A8", *FORMATS])
+def test_strips_give_the_bits_of_panels(kind):
+    """Over several blocks of inputs, with a last panel that is not full. AVX-512's are widest."""
+    part = projection(kind, 230, 608)
+    loops_with_equal_bits(FASTEST, BFLOAT16, lambda ops: ops.linear(part), [608, 230])
+
+
+def test_a_gated_product_has_enough_tasks_and_the_same_bits(instruction_set):
+    gate, up = (projection("bfloat16", 3072) for _ in range(2))  # Qwen3-0.6B's
+    loops = loops_with_equal_bits(instruction_set, BFLOAT16, lambda ops: ops.swiglu(gate, up), [64])
+    assert_at_least(loops, [1, NUM_THREADS])
+
+
+def test_experts_have_enough_tasks_and_the_same_bits():
+    """Qwen3-30B-A3B's, but for the number of those that are not chosen."""
+    shapes = (768, 2048), (768, 2048), (2048, 768)
+    expert = FeedForward(*(projection("bfloat16", *shape) for shape in shapes))
+    router = Router(weight=torch.randn(9, 2048) / 40, num_chosen=8)
+    loops = loops_with_equal_bits(
+        FASTEST, BFLOAT16, lambda ops: ops.experts(router, [expert] * 9), [2048]
+    )
+    routing, spreading, ups, downs, summing = [1, 1, 1], [16], [8, 64], [8, 64], [16]
+    assert_at_least(loops, routing + spreading + ups + downs + summing)
 
 
 def random_draw(rng, row, vocab_size):
