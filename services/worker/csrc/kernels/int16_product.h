@@ -19,7 +19,11 @@
 namespace stanchion::STANCHION_ISA {
 
 constexpr int kInt16TileRows = 144;
-constexpr int kAheadBytes = 2048;  // in each strip
+// Whether a slice requests a later one's activations. That pays if one request for each octet does.
+constexpr bool kRequestsSlices = kInt16SliceRows * kOctetInputs * sizeof(int16_t) <= kCacheLine;
+// How far ahead weights are requested: in a sweep, in bytes of each strip; else in inputs, unless a
+// panel has so few that the whole of the next one is requested.
+constexpr int kAheadBytes = 2048, kAheadInputs = 2 * kInt16Group, kShortPanelInputs = 1024;
 
 // Where a strip is read from, and where its successor in the thread's work begins.
 template <class Layout>
@@ -44,7 +48,7 @@ class Strips {
   const std::byte *first_, *next_;
 };
 
-inline void request(const std::byte* weights) { __builtin_prefetch(weights, 0, 2); }
+inline void request(const std::byte* line) { __builtin_prefetch(line); }
 
 inline const GroupSummary* summaries_of(const TileProduct& product) {
   return reinterpret_cast<const GroupSummary*>(
@@ -60,7 +64,7 @@ template <class Layout, int kRows, int kStrips>
 [[gnu::noinline]] void sweep_strips(const TileProduct& product, RowSums* totals) {
   // A lone chain of dot products would wait for itself.
   constexpr int kChains = kRows * kStrips < 3 ? 2 : 1;
-  constexpr int kAheadInputs = round_up(kAheadBytes / Layout::kOctetBytes * kOctetInputs, kRowUnit);
+  constexpr int kDistance = round_up(kAheadBytes / Layout::kOctetBytes * kOctetInputs, kRowUnit);
   const Strips<Layout> strips(product);
   const int num_inputs = product.num_inputs;
   const GroupSummary* summaries = summaries_of(product);
@@ -69,7 +73,7 @@ template <class Layout, int kRows, int kStrips>
     const std::byte* x = product.tile + first * kRows * sizeof(int16_t);
     for (int unit = first; unit < lesser(first + kInt16Group, num_inputs); unit += kRowUnit) {
       const std::byte* packed = strips.at(unit);
-      const std::byte* ahead = strips.ahead_at(unit + kAheadInputs, num_inputs);
+      const std::byte* ahead = strips.ahead_at(unit + kDistance, num_inputs);
       NOT_UNROLLED for (int i = 0; i < kRowUnit; i += kOctetInputs) {
         UNROLLED for (int strip = 0; strip < kStrips; ++strip) {
           UNROLLED for (int line = 0; line < Layout::kOctetBytes; line += kCacheLine) {
@@ -110,19 +114,17 @@ struct UnpackedGroup {
   size_t stride, advance;
 };
 
-template <class Layout>
-constexpr int kUnpackRequests =
-    Layout::kOctetBytes > 2 * kCacheLine ? Layout::kOctetBytes - 2 * kCacheLine : 0;
-
-template <class Layout, int kPairedStrips>
+// Requests `kRequestBytes` of each strip for every octet.
+template <class Layout, int kPairedStrips, int kRequestBytes>
 [[gnu::noinline]] void unpack_group(const std::byte* packed, size_t stride, UnpackedGroup& group) {
   Words products[kPanelVectors] = {};
   const std::byte* ahead = group.ahead;
   for (int pair = 0, end = group.num_pairs; pair < end; pair += kOctetVectors) {
     UNROLLED for (int strip = 0; strip < kPanelVectors; ++strip) {
+      UNROLLED for (int line = 0; line < kRequestBytes; line += kCacheLine) {
+        request(ahead + strip * stride + line);
+      }
       Octet octet;
-      UNROLLED for (int line = 0; line < kUnpackRequests<Layout>; line += kCacheLine)
-          request(ahead + strip * stride + line);
       Layout::unpack(packed + strip * stride, octet);
       UNROLLED for (int i = 0; i < kOctetVectors; ++i) {
         group.pairs[pair + i][strip] = octet[i];
@@ -131,7 +133,7 @@ template <class Layout, int kPairedStrips>
         }
       }
     }
-    packed += Layout::kOctetBytes, ahead += kUnpackRequests<Layout>;
+    packed += Layout::kOctetBytes, ahead += kRequestBytes;
   }
   group.ahead = ahead;
   UNROLLED for (int strip = 0; strip < kPairedStrips; ++strip) {
@@ -150,13 +152,14 @@ template <int kRows, int kPairedStrips>
   }
   const std::byte* ahead = group.ahead;
   const size_t stride = group.stride, advance = group.advance;
+  const std::byte* later_x = x + 2 * kRows * Int16Tile::kGroupBytes;
   const auto *pairs = group.pairs, *end = pairs + group.num_pairs;
-  NOT_UNROLLED do {
-    UNROLLED for (int u = 0; u < 2; ++u) {
+  NOT_UNROLLED do {  // an octet
+    UNROLLED for (int half = 0; half < 2; ++half) {
       Words a[kPanelVectors], b[kPanelVectors];
       UNROLLED for (int strip = 0; strip < kPanelVectors; ++strip) {
         a[strip] = pairs[0][strip], b[strip] = pairs[1][strip];
-        if (u == 0) request(ahead + strip * stride);
+        if (half == 0) request(ahead + strip * stride);
       }
       UNROLLED for (int row = 0; row < kRows; ++row) {
         const Words first = splat(read<uint32_t>(x + row * Int16Tile::kGroupBytes));
@@ -171,6 +174,7 @@ template <int kRows, int kPairedStrips>
       pairs += 2, x += 8;
     }
     ahead += advance;
+    if (kRequestsSlices) request(later_x += kRows * kOctetInputs * sizeof(int16_t));
   }
   while (pairs < end);
   group.ahead = ahead;
@@ -185,17 +189,23 @@ template <class Layout, int kPairedStrips>
 void multiply_in_slices(const TileProduct& product, RowSums* totals) {
   const Strips<Layout> strips(product);
   const int num_rows = product.num_rows, num_inputs = product.num_inputs;
-  const int num_slices = greater(ceil_div(num_rows, kInt16SliceRows), 2);
+  const int num_slices = ceil_div(num_rows, kInt16SliceRows);
   const int least_rows = num_rows / num_slices, num_larger = num_rows % num_slices;
   const GroupSummary* summaries = summaries_of(product);
   const std::byte* x = product.tile;
   UnpackedGroup group;
   group.stride = strips.stride;
-  group.advance = ceil_div(Layout::kOctetBytes - kUnpackRequests<Layout>, num_slices);
+  // A slice requests at most a line for each octet. If that is not enough, unpacking helps.
+  const bool has_few_slices = num_slices * kCacheLine < Layout::kOctetBytes;
+  const auto unpack = has_few_slices
+                          ? unpack_group<Layout, kPairedStrips, Layout::kOctetBytes - kCacheLine>
+                          : unpack_group<Layout, kPairedStrips, 0>;
+  group.advance = ceil_div(has_few_slices ? kCacheLine : Layout::kOctetBytes, num_slices);
+  const int distance = num_inputs <= kShortPanelInputs ? num_inputs : kAheadInputs;
   for (int first = 0; first < num_inputs; first += kInt16Group) {
     group.num_pairs = lesser(kInt16Group, num_inputs - first) / 2;
-    group.ahead = strips.ahead_at(first + 2 * kInt16Group, num_inputs);
-    unpack_group<Layout, kPairedStrips>(strips.at(first), strips.stride, group);
+    group.ahead = strips.ahead_at(first + distance, num_inputs);
+    unpack(strips.at(first), strips.stride, group);
     for (int slice = 0, row = 0; slice < num_slices; ++slice) {
       const int count = least_rows + (slice < num_larger);
       with_constant<kInt16SliceRows>(count, [&](auto rows) {
@@ -217,8 +227,9 @@ void multiply_int16(const TileProduct& product) {
   } else {
     with_constant<kInt16SweptRows>(num_rows, [&](auto rows) {
       constexpr int kRows = decltype(rows)::value;
+      constexpr int kMaxPanels = kRows < kInt16RowPanels ? kInt16RowPanels / kRows : 1;
       if (product.is_one_strip) return sweep_strips<Layout, kRows, 1>(product, totals);
-      with_constant<kInt16RowPanels / kRows ?: 1>(product.num_panels, [&](auto panels) {
+      with_constant<kMaxPanels>(product.num_panels, [&](auto panels) {
         sweep_strips<Layout, kRows, decltype(panels)::value * kPanelVectors>(product, totals);
       });
     });

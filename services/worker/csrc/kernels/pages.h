@@ -93,7 +93,6 @@ struct IntegerPages {
   }
   static Operand keys(const Element* lanes) {
     if constexpr (kIsInt8) {
-      using Shorts = int16_t __attribute__((vector_size(sizeof(Words))));
       return Words(sign_extended<Shorts>(lanes));
     } else {
       return read<Words>(lanes);

@@ -25,7 +25,7 @@ constexpr bool kUnpacksOnce = false;
 constexpr bool kHasHalfSums = false;
 constexpr bool kHasInt16Products = true;  // that are faster than those of floats
 // See kernels/int16_product.h.
-constexpr int kInt16SliceRows = 6, kInt16SweptRows = 5, kInt16RowPanels = 2, kWinogradStrips = 2;
+constexpr int kInt16SliceRows = 6, kInt16SweptRows = 4, kInt16RowPanels = 2, kWinogradStrips = 2;
 constexpr int kInt8Offset = 128;
 constexpr int kUnrolledSteps = 8;
 constexpr int kReadStreams = 8;
