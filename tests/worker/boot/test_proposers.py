@@ -111,6 +111,12 @@ def test_a_missing_draft_model_is_named(folder, tmp_path):
         load(folder, {"model": str(tmp_path / "absent")})
 
 
+@pytest.mark.parametrize(("key", "value"), [("max_model_len", 10**6), ("quantization", "awq")])
+def test_a_refused_setting_is_named_by_its_key_and_not_by_the_targets_flag(folder, key, value):
+    with pytest.raises(StartupError, match=f'--speculative-config\'s "{key}".* {value} '):
+        load(folder, {"model": str(folder), key: value})
+
+
 def test_a_backend_that_takes_no_drafts_is_refused(folder, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "plugin_package")
     with pytest.raises(StartupError, match="strict backend cannot verify"):

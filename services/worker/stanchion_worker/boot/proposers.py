@@ -24,6 +24,12 @@ from stanchion_worker.speculative_config import SpeculativeConfig
 log = logging.getLogger(__name__)
 
 _POOL_SHARE = 1 / 8  # of the memory for KV caches, which a draft model gets
+# The loaders' errors name these flags, which are the served model's alone.
+_KEYS_FOR_FLAGS = {
+    "--max-model-len": "max_model_len",
+    "--quantization": "quantization",
+    "--revision": "revision",
+}
 
 
 @dataclass(frozen=True)
@@ -139,4 +145,7 @@ def _naming_draft(config: SpeculativeConfig) -> Iterator[None]:
     try:
         yield
     except StartupError as error:
-        raise StartupError(f"The draft model {config.model} cannot be used: {error}") from error
+        reason = str(error)
+        for flag, key in _KEYS_FOR_FLAGS.items():
+            reason = reason.replace(flag, f'--speculative-config\'s "{key}"')
+        raise StartupError(f"The draft model {config.model} cannot be used: {reason}") from error
