@@ -1,6 +1,7 @@
 """Tiny encoders with random weights, of sizes that fill no vector register evenly."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -67,7 +68,7 @@ def load(folder, backend, num_threads=1, **more):
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setenv(startup.INSTRUCTION_SET_VARIABLE, backend)
         choice = choose_backend("portable" if backend == "portable" else "cpu", options)
-        return EncoderRunner(describe(folder, PoolingSettings()), *choice)
+        return EncoderRunner(describe(folder, PoolingSettings()), *choice, lane_tokens=160)
 
 
 def run_reference(model, spec):
@@ -154,6 +155,28 @@ def test_the_kernels_give_the_same_bits_in_any_batch(tmp_path, architecture):
         alone = np.concatenate([model.encode([spec]) for spec in SPECS])
         assert np.array_equal(model.encode(SPECS), alone)
         assert np.array_equal(on_two_threads.encode(SPECS[::-1])[::-1], alone)
+
+
+@pytest.mark.parametrize("more", [{}, {"dtype": "bfloat16"}, {"quantization": "int4"}])
+@pytest.mark.parametrize("architecture", ["BertForSequenceClassification", "ModernBertModel"])
+def test_lanes_that_run_at_once_give_the_bits_of_a_whole_step(tmp_path, architecture, more):
+    write(tmp_path, architecture, hidden_size=192, intermediate_size=64)
+    runner = load(tmp_path, _kernels.instruction_sets()[0], 2, **more)
+    first, second = runner.lanes
+    with ThreadPoolExecutor(1) as thread:
+        backwards = thread.submit(lambda: [second(SPECS[::-1])[::-1] for _ in range(5)])
+        results = [first(SPECS) for _ in range(5)] + backwards.result()
+    assert (np.stack(results) == runner.encode(SPECS)).all()
+
+
+def test_lanes_pack_no_weights_of_their_own(tmp_path, monkeypatch):
+    write(tmp_path, "BertModel")
+    pack, calls = _kernels.dense_matrix, []
+    monkeypatch.setattr(_kernels, "dense_matrix", lambda *given: calls.append(1) or pack(*given))
+    assert not load(tmp_path, "generic").lanes
+    without_lanes = len(calls)
+    assert len(load(tmp_path, "generic", 3).lanes) == 3
+    assert len(calls) == 2 * without_lanes
 
 
 @pytest.mark.parametrize("operation", ["layer_norm", "activation", "bidirectional_attention"])

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -99,3 +99,11 @@ class Backend(Operations[Rows], Protocol[Rows]):
         """Allocates the cache. The result runs a checked plan and returns the model's output."""
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Sample | DrawFailure]: ...
+
+
+@runtime_checkable
+class Divisible(Protocol):
+    """A backend whose threads can also work apart, on a model without a cache."""
+
+    def lanes(self, max_step_tokens: int) -> Sequence[Backend[Any]]:
+        """One for each thread, or none. The same model built on one shares this one's weights."""

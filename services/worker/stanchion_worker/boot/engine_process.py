@@ -83,7 +83,8 @@ class StepLoop:
                 from stanchion_worker.boot.pooling import load_pooler  # loads torch
 
                 self._engine, card, assets = load_pooler(
-                    settings, folder, boot.boot_id, self._announce_suspect, self._announce_failure
+                    *(settings, folder, boot.boot_id),
+                    *(self._announce_suspect, self._announce_failure, self._wake),
                 )
             else:
                 self._engine, card, assets = self._load_generator(settings, folder, boot.boot_id)
@@ -100,7 +101,7 @@ class StepLoop:
             card,
             assets,
             fetch=lambda key, spec: self._send(GrammarWanted(key, spec)),
-            wake=lambda: self._inbox.put(None),
+            wake=self._wake,
         )
         self._warm_ups = [_load_xgrammar, self._grammars.warm_up]
         engine = Engine(
@@ -154,6 +155,9 @@ class StepLoop:
             case _:
                 assert_never(command)
         self._num_commands += 1
+
+    def _wake(self) -> None:
+        self._inbox.put(None)
 
     def _announce_suspect(self, attempt_id: AttemptId) -> None:
         self._send(RunningAlone(attempt_id))

@@ -20,6 +20,7 @@ from stanchion_worker.checkpoint.assets import read_assets
 from stanchion_worker.decoder_pooler import DecoderPooler
 from stanchion_worker.encoder_runner import EncoderRunner
 from stanchion_worker.engine.decoder_pooling import DecoderPoolingEngine
+from stanchion_worker.engine.lanes import MAX_LANE_TOKENS, Lanes
 from stanchion_worker.engine.pooling import EncoderEngine
 from stanchion_worker.models.encoder import Encoder
 from stanchion_worker.models.pooling_model import PoolingModel, describe
@@ -38,6 +39,7 @@ def load_pooler(
     boot_id: str,
     on_suspect: Callable[[AttemptId], None],
     report_failure: Callable[[str], None] = log.error,  # as for a generator
+    wake: Callable[[], None] = lambda: None,  # says that the engine has something to report
 ) -> tuple[EncoderEngine | DecoderPoolingEngine, Card, ModelAssets]:
     started_at = time.monotonic()
     if settings.backend not in get_args(BuiltinBackend):
@@ -53,7 +55,8 @@ def load_pooler(
         # Nothing is cached: a block is only room for one sequence.
         room = {"block_size": _length(settings, model), "num_blocks": settings.max_num_seqs}
         card = make_card(encoder.backend.name, encoder.arithmetic, settings.max_num_seqs, **room)
-        engine = EncoderEngine(encoder.encode, card, assets.vocab_size, on_suspect)
+        lanes = Lanes(encoder.lanes, wake)
+        engine = EncoderEngine(encoder.encode, card, assets.vocab_size, on_suspect, lanes)
     else:
         runner, first_rank = _load_decoder(settings, folder, model, report_failure)
         traits, step_tokens = runner.traits, settings.max_num_batched_tokens
@@ -110,7 +113,7 @@ def _load_encoder(settings: WorkerSettings, folder: Path, model: PoolingModel) -
     # A sequence cannot be split, so one that is longer than a step has a step to itself.
     step_tokens = max(settings.max_num_batched_tokens, _length(settings, model))
     options = replace(settings.runner_options(folder), max_step_tokens=step_tokens)
-    return EncoderRunner(model, *_choose_backend(settings, options))
+    return EncoderRunner(model, *_choose_backend(settings, options), MAX_LANE_TOKENS)
 
 
 def _choose_backend(settings: WorkerSettings, options: RunnerOptions) -> Choice:

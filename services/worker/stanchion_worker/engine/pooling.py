@@ -1,7 +1,8 @@
 """An encoder's step: take the waiting sequences that fit, whoever sent them, and finish them."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,24 +12,29 @@ from stanchion_shared.wire.cards import Card
 from stanchion_shared.wire.messages import Attempt, AttemptId, Output
 from stanchion_shared.wire.sequences import SequenceSpec
 from stanchion_worker.engine.commands import Report
+from stanchion_worker.engine.lanes import Encode, Lanes, Vectors
 from stanchion_worker.runner import DeviceError
 
 log = logging.getLogger(__name__)
-
-Encode = Callable[[Sequence[SequenceSpec]], NDArray[np.float32]]
 
 _NOT_FINITE = Problem(500, "computation_failed", "The result for this input is not finite")
 
 
 class EncoderEngine:
     def __init__(
-        self, encode: Encode, card: Card, vocab_size: int, on_suspect: Callable[[AttemptId], None]
+        self,
+        encode: Encode,
+        card: Card,
+        vocab_size: int,
+        on_suspect: Callable[[AttemptId], None],
+        lanes: Lanes | None = None,
     ) -> None:
         """A `DeviceError` ends the engine. Any other error fails one sequence."""
         self._encode = encode
         self._card = card
         self._vocab_size = vocab_size
         self._on_suspect = on_suspect
+        self._lanes = lanes or Lanes()
         self._waiting: dict[AttemptId, Attempt] = {}
         self._report = Report()
 
@@ -44,10 +50,16 @@ class EncoderEngine:
         self._waiting.pop(attempt_id, None)
 
     def step(self) -> bool:
-        """Returns False if there was nothing to compute."""
+        """Returns False if nothing was finished."""
+        self._fill_lanes()
+        if self._lanes.running:
+            ended = self._lanes.take_ended()
+            for job in ended:
+                self._finish(job.batch, job.vectors.result)
+            return bool(ended)
         if not self._waiting:
             return False
-        batch = [self._waiting.pop(attempt.id) for attempt in self._choose()]
+        batch = self._take(self._card.max_step_tokens)
         if batch[0].is_suspect:
             self._on_suspect(batch[0].id)
         self._compute(batch)
@@ -55,25 +67,43 @@ class EncoderEngine:
 
     def take_report(self) -> Report:
         report, self._report = self._report, Report()
-        report.num_held = len(self._waiting)
-        report.num_running = len(self._choose()) if self._waiting else 0
+        num_in_lanes = len(self._lanes.running)
+        report.num_held = len(self._waiting) + num_in_lanes
+        report.num_running = num_in_lanes or len(self._choose(self._card.max_step_tokens))
         return report
 
-    def _choose(self) -> list[Attempt]:
-        """The oldest always runs, so shorter ones that fill the step's gaps cannot starve it."""
-        oldest, *others = sorted(self._waiting.values(), key=lambda a: a.is_background)
+    def _fill_lanes(self) -> None:
+        """Stops at a sequence that is not for a lane, which runs once they are all empty."""
+        while self._waiting and not (first := self._in_order()[0]).is_suspect:
+            num_waiting_tokens = sum(each.num_tokens for each in self._waiting.values())
+            if not (room := self._lanes.room(first.num_tokens, num_waiting_tokens)):
+                return
+            self._lanes.start(self._take(min(room, self._card.max_step_tokens)))
+
+    def _take(self, room: int) -> list[Attempt]:
+        return [self._waiting.pop(attempt.id) for attempt in self._choose(room)]
+
+    def _in_order(self) -> list[Attempt]:
+        """A suspect stands alone."""
         if suspect := next((a for a in self._waiting.values() if a.is_suspect), None):
             return [suspect]
-        batch, room = [oldest], self._card.max_step_tokens - oldest.num_tokens
-        for attempt in others:
-            if attempt.num_tokens <= room:
+        return sorted(self._waiting.values(), key=lambda a: a.is_background)
+
+    def _choose(self, room: int) -> list[Attempt]:
+        """The oldest always runs, so shorter ones that fill the step's gaps cannot starve it."""
+        batch: list[Attempt] = []
+        for attempt in self._in_order():
+            if not batch or attempt.num_tokens <= room:
                 batch.append(attempt)
                 room -= attempt.num_tokens
         return batch
 
     def _compute(self, batch: list[Attempt]) -> None:
+        self._finish(batch, partial(self._encode, [attempt.spec for attempt in batch]))
+
+    def _finish(self, batch: list[Attempt], get_vectors: Callable[[], Vectors]) -> None:
         try:
-            vectors = self._encode([attempt.spec for attempt in batch])
+            vectors = get_vectors()
         except DeviceError:
             raise
         except Exception as error:

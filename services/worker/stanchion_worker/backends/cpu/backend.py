@@ -1,6 +1,7 @@
 """The operations as native kernels, with the portable ones standing in where told to."""
 
 from collections.abc import Callable, Iterable, Sequence, Set
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,7 +12,8 @@ from stanchion_worker import _kernels
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cpu.cache import Cache, without_layers
 from stanchion_worker.backends.cpu.direct_calls import DirectCalls
-from stanchion_worker.backends.cpu.products import Products, format_of, listed
+from stanchion_worker.backends.cpu.products import format_of, listed
+from stanchion_worker.backends.cpu.shared_products import SharedProducts
 from stanchion_worker.backends.cpu.tape import Handle, Operation, Tape, TorchOperation
 from stanchion_worker.backends.draws import NOT_FINITE, NOTHING_ALLOWED, uniform
 from stanchion_worker.backends.portable.backend import PortableBackend
@@ -39,6 +41,8 @@ from stanchion_worker.weights.weight import Weight
 
 # Logits for a whole prompt can take hundreds of megabytes. No more than this outlasts the need.
 _RESIDENT_LOGIT_BYTES = 64 * 2**20
+# Each lane runs Python for every batch, and has buffers of its own.
+_MAX_LANES = 8
 
 _Recorder = Callable[..., Handle]
 
@@ -56,6 +60,7 @@ class CpuBackend:
         quantization: ProductType | None = None,
         keeps_float32: bool = False,
         fallbacks: Set[str] = frozenset(),
+        matrices: list[_kernels.Matrix] | None = None,  # packed by another, for the same model
     ) -> None:
         """`fallbacks` names the methods whose work is left to the portable backend.
 
@@ -70,8 +75,18 @@ class CpuBackend:
         self._uses_torch = bool(fallbacks)
         self._tape = Tape()
         self._direct_calls = DirectCalls(geometry.max_step_tokens)
-        self._products = Products(
-            self._processor, geometry.weight_dtype, quantization, keeps_float32
+        matrices = [] if matrices is None else matrices
+        self._products = SharedProducts(
+            matrices, self._processor, geometry.weight_dtype, quantization, keeps_float32
+        )
+        self._num_lanes = num_threads if 1 < num_threads <= _MAX_LANES and not fallbacks else 0
+        self._make_lane = partial(
+            CpuBackend,
+            instruction_set=instruction_set,
+            num_threads=1,
+            quantization=quantization,
+            keeps_float32=keeps_float32,
+            matrices=matrices,
         )
         cache_type = {"auto": "int16", "fp8": "int8"}.get(geometry.cache_type, geometry.cache_type)
         self.arithmetic = ", ".join(
@@ -92,6 +107,10 @@ class CpuBackend:
         )
         self.block_bytes = self._cache.block_bytes
         self.float_bytes = self._products.float_bytes
+
+    def lanes(self, max_step_tokens: int) -> list["CpuBackend"]:
+        geometry = replace(self._geometry, max_step_tokens=max_step_tokens)
+        return [self._make_lane(geometry) for _ in range(self._num_lanes)]
 
     def embedding(self, table: Weight) -> Callable[[], Handle]:
         if self._falls_back("embedding", table):
