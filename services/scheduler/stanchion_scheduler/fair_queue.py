@@ -52,6 +52,9 @@ class FairQueue:
     def __iter__(self) -> Iterator[Waiting]:
         """In the order in which they should be placed."""
         yield from self._resumed
+        if len(self._tenants) == 1:
+            yield from next(iter(self._tenants.values())).entries
+            return
         turns = (tenant.turns() for tenant in self._tenants.values())
         yield from (entry for _, entry in heapq.merge(*turns, key=lambda turn: turn[0]))
 

@@ -191,7 +191,8 @@ class SchedulerService(Service):
                 "hit" if boot_id in matches else "miss" if stored else "unknown"
             ).inc()
         self._index.record(recent.unrecorded)
-        self._can_place.set()
+        if self._held:
+            self._can_place.set()
 
 
 def _hashes(entry: Waiting) -> list[bytes]:

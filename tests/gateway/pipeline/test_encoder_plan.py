@@ -7,10 +7,10 @@ import pytest
 import tokenizers
 
 from stanchion_gateway.pipeline.encoder_inputs import share_room
-from stanchion_gateway.pipeline.encoder_plan import plan_encoding
+from stanchion_gateway.pipeline.encoder_plan import is_quick, plan_encoding
 from stanchion_gateway.pipeline.tasks import Caller, PoolingTask, ScoreTask
 from stanchion_shared.errors import RequestError
-from stanchion_shared.wire.cards import EncoderTraits
+from stanchion_shared.wire.cards import EncoderTraits, InputTemplate
 from tests.gateway.fake_fleet import pipeline_model, served_model
 
 
@@ -26,6 +26,18 @@ def test_a_pair_is_cut_as_the_tokenizers_library_cuts_it():
 def results(task, traits, rows):
     model = replace(pipeline_model(), card=served_model(encoder=traits).card)
     return plan_encoding(model, task, Caller()).finish(np.array(rows, np.float32))
+
+
+def test_only_a_few_short_texts_without_a_template_are_planned_on_the_event_loop():
+    def quick(inputs, **traits):
+        card = served_model(encoder=EncoderTraits("embed", 3, **traits)).card
+        task = PoolingTask(model=None, operation="", work="embed", inputs=inputs)
+        return is_quick(replace(pipeline_model(), card=card), task)
+
+    assert quick(["a short text"])
+    assert not quick(["a" * 10_000])
+    assert not quick([""] * 1000)
+    assert not quick(["a"], template=InputTemplate("default"))
 
 
 def test_a_shortened_embedding_has_unit_length():

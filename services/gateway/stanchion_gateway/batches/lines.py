@@ -14,7 +14,8 @@ import msgspec
 
 from stanchion_gateway.batches.json_values import UNCLOSED_ARRAY, Value, ValueFinder
 from stanchion_gateway.json_input import DEFAULT_MAX_VALUES, parse_json
-from stanchion_gateway.protocols.adapter import INLINE_BYTES, offload
+from stanchion_gateway.pipeline.stages import offload
+from stanchion_gateway.protocols.adapter import INLINE_BYTES
 from stanchion_gateway.protocols.registry import BATCH_PATHS
 from stanchion_shared.errors import RequestError, bad_request
 

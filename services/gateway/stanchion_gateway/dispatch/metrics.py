@@ -86,7 +86,7 @@ class TrafficMetrics:
         self._models: set[str] = set()
         self._recent = defaultdict[str, Traffic](Traffic)  # by model, since the last log line
         # Labelling a metric costs more than counting in it.
-        self._labelled = cache(lambda metric, model: metric.labels(model))
+        self._labelled = cache(lambda metric, *labels: metric.labels(*labels))
         self._logged_at = time.monotonic()
 
     def count_placement(self, sequence: SequenceState) -> None:
@@ -122,7 +122,7 @@ class TrafficMetrics:
         if sequence.request.is_warm_up:
             return
         model, num_tokens = sequence.request.card.model, len(sequence.output_ids)
-        self._ends.labels(model, reason).inc()
+        self._labelled(self._ends, model, reason).inc()
         elapsed_s = time.monotonic() - sequence.request.started_at
         self._observe(model, "e2e_request_latency_seconds", elapsed_s)
         self._observe(model, "request_prompt_tokens", len(sequence.spec.prompt_ids))

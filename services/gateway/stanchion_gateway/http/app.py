@@ -13,7 +13,7 @@ from stanchion_gateway.http.file_routes import file_routes
 from stanchion_gateway.http.openapi import describe_bodies
 from stanchion_gateway.http.origins import CheckHostAndOrigin
 from stanchion_gateway.http.status_routes import status_routes
-from stanchion_gateway.http.task_routes import task_routes
+from stanchion_gateway.http.task_routes import add_task_routes
 from stanchion_gateway.pipeline.observation import Observer
 from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_shared import __version__
@@ -23,7 +23,7 @@ from stanchion_shared.service.metrics_page import RenderMetrics
 def create_app(pipeline: Pipeline, render_metrics: RenderMetrics, archive: Archive) -> FastAPI:
     fleet, settings = pipeline.fleet, pipeline.settings
     app = FastAPI(title="Stanchion", version=__version__, redoc_url=None)
-    app.include_router(task_routes(pipeline))
+    add_task_routes(app, pipeline)
     app.include_router(file_routes(archive, settings))
     app.include_router(batch_routes(archive, fleet, settings))
     app.include_router(status_routes(fleet, render_metrics))

@@ -37,14 +37,14 @@ class Delivery(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         delivery = asyncio.create_task(self._deliver(scope, receive, send))
         watch = asyncio.create_task(_wait_for_disconnect(receive))
+        watch.add_done_callback(lambda _: delivery.cancel())
         try:
-            await asyncio.wait([delivery, watch], return_when=asyncio.FIRST_COMPLETED)
+            await delivery  # which is cancelled too, if this task is
+        except asyncio.CancelledError:
+            if not watch.done():
+                raise
         finally:
             watch.cancel()
-            delivery.cancel()
-            await asyncio.wait([delivery])
-        if not delivery.cancelled():
-            delivery.result()
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
         pipeline, work = self._pipeline, self._work

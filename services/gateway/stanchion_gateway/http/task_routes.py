@@ -1,6 +1,7 @@
 """The routes of every protocol's endpoints."""
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
+from starlette.routing import Route
 
 from stanchion_gateway.http.access import tenant_of
 from stanchion_gateway.http.body import read_body
@@ -15,7 +16,7 @@ from stanchion_shared.errors import bad_request
 BACKGROUND_HEADER = (b"x-stanchion-priority", b"background")  # marks a request as bulk work
 
 
-def task_routes(pipeline: Pipeline) -> APIRouter:
+def add_task_routes(app: FastAPI, pipeline: Pipeline) -> None:
     router = APIRouter()
 
     def add(endpoint: Endpoint) -> None:
@@ -25,6 +26,8 @@ def task_routes(pipeline: Pipeline) -> APIRouter:
             return Delivery(pipeline, await endpoint.read(source, pipeline.settings), caller)
 
         for path in endpoint.paths:
+            # The plain route answers, in less time. FastAPI's own is what /docs shows.
+            app.router.routes.append(Route(path, serve, methods=["POST"]))
             router.post(
                 path,
                 name=endpoint.name,
@@ -42,4 +45,4 @@ def task_routes(pipeline: Pipeline) -> APIRouter:
         message = "LoRA is not supported; merge the adapter into the model and serve that."
         raise bad_request(message, code="unsupported_parameter")
 
-    return router
+    app.include_router(router)

@@ -1,4 +1,4 @@
-"""Turns texts, and pairs of texts, into the sequences to pool. Call it off the event loop."""
+"""Turns texts, and pairs of texts, into the sequences to pool."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,6 +1,6 @@
 """Turns a pooling task into sequences, and says how their vectors become its results.
 
-This tokenizes, so call it off the event loop.
+This tokenizes, so call it off the event loop unless the task `is_quick`.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,6 +24,10 @@ from stanchion_shared.wire.sequences import SequenceSpec
 
 Vectors = NDArray[np.float32]  # [sequences, width]
 
+# Less than both is planned in about the time that a thread would take to be woken and to answer.
+_QUICK_INPUTS = 4
+_QUICK_LENGTH = 1024  # characters or tokens, in all
+
 
 @dataclass(frozen=True)
 class EncoderPlan:
@@ -42,6 +46,14 @@ class Encoded(NamedTuple):
     plan: EncoderPlan
     rows: Vectors  # the workers', which the plan's `finish` turns into the task's results
     num_cached_tokens: int
+
+
+def is_quick(model: Model, task: EncoderTask) -> bool:
+    """A template is the model's own code, and may take any time."""
+    if (traits := model.card.encoder) and traits.template:
+        return False
+    inputs = task.inputs if isinstance(task, PoolingTask) else [*task.firsts, *task.seconds]
+    return len(inputs) <= _QUICK_INPUTS and sum(map(len, inputs)) <= _QUICK_LENGTH
 
 
 def plan_encoding(model: Model, task: EncoderTask, caller: Caller) -> EncoderPlan:

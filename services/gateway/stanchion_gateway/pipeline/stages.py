@@ -5,13 +5,14 @@ Prompt and constraint (`plan`, off the event loop), dispatch (the fleet), text (
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
+from typing import TypeVar
 
 import numpy as np
 
 from stanchion_gateway.dispatch.service import GatewayService
-from stanchion_gateway.pipeline.encoder_plan import Encoded, plan_encoding
+from stanchion_gateway.pipeline.encoder_plan import Encoded, is_quick, plan_encoding
 from stanchion_gateway.pipeline.events import Run
 from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.pipeline.observation import current_observation, serving
@@ -23,6 +24,8 @@ from stanchion_gateway.text.codec import Codecs
 from stanchion_shared.errors import RequestError
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 
 class Pipeline:
@@ -60,7 +63,8 @@ class Pipeline:
                 yield run
 
     async def encode(self, task: EncoderTask, caller: Caller, request_id: str) -> Encoded:
-        plan = await asyncio.to_thread(plan_encoding, await self.model(task.model), task, caller)
+        model = await self.model(task.model)
+        plan = await offload(lambda: plan_encoding(model, task, caller), not is_quick(model, task))
         packed, num_cached = [b""] * len(plan.specs), 0
         with serving(plan, request_id):
             generation = await self.fleet.generate(plan.card, plan.specs, request_id, *caller)
@@ -71,3 +75,7 @@ class Pipeline:
                         num_cached += update.num_cached_tokens
         rows = np.frombuffer(b"".join(packed), "<f4").reshape(len(packed), -1)
         return Encoded(plan, rows, num_cached)
+
+
+async def offload(compute: Callable[[], Result], is_slow: bool) -> Result:
+    return await asyncio.to_thread(compute) if is_slow else compute()

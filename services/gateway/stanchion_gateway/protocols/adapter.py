@@ -1,11 +1,10 @@
 """What a protocol provides: bodies that become tasks, and writers of what those yield."""
 
-import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 
@@ -15,7 +14,7 @@ from stanchion_gateway.pipeline.encoder_plan import Encoded
 from stanchion_gateway.pipeline.events import Usage
 from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.pipeline.plan import Plan
-from stanchion_gateway.pipeline.stages import Pipeline
+from stanchion_gateway.pipeline.stages import Pipeline, offload
 from stanchion_gateway.pipeline.tasks import Caller, EncoderTask, GenerationTask, PromptTask
 from stanchion_gateway.protocols.errors import error_body
 from stanchion_gateway.protocols.shapes import Shape, validate
@@ -23,7 +22,6 @@ from stanchion_gateway.settings import GatewaySettings
 from stanchion_shared.errors import Problem
 
 Json = dict[str, Any]
-Result = TypeVar("Result")
 encode = msgspec.json.Encoder().encode
 
 # Less than these is handled faster than a thread is woken.
@@ -126,7 +124,3 @@ class Endpoint(NamedTuple):
             return validate(self.bodies[0 if is_chat else -1], value).translate(max_depth)
 
         return await offload(translate, len(source) > INLINE_BYTES)
-
-
-async def offload(compute: Callable[[], Result], is_slow: bool) -> Result:
-    return await asyncio.to_thread(compute) if is_slow else compute()
