@@ -6,10 +6,12 @@ in this process; sentence-transformers is called directly, with all the texts at
 
 import argparse
 import base64
+import http.client
 import json
 import random
 import statistics
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -29,6 +31,8 @@ NUM_CLIENTS = 8
 NUM_ROUNDS = 3
 WORDS = " ".join(samples.TEXTS[:2] + samples.LONG.split()[2:9]).split()
 
+own = threading.local()  # each client's
+
 
 def make_texts(count, fewest_words, most_words):
     rng = random.Random(0)
@@ -45,8 +49,20 @@ def serving(model):
 
 def embed(stack, texts):
     reply = stack.http.post("/v1/embeddings", json={"input": texts, "encoding_format": "base64"})
-    data = reply.raise_for_status().json()["data"]
-    return [np.frombuffer(base64.b64decode(item["embedding"]), "<f4") for item in data]
+    return vectors_in(reply.raise_for_status().json())
+
+
+def embed_plainly(stack, texts):
+    """With the standard library's client, which takes less of the cores than httpx."""
+    if not hasattr(own, "connection"):
+        own.connection = http.client.HTTPConnection("127.0.0.1", stack.port)
+    body = json.dumps({"input": texts, "encoding_format": "base64"})
+    own.connection.request("POST", "/v1/embeddings", body.encode())
+    return vectors_in(json.load(own.connection.getresponse()))
+
+
+def vectors_in(reply):
+    return [np.frombuffer(base64.b64decode(item["embedding"]), "<f4") for item in reply["data"]]
 
 
 def score(stack, texts):
@@ -106,6 +122,7 @@ def main():
         with serving(EMBEDDER) as stack:
             compare("Embedding sentences", sentences, BATCH_SIZE, embedder.encode, stack, embed)
             compare("Embedding sentences", sentences, 1, embedder.encode, stack, embed)
+            compare("The same by http.client", sentences, 1, embedder.encode, stack, embed_plainly)
             compare("Embedding passages", passages, BATCH_SIZE, embedder.encode, stack, embed)
     if arguments.only != "embed":
         with serving(RERANKER) as stack:
