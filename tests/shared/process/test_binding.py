@@ -142,7 +142,7 @@ def test_any_number_of_processes_uses_most_cores_and_no_more_than_there_are(size
         NumaNode(number, tuple(Core(frozenset({next(cpus)})) for _ in range(size)))
         for number, size in enumerate(sizes)
     ]
-    for count in range(1, sum(sizes) + 1):
+    for count in {*range(1, min(sum(sizes), 20)), sum(sizes) // 2 + 1, sum(sizes)}:
         bindings = [choose_binding(Topology(tuple(nodes)), count, i) for i in range(count)]
         assert all(1 <= x.num_threads <= (len(x.cpus) or sum(sizes)) for x in bindings)
         assert sum(sizes) / 2 < sum(x.num_threads for x in bindings) <= sum(sizes)

@@ -17,6 +17,7 @@ import torch
 from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker import _kernels
 from stanchion_worker.operations import (
+    AttentionSpec,
     Convolution,
     DeltaRule,
     FeedForward,
@@ -28,6 +29,7 @@ from stanchion_worker.plan import Chunk, Draw, StateWrite, StepPlan
 from stanchion_worker.weights.w8a8 import W8A8
 from stanchion_worker.weights.weight import Floats
 from tests.worker.backends.cpu.sequences import geometry_of, native, prepare
+from tests.worker.backends.stepping import load, logits_of, random_tokens
 from tests.worker.weights.random_codes import FORMATS, random_quantised
 
 NUM_THREADS = 64
@@ -169,6 +171,26 @@ def test_experts_have_enough_tasks_and_the_same_bits():
     )
     routing, spreading, ups, downs, summing = [1, 1, 1], [16], [8, 64], [8, 64], [16]
     assert_at_least(loops, routing + spreading + ups + downs + summing)
+
+
+def test_attention_has_a_task_for_each_kv_head_and_span():
+    spec = AttentionSpec(num_heads=8, num_kv_heads=8, head_size=16, rope_frequencies=())
+    geometry = replace(geometry_of(layers=(spec,)), context_length=2048)
+    backend = native(geometry, FASTEST, NUM_THREADS)
+    run = prepare(backend, lambda ops: ops.attention(0), [torch.randn(1, 3 * 8 * 16)])
+    backend._processor.record_loops()
+    run(StepPlan([0], [Chunk(2047, 1, list(range(128)))], [], []))
+    loops = [count for file, count in backend._processor.take_loops() if "attention" in file]
+    assert_at_least(loops, [NUM_THREADS, spec.num_kv_heads])  # the second merges the spans
+
+
+def test_a_model_gives_the_same_bits(tiny, instruction_set, small_pools):
+    """In a prompt, and then a token at a time in its second span."""
+    tokens = random_tokens(270)
+    expected = logits_of(load("cpu", tiny), tokens)
+    runner = load("cpu", tiny, num_threads=NUM_THREADS)
+    assert torch.equal(logits_of(runner, tokens[:265]), expected[:265])
+    assert torch.equal(logits_of(runner, tokens, start=265, chunk_size=1), expected[265:])
 
 
 def random_draw(rng, row, vocab_size):
