@@ -29,7 +29,7 @@ AS_IN_VLLM = {
 
 class Served:
     def __init__(self, folder, **flags):
-        self.folder, self.rig = folder, PoolingRig(folder, **flags)
+        self.folder, self.rig = folder, PoolingRig(folder, dtype="float32", **flags)
         settings = GatewaySettings(max_body_bytes=2**16)
         self.model = Model(self.rig.card, Codec(self.rig.assets), settings)
 

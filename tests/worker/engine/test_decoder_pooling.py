@@ -59,7 +59,7 @@ def score_by(*words, **more):
 @pytest.mark.parametrize("backend", ["cpu", "portable"])
 def test_an_embedding_is_the_last_hidden_state_cold_and_cached(folder, backend):
     expected = torch.stack([rows[-1] for rows in reference(transformers.AutoModel, folder)])
-    rig = PoolingRig(folder, backend=backend, max_num_batched_tokens=48, **EMBED)
+    rig = PoolingRig(folder, backend=backend, dtype="float32", max_num_batched_tokens=48, **EMBED)
     for _ in range(2):
         vectors, num_cached = rig.pool(specs_of(PROMPTS))
         np.testing.assert_allclose(vectors, expected, atol=1e-4)
@@ -115,7 +115,7 @@ def test_a_score_head_reads_the_last_token_that_is_no_padding(folder, tmp_path):
     copy = with_score_head(shutil.copytree(folder, tmp_path / "copy"), 3, pad_token_id=7)
     prompts = [*PROMPTS, [5, 7, 6, 7, 7], [7, 7]]
     expected = reference(transformers.AutoModelForSequenceClassification, copy, prompts)
-    vectors, _ = PoolingRig(copy).pool(specs_of(prompts))
+    vectors, _ = PoolingRig(copy, dtype="float32").pool(specs_of(prompts))
     np.testing.assert_allclose(vectors, torch.stack(expected), atol=1e-4)
 
 
@@ -162,7 +162,7 @@ def test_a_decoder_pools_on_an_accelerator(qwen, device, monkeypatch):
 
 
 def test_tokens_can_be_labels(qwen):
-    rig = PoolingRig(qwen, **score_by("w4", "w9", method="no_post_processing"))
+    rig = PoolingRig(qwen, dtype="float32", **score_by("w4", "w9", method="no_post_processing"))
     [logits] = reference(transformers.AutoModelForCausalLM, qwen, [TOKENS])
     assert rig.card.encoder.labels == ("w4", "w9")
     np.testing.assert_allclose(rig.pool(specs_of([TOKENS]))[0][0], logits[-1, [4, 9]], atol=1e-4)
