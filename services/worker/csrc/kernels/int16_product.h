@@ -60,7 +60,7 @@ inline void add_group(float* total, Words sums, float scale) {
 }
 
 // Several strips side by side. `totals` is [panel][row].
-template <class Layout, int kRows, int kStrips>
+template <class Layout, int kRows, int kStrips, bool kIsNonTemporal>
 [[gnu::noinline]] void sweep_strips(const TileProduct& product, RowSums* totals) {
   // A lone chain of dot products would wait for itself.
   constexpr int kChains = kRows * kStrips < 3 ? 2 : 1;
@@ -77,7 +77,7 @@ template <class Layout, int kRows, int kStrips>
       NOT_UNROLLED for (int i = 0; i < kRowUnit; i += kOctetInputs) {
         UNROLLED for (int strip = 0; strip < kStrips; ++strip) {
           UNROLLED for (int line = 0; line < Layout::kOctetBytes; line += kCacheLine) {
-            request(ahead + strip * strips.stride + line);
+            __builtin_prefetch(ahead + strip * strips.stride + line, 0, kIsNonTemporal ? 0 : 3);
           }
           Octet octet;
           Layout::unpack(packed + strip * strips.stride, octet);
@@ -218,6 +218,8 @@ void multiply_in_slices(const TileProduct& product, RowSums* totals) {
 
 template <class Layout, int kPairedStrips>
 void multiply_int16(const TileProduct& product) {
+  // A Zen 2 streams faster past its L3 cache. Intel's cores, which pair nothing, are slower so.
+  constexpr bool kIsNonTemporal = kPairedStrips > 0 && kLanes == 8;
   alignas(kCacheLine) RowSums totals[kInt16TileRows];
   const int num_rows = product.num_rows;
   std::memset(totals, 0, product.num_panels * num_rows * sizeof(RowSums));
@@ -228,9 +230,10 @@ void multiply_int16(const TileProduct& product) {
     with_constant<kInt16SweptRows>(num_rows, [&](auto rows) {
       constexpr int kRows = decltype(rows)::value;
       constexpr int kMaxPanels = kRows < kInt16RowPanels ? kInt16RowPanels / kRows : 1;
-      if (product.is_one_strip) return sweep_strips<Layout, kRows, 1>(product, totals);
+      if (product.is_one_strip) return sweep_strips<Layout, kRows, 1, false>(product, totals);
       with_constant<kMaxPanels>(product.num_panels, [&](auto panels) {
-        sweep_strips<Layout, kRows, decltype(panels)::value * kPanelVectors>(product, totals);
+        sweep_strips<Layout, kRows, decltype(panels)::value * kPanelVectors, kIsNonTemporal>(
+            product, totals);
       });
     });
   }
