@@ -59,7 +59,8 @@ class KeyDeadEnds:
             return
         dead: set[bytes] = set()
         allowed = allowed_among(mask, np.fromiter(rests_by_token, int)).tolist()
-        if unpack(mask, len(self._tokens.bytes)).mean() > 0.25:
+        num_tokens = len(self._tokens.bytes)
+        if np.count_nonzero(unpack(mask, num_tokens)) > num_tokens / 4:
             # Keys are the model's own words. Only a whole one might be unable to go on.
             allowed = [token_id for token_id in allowed if b'"' in rests_by_token[token_id]]
         for token_id in allowed:  # each after its own beginnings

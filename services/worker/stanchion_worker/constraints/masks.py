@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from stanchion_worker.plan import TokenMask
 
+_BITS = (1 << np.arange(8)).astype(np.uint8)
+
 
 @dataclass(frozen=True, slots=True)
 class CallChoice:
@@ -31,8 +33,9 @@ class Masks:
 
 
 def pack(is_allowed: NDArray[np.bool_]) -> TokenMask:
-    padded = np.pad(is_allowed, (0, -len(is_allowed) % 32))
-    return np.packbits(padded, bitorder="little").view(np.int32)
+    if num_missing := -len(is_allowed) % 32:
+        is_allowed = np.pad(is_allowed, (0, num_missing))
+    return np.packbits(is_allowed, bitorder="little").view(np.int32)
 
 
 def unpack(mask: TokenMask, vocab_size: int) -> NDArray[np.bool_]:
@@ -47,4 +50,4 @@ def allow_all_but(banned_ids: Iterable[int], num_tokens: int, vocab_size: int) -
 
 
 def allowed_among(mask: TokenMask, token_ids: NDArray[np.int_]) -> NDArray[np.int_]:
-    return np.extract(mask[token_ids >> 5] >> (token_ids & 31) & 1, token_ids)
+    return token_ids[mask.view(np.uint8)[token_ids >> 3] & _BITS[token_ids & 7] != 0]
