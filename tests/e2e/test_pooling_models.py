@@ -24,7 +24,7 @@ def test_a_causal_model_reranks_with_vllms_flags_and_reuses_the_query(tmp_path, 
             *("--runner", "pooling", "--hf_overrides", json.dumps(AS_IN_VLLM)),
             *("--chat-template", folder / "chat_template.jinja"),
             *("--tensor-parallel-size", num_ranks, "--threads", 1),
-            *("--kv-cache-memory", "16MiB", "--kv-cache-dtype", "float32"),
+            *("--kv-cache-memory", "16MiB", "--kv-cache-dtype", "float32", "--dtype", "float32"),
         )
         cold, cached = (stack.http.post("/v1/rerank", json=body).json() for _ in range(2))
     scores = {result["index"]: result["relevance_score"] for result in cold["results"]}

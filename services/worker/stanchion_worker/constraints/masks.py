@@ -50,4 +50,5 @@ def allow_all_but(banned_ids: Iterable[int], num_tokens: int, vocab_size: int) -
 
 
 def allowed_among(mask: TokenMask, token_ids: NDArray[np.int_]) -> NDArray[np.int_]:
-    return token_ids[mask.view(np.uint8)[token_ids >> 3] & _BITS[token_ids & 7] != 0]
+    bits: NDArray[np.uint8] = mask.view(np.uint8)[token_ids >> 3] & _BITS[token_ids & 7]
+    return token_ids[bits.astype(np.bool_)]
