@@ -24,6 +24,7 @@ REQUESTS = [
         "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}},
     },
     {"temperature": 0, "tools": [TOOL]},
+    {"temperature": 0, "stop": [" known"]},
 ]
 
 
@@ -33,7 +34,11 @@ def served(logs, *flags):
         common = {"model": MODEL, "messages": MESSAGES, "max_tokens": 24, "logprobs": True}
         replies = [stack.client.chat.completions.create(**common, **each) for each in REQUESTS]
         stack.wait_until_idle()
-        answers = [(x.system_fingerprint, [each.logprobs for each in x.choices]) for x in replies]
+        answers = [
+            (x.system_fingerprint, x.usage.completion_tokens, each.message.content, each.logprobs)
+            for x in replies
+            for each in x.choices
+        ]
         return answers, stack.metric("stanchion_worker_accepted_tokens_total")
 
 

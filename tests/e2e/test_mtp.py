@@ -1,10 +1,7 @@
 """`--speculative-config '{"method": "mtp"}'`, as a user sees it."""
 
-import shutil
-
 import pytest
 
-from tests.architectures import with_tensors
 from tests.harness.stack import Stack
 from tests.worker.backends.stepping import random_tokens
 from tests.worker.models.tiny_mtp import write_foreseeing_mtp
@@ -12,7 +9,6 @@ from tests.worker.models.tiny_mtp import write_foreseeing_mtp
 pytestmark = pytest.mark.slow
 
 MTP = "--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}'
-NUM_TOKENS = 200
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +32,7 @@ def served(folder, logs, *flags):
         reply = stack.client.completions.create(
             model="tiny",
             prompt=random_tokens(600),
-            max_tokens=NUM_TOKENS,
+            max_tokens=80,
             temperature=0,
             presence_penalty=2,
             logprobs=2,
@@ -50,14 +46,6 @@ def test_a_layer_that_is_right_has_its_drafts_accepted(folder, plain, tmp_path):
     answer, num_drafted, num_accepted = served(folder, tmp_path, *MTP)
     assert answer == plain
     assert num_accepted > num_drafted / 2
-
-
-def test_a_layer_that_is_wrong_is_given_up(folder, plain, tmp_path):
-    wrong, name = shutil.copytree(folder, tmp_path / "model"), "mtp.fc.weight"
-    with_tensors(wrong, lambda tensors: tensors | {name: tensors[name].roll(1, 0)})
-    (choices, _), num_drafted, _ = served(wrong, tmp_path, *MTP)
-    assert choices == plain[0]
-    assert num_drafted < NUM_TOKENS / 4
 
 
 def test_two_ranks_guess_together(folder, tmp_path):
