@@ -64,8 +64,8 @@ void PagedAttention::divide_work() {
   const size_t num_threads = processor_->threads.size();
   spans_are_tasks_ =
       num_threads > 1 && tiles_.size() * shape_.num_kv_heads < kMinTasksPerThread * num_threads &&
-      std::ranges::any_of(tiles_,
-                          [](const Tile& tile) { return tile.end_span() - tile.first_span() > 1; });
+      std::ranges::any_of(
+          tiles_, [](const Tile& tile) { return tile.end_span() - tile.first_span() > 1; });
   tasks_.clear();
   size_t partials = 0;
   // Head by head, so that a thread's next task mostly reads the keys that it has just read.
@@ -177,6 +177,7 @@ std::byte* PagedAttention::attend(int layer, const Rows& queries, size_t task_in
         .rows_per_token = group,
         .visible = visible,
         .score_cap = score_cap_,
+        .rounds_weights = rounds_weights_,
         .head_size = size,
         .pages = pages,
         .next_pages = next_pages,

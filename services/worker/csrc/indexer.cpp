@@ -122,6 +122,7 @@ void Indexer::rate(const Tile& tile, int span, const Rows& weights, const KeyFin
         .rows_per_token = spec_.num_heads,
         .visible = &visible,
         .score_cap = 0,
+        .rounds_weights = false,
         .head_size = spec_.head_size,
         .pages = pages,
         .next_pages = pages,

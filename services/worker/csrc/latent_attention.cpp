@@ -173,6 +173,7 @@ void PagedLatents::attend(int layer, const Task& task, const Step::Blocks& table
         .rows_per_token = task.num_heads,
         .visible = visible,
         .score_cap = score_cap_,
+        .rounds_weights = rounds_weights_,
         .head_size = size,
         .pages = pages,
         .next_pages = pages,

@@ -20,6 +20,7 @@ GroupStorage::GroupStorage(SharedProcessor processor, const LayerGroup& group)
       shape_(group.shape),
       num_heads_(group.num_heads),
       score_cap_(group.score_cap.value_or(0) * kLog2E),
+      rounds_weights_(group.rounds_weights),
       rotations_(group.rope_frequencies),
       scale_(group.custom_scale ? *group.custom_scale * kLog2E
                                 : kLog2E / std::sqrt(float(shape_.head_size))),

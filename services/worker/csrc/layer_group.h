@@ -32,7 +32,8 @@ struct LayerGroup {
   std::optional<float> score_cap = {};
   std::optional<Sharpening> sharpening = {};
   std::optional<Window> window = {};
-  int table = 0;  // which of a chunk's block tables is this group's
+  int table = 0;                // which of a chunk's block tables is this group's
+  bool rounds_weights = false;  // see `SpanAttention`
 };
 
 const AttentionKernels& attention_kernels(const Kernels& kernels, Format cache_format);
@@ -80,6 +81,7 @@ class GroupStorage {
   CacheShape shape_;
   int num_heads_;
   float score_cap_;  // like the scales, for powers of two; 0 for none
+  bool rounds_weights_;
   bool owns_pool_ = false;
   Rotations rotations_;        // by row
   std::vector<float> scales_;  // by row, of its scores

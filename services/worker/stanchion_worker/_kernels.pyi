@@ -129,7 +129,13 @@ class PagedAttention(GroupStorage): ...
 class PagedLatents(GroupStorage): ...
 
 def group_storage(
-    processor: Processor, group: LayerGroup, table: int, block_size: int, format: Format, /
+    processor: Processor,
+    group: LayerGroup,
+    table: int,
+    block_size: int,
+    format: Format,
+    rounds_weights: bool,
+    /,
 ) -> GroupStorage: ...
 
 class GroupedProduct:

@@ -28,8 +28,9 @@ LayerGroup read_group(nb::handle given, int table, int block_size, Format format
 }
 
 std::shared_ptr<GroupStorage> group_storage(SharedProcessor processor, nb::handle given, int table,
-                                            int block_size, Format format) {
-  const LayerGroup group = read_group(given, table, block_size, format);
+                                            int block_size, Format format, bool rounds_weights) {
+  LayerGroup group = read_group(given, table, block_size, format);
+  group.rounds_weights = rounds_weights;
   if (given.attr("latent_size").is_none())
     return std::make_shared<PagedAttention>(processor, group);
   std::optional<IndexerSpec> indexer;

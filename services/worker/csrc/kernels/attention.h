@@ -5,38 +5,18 @@
 //        weight lane by lane. Each span yields a `Partial`, and those merge in ascending order.
 //        All of that is fixed by the query's position alone, whatever the chunk or the batch.
 // Slots beyond a query's position or behind its window may hold anything: their scores are
-// replaced, not multiplied away, and their values are never read.
+// replaced, not multiplied away, and their values are never read as floats.
 #pragma once
 
-#include "kernels/activations.h"
+#include "kernels/integer_weighing.h"
 #include "kernels/latents.h"
 
 namespace stanchion::STANCHION_ISA {
-
-constexpr int kAttentionWidth = kAttentionVectors * kLanes;
-
-// Finite, so that a span which is wholly outside a window merges with a factor of 0 and not NaN.
-constexpr float kHiddenScore = -1e30f;
-
-using RowScores = float[kSpanTokens];
-
-inline size_t partial_bytes(int head_size) { return sizeof(Partial) + head_size * sizeof(float); }
-inline float* sums_of(std::byte* partial) {
-  return reinterpret_cast<float*>(partial + sizeof(Partial));
-}
-inline const float* sums_of(const std::byte* partial) {
-  return reinterpret_cast<const float*>(partial + sizeof(Partial));
-}
 
 template <class Pages>
 struct PagedAttention {
   using Element = typename Pages::Element;
   using Operand = typename Pages::Operand;
-
-  // The vector of scales, `offset` bytes into a page, that starts at `token` of the span.
-  static Floats scales_at(const std::byte* const* pages, size_t offset, unsigned token) {
-    return read<Floats>(pages[token / kPageTokens] + offset + token % kPageTokens * sizeof(float));
-  }
 
   // Scores `kAttentionWidth` keys from position `first` of the span.
   template <int kRows, bool kPrefetch>
@@ -85,17 +65,10 @@ struct PagedAttention {
     if (visible.begin == visible.end) return {kHiddenScore, 0};
     const std::byte* const* pages = span.pages;
     const int head_size = span.head_size;
-    const int first = visible.begin / kLanes * kLanes, last = (visible.end - 1) / kLanes * kLanes;
-    if (span.score_cap)
-      soft_cap(scores + first, visible.end - first, span.score_cap, scores + first);
-    store(scores + first,
-          lane_numbers() < visible.begin - first ? splat(-kInfinity) : load(scores + first));
-    Floats largest = load_first(scores + last, visible.end - last, -kInfinity);
-    store(scores + last, largest);
-    for (int i = first; i < last; i += kLanes) largest = greater(largest, load(scores + i));
-    float max_score = max_of(largest);
+    const float max_score = settle_scores(scores, visible, span.score_cap);
+    const auto [begin, end] = widened(visible, kLanes);
     Floats total = {};
-    for (int i = first; i <= last; i += kLanes) {
+    for (int i = begin; i < end; i += kLanes) {
       Floats weights = power_of_two(load(scores + i) - max_score);
       total += weights;
       if constexpr (Pages::kScaled) weights *= scales_at(pages, Pages::value_scales(head_size), i);
@@ -178,11 +151,16 @@ struct PagedAttention {
          first < visible[kRows - 1].end; first += kAttentionWidth) {
       (first_row ? score<kRows, false> : score<kRows, true>)(span, queries, first, scores);
     }
+    size_t stride = partial_bytes(span.head_size);
+    std::byte* partials = span.partials + first_row * stride;
+    if constexpr (Pages::kScaled && kHasInt16Products) {
+      if (span.rounds_weights) {
+        return IntegerWeighing<Pages>::template finish_rows<kRows>(span, visible, scores, partials);
+      }
+    }
     // Each row takes alone what it sees before and after the part that all of them see.
     const Interval common = {visible[kRows - 1].begin,
                              greater(visible[0].end, visible[kRows - 1].begin)};
-    size_t stride = partial_bytes(span.head_size);
-    std::byte* partials = span.partials + first_row * stride;
     for (int row = 0; row < kRows; ++row) {
       std::byte* partial = partials + row * stride;
       *reinterpret_cast<Partial*>(partial) = softmax(span, scores[row], visible[row]);

@@ -65,7 +65,7 @@ struct TileProduct {
   // If so, the task is one vector of the panel's columns. See `ProductKernels::strip_rows`.
   bool is_one_strip = false;
   int only_strip = 0;
-  int num_inputs;  // padded
+  int num_inputs;            // padded
   const CodeLayout* layout;  // if the weights are codes
   // Of the panel's columns. `scales` is given for all but the float formats, `bias` may be null.
   const float* scales;
@@ -126,7 +126,8 @@ struct SpanAttention {
   int rows_per_token;
   // By token, the slots of the span that it sees, which may be none. Neither end ever falls.
   const Interval* visible;
-  float score_cap;  // 0 for none
+  float score_cap;      // 0 for none
+  bool rounds_weights;  // to int16, where the pages are integers and that is faster
   int head_size;
   const std::byte* const* pages;       // `kSpanPages`, all readable
   const std::byte* const* next_pages;  // as many, of the span that is likely to follow

@@ -91,13 +91,14 @@ struct IntegerPages {
     }
     query[head_size / 2] = scale;
   }
-  static Operand keys(const Element* lanes) {
+  static Shorts shorts(const Element* lanes) {
     if constexpr (kIsInt8) {
-      return Words(sign_extended<Shorts>(lanes));
+      return sign_extended<Shorts>(lanes);
     } else {
-      return read<Words>(lanes);
+      return read<Shorts>(lanes);
     }
   }
+  static Operand keys(const Element* lanes) { return Words(shorts(lanes)); }
   static Floats values(const Element* lanes) {
     if constexpr (kIsInt8 && kLanes == 4) {  // GCC would load the four bytes one by one
       Words shifted = splat(read<uint32_t>(lanes)) << Words{24, 16, 8, 0};

@@ -95,8 +95,10 @@ inline Floats load_first(const float* source, int count, float filler = 0) {
 // Adding this leaves a small number's nearest integer in the low bits of the sum.
 constexpr float kRounder = 0x1.8p23f;
 
-// 2^x for x <= 0, within 3e-7 relative; exactly 1 at 0. NaN stays NaN. Below -64 it is 0, which
-// keeps subnormals, slow on some CPUs, out of the products that follow.
+// Powers below this are 0, which keeps subnormals, slow on some CPUs, out of what follows.
+constexpr float kLeastExponent = -64;
+
+// 2^x for x <= 0, within 3e-7 relative; exactly 1 at 0. NaN stays NaN.
 inline Floats power_of_two(Floats x) {
   Floats rounded = x + kRounder;
   Floats fraction = x - (rounded - kRounder);
@@ -106,7 +108,7 @@ inline Floats power_of_two(Floats x) {
   power = multiply_add(power, fraction, splat(0.240222421f));
   power = multiply_add(power, fraction, splat(0.693146978f));
   power = multiply_add(power, fraction, splat(1.0f));
-  return x < -64.0f ? Floats{} : power * Floats((Words(rounded) + 127) << 23);
+  return x < kLeastExponent ? Floats{} : power * Floats((Words(rounded) + 127) << 23);
 }
 
 template <int kFirst, class Vector, int... kLane>

@@ -26,10 +26,8 @@ Build = Callable[[Any], Callable[..., Any]]
 
 
 def geometry_of(**fields: Any) -> Geometry:
-    fields = {"layers": (), "cache_type": "float32"} | fields
-    return Geometry(
-        weight_dtype=torch.float32, context_length=1024, max_step_tokens=NUM_TOKENS, **fields
-    )
+    fields = {"layers": (), "cache_type": "float32", "weight_dtype": torch.float32} | fields
+    return Geometry(context_length=1024, max_step_tokens=NUM_TOKENS, **fields)
 
 
 def native(geometry: Geometry, instruction_set: str, num_threads: int = 1, **options: Any) -> Any:

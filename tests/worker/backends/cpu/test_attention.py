@@ -67,6 +67,36 @@ def test_a_window_in_a_16_bit_cache(instruction_set, spec, cache_type):
     check(replace(spec, **VARIANTS["cap"]), instruction_set, cache_type)
 
 
+@pytest.mark.parametrize(
+    "spec",
+    [
+        replace(PLAIN, head_size=80),
+        replace(PLAIN, head_size=64, **VARIANTS["cap"]),
+        replace(PLAIN, **VARIANTS["short fixed window"]),
+        replace(LATENT, **VARIANTS["long window"]),
+    ],
+    ids=["heads", "cap", "fixed window", "latent"],
+)
+def test_a_16_bit_model_may_weigh_values_in_integers(instruction_set, spec):
+    """To within one step of bfloat16, in which transformers holds the result."""
+    geometry = geometry_of(layers=(OTHER, spec, spec), cache_type="auto", weight_dtype=torch.half)
+    build, inputs = attend_with(spec)
+    inputs = [x.half().float() for x in inputs]
+    assert_right_and_invariant(geometry, instruction_set, build, inputs, 2**-8)
+
+
+@pytest.mark.parametrize("size", [1e-15, 1.0, 1e15])
+@pytest.mark.parametrize("cache_type", ["auto", "fp8"])
+def test_integer_weighing_does_not_overflow_on_equal_values(instruction_set, cache_type, size):
+    geometry = geometry_of(layers=(PLAIN,) * 3, cache_type=cache_type, weight_dtype=torch.bfloat16)
+    build, (qkv,) = attend_with(PLAIN)
+    value = torch.tensor([size, -size]).bfloat16().float().repeat(PLAIN.head_size)
+    qkv[:, -len(value) :] = value
+    qkv[::2, : 4 * PLAIN.head_size] = 0  # these queries weigh every token alike
+    actual = run_sequences(prepare(native(geometry, instruction_set), build, [qkv]), geometry)
+    assert relative_error(actual, value.repeat(NUM_TOKENS, 2)) < 2**-8
+
+
 @pytest.mark.parametrize("num_pairs", [0, 5])
 def test_rope_turns_part_of_a_head_or_none(instruction_set, num_pairs):
     check(replace(PLAIN, rope_frequencies=FREQUENCIES[:num_pairs], rope_gain=0.7), instruction_set)
@@ -76,12 +106,15 @@ def test_a_latent_needs_no_rotated_part(instruction_set):
     check(replace(LATENT, rope_frequencies=(), latent_size=48), instruction_set)
 
 
-@pytest.mark.parametrize("cache_type", ["auto", "float16", "float32"])
+@pytest.mark.parametrize(
+    ("cache_type", "dtype"),
+    [("auto", torch.bfloat16), *((x, torch.float32) for x in ("auto", "float16", "float32"))],
+)
 @pytest.mark.parametrize("is_fixed", [False, True])
 @pytest.mark.parametrize("spec", [PLAIN, LATENT], ids=["heads", "latent"])
-def test_nan_behind_a_window_reaches_no_result(instruction_set, spec, is_fixed, cache_type):
+def test_nan_behind_a_window_reaches_no_result(instruction_set, spec, is_fixed, cache_type, dtype):
     spec = replace(spec, window=Window(21, is_fixed))
-    geometry = geometry_of(layers=(spec,) * 3, cache_type=cache_type)
+    geometry = geometry_of(layers=(spec,) * 3, cache_type=cache_type, weight_dtype=dtype)
     build, inputs = attend_with(spec)
     clean = run_sequences(prepare(native(geometry, instruction_set), build, inputs), geometry)
     inputs[-1][250] = torch.nan

@@ -28,10 +28,13 @@ class Cache:
     ) -> None:
         """If it does not attend, the portable backend does. That needs so much of a block."""
         specs = list(dict.fromkeys(geometry.layers))
+        rounds_weights = geometry.weight_dtype != torch.float32
 
         def make_storage(group: Geometry) -> _kernels.GroupStorage:
             table, size = specs.index(group.layers[0]), group.block_size
-            return _kernels.group_storage(processor, group.attention, table, size, format_)
+            return _kernels.group_storage(
+                processor, group.attention, table, size, format_, rounds_weights
+            )
 
         groups = KVStorage(geometry if attends else without_layers(geometry), make_storage)
         self._storages: list[_kernels.GroupStorage] = groups.storages
