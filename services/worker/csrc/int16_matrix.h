@@ -18,7 +18,7 @@ class Int16Matrix final : public Matrix {
 
  private:
   struct Survey {
-    std::vector<float> squares;  // summed by input
+    std::vector<float> squares;  // by input, summed as shares of their outputs
     bool fits_12_bits;
   };
 

@@ -87,13 +87,20 @@ inline void pack_int16_tile(const TileRows& rows, std::byte* tile) {
   }
 }
 
-// Adds the weights' squares to `sums`. Returns whether none has over eight significant bits.
+// Adds each weight's share of the squares to `sums`, so that one loud output does not speak for
+// all. Returns whether no weight has over eight significant bits.
 inline bool survey_output(const float* weights, int num_inputs, float* sums) {
   Words bits = {};
+  Floats squares = {};
   for (int i = 0; i < num_inputs; i += kLanes) {
-    const Floats values = load(weights + i);
-    store(sums + i, multiply_add(values, values, load(sums + i)));
-    bits |= Words(values);
+    bits |= Words(load(weights + i));
+    squares = multiply_add(load(weights + i), load(weights + i), squares);
+  }
+  if (const float total = sum_of(squares); 1e-35f < total && total < kInfinity) {
+    for (int i = 0; i < num_inputs; i += kLanes) {
+      const Floats values = load(weights + i);
+      store(sums + i, multiply_add(values * (1 / total), values, load(sums + i)));
+    }
   }
   return max_of(as_floats(bits & 0xffff)) == 0;
 }

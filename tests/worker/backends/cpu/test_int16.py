@@ -42,9 +42,8 @@ def test_12_bits_hold_every_bfloat16_down_to_a_64th_of_its_outputs_largest(proce
 
 def test_12_bits_hold_the_same_integers_as_16(processor):
     weight = (torch.randn(100, 333) * torch.rand(100, 1) ** 4).bfloat16().float()
-    weight[-1] = 0
     with_more = weight.clone()
-    with_more[-1, 0] = 1e-9
+    with_more[-1, 0] *= 1 + 2**-12
     x = torch.randn(20, 333)
     narrow, wide = (apply(linear(processor, "int16", w), x) for w in (weight, with_more))
     assert torch.equal(narrow[:, :-1], wide[:, :-1])
@@ -97,6 +96,11 @@ def loud_channels_with_no_weights(x, weight):
     weight[:, 3::50] = 0
 
 
+def one_faint_channel_with_loud_weights(x, weight):
+    x[:, 3] /= 3000
+    weight[:, 3] *= 3000
+
+
 def one_huge_weight(x, weight):
     weight[7, 100] = 100
 
@@ -108,6 +112,7 @@ def one_huge_weight(x, weight):
         loud_channels_with_faint_weights,
         faint_channels_with_loud_weights,
         loud_channels_with_no_weights,
+        one_faint_channel_with_loud_weights,
         one_huge_weight,
     ],
 )
