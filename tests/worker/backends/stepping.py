@@ -13,6 +13,9 @@ from stanchion_worker.plan import BlockCopy, Chunk, StepPlan
 from stanchion_worker.runner import RunnerOptions
 from tests.worker.backends.hand_cache import Pool, Sequence, ranks_of
 
+# With these options no activation is rounded, as for a comparison with a float32 reference.
+FLOAT32 = {"dtype": "float32", "kv_cache_dtype": "float32"}
+
 
 def load(backend: str, folder: Path, **options: Any) -> ModelRunner:
     return load_runner(backend, RunnerOptions(folder=folder, **{"device": "cpu"} | options))

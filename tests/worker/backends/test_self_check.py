@@ -15,7 +15,13 @@ from stanchion_worker.operations import AttentionSpec, Indexer, Projection, Shar
 from stanchion_worker.plan import Window
 from stanchion_worker.weights.codes import CodeType, Factor
 from stanchion_worker.weights.quantised import Quantised
-from tests.worker.backends.stepping import load, logits_after_fork, logits_of, random_tokens
+from tests.worker.backends.stepping import (
+    FLOAT32,
+    load,
+    logits_after_fork,
+    logits_of,
+    random_tokens,
+)
 from tests.worker.models.families import tiny_dense
 from tests.worker.models.families.tiny_hybrids import write_hybrid
 
@@ -167,7 +173,7 @@ def test_the_portable_operation_stands_in_with_the_pool_still_shared(
     tmp_path, monkeypatch, family, operations
 ):
     folder = (tiny_dense.write if family in tiny_dense.MODELS else write_hybrid)(tmp_path, family)
-    tokens, options = random_tokens(60), {"kv_cache_dtype": "float32", "kv_cache_bytes": 2**23}
+    tokens, options = random_tokens(60), FLOAT32 | {"kv_cache_bytes": 2**23}
     reference = load("portable", folder, **options)
     expected = logits_of(reference, tokens)[41:]
     for name in operations:

@@ -19,6 +19,7 @@ from stanchion_worker.runner import RunnerOptions
 from tests.architectures import reference_logprobs
 from tests.worker.backends.accelerators import runtime_stand_in, torch_npu_stand_in
 from tests.worker.backends.stepping import (
+    FLOAT32,
     assert_any_batching_gives,
     batched_logits,
     load,
@@ -36,14 +37,16 @@ _POOL = {"kv_cache_bytes": 2**25}
 def assert_matches_transformers(
     folder, backends=("cpu", "portable"), *, num_ranks=2, tokens=TOKENS, expected=None, **options
 ):
-    """Cold, cached and batched on each backend, and on several ranks of the first.
+    """In float32: cold, cached and batched on each backend, and on several ranks of the first.
 
     `expected` are the logprobs of `tokens`, if transformers cannot read this folder. Returns the
     largest error.
     """
     if expected is None:
         expected = reference_logprobs(folder, tokens)
-    options = _POOL | {"kv_cache_dtype": "float32"} | options
+    if "cpu" in backends:
+        _assert_close_by_default(folder, tokens, expected, _POOL | options)
+    options = _POOL | FLOAT32 | options
     with _no_warnings():
         runners = {backend: load(backend, folder, **options) for backend in backends}
         if num_ranks > 1:
@@ -97,6 +100,15 @@ def stand_in_for(device):
         yield lambda folder, **options: ModelRunner(
             *choose(RunnerOptions(folder=folder, **options), torch.device("cpu"))
         )
+
+
+def _assert_close_by_default(folder, tokens, expected, options):
+    """In the cpu backend's 16-bit arithmetic, where a rounding can tip a router too."""
+    with _no_warnings():
+        logprobs = logits_of(load("cpu", folder, **options), tokens).log_softmax(1)
+    errors = (logprobs - expected).abs().amax(1)
+    assert errors.isfinite().all()
+    assert errors.quantile(0.75) < 0.05, errors
 
 
 def _errors(runner, tokens, expected, *, is_batched):

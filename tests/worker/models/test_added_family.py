@@ -8,6 +8,7 @@ from stanchion_worker.backends.cpu import startup
 from stanchion_worker.models.loading import read_spec
 from stanchion_worker.runner import RunnerOptions
 from tests.worker.backends.stepping import (
+    FLOAT32,
     assert_any_batching_gives,
     load,
     logits_after_reuse,
@@ -34,8 +35,8 @@ def assert_matches_reference(runner, folder):
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])
 def test_it_matches_its_reference_cold_cached_and_on_two_ranks(folder, backend, caplog):
-    assert_matches_reference(load(backend, folder, kv_cache_dtype="float32"), folder)
-    assert_matches_reference(ThreadedGroup(backend, folder, 2, kv_cache_dtype="float32"), folder)
+    assert_matches_reference(load(backend, folder, **FLOAT32), folder)
+    assert_matches_reference(ThreadedGroup(backend, folder, 2, **FLOAT32), folder)
     assert not caplog.messages
 
 
@@ -52,12 +53,12 @@ def test_batch_chunks_and_threads_change_no_bit(folder, instruction_set, monkeyp
 def test_any_of_its_operations_can_fall_back(folder, monkeypatch, operation):
     assert operation in read_spec(RunnerOptions(folder=folder)).operations
     monkeypatch.setattr(startup, "find_faults", lambda *_: {operation: "it was told to fail"})
-    assert_matches_reference(load("cpu", folder, kv_cache_dtype="float32"), folder)
+    assert_matches_reference(load("cpu", folder, **FLOAT32), folder)
 
 
 def test_the_self_check_tries_every_kind_of_layer(folder, caplog):
     layered_family.write(folder, [layered_family.LOCAL, layered_family.GLOBAL | {"size": 24}])
-    assert_matches_reference(load("cpu", folder, kv_cache_dtype="float32"), folder)
+    assert_matches_reference(load("cpu", folder, **FLOAT32), folder)
     (warning,) = caplog.messages
     assert "attention failed its self-check" in warning
 

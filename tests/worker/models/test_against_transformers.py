@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.architectures import reference_logprobs
 from tests.checkpoints import smollm2_folder, write_llama, write_qwen2
-from tests.worker.backends.stepping import load, logits_of, random_tokens
+from tests.worker.backends.stepping import FLOAT32, load, logits_of, random_tokens
 
 CHECKPOINTS = {
     "llama": write_llama,
@@ -33,7 +33,7 @@ def test_tiny_checkpoints_match_in_every_logprob(tmp_path, name):
     expected = reference_logprobs(folder, tokens)
     for backend in ("cpu", "portable"):
         for cache_type, tolerance in (("float32", 1e-4), ("float16", 0.01), ("auto", 0.002)):
-            runner = load(backend, folder, kv_cache_dtype=cache_type)
+            runner = load(backend, folder, dtype="float32", kv_cache_dtype=cache_type)
             actual = logits_of(runner, tokens, chunk_size=77).log_softmax(1)
             assert (actual - expected).abs().max() < tolerance
 
@@ -57,10 +57,23 @@ def smollm2():
 @pytest.mark.parametrize("backend", ["cpu", "portable"])
 def test_smollm2_matches_in_chosen_and_top_five_logprobs(smollm2, backend):
     folder, tokens, expected = smollm2
-    runner = load(backend, folder, num_threads=2)
+    runner = load(backend, folder, dtype="float32", num_threads=2)
     error = (logits_of(runner, tokens, chunk_size=90).log_softmax(1) - expected).abs()
     assert error.gather(1, expected.topk(5).indices).max() < 0.02
     assert error[range(len(tokens) - 1), tokens[1:]].max() < 0.02
+
+
+def test_smollm2s_default_arithmetic_is_closer_to_float32_than_bfloat16_is(smollm2):
+    folder, tokens, expected = smollm2
+    top = expected.topk(5).indices
+
+    def error(logits):
+        return (logits.float().log_softmax(1) - expected).gather(1, top).abs().max()
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    with torch.no_grad():
+        in_bfloat16 = model(torch.tensor([tokens])).logits[0]
+    assert error(logits_of(load("cpu", folder, num_threads=2), tokens)) < error(in_bfloat16)
 
 
 @pytest.mark.slow
@@ -69,10 +82,10 @@ def test_quantising_keeps_smollm2s_perplexity():
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokens = tokenizer.encode(topics["execmodel"]).ids[:512]
 
-    def perplexity(quantization):
-        logits = logits_of(load("cpu", folder, quantization=quantization, num_threads=2), tokens)
+    def perplexity(**options):
+        logits = logits_of(load("cpu", folder, num_threads=2, **options), tokens)
         return cross_entropy(logits[:-1], torch.tensor(tokens[1:])).exp().item()
 
-    exact = perplexity(None)
-    assert perplexity("int16") == pytest.approx(exact, rel=0.0005)
-    assert perplexity("int8") == pytest.approx(exact, rel=0.02)
+    exact = perplexity(**FLOAT32)
+    assert perplexity(quantization="int16") == pytest.approx(exact, rel=0.0005)
+    assert perplexity(quantization="int8") == pytest.approx(exact, rel=0.02)

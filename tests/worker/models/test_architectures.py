@@ -12,6 +12,7 @@ from stanchion_worker.plan import Chunk, StepPlan, Window
 from stanchion_worker.runner import RunnerOptions
 from tests.architectures import YARN, reference_logprobs, tiny_model, with_config, write_model
 from tests.worker.backends.stepping import (
+    FLOAT32,
     assert_any_batching_gives,
     load,
     logits_after_reuse,
@@ -70,7 +71,7 @@ def folders(tmp_path_factory):
 def test_every_logprob_matches_transformers_cold_and_cached(folders, name, caplog):
     expected = reference_logprobs(folders[name], TOKENS)
     for backend in ("cpu", "portable"):
-        runner = load(backend, folders[name], kv_cache_dtype="float32")
+        runner = load(backend, folders[name], **FLOAT32)
         cold = logits_of(runner, TOKENS, chunk_size=177).log_softmax(1)
         cached = logits_after_reuse(runner, TOKENS, 421).log_softmax(1)
         assert (cold - expected).abs().max() < 2e-4
@@ -116,12 +117,8 @@ def test_latents_in_int16_are_closer_than_those_in_float16(tmp_path):
     # Without experts, where the least rounding can tip a choice between two of them.
     folder, tokens = write_model(tmp_path, "deepseek_v3", first_k_dense_replace=3), TOKENS[:300]
     expected = reference_logprobs(folder, tokens)
-    int16, float16 = (
-        (logits_of(load("cpu", folder, kv_cache_dtype=kind), tokens).log_softmax(1) - expected)
-        .abs()
-        .max()
-        for kind in ("auto", "float16")
-    )
+    runners = (load("cpu", folder, dtype="float32", kv_cache_dtype=x) for x in ("auto", "float16"))
+    int16, float16 = ((logits_of(x, tokens).log_softmax(1) - expected).abs().max() for x in runners)
     assert int16 < float16 / 2
     assert float16 < 0.02
 

@@ -24,7 +24,7 @@ from tests.architectures import (
     with_tensors,
     write_model,
 )
-from tests.worker.backends.stepping import load, logits_after_reuse, logits_of
+from tests.worker.backends.stepping import FLOAT32, load, logits_after_reuse, logits_of
 from tests.worker.models import proof
 from tests.worker.models.proof import TOKENS
 
@@ -214,7 +214,7 @@ def test_an_undeclared_convolution_is_found_however_small_its_weights(tmp_path, 
 
 def test_a_rope_that_changes_with_the_length_is_served_below_the_change(tmp_path):
     folder = write_unlisted(tmp_path, "phi3", **LONGROPE)
-    runner = load("cpu", folder, max_model_len=256, max_step_tokens=256, kv_cache_dtype="float32")
+    runner = load("cpu", folder, max_model_len=256, max_step_tokens=256, **FLOAT32)
     logprobs = logits_of(runner, TOKENS).log_softmax(1)
     assert (logprobs - reference_logprobs(folder, TOKENS)).abs().max() < 2e-4
 

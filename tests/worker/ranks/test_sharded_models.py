@@ -9,7 +9,7 @@ from stanchion_worker.shard import Shard
 from tests.architectures import write_model
 from tests.checkpoints import write_llama, write_qwen2
 from tests.quantised import write_msmodelslim
-from tests.worker.backends.stepping import load, logits_of, random_tokens
+from tests.worker.backends.stepping import FLOAT32, load, logits_of, random_tokens
 from tests.worker.ranks.threaded_group import ThreadedGroup
 
 TOKENS = random_tokens(90)
@@ -31,8 +31,8 @@ def folder(request, tmp_path_factory):
 
 @pytest.mark.parametrize(("backend", "num_ranks"), [("cpu", 2), ("portable", 3)])
 def test_several_ranks_match_one_within_rounding(folder, backend, num_ranks):
-    expected = logits_of(load(backend, folder, kv_cache_dtype="float32"), TOKENS)
-    group = ThreadedGroup(backend, folder, num_ranks, kv_cache_dtype="float32")
+    expected = logits_of(load(backend, folder, **FLOAT32), TOKENS)
+    group = ThreadedGroup(backend, folder, num_ranks, **FLOAT32)
     assert (logits_of(group, TOKENS, chunk_size=50) - expected).abs().max() < 1e-4
 
 

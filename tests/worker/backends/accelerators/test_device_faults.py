@@ -119,8 +119,10 @@ def test_workers_of_different_models_take_equal_shares_of_a_device(folder, monke
 def test_ranks_divide_a_hosts_memory_but_each_has_a_whole_accelerator(folder, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (64 * GIB, 80 * GIB))
     monkeypatch.setattr(machine, "available_memory_bytes", lambda: 64 * GIB)
-    monkeypatch.setattr(generator, "_find_backend", lambda _: lambda options: options)
-    settings = WorkerSettings(model="m", tensor_parallel_size=8, gpu_memory_utilization=1)
+    monkeypatch.setattr(generator, "find_backend", lambda _: lambda options: options)
+    settings = WorkerSettings(
+        model="m", device="cuda", tensor_parallel_size=8, gpu_memory_utilization=1
+    )
     options = generator.load_shard(settings, folder, Shard(0, 8))
     assert memory_budget.count_blocks(GIB, 0, torch.device("cuda"), options, 16 * GIB) == 64
     assert memory_budget.count_blocks(GIB, 0, torch.device("cpu"), options, 16 * GIB) == 2
