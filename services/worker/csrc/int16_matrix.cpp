@@ -8,6 +8,7 @@ namespace {
 
 // Whatever the number of threads, so that the sums have one order.
 constexpr int kSurveyTasks = 32;
+constexpr double kLeastUsualShare = 1e-12;
 
 // Powers of two, so that dividing by them rounds nothing. Most inputs get the same one.
 std::vector<float> factors_for(const std::vector<float>& squares) {
@@ -17,11 +18,13 @@ std::vector<float> factors_for(const std::vector<float>& squares) {
   if (usable.empty()) return std::vector(squares.size(), 1.0f);
   const auto median = usable.begin() + usable.size() / 2;
   std::ranges::nth_element(usable, median);
+  // Where most inputs are all but dead, the others' factors would make activations overflow.
+  const double usual = std::max<double>(*median, std::ranges::max(usable) * kLeastUsualShare);
   for (double sum : squares) {
     // An input whose weights are all zero must not set its neighbours' scale either.
     factors.push_back(!std::isfinite(sum) ? 1
                       : sum == 0          ? 0
-                                          : std::exp2(std::round(std::log2(sum / *median) / 2)));
+                                          : std::exp2(std::round(std::log2(sum / usual) / 2)));
   }
   return factors;
 }

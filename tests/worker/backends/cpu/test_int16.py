@@ -77,6 +77,16 @@ def test_no_sum_overflows_where_large_weights_meet_large_activations(
     assert relative_error(actual, x.double() @ weight.double().T) < 2e-4
 
 
+@pytest.mark.parametrize("faintness", [1e-8, 1e-17, 1e-19, 1e-30])
+def test_inputs_that_are_all_but_dead_may_be_the_majority(processor, faintness):
+    x, weight = torch.randn(6, 256), torch.randn(256, 256)
+    x[::2, -1] *= 3000
+    weight[:, :160] *= faintness
+    weight = weight.bfloat16()
+    actual = apply(linear(processor, "int16", weight), x)
+    assert relative_error(actual, x.double() @ weight.double().T) < 5e-4
+
+
 def massive_activations(x, weight):
     x[::3, [5, 300]] = 3e5  # beyond float16, as in Gemma
 
