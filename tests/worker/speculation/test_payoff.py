@@ -27,6 +27,17 @@ def test_a_model_that_is_often_right_pays(hit_rate, least):
     assert speed_up(hit_rate, num_rounds=2) > least
 
 
+def test_a_long_time_without_reading_renews_the_trial_but_not_the_slice():
+    payoff, prices = Payoff(), Prices(1, STEP_S, row_s=STEP_S / 5)
+    payoff.note_read(prices, 100_000, 1000 * STEP_S)
+    size = payoff.slice_tokens(prices)
+    assert not payoff.is_worth_reading(prices, 50_000, 100, has_begun=True)
+    for _ in range(5000):
+        payoff.note_step(1, 1, STEP_S, only_decodes=True)
+    assert payoff.is_worth_reading(prices, 50_000, 100, has_begun=True)
+    assert payoff.slice_tokens(prices) == size
+
+
 def test_a_guess_must_be_likelier_the_more_drafts_already_gain():
     prices = Prices(1, STEP_S, row_s=STEP_S / 5)
     gaining, stalling = Payoff(), Payoff()

@@ -37,6 +37,8 @@ class Payoff:
         # Reading a prompt pays only over its whole answer, so it has an account of its own.
         self._reading_balance_s = 0.0
         self._read_tokens = self._read_s = 0.0
+        # It fades, or one stall could put an end to reading, and so to measuring it.
+        self._trust_in_reads = 1.0
 
     def offer(self, num_sequences: int) -> Prices | None:
         """The terms for guessing before the next step. None if it is not worth a try."""
@@ -58,7 +60,7 @@ class Payoff:
         self, prices: Prices, num_unread: int, num_left: int, *, has_begun: bool
     ) -> bool:
         """`num_left` is the most that the answer may still have."""
-        cost_s = num_unread * self._read_s / max(self._read_tokens, 1)
+        cost_s = num_unread * self._trust_in_reads * self._read_s / max(self._read_tokens, 1)
         if cost_s > _hoped_gain_s(prices) * min(num_left, _HOPED_ANSWER_TOKENS):
             return False
         has_credit = self._reading_balance_s > -_TRIAL_STEPS * prices.step_s
@@ -74,7 +76,7 @@ class Payoff:
         self, num_sequences: int, num_rows: int, duration_s: float, *, only_decodes: bool
     ) -> None:
         self._reading_balance_s += _TRIAL_SHARE * duration_s
-        self._read_s *= 0.999  # or one stall could put an end to reading, and so to measuring it
+        self._trust_in_reads *= 0.999
         if not only_decodes:
             self._costs.note_prompts(num_rows, duration_s)
             return
@@ -83,8 +85,9 @@ class Payoff:
         account.pause = max(account.pause - 1, 0)
 
     def note_read(self, prices: Prices, num_tokens: int, duration_s: float) -> None:
-        self._read_tokens = 0.8 * self._read_tokens + num_tokens
-        self._read_s = 0.8 * self._read_s + duration_s
+        kept, self._trust_in_reads = 0.8 * self._trust_in_reads, 1.0
+        self._read_tokens = kept * self._read_tokens + num_tokens
+        self._read_s = kept * self._read_s + duration_s
         saved_s = min(self._reading_balance_s, _MAX_READING_STEPS * prices.step_s)
         self._reading_balance_s = saved_s - duration_s
 
