@@ -41,6 +41,7 @@ def test_vllms_json_is_read_alike_everywhere(given, method, model, monkeypatch):
         ({"method": "draft_model"}, "needs a model"),
         ({"method": "eagle3", "model": "head"}, "'draft_model', 'ngram' or 'mtp', got 'eagle3'"),
         ({"method": "mtp", "model": "small"}, "takes no model for the method mtp"),
+        ({"method": "mtp", "model": "ngram"}, "takes no model for the method mtp"),
         ({"model": "small", "parallel_drafting": True}, "cannot set parallel_drafting; it can"),
         ({"model": "small", "num_speculative_tokens": 0}, "num_speculative_tokens: .* got 0"),
         ({"model": "small", "num_speculative_tokens": True}, "integer, got True"),

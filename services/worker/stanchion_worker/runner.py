@@ -41,6 +41,7 @@ class RunnerOptions:
     quantization: Quantization | None = None
     kv_cache_dtype: CacheType = "auto"
     kv_cache_bytes: int | None = None  # None: the backend sizes the pool from free memory
+    accepts_less_cache: bool = False  # than `kv_cache_bytes`, if only that is free
     pool_share: float = 1.0  # of the pool that it would size so; the rest is a draft model's
     reserved_bytes: int = 0  # to leave free on the device, for a draft model's weights
     num_local_workers: int = 1  # how many share this machine's memory and its accelerators

@@ -91,8 +91,8 @@ class WorkerSettings(PoolingSettings):
     dtype: WeightType = Field("auto", description="type of the weights; auto is the checkpoint's")
     quantization: Quantization | None = Field(
         None,
-        description="int16, int8 and int4 round the weights at load; any other name must agree "
-        "with the checkpoint",
+        description="int8, int4 and int16 (x86's default for 16-bit weights) round them at load; "
+        "any other name must agree with the checkpoint",
     )
     enforce_eager: bool = Field(False, description="never capture device graphs")
 

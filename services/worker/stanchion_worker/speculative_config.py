@@ -78,9 +78,9 @@ class SpeculativeConfig(BaseModel):
 
 def _with_method(fields: dict[str, Any]) -> dict[str, Any]:
     """vLLM has a name for each family's multi-token layers, and takes `ngram` as a model too."""
-    if fields.get("model") in ("ngram", "[ngram]"):
+    names_ngram = fields.get("model") in ("ngram", "[ngram]")
+    if names_ngram and fields.setdefault("method", "ngram") in ("ngram", "ngram_gpu"):
         del fields["model"]
-        fields.setdefault("method", "ngram")
     if not fields.keys() & {"method", "model"}:
         raise StartupError(f'{_FLAG} needs a draft "model", or a "method" of ngram or mtp')
     method = fields.setdefault("method", "draft_model")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from stanchion.settings import ServeSettings
 from stanchion_shared.errors import StartupError
 from stanchion_shared.process import affinity, machine
 from stanchion_shared.process.topology import Core, NumaNode, Topology
@@ -64,6 +65,11 @@ def policies():
             pytest.skip("the tests run under a memory policy")
     except OSError as error:
         pytest.skip(f"memory policies are refused here: {error}")
+
+
+def test_serve_refuses_a_worker_index():
+    with pytest.raises(StartupError, match="--worker-index is for `stanchion worker`"):
+        ServeSettings(model="any", workers=2, worker_index=1)
 
 
 @pytest.mark.usefixtures("policies")

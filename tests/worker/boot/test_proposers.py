@@ -10,6 +10,7 @@ import pytest
 from stanchion_shared.errors import StartupError
 from stanchion_shared.process import machine
 from stanchion_shared.wire.sequences import Sampling
+from stanchion_worker.boot import proposers
 from stanchion_worker.boot.generator import load_model
 from stanchion_worker.boot.proposers import draft_limits, load_proposer, locate_draft
 from stanchion_worker.settings import WorkerSettings
@@ -81,6 +82,20 @@ def test_both_pools_fit_in_the_budget_of_one(folder, given, monkeypatch):
     runner, _, _, model = load(folder, {"model": str(folder)}, kv_cache_memory=given)
     assert alone - 2 <= runner.traits.num_blocks + model._runner.traits.num_blocks <= alone
     assert model._runner.traits.num_blocks == pytest.approx(alone / 8, abs=1)
+
+
+def test_a_draft_takes_a_smaller_pool_if_its_share_is_no_longer_free(folder, monkeypatch):
+    free, find_backend = 2**28, proposers.find_backend
+
+    def after_the_target(name):
+        nonlocal free
+        free = 6 * 2**20
+        return find_backend(name)
+
+    monkeypatch.setattr(machine, "available_memory_bytes", lambda: free)
+    monkeypatch.setattr(proposers, "find_backend", after_the_target)
+    traits = load(folder, {"model": str(folder)}, kv_cache_memory=None)[3]._runner.traits
+    assert traits.num_blocks == free // traits.block_bytes
 
 
 def test_the_draft_has_settings_of_its_own(folder):

@@ -38,6 +38,7 @@ def test_packed_weights_count_by_their_bits_and_are_not_read(tmp_path, monkeypat
     for size in (2, 4):
         assert floats.weight_bytes(size) == (in_layers + 2 * TABLE) * size
         assert spec.weight_bytes(size) == in_layers * 4.5 / 8 + 2 * TABLE * size
+    assert floats.weight_bytes(1.5) == (in_layers + TABLE) * 1.5 + TABLE * 2
 
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])

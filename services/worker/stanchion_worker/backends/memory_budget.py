@@ -39,6 +39,8 @@ def count_blocks(
     free = max(_free_bytes(device, options) - workspace_bytes - options.reserved_bytes, 0)
     if options.kv_cache_bytes is not None:
         pool_bytes = options.kv_cache_bytes
+        if options.accepts_less_cache:
+            pool_bytes = min(pool_bytes, free)
     else:
         share = _share_bytes(device, options, weight_bytes)
         if device.type != "cpu":  # where the share is all that the worker has

@@ -96,6 +96,7 @@ def _load_draft_model(
         quantization=_quantization(draft.config, target),
         kv_cache_dtype="auto",
         kv_cache_bytes=_pool_bytes(settings, target),
+        accepts_less_cache=settings.kv_cache_memory is None,  # its steps need room too
         max_model_len=draft.config.max_model_len,
     )
     runner = find_backend(settings.backend)(options)

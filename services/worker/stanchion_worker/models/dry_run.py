@@ -18,6 +18,7 @@ class DryRun:
         self.operations = {"embedding", "linear"}  # which the others may be made of
         self.num_weights: Counter[type[Weight]] = Counter()  # in matrices, by scheme
         self.packed_bytes = 0
+        self.num_looked_up = 0  # floats in tables that are never multiplied
         self.num_multiplications = 0  # for one token
 
     def __getattr__(self, operation: str) -> Callable[..., Any]:
@@ -33,7 +34,9 @@ class DryRun:
         return note
 
     def embedding(self, table: Weight) -> Callable[[], None]:
-        self._hold(table)
+        size = self._hold(table)
+        if not isinstance(table, Quantised | W8A8):
+            self.num_looked_up += size
         return lambda: None
 
     def tied_embedding(self, table: Projection) -> Any:

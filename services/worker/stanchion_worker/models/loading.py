@@ -117,6 +117,7 @@ def family_spec(
         arithmetic=(*_rope_choice(family.rope), *weights.arithmetic),
         num_weights=needs.num_weights,
         packed_bytes=needs.packed_bytes,
+        num_looked_up=needs.num_looked_up,
         multiplications_per_token=needs.num_multiplications,
         is_static="experts" not in needs.operations and not scope.states,
         operations={*needs.operations, "sample"},

@@ -29,6 +29,7 @@ class ModelSpec:
     arithmetic: tuple[str, ...] = ()  # what was chosen at start, and changes the results
     num_weights: Mapping[type[Weight], int]  # by scheme
     packed_bytes: int = 0  # that those of `PACKED_SCHEMES` take, on any backend
+    num_looked_up: int = 0  # floats in tables, which no backend makes narrower
     multiplications_per_token: int  # in the layers' products
     is_static: bool
     operations: Set[str]
@@ -41,7 +42,8 @@ class ModelSpec:
         """On a backend where a weight that is not kept in its scheme takes `float_bytes`."""
         counts = self.num_weights.items()
         num_floats = sum(n for scheme, n in counts if not issubclass(scheme, PACKED_SCHEMES))
-        return self.packed_bytes + round(num_floats * float_bytes)
+        unsaved = self.num_looked_up * max(self.weight_dtype.itemsize - float_bytes, 0)
+        return self.packed_bytes + round(num_floats * float_bytes + unsaved)
 
 
 def context_length(limit: int, max_model_len: int | None) -> int:

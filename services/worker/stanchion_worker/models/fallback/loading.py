@@ -89,6 +89,7 @@ def read_fallback_spec(options: RunnerOptions, weights: WeightReader) -> ModelSp
         arithmetic=weights.arithmetic,
         num_weights=needs.num_weights,
         packed_bytes=needs.packed_bytes,
+        num_looked_up=needs.num_looked_up,
         multiplications_per_token=model.num_parameters(exclude_embeddings=True),
         is_static=False,
         operations={*needs.operations, "attention", "sample"},
