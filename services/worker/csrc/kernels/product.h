@@ -125,7 +125,7 @@ struct GroupScale {
 
 struct Int8Product {
   static constexpr int kMaxRows = kInt8TileRows;
-  static constexpr int kMaxPanels = 1;
+  static constexpr int kMaxPanels = kRowPanels;
   static constexpr int kStepBytes = kPanelVectors * sizeof(Words);
   static constexpr int kMaxStripRows = kStripRows;
   static_assert(kInt8Group == kCacheLine && kInt8Group == kRowUnit);
@@ -203,6 +203,42 @@ struct Int8Product {
         UNROLLED for (int v = 0; v < kVectors; ++v) {
           float* total = out[row] + (first + v) * kLanes;
           store(total, multiply_add(as_floats(sums[row][v]), scale, load(total)));
+        }
+      }
+    }
+  }
+
+  // The same sums, for several panels side by side. `out` is [panel][row].
+  template <int kRows, int kPanels>
+  [[gnu::noinline]] static void sweep(const TileProduct& product, RowSums* out) {
+    constexpr size_t kGroupBytes = kLineWords * kStepBytes;
+    const size_t panel_bytes = product.num_inputs / kInt8Group * kGroupBytes;
+    std::memset(out, 0, kPanels * kRows * sizeof(RowSums));
+    const std::byte *first = product.panel, *x = product.tile;
+    auto* scales = reinterpret_cast<const GroupScale*>(x + kRows * product.num_inputs);
+    for (int left = product.num_inputs; left > 0; left -= kInt8Group, scales += kRows) {
+      Words sums[kPanels][kRows][kPanelVectors] = {};
+      const std::byte* ahead = left > kInt8Group ? first + kGroupBytes : product.next_panel;
+      NOT_UNROLLED for (int word = 0; word < kLineWords; ++word, x += 4) {
+        UNROLLED for (int panel = 0; panel < kPanels; ++panel) {
+          __builtin_prefetch(ahead + panel * panel_bytes);
+          UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+            const Words column = read<Words>(first + panel * panel_bytes + v * sizeof(Words));
+            UNROLLED for (int row = 0; row < kRows; ++row) {
+              Words& sum = sums[panel][row][v];
+              sum = dot_int8(sum, column, splat(read<uint32_t>(x + row * kCacheLine)));
+            }
+          }
+        }
+        first += kStepBytes, ahead += kStepBytes;
+      }
+      x += (kRows - 1) * kCacheLine;
+      UNROLLED for (int i = 0; i < kPanels * kRows; ++i) {
+        const auto [scale, correction] = scales[i % kRows];
+        UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
+          const Words sum = sums[i / kRows][i % kRows][v] + (kInt8Offset ? correction : 0);
+          float* total = out[i] + v * kLanes;
+          store(total, multiply_add(as_floats(sum), splat(scale), load(total)));
         }
       }
     }

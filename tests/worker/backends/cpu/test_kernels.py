@@ -82,7 +82,7 @@ def test_a_row_of_a_product_does_not_depend_on_the_others(processor, name):
         np.testing.assert_array_equal(apply(operation, x[:count]), alone[:count])
 
 
-@pytest.mark.parametrize("name", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "float16", "int8"])
 @pytest.mark.parametrize("num_outputs", [410, 590, 810])
 @pytest.mark.parametrize("gated", [False, True])
 def test_few_rows_that_take_several_panels_at_once_get_the_same_bits(
