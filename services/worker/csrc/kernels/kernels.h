@@ -9,7 +9,7 @@
 namespace stanchion {
 
 // `kW8A8` is int8 as a checkpoint gave it, and so without the transform that `kInt8` has.
-// `kBFloat16Dot` is bfloat16 whose activations are rounded to that type too.
+// `kBFloat16Dot` is bfloat16 whose activations are each rounded to a sum of two of that type.
 enum class Format { kFloat32, kBFloat16, kFloat16, kInt8, kW8A8, kBFloat16Dot, kInt16 };
 inline constexpr int kNumFormats = int(Format::kInt16);  // which has kernels of its own
 

@@ -83,7 +83,7 @@ template <CodeType kType, int kGroup>
 struct MmlaCodeProduct : private CodeProduct<kType, kGroup> {
   using FewRows = CodeProduct<kType, kGroup>;
   using Slices = CodeSlices<kGroup>;
-  static constexpr int kMaxRows = kMmlaTileRows;
+  static constexpr int kMaxRows = kMmlaTileRows, kParts = 1;
 
   static constexpr int steps(int num_inputs) { return num_inputs / kGroup * Slices::kGroupSteps; }
 
@@ -116,7 +116,7 @@ struct MmlaCodeProduct : private CodeProduct<kType, kGroup> {
 
   static void multiply(const TileProduct& product) {
     if (product.num_rows <= FewRows::kSliceRows) return FewRows::multiply(product);
-    PairTotals totals(product);
+    PairTotals<kParts> totals(product);
     RunPrefetcher prefetcher(product, totals.num_slices() * (kPanelSquares / kHalfSquares));
     for_each_block(*product.layout, product.panel, [&](const Block& block) {
       alignas(kCacheLine) Lane operands[kBlockInputs / sizeof(Lane) * kPanelWidth];

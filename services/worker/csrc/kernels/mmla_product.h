@@ -3,7 +3,8 @@
 // Panel: [step][kPanelWidth] of `Lane`, which holds four bfloat16 or eight int8.
 // Tile:  [block][slice][step][row] of `Lane`. A slice is a few pairs of rows, and all of a tile's
 //        take a block of the panel while it is in the L1 cache. Each group of int8 is followed by
-//        a step that holds its scale.
+//        a step that holds its scale. For bfloat16, a pair is the high and the low part of one row
+//        of activations, and their sums are added at the end.
 // Order: an output is one chain of instructions over ascending steps, or of multiply-adds over
 //        ascending groups whose own sums are exact. An odd row takes the same instructions, beside
 //        whatever follows it in the tile. No other row or column takes part in its lanes.
@@ -40,13 +41,14 @@ inline void for_each_slice_of_pairs(int num_rows, const Body& body) {
   });
 }
 
-// `Product::pack_block` writes the steps of one row in one block.
+// `Product::pack_block` writes the steps of one of the tile's rows in one block. The tile has
+// `Product::kParts` of them for each row of activations.
 template <class Product>
 void pack_pairs(const TileRows& rows, int num_inputs, std::byte* tile) {
   auto* out = reinterpret_cast<Lane*>(tile);
   for (int first = 0; first < num_inputs; first += kBlockInputs) {
     const int count = lesser(kBlockInputs, num_inputs - first), num_steps = Product::steps(count);
-    for_each_slice_of_pairs(rows.count, [&](int first_row, int size) {
+    for_each_slice_of_pairs(Product::kParts * rows.count, [&](int first_row, int size) {
       for (int row = 0; row < size; ++row) {
         alignas(kCacheLine) Lane lanes[Product::steps(kBlockInputs)];
         Product::pack_block(rows, first_row + row, first, count, lanes);
@@ -60,7 +62,7 @@ void pack_pairs(const TileRows& rows, int num_inputs, std::byte* tile) {
 // The spare lane is for an odd last row to be read beside.
 template <class Product>
 size_t paired_row_bytes(int num_inputs) {
-  return round_up((Product::steps(num_inputs) + 1) * sizeof(Lane), kCacheLine);
+  return round_up((Product::kParts * Product::steps(num_inputs) + 1) * sizeof(Lane), kCacheLine);
 }
 
 // Where a slice's next step is.
@@ -104,20 +106,21 @@ template <int kPairs, int kSquares, class Body>
 }
 
 // The sums of a whole tile, as blocks are added to them.
+template <int kParts>
 class PairTotals {
  public:
   explicit PairTotals(const TileProduct& product)
       : product_(product), x_(reinterpret_cast<const Lane*>(product.tile)) {
     request_outputs(product);
-    std::memset(sums_, 0, ceil_div(product.num_rows, 2) * sizeof(PairSums));
+    std::memset(sums_, 0, ceil_div(num_rows(), 2) * sizeof(PairSums));
   }
 
-  int num_slices() const { return ceil_div(product_.num_rows, 2 * kSlicePairs); }
+  int num_slices() const { return ceil_div(num_rows(), 2 * kSlicePairs); }
 
   // Calls `add_slice(Constant<num_pairs>, steps, sums)` for the next `num_steps` of each slice.
   template <class AddSlice>
   void add_block(int num_steps, const AddSlice& add_slice) {
-    for_each_slice_of_pairs(product_.num_rows, [&](int first_row, int size) {
+    for_each_slice_of_pairs(num_rows(), [&](int first_row, int size) {
       with_constant<kSlicePairs>(ceil_div(size, 2), [&](auto pairs) {
         add_slice(pairs, Steps{x_, size}, sums_ + first_row / 2);
       });
@@ -127,33 +130,45 @@ class PairTotals {
 
   void write() const {
     alignas(kCacheLine) RowSums rows[kMmlaTileRows];
-    for (int row = 0; row < product_.num_rows; row += 2) {
+    for (int row = 0; row < num_rows(); row += 2) {
       UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
         const Floats left = sums_[row / 2][2 * v], right = sums_[row / 2][2 * v + 1];
-        store(rows[row] + v * kLanes, __builtin_shufflevector(left, right, 0, 1, 4, 5));
-        store(rows[row + 1] + v * kLanes, __builtin_shufflevector(left, right, 2, 3, 6, 7));
+        const Floats even = __builtin_shufflevector(left, right, 0, 1, 4, 5);
+        const Floats odd = __builtin_shufflevector(left, right, 2, 3, 6, 7);
+        if constexpr (kParts == 2) {
+          store(rows[row / 2] + v * kLanes, even + odd);
+        } else {
+          store(rows[row] + v * kLanes, even);
+          store(rows[row + 1] + v * kLanes, odd);
+        }
       }
     }
     write_outputs(product_, rows);
   }
 
  private:
+  int num_rows() const { return kParts * product_.num_rows; }
+
   const TileProduct& product_;
   const Lane* x_;
   alignas(kCacheLine) PairSums sums_[kMmlaTileRows / 2];
 };
 
-// Activations are rounded to bfloat16, which has the range of float32.
+// An activation is the nearest bfloat16 plus the nearest to what that leaves. The first alone is as
+// coarse as a run in bfloat16, and a lone row would leave its pair's other half unused anyway.
 struct BFloat16Mmla {
-  static constexpr int kLaneInputs = 4, kPasses = 1;
+  static constexpr int kLaneInputs = 4, kPasses = 1, kParts = 2;
 
   static constexpr int steps(int num_inputs) { return num_inputs / kLaneInputs; }
 
   static void pack_block(const TileRows& rows, int row, int first, int count, Lane* out) {
-    const float* x = rows.x + row * rows.stride;
+    const float* x = rows.x + row / kParts * rows.stride;
+    auto part = [&](int i) {
+      const Floats whole = load_first(x + i, rows.width - i);
+      return row % kParts == 0 ? whole : whole - nearest_bfloat16(whole);
+    };
     for (int i = first; i < first + count; i += 2 * kLanes, out += 2) {
-      write(out, round_to_bfloat16(load_first(x + i, rows.width - i),
-                                   load_first(x + i + kLanes, rows.width - i - kLanes)));
+      write(out, round_to_bfloat16(part(i), part(i + kLanes)));
     }
   }
 
@@ -173,7 +188,8 @@ struct BFloat16Mmla {
 // Has the results of `Int8Product`.
 template <bool kSpread>
 struct Int8Mmla {
-  static constexpr int kLaneInputs = 8, kPasses = 2, kGroupSteps = kInt8Group / kLaneInputs;
+  static constexpr int kLaneInputs = 8, kPasses = 2, kParts = 1;
+  static constexpr int kGroupSteps = kInt8Group / kLaneInputs;
   static_assert(kInt8Group == kRowUnit);
 
   static constexpr int steps(int num_inputs) { return num_inputs / kInt8Group * (kGroupSteps + 1); }
@@ -227,7 +243,7 @@ struct Int8Mmla {
 template <class Product>
 void multiply_pairs(const TileProduct& product) {
   constexpr int kUnitBytes = kRowUnit / Product::kLaneInputs * kPanelWidth * sizeof(Lane);
-  PairTotals totals(product);
+  PairTotals<Product::kParts> totals(product);
   RunPrefetcher prefetcher(product, totals.num_slices() * Product::kPasses,
                            kBlockInputs / kRowUnit * kUnitBytes, kRowUnit);
   for (int first = 0; first < product.num_inputs; first += kBlockInputs) {
@@ -242,7 +258,7 @@ void multiply_pairs(const TileProduct& product) {
 
 template <class Product>
 constexpr ProductKernels kMmlaKernels = {
-    .max_tile_rows = kMmlaTileRows,
+    .max_tile_rows = kMmlaTileRows / Product::kParts,
     .row_panels = 1,
     .pack_tile =
         [](const TileRows& rows, std::byte* tile) {

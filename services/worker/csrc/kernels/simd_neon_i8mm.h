@@ -28,5 +28,6 @@ inline Words empty_square() {
 inline Words round_to_bfloat16(Floats first, Floats second) {
   return Words(vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(first), second));
 }
+inline Floats nearest_bfloat16(Floats x) { return vcvt_f32_bf16(vcvt_bf16_f32(x)); }
 
 }  // namespace stanchion::STANCHION_ISA

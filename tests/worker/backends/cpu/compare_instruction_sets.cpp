@@ -66,7 +66,7 @@ constexpr Case kCases[] = {
     {"int16 weights, int16 cache", Format::kInt16, Format::kInt16, 1e-3f},
     {"int8 weights, int16 cache", Format::kInt8, Format::kInt16, 3e-2f},
     {"W8A8 weights", Format::kW8A8, Format::kFloat32, 3e-2f},
-    {"bfloat16 weights and activations", Format::kBFloat16Dot, Format::kInt16, 1e-2f},
+    {"bfloat16 weights and activations", Format::kBFloat16Dot, Format::kInt16, 2e-4f},
     {"window, cap and sinks", Format::kBFloat16, Format::kInt16, 2e-4f, Mixer::kWindow},
     {"convolution and recurrences", Format::kFloat32, Format::kFloat32, 2e-5f, Mixer::kRecurrent},
     {"latents and an indexer", Format::kFloat32, Format::kFloat32, 1e-5f, Mixer::kLatent},

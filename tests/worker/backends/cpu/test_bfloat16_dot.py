@@ -24,11 +24,12 @@ def as_default(monkeypatch):
     monkeypatch.setattr(_kernels.Processor, "bfloat16_format", _kernels.Format.bfloat16_dot)
 
 
-def test_activations_are_rounded_to_the_nearest_bfloat16(processor):
-    x = torch.randn(9, 70) * 10 ** torch.linspace(-30, 30, 70)
-    x[0, :2] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8])  # ties
+def test_an_activation_is_rounded_to_a_sum_of_two_bfloat16(processor):
+    x = torch.randn(9, 70) * 10 ** torch.linspace(-20, 30, 70)
+    x[0, :2] = 1 + 2**-9 + torch.tensor([2**-17, 3 * 2**-17])  # ties
     operation = linear(processor, "bfloat16_dot", torch.eye(70).bfloat16())
-    assert torch.equal(apply(operation, x), x.bfloat16().float())
+    high = x.bfloat16().float()
+    assert torch.equal(apply(operation, x), high + (x - high).bfloat16())
 
 
 def test_outliers_do_not_overflow_and_nan_spoils_only_its_row(processor):
@@ -39,8 +40,8 @@ def test_outliers_do_not_overflow_and_nan_spoils_only_its_row(processor):
     actual = apply(linear(processor, "bfloat16_dot", weight), x)
     assert actual[3].isnan().all()
     others = [0, 1, 2, 4, 5, 6]
-    expected = x[others].bfloat16().double() @ weight.double().T
-    assert relative_error(actual[others], expected) < 1e-5
+    expected = x[others].double() @ weight.double().T
+    assert relative_error(actual[others], expected) < 3e-5
 
 
 def test_float16_weights_are_refused(processor):
@@ -61,4 +62,4 @@ def test_a_model_stays_near_float32_and_ignores_its_chunks(tiny, as_default, sma
     assert not caplog.records
     assert torch.equal(logits_of(runner, tokens, chunk_size=7), actual)
     expected = logits_of(load("cpu", tiny, dtype="float32"), tokens)
-    assert 1e-3 < relative_error(actual, expected) < 3e-2
+    assert 0 < relative_error(actual, expected) < 1e-3

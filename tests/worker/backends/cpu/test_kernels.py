@@ -19,7 +19,7 @@ from tests.worker.backends.cpu.sequences import relative_error
 FORMATS = {
     "float32": (torch.float32, 1e-5),
     "bfloat16": (torch.bfloat16, 1e-5),
-    "bfloat16_dot": (torch.bfloat16, 1e-2),
+    "bfloat16_dot": (torch.bfloat16, 3e-5),
     "float16": (torch.float16, 1e-5),
     "int16": (torch.bfloat16, 1e-3),
     "int8": (torch.bfloat16, 5e-2),

@@ -5,8 +5,6 @@ import os
 from collections.abc import Set
 from typing import get_args
 
-import torch
-
 from stanchion_shared.errors import StartupError
 from stanchion_worker import _kernels
 from stanchion_worker.backends.base import Geometry
@@ -33,8 +31,7 @@ def checked_backend(geometry: Geometry, options: RunnerOptions) -> CpuBackend:
             fallbacks=fallbacks,
         )
 
-    tolerance = _tolerance(instruction_set, geometry, product_type)
-    faults = find_faults(make_backend, geometry, tolerance)
+    faults = find_faults(make_backend, geometry, 0.05 if options.quantization == "int8" else 0.002)
     for name, fault in faults.items():
         log.warning(
             "the cpu backend's %s failed its self-check (%s); the portable one stands in, which "
@@ -43,15 +40,6 @@ def checked_backend(geometry: Geometry, options: RunnerOptions) -> CpuBackend:
             fault,
         )
     return make_backend(geometry, faults.keys())
-
-
-def _tolerance(instruction_set: str, geometry: Geometry, product_type: ProductType | None) -> float:
-    """Several times what the rounding of activations is expected to change."""
-    if product_type == "int8":
-        return 0.05
-    is_bfloat16 = geometry.weight_dtype == torch.bfloat16 and not product_type
-    usual_format = _kernels.Processor(instruction_set, 1).bfloat16_format
-    return 0.01 if is_bfloat16 and usual_format == _kernels.Format.bfloat16_dot else 0.002
 
 
 def _choose_instruction_set() -> str:
