@@ -121,7 +121,7 @@ def test_a_score_head_reads_the_last_token_that_is_no_padding(folder, tmp_path):
 
 def assert_scores_yes_against_no(folder):
     logprobs = reference_logprobs(folder, TOKENS)[[SHARED, -1]]
-    rig = PoolingRig(write_word_tokenizer(folder), **score_by("w11", "w12"))
+    rig = PoolingRig(write_word_tokenizer(folder), dtype="float32", **score_by("w11", "w12"))
     scores, _ = rig.pool(specs_of([TOKENS[: SHARED + 1], TOKENS]))
     np.testing.assert_allclose(scores[:, 0], logprobs[:, 12] - logprobs[:, 11], atol=1e-3)
 
