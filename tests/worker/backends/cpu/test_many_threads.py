@@ -230,7 +230,8 @@ def test_a_draw_has_enough_tasks_and_the_same_outcome(instruction_set, vocab_siz
 
 
 @pytest.mark.slow
-def test_the_pool_is_free_of_races(tmp_path):
+def test_the_pool_is_free_of_races(tmp_path, monkeypatch):
+    monkeypatch.delenv("LD_PRELOAD", raising=False)  # `make sanitize` loads another sanitizer
     compiler, program = os.environ.get("CXX", "g++"), tmp_path / "stress"
     if not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")
