@@ -66,15 +66,25 @@ void PagedAttention::divide_work() {
       num_threads > 1 && tiles_.size() * shape_.num_kv_heads < kMinTasksPerThread * num_threads &&
       std::ranges::any_of(
           tiles_, [](const Tile& tile) { return tile.end_span() - tile.first_span() > 1; });
+  // Several threads read the same keys only if they would otherwise be idle.
+  size_t num_places = 0;
+  for (const Tile& tile : tiles_) {
+    num_places += spans_are_tasks_ ? tile.end_span() - tile.first_span() : 1;
+  }
+  task_heads_ = group_size();
+  while (task_heads_ > 1 &&
+         (group_size() % task_heads_ || num_places * num_heads_ / task_heads_ < num_threads)) {
+    --task_heads_;
+  }
   tasks_.clear();
   size_t partials = 0;
   // Head by head, so that a thread's next task mostly reads the keys that it has just read.
-  for (int head = 0; head < shape_.num_kv_heads; ++head) {
+  for (int head = 0; head < num_heads_; head += task_heads_) {
     for (const Tile& tile : tiles_) {
       int stride = spans_are_tasks_ ? 1 : tile.end_span() - tile.first_span();
       for (int span = tile.first_span(); span < tile.end_span(); span += stride) {
         tasks_.push_back({tile, head, span, span + stride, partials});
-        if (spans_are_tasks_) partials += tile.num_tokens * group_size() * partial_bytes();
+        if (spans_are_tasks_) partials += tile.num_tokens * task_heads_ * partial_bytes();
       }
     }
   }
@@ -111,7 +121,7 @@ void PagedAttention::attend(int layer, const Rows& queries, const std::vector<fl
     if (task.first_span > task.tile.first_span()) return;
     for (int span = 1; span < task.tile.end_span() - task.first_span; ++span) {
       processor_->kernels.merge(results + task.partials, results + tasks_[index + span].partials,
-                                task.tile.num_tokens * group_size(), shape_.head_size);
+                                task.tile.num_tokens * task_heads_, shape_.head_size);
     }
     finish(task, results + task.partials, sinks.data(), out);
   });
@@ -136,7 +146,7 @@ void PagedAttention::store(int layer, const Rows& qkv, const Tile& tile, int kv_
 // The list repeats the tile's first and last pages, so that kernels can read whole vectors.
 void PagedAttention::list_pages(int layer, const Task& task, int span,
                                 const std::byte** pages) const {
-  const std::byte* base = cache_->head_base(layer, task.kv_head);
+  const std::byte* base = cache_->head_base(layer, task.first_head / group_size());
   for (int i = 0; i < kSpanPages; ++i) {
     int page = std::clamp(span * kSpanPages + i, task.tile.first_page, task.tile.num_pages() - 1);
     pages[i] = base + page_offset(task.tile, page);
@@ -146,7 +156,7 @@ void PagedAttention::list_pages(int layer, const Task& task, int span,
 std::byte* PagedAttention::attend(int layer, const Rows& queries, size_t task_index, int thread) {
   const Task& task = tasks_[task_index];
   const Tile& tile = task.tile;
-  const int size = shape_.head_size, group = group_size(), num_rows = tile.num_tokens * group;
+  const int size = shape_.head_size, group = task_heads_, num_rows = tile.num_tokens * group;
   std::byte* scratch = processor_->thread_scratch[thread].data();
   std::byte* merged =
       spans_are_tasks_ ? processor_->shared_scratch.data() + task.partials : scratch;
@@ -155,11 +165,10 @@ std::byte* PagedAttention::attend(int layer, const Rows& queries, size_t task_in
 
   const Task& next_task = tasks_[std::min(task_index + 1, tasks_.size() - 1)];
   for (int token = 0; token < next_task.tile.num_tokens; ++token) {
-    prefetch(queries[next_task.tile.first_row + token] + next_task.kv_head * group * size,
-             group * size);
+    prefetch(queries[next_task.tile.first_row + token] + next_task.first_head * size, group * size);
   }
   for (int i = 0; i < num_rows; ++i) {
-    int row = tile.first_row + i / group, head = task.kv_head * group + i % group;
+    int row = tile.first_row + i / group, head = task.first_head + i % group;
     rotate_query(queries[row] + head * size, size, row, prepared + i * size);
     kernels().prepare_query(prepared + i * size, size);
   }
@@ -190,9 +199,9 @@ std::byte* PagedAttention::attend(int layer, const Rows& queries, size_t task_in
 
 void PagedAttention::finish(const Task& task, const std::byte* partials, const float* sinks,
                             Rows& out) const {
-  const int size = shape_.head_size, group = group_size();
+  const int size = shape_.head_size, group = task_heads_;
   for (int i = 0; i < task.tile.num_tokens * group; ++i, partials += partial_bytes()) {
-    int row = task.tile.first_row + i / group, head = task.kv_head * group + i % group;
+    int row = task.tile.first_row + i / group, head = task.first_head + i % group;
     processor_->kernels.finish(partials, size, sinks[head], out[row] + head * size);
   }
 }

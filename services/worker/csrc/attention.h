@@ -37,7 +37,7 @@ class PagedAttention final : public GroupStorage {
 
   struct Task {
     Tile tile;
-    int kv_head;
+    int first_head;  // of `task_heads_` query heads, which share a KV head
     int first_span;
     int end_span;
     size_t partials;  // its result's place in the shared scratch, if spans are tasks of their own
@@ -61,6 +61,7 @@ class PagedAttention final : public GroupStorage {
   std::vector<Tile> tiles_;
   std::vector<Task> tasks_;
   bool spans_are_tasks_ = false;
+  int task_heads_ = 0;
 };
 
 // One layer of the group. Takes queries, keys and values side by side. `sinks` is empty, or has one

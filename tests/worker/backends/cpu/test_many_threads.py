@@ -173,15 +173,25 @@ def test_experts_have_enough_tasks_and_the_same_bits():
     assert_at_least(loops, routing + spreading + ups + downs + summing)
 
 
-def test_attention_has_a_task_for_each_kv_head_and_span():
-    spec = AttentionSpec(num_heads=8, num_kv_heads=8, head_size=16, rope_frequencies=())
+@pytest.mark.parametrize(
+    ("num_heads", "num_kv_heads", "context"), [(8, 8, 2048), (32, 8, 257), (48, 8, 600), (64, 8, 9)]
+)
+def test_attention_divides_by_span_and_by_query_head(num_heads, num_kv_heads, context):
+    spec = AttentionSpec(
+        num_heads=num_heads, num_kv_heads=num_kv_heads, head_size=16, rope_frequencies=()
+    )
     geometry = replace(geometry_of(layers=(spec,)), context_length=2048)
-    backend = native(geometry, FASTEST, NUM_THREADS)
-    run = prepare(backend, lambda ops: ops.attention(0), [torch.randn(1, 3 * 8 * 16)])
-    backend._processor.record_loops()
-    run(StepPlan([0], [Chunk(2047, 1, list(range(128)))], [], []))
+    qkv, sinks = torch.randn(8, (num_heads + 2 * num_kv_heads) * 16), torch.randn(num_heads)
+    table, results = list(range(128)), []
+    for num_threads in (1, NUM_THREADS):
+        backend = native(geometry, FASTEST, num_threads)
+        run = prepare(backend, lambda ops: ops.attention(0, sinks), [qkv])
+        run(StepPlan(list(range(8)), [Chunk(0, 8, table)], [], []))
+        backend._processor.record_loops()
+        results.append(run(StepPlan([0], [Chunk(context - 1, 1, table)], [], [])))
     loops = [count for file, count in backend._processor.take_loops() if "attention" in file]
-    assert_at_least(loops, [NUM_THREADS, spec.num_kv_heads])  # the second merges the spans
+    assert_at_least(loops, [NUM_THREADS] * (1 + (context > 256)))  # a second merges the spans
+    assert torch.equal(*results)
 
 
 def test_a_model_gives_the_same_bits(tiny, instruction_set, small_pools):
