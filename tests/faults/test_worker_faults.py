@@ -88,6 +88,7 @@ def test_a_request_that_kills_workers_is_quarantined_and_its_batch_mates_finish(
     with pytest.raises(openai.UnprocessableEntityError, match="crashed every worker"):
         stack.client.completions.create(model=stack.model, prompt=[100, fake.CRASH], n=8)
     assert streams.results(running) == stack.expected
+    stack.client.completions.create(model=stack.model, prompt=[100], max_tokens=1)  # awaits a boot
     assert stack.log.count("starting another") - restarts == 4
     engines = stack.engine_pids()
     with pytest.raises(openai.UnprocessableEntityError):

@@ -1,6 +1,7 @@
 """The gateway's bookkeeping, on a clock that the test moves."""
 
 import asyncio
+import random
 
 import pytest
 from prometheus_client import CollectorRegistry
@@ -22,6 +23,7 @@ from stanchion_shared.wire.messages import (
     Output,
     Outputs,
     Placed,
+    Queued,
     Returned,
     Submit,
 )
@@ -164,15 +166,58 @@ def test_a_quarantine_covers_other_seeds_and_ends_after_ten_minutes():
     assert not quarantine.holds("m", SequenceSpec([1], 5, Sampling(seed=1)))
 
 
-def test_a_culprits_choices_share_the_blame(world):
+def open_many(world):
     request = new_request("many")
     world.ledger.open(request, [SequenceSpec([9], 5, choice=choice) for choice in range(8)])
-    sequences = list(request.sequences.values())
-    for crashed in (sequences, sequences, sequences[:1], sequences[1:2]):
-        assert request.sequences
-        world.pass_time(1)
-        world.ledger.on_returned(Returned([(f.id, f.attempt) for f in crashed], "crashed"))
+    return request
+
+
+def outstanding(world, request):
+    """The attempts that could reach a worker once every backoff is over."""
+    world.pass_time(TICK_S)
+    for _ in range(8):
+        ids = [each.attempt_id for each in request.sequences.values()]
+        world.ledger.on_queued(Queued(ids))
+        world.pass_time(TICK_S)
+    return [attempt for attempt in world.attempts if attempt.id in ids]
+
+
+def crash_under(world, attempts):
+    world.ledger.on_returned(Returned([attempt.id for attempt in attempts], "crashed"))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_culprit_costs_four_crashes_whichever_of_its_sequences_reach_the_worker(world, seed):
+    request, rng = open_many(world), random.Random(seed)
+    for is_alone in (False, False, True, True):
+        attempts = outstanding(world, request)
+        assert {attempt.is_suspect for attempt in attempts} == {is_alone}
+        crash_under(world, rng.sample(attempts, 1 if is_alone else rng.randint(1, 8)))
     assert (request.sequences, len(world.culprits)) == ({}, 1)
+
+
+def test_an_innocent_sequences_token_does_not_clear_the_culprit_beside_it(world):
+    request = open_many(world)
+    for _ in range(2):
+        crash_under(world, outstanding(world, request))
+    for index in (1, 2):
+        attempts = {each.spec.choice: each for each in outstanding(world, request)}
+        world.output(0, [7], attempts[index], "stop")
+        crash_under(world, [attempts[0]])
+    assert [culprit.index for culprit in world.culprits] == [0]
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_the_rest_of_a_request_goes_on_once_its_suspects_are_cleared(world, is_cancelled):
+    request = open_many(world)
+    for _ in range(2):
+        crash_under(world, [a for a in outstanding(world, request) if a.spec.choice == 3])
+    [suspect] = outstanding(world, request)
+    if is_cancelled:
+        world.ledger.end([request.sequences[3]], "stop")
+    else:
+        world.output(0, [7], suspect, "stop")
+    assert [attempt.is_suspect for attempt in outstanding(world, request)] == [False] * 7
 
 
 @pytest.mark.parametrize(("other_context", "finish_reason"), [(8192, None), (5, "length")])

@@ -35,7 +35,6 @@ log = logging.getLogger(__name__)
 
 _UNMENTIONED_S = 3 * TICK_S  # a holder that is alive and says nothing of an attempt has lost it
 _MAX_BACKOFF_S = 2.0
-_CRASHES_TO_QUARANTINE = 2  # alone; one could be an operator's doing
 # Every attempt carries its whole spec, so a large request goes out a part at a time.
 _MAX_SIZE_IN_FLIGHT = 1_000_000
 
@@ -211,9 +210,8 @@ class Ledger:
                 )
         self._metrics.count_output(sequence, len(output.token_ids), now)
         sequence.output_ids += output.token_ids
-        if sequence.is_suspect:
-            request.num_crashes_alone = 0
-        sequence.num_retries = sequence.num_crashes = 0
+        sequence.num_retries = 0
+        request.blame.clear(sequence.id)
         request.waited_s = 0.0
         moves = output.finish_reason == "length" and self._has_room_elsewhere(sequence)
         finish_reason = None if moves else output.finish_reason
@@ -243,6 +241,7 @@ class Ledger:
 
     def _forget(self, sequence: SequenceState, reason: str) -> None:
         del self._sequences[sequence.id], sequence.request.sequences[sequence.index]
+        sequence.request.blame.clear(sequence.id)
         if not sequence.request.sequences:
             del self.requests[sequence.request]
         self._metrics.count_end(sequence, reason)
@@ -251,19 +250,22 @@ class Ledger:
     # New attempts.
 
     def _blame(self, sequences: list[SequenceState]) -> None:
+        """One worker has died under all of them."""
+        by_request = defaultdict(list)
         for sequence in sequences:
-            request = sequence.request
-            request.num_crashes_alone += sequence.is_suspect
-            sequence.num_crashes += 1
             sequence.worker, sequence.lost_boot_id = None, sequence.boot_id
-            if (
-                request.num_crashes_alone >= _CRASHES_TO_QUARANTINE
-                and sequence.id in self._sequences
-            ):
+            by_request[sequence.request].append(sequence)
+        for request, lost in by_request.items():
+            request.blame.add(each.id for each in lost)
+            if request.blame.is_proven:
                 extra = {"request_id": request.id}
                 log.error("A request kills the workers that run it", extra=extra)
-                self._on_culprit(sequence)
+                self._on_culprit(lost[0])
                 self.fail(request, QUARANTINED)
+            elif request.blame.has_suspects:
+                # Any other attempt of this request could kill a worker and prove nothing.
+                others = (each for each in request.sequences.values() if each not in lost)
+                self._withdraw([s for s in others if not isinstance(s.place, Paused)], Unsent())
         self._retry(sequences, "worker_lost")
 
     def _retry(self, sequences: list[SequenceState], reason: str) -> None:
@@ -339,8 +341,10 @@ class Ledger:
 
 def _due(request: Request, now: float) -> list[SequenceState]:
     """The unsent sequences whose time has come, among the first that fit the window."""
-    due, size = [], 0
+    due, size, has_suspects = [], 0, request.blame.has_suspects
     for sequence in request.sequences.values():
+        if has_suspects and not sequence.is_suspect:
+            continue
         if isinstance(sequence.place, Unsent) and sequence.place.not_before <= now:
             due.append(sequence)
         size += sequence.size

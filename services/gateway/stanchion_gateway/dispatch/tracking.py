@@ -3,11 +3,10 @@
 from dataclasses import dataclass, field
 
 from stanchion_gateway.dispatch.attempt_spans import AttemptSpans
+from stanchion_gateway.dispatch.blame import Blame
 from stanchion_gateway.dispatch.mailbox import Mailbox
 from stanchion_shared.wire.cards import Card
 from stanchion_shared.wire.sequences import SequenceSpec
-
-_CRASHES_TO_SUSPECT = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +44,7 @@ class Request:
     mailbox: Mailbox = field(default_factory=Mailbox)
     sequences: dict[int, "SequenceState"] = field(default_factory=dict)  # the unfinished, by index
     is_admitted: bool = False
-    num_crashes_alone: int = 0  # by its suspects, since the last token
+    blame: Blame = field(default_factory=Blame)
     waited_s: float = 0.0  # with no sequence at a worker, since the last token
 
 
@@ -66,7 +65,6 @@ class SequenceState:
     place: Place = field(default_factory=Unsent)
     heard_at: float = 0.0  # when the holder last mentioned this attempt
     num_retries: int = 0  # since the last token
-    num_crashes: int = 0  # of workers that held it, since the last token
 
     worker: str | None = None  # the latest, which has its prefix cached
     boot_id: str | None = None
@@ -80,7 +78,7 @@ class SequenceState:
 
     @property
     def is_suspect(self) -> bool:
-        return self.num_crashes >= _CRASHES_TO_SUSPECT
+        return self.request.blame.suspects(self.id)
 
     @property
     def is_scoring(self) -> bool:
