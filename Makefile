@@ -12,7 +12,7 @@ GPU_PYTHON ?= 3.12
 TORCH_NPU ?= 2.13.0
 KERNELS := $(shell find services/worker/csrc -type f)
 QUICK_TESTS := tests/test_*.py tests/shared tests/scheduler tests/grammar tests/stanchion/bench \
-	$(addprefix tests/gateway/,dialects dispatch http pipeline protocols text) \
+	$(addprefix tests/gateway/,conversations dialects dispatch http pipeline protocols text) \
 	$(addprefix tests/worker/,backends/cpu cache checkpoint constraints engine models weights)
 
 # Debian puts nats-server there.

@@ -1,7 +1,7 @@
 """Seeded requests through random faults, on loopback: `make chaos`.
 
 Every answer must equal the one from an undisturbed run, memory must stay flat, and every block
-must be free at the end.
+must be free at the end. Then gateways are killed too, under background responses.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from pathlib import Path
 import psutil
 from redis import Redis
 
+from soaks import background_responses
 from tests.harness.fleet import kill, open_fleet
 from tests.harness.servers import wait_until
 from tests.harness.streams import Stream
@@ -153,6 +154,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--faults", type=int, default=55)
+    parser.add_argument("--background-responses", type=int, default=120)
+    parser.add_argument("--gateway-faults", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     rng = random.Random(options.seed)
@@ -162,7 +165,7 @@ def main():
 
     # A pool this small also evicts and preempts.
     env = {"STANCHION_THREADS": "1", "STANCHION_KV_CACHE_MEMORY": "24MiB"}
-    with contextlib.redirect_stdout(io.StringIO()), open_fleet(folder, env) as fleet:
+    with contextlib.redirect_stdout(io.StringIO()), open_fleet(folder, env, stores=True) as fleet:
         fleet.ensure(**COUNTS)
         with ThreadPoolExecutor(CONCURRENCY) as pool:
             expected = list(pool.map(lambda request: answer(fleet, request), requests))
@@ -171,6 +174,8 @@ def main():
         fleet.wait_until_idle()
         failovers = fleet.metric("stanchion_failovers_total")
         engines = [e.memory_info().rss >> 20 for w in fleet.alive("worker") for e in w.engines()]
+        counts = options.background_responses, options.gateway_faults
+        report, is_intact = background_responses.run(fleet, rng, *counts)
 
     errors = [each for each in (*expected, *answers) if isinstance(each, Exception)]
     num_changed = sum(a != b for a, b in zip(expected, answers, strict=True))
@@ -186,7 +191,9 @@ def main():
     )
     for error in errors[:10]:
         print(repr(error))
-    sys.exit(bool(errors or num_changed or memory[-1] - memory[0] > MAX_GROWTH_BYTES))
+    print(report)
+    has_grown = memory[-1] - memory[0] > MAX_GROWTH_BYTES
+    sys.exit(bool(errors or num_changed or has_grown or not is_intact))
 
 
 if __name__ == "__main__":

@@ -60,12 +60,12 @@ def services_behind(bus: Bus, hints: Hints, settings: ServeSettings) -> list[Ser
 async def serve(settings: ServeSettings) -> None:
     """All four on one event loop. Engines and compilers are child processes all the same."""
     async with _connect(settings) as (bus, hints):
-        await _run_gateway(bus, services_behind(bus, hints, settings), settings)
+        await _run_gateway(bus, hints, services_behind(bus, hints, settings), settings)
 
 
 async def gateway(settings: GatewaySettings) -> None:
-    async with _connect(_with_nats(settings)) as (bus, _):
-        await _run_gateway(bus, [], settings)
+    async with _connect(_with_nats(settings)) as (bus, hints):
+        await _run_gateway(bus, hints, [], settings)
 
 
 async def scheduler(settings: SchedulerSettings) -> None:
@@ -141,23 +141,30 @@ async def _run_alone(service: Service, settings: ServiceSettings) -> None:
         await http.stop()
 
 
-async def _run_gateway(bus: Bus, behind: Sequence[Service], settings: GatewaySettings) -> None:
+async def _run_gateway(
+    bus: Bus, hints: Hints, behind: Sequence[Service], settings: GatewaySettings
+) -> None:
     """The others start first, so that their engines load while the gateway is imported."""
     listener = listen(settings.host, settings.port, "--port")
     async with AsyncExitStack() as stack:
         for service in behind:
             stack.push_async_callback(service.stop)
             await service.start()
-        await _serve_api(bus, behind, listener, settings)
+        await _serve_api(bus, hints, behind, listener, settings)
 
 
 async def _serve_api(
-    bus: Bus, behind: Sequence[Service], listener: socket.socket, settings: GatewaySettings
+    bus: Bus,
+    hints: Hints,
+    behind: Sequence[Service],
+    listener: socket.socket,
+    settings: GatewaySettings,
 ) -> None:
     with collector_paused():
         from stanchion_gateway.batches.archive import Archive
         from stanchion_gateway.batches.results import answer_observed
         from stanchion_gateway.batches.runner import BatchRunner
+        from stanchion_gateway.conversations.requests import Conversations
         from stanchion_gateway.dispatch.service import GatewayService
         from stanchion_gateway.http.access import tenants_of
         from stanchion_gateway.http.app import create_app, observed
@@ -175,13 +182,21 @@ async def _serve_api(
     probes = _serve_probes(gateway, metrics, settings) if settings.probe_port else None
     archive = Archive(open_storage(bus, settings), settings.max_stored_bytes)
     pipeline, observer = Pipeline(gateway, settings), Observer(gateway.tracer, gateway.registry)
-    http = HttpServer(observed(create_app(pipeline, metrics, archive), observer), listener)
-    post = partial(answer_observed, observer, pipeline)
-    batches = BatchRunner(archive, post, settings, tenants_of(settings.api_key))
+    conversations = Conversations(pipeline, observer, hints, archive.storage, archive.quota)
+    app = create_app(pipeline, metrics, archive, conversations)
+    http, tenants = HttpServer(observed(app, observer), listener), tenants_of(settings.api_key)
+    post = partial(answer_observed, observer, conversations)
+    batches = BatchRunner(archive, post, settings, tenants)
+    conversations.background.watch(tenants)
+
+    async def stop_stored_work() -> None:
+        """Another gateway, or the next start, carries on with it."""
+        await conversations.background.stop()
+        await batches.stop()
 
     async def drain() -> None:
         await gateway.drain()
-        await batches.stop()  # another gateway, or the next start, carries on with them
+        await stop_stored_work()
         await http.drain()
 
     try:
@@ -191,7 +206,7 @@ async def _serve_api(
         failures = [service.wait_for_failure() for service in services]
         await run_until_signal(failures, drain, settings.drain_timeout)
     finally:
-        await batches.stop()
+        await stop_stored_work()
         await gateway.stop()
         await http.stop()
         await archive.storage.close()

@@ -10,7 +10,7 @@ variables that the role adds. With `groups`, a pool's component, it is one part 
 {{- $preStopSeconds := eq .role "gateway" | ternary 10 0 }}
 {{- $surges := dig "surge" true $values }}
 {{- $env := dict "STANCHION_HOST" "0.0.0.0" "STANCHION_PROBE_PORT" 9000 "STANCHION_LOG_FORMAT" "json" "STANCHION_DRAIN_TIMEOUT" $drainSeconds }}
-{{- range $server := has .role (list "scheduler" "grammar") | ternary (list "nats" "redis") (list "nats") }}
+{{- range $server := ne .role "worker" | ternary (list "nats" "redis") (list "nats") }}
 {{- $secret := (get $root.Values $server).urlSecret | default (printf "%s-%s" (include "stanchion.name" $root) $server) }}
 {{- $_ := set $env (printf "STANCHION_%s_URL" (upper $server)) (dict "secretKeyRef" (dict "name" $secret "key" "url")) }}
 {{- end }}

@@ -24,6 +24,12 @@ def fleet(gateway):
     return gateway.fleet
 
 
+@pytest.fixture
+def storing(tmp_path):
+    with serve(tmp_path) as gateway:
+        yield gateway
+
+
 @pytest.fixture(params=["folder", "jetstream"])
 async def storage(request, tmp_path):
     if request.param == "folder":

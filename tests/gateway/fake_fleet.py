@@ -21,6 +21,7 @@ from stanchion_shared.errors import Problem, RequestError
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import Load
 from stanchion_shared.wire.sequences import SequenceSpec, TokenLogprobs
+from stanchion_shared.wire.subjects import new_id
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EOS = 2
@@ -93,11 +94,11 @@ def plan(model, request):
 class FakeGeneration:
     """Each read yields the script's next token for every sequence."""
 
-    def __init__(self, specs, script, is_hanging):
+    def __init__(self, specs, script, is_hanging, resumed):
         self._specs = specs
-        self._script = deque(script)
+        self._num_tokens = sum(len(update.token_ids) for update in resumed)
+        self._script = deque(script[self._num_tokens :])
         self._running = set(range(len(specs)))
-        self._num_tokens = 0
         self.stopped = []
         self.dropped = ()
         self._fingerprint = "fingerprint"
@@ -126,7 +127,7 @@ class FakeGeneration:
     def _update(self, index, token_id):
         spec = self._specs[index]
         update = Update(index, [] if token_id is None or not spec.max_tokens else [token_id])
-        update.fingerprints = frozenset([self._fingerprint])
+        update.fingerprints, update.weights_id = frozenset([self._fingerprint]), "weights"
         if self._num_tokens == 1:
             update.num_cached_tokens = len(spec.prompt_ids) - 1 if spec.choice else 3
             if (num_top := spec.num_prompt_logprobs) is not None:
@@ -157,6 +158,7 @@ def _logprobs(token_id, num_top):
 
 class FakeFleet:
     def __init__(self):
+        self.id = new_id()
         self.reset()
 
     def reset(self):
@@ -188,6 +190,9 @@ class FakeFleet:
     def members(self):
         return []
 
+    def is_at_work(self, gateway_id):
+        return False
+
     def loads(self):
         return {MODEL: Load(num_running=2, num_waiting=3, num_pending_tokens=40)}
 
@@ -196,7 +201,7 @@ class FakeFleet:
             raise RequestError(Problem(404, "model_not_found", "No such model.", "model"))
         return self.served
 
-    async def generate(self, card, specs, request_id, tenant, is_background):
+    async def generate(self, card, specs, request_id, tenant, is_background, resumed=()):
         # As the bus will, refuse what a message cannot carry.
         self.specs = msgspec.msgpack.decode(msgspec.msgpack.encode(specs), type=list[SequenceSpec])
         self.tenant, self.is_background = tenant, is_background
@@ -208,7 +213,7 @@ class FakeFleet:
                 await asyncio.Event().wait()
             finally:
                 self.admission_was_cancelled.set()
-        self.generation = FakeGeneration(specs, self.script, self.is_hanging)
+        self.generation = FakeGeneration(specs, self.script, self.is_hanging, resumed)
         self.generation.dropped = self.dropped
         return self.generation
 

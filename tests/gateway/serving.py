@@ -1,5 +1,6 @@
 """The gateway's app on a real socket, in front of a fake fleet."""
 
+import asyncio
 import json
 import os
 import socket
@@ -10,20 +11,28 @@ from pathlib import Path
 import httpx
 import openai
 import uvicorn
+from prometheus_client import CollectorRegistry
 
 from stanchion_gateway.batches.archive import Archive
+from stanchion_gateway.conversations.requests import Conversations
+from stanchion_gateway.http.access import tenants_of
 from stanchion_gateway.http.app import create_app
+from stanchion_gateway.pipeline.observation import Observer
 from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.storage.folder import FolderStorage
+from stanchion_shared.hints import MemoryHints
+from stanchion_shared.telemetry.tracing import Tracer
 from tests.gateway.fake_fleet import MODEL, FakeFleet
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 HELLO = [{"role": "user", "content": "Hi"}]
 _MINIMAL_BODIES = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "Once upon a time"}}
 _MINIMAL_BODIES[RESPONSES] = {"input": "Hi"}
+_MINIMAL_BODIES[MESSAGES] = {"messages": HELLO, "max_tokens": 500}
 
 
 class Gateway:
@@ -55,6 +64,9 @@ class Gateway:
         assert set(error) == {"message", "type", "param", "code"}
         return error
 
+    def last_prompt(self):
+        return self.reply("/detokenize", tokens=self.fleet.specs[0].prompt_ids)["prompt"]
+
     def prompt(self, **fields):
         """The text that the model is given for a chat."""
         tokens = self.reply("/tokenize", **{"messages": HELLO, **fields})["tokens"]
@@ -81,14 +93,26 @@ async def render_metrics():
 
 
 @contextmanager
-def serve(**settings):
-    fleet = FakeFleet()
-    archive = Archive(FolderStorage(Path(os.devnull)), 2**30)  # which nothing is to be stored in
-    app = create_app(Pipeline(fleet, GatewaySettings(**settings)), render_metrics, archive)
+def serve(folder=Path(os.devnull), hints=None, fleet=None, **fields):
+    """Without a folder, nothing can be stored. Gateways share what they are both given."""
+    fleet, settings = fleet or FakeFleet(), GatewaySettings(**fields)
+    pipeline = Pipeline(fleet, settings)
+    archive = Archive(FolderStorage(folder), settings.max_stored_bytes)
+    observer = Observer(Tracer("gateway", fleet.id), CollectorRegistry())
+    stores = hints or MemoryHints(), archive.storage, archive.quota
+    conversations = Conversations(pipeline, observer, *stores)
+    app = create_app(pipeline, render_metrics, archive, conversations)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
+
+    async def run(listener):
+        conversations.background.watch(tenants_of(settings.api_key))
+        await server.serve([listener])
+        await conversations.background.stop()
+        await archive.storage.close()
+
     # The socket listens already, so a client need not wait for the server to start.
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
+        thread = threading.Thread(target=asyncio.run, args=(run(listener),))
         gateway = Gateway(fleet, listener.getsockname()[1])
         thread.start()
         try:

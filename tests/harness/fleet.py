@@ -69,7 +69,8 @@ def kill(process):
 
 
 @contextlib.contextmanager
-def open_fleet(folder, env=FAKE):
+def open_fleet(folder, env=FAKE, stores=False):
     env = {"FAKE_STATE_DIR": str(folder), **env}
-    with Nats() as nats, Redis() as redis, Fleet(folder, nats, redis, env=env) as fleet:
+    jetstream = ("--jetstream", "--store_dir", folder) if stores else ()
+    with Nats(*jetstream) as nats, Redis() as redis, Fleet(folder, nats, redis, env=env) as fleet:
         yield fleet

@@ -82,16 +82,25 @@ class GatewaySettings(ServiceSettings):
 
     data_dir: Path | None = Field(
         None,
-        description="where files and batches are kept without NATS "
+        description="where files, batches and stored responses are kept without NATS "
         "(default: ~/.local/share/stanchion/port-PORT)",
     )
     max_file_bytes: int = Field(200 * 2**20, ge=1, description="largest uploaded file")
     max_stored_bytes: int = Field(
-        4 * 2**30, ge=1, description="most that one key may keep in files and results"
+        4 * 2**30, ge=1, description="most that one key may keep in files, results and responses"
     )
-    file_ttl: int = Field(30 * 86400, ge=1, description="seconds that files and results are kept")
+    file_ttl: int = Field(
+        30 * 86400, ge=1, description="seconds that files, results and stored responses are kept"
+    )
     max_batch_lines: int = Field(50_000, ge=1, description="most requests in an uploaded batch")
     batch_window: int = Field(256, ge=1, description="requests of one batch in progress at a time")
+
+    max_recent_response_bytes: int = Field(
+        128 * 2**20, ge=0, description="memory for one key's responses that are not stored"
+    )
+    recent_response_ttl: int = Field(
+        3600, ge=1, description="seconds that such a response is kept after its last use"
+    )
 
     @field_validator("tool_call_parser", "reasoning_parser")
     @classmethod

@@ -2,19 +2,32 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from stanchion_shared.wire.messages import CacheEvent
 
 INDEX_TTL_S = 1200  # how long the blocks of a silent worker are remembered
 PLACEMENT_TTL_S = 60  # how long a placement stands in for the cache event that follows it
+_ENTRY_BYTES = 512  # that a value's key and bookkeeping take
 
 
 class HintsError(Exception):
     """Redis is unreachable or too slow. It holds only hints, so callers go on without it."""
 
 
+class Partition(NamedTuple):
+    """A least-recently-used cache with a bound of its own, so that it evicts no other's values."""
+
+    name: str  # never users' text, and neither are its keys
+    max_bytes: int
+    ttl_s: int  # since a value's last use
+
+    def size_of(self, value: bytes) -> int:
+        return len(value) + _ENTRY_BYTES
+
+
 class Hints(ABC):
-    """Compiled grammars, and the index of which worker has which prefix cached."""
+    """Compiled grammars, recent responses, and the index of which worker has which prefix."""
 
     @abstractmethod
     async def get(self, key: str) -> bytes | None:
@@ -22,6 +35,16 @@ class Hints(ABC):
 
     @abstractmethod
     async def put(self, key: str, value: bytes, ttl_s: int) -> None: ...
+
+    @abstractmethod
+    async def remember(self, partition: Partition, key: str, value: bytes) -> None:
+        """The value must fit the partition."""
+
+    @abstractmethod
+    async def recall(self, partition: Partition, key: str) -> bytes | None: ...
+
+    @abstractmethod
+    async def forget(self, partition: Partition, key: str) -> None: ...
 
     @abstractmethod
     async def apply(self, event: CacheEvent) -> bool:

@@ -4,6 +4,9 @@
     stanchion:v1:worker:<boot id>  `number` of its last event, and `floor`, that of its last reset
     stanchion:v1:block:<hash>      boot id -> the number of the event that added the block, or,
                                    negated, the time at which a placement stops counting
+    stanchion:v1:partition:<name>:value:<key>
+    stanchion:v1:partition:<name>:used    its keys, by the microsecond of their last use
+    stanchion:v1:partition:<name>:sizes   key -> bytes, and their sum under the empty key
 
 A snapshot raises the floor, which voids the worker's older entries without visiting them.
 """
@@ -19,7 +22,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from stanchion_shared.errors import StartupError
-from stanchion_shared.hints.base import INDEX_TTL_S, PLACEMENT_TTL_S, Hints, HintsError
+from stanchion_shared.hints.base import INDEX_TTL_S, PLACEMENT_TTL_S, Hints, HintsError, Partition
 from stanchion_shared.wire.messages import CacheEvent
 
 log = logging.getLogger(__name__)
@@ -103,6 +106,46 @@ end
 return cmsgpack.pack(results)
 """
 
+# These take a partition's prefix, bound and lifetime, a key, and perhaps a value and its size.
+_PARTITION = """
+local prefix, max_bytes, ttl, key = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
+local values, used, sizes = prefix .. 'value:', prefix .. 'used', prefix .. 'sizes'
+local time = redis.call('TIME')
+local now = time[1] * 1e6 + time[2]
+local function forget(name)
+    local size = redis.call('HGET', sizes, name)
+    if size then redis.call('HINCRBY', sizes, '', '-' .. size) end
+    redis.call('HDEL', sizes, name)
+    redis.call('ZREM', used, name)
+    redis.call('DEL', values .. name)
+end
+local function touch()
+    redis.call('ZADD', used, now, key)
+    for _, each in ipairs({values .. key, used, sizes}) do redis.call('EXPIRE', each, ttl) end
+end
+"""
+
+_REMEMBER = """
+if redis.call('EXISTS', used) == 0 then redis.call('DEL', sizes) end  -- Redis evicted it alone
+forget(key)
+while true do
+    local oldest, used_at = unpack(redis.call('ZRANGE', used, 0, 0, 'WITHSCORES'))
+    local fits = (redis.call('HGET', sizes, '') or 0) + ARGV[6] <= max_bytes
+    if not oldest or (fits and now - used_at < ttl * 1e6) then break end
+    forget(oldest)
+end
+redis.call('SET', values .. key, ARGV[5])
+redis.call('HSET', sizes, key, ARGV[6])
+redis.call('HINCRBY', sizes, '', ARGV[6])
+touch()
+"""
+
+_RECALL = """
+local value = redis.call('GET', values .. key)
+if value then touch() end
+return value
+"""
+
 
 class RedisHints(Hints):
     def __init__(self, url: str, **tls_options: Any) -> None:
@@ -122,6 +165,10 @@ class RedisHints(Hints):
         self._apply, self._record, self._match = (
             self._client.register_script(_PRELUDE + body) for body in (_APPLY, _RECORD, _MATCH)
         )
+        self._remember, self._recall, self._forget = (
+            self._client.register_script(_PARTITION + body)
+            for body in (_REMEMBER, _RECALL, "forget(key)")
+        )
         self._is_failing = False
 
     async def get(self, key: str) -> bytes | None:
@@ -130,6 +177,17 @@ class RedisHints(Hints):
 
     async def put(self, key: str, value: bytes, ttl_s: int) -> None:
         await self._call(self._client.set(f"{_PREFIX}value:{key}", value, ex=ttl_s))
+
+    async def remember(self, partition: Partition, key: str, value: bytes) -> None:
+        size = partition.size_of(value)
+        await self._call(self._remember(args=[*_arguments(partition), key, value, size]))
+
+    async def recall(self, partition: Partition, key: str) -> bytes | None:
+        value: bytes | None = await self._call(self._recall(args=[*_arguments(partition), key]))
+        return value
+
+    async def forget(self, partition: Partition, key: str) -> None:
+        await self._call(self._forget(args=[*_arguments(partition), key]))
 
     async def apply(self, event: CacheEvent) -> bool:
         data = (event.boot_id, event.number, event.is_reset, _hex(event.added), _hex(event.removed))
@@ -164,6 +222,10 @@ class RedisHints(Hints):
             log.info("Redis works again")
         self._is_failing = False
         return result
+
+
+def _arguments(partition: Partition) -> tuple[str, int, int]:
+    return f"{_PREFIX}partition:{partition.name}:", partition.max_bytes, partition.ttl_s
 
 
 def _hex(hashes: Sequence[bytes]) -> list[str]:

@@ -6,7 +6,7 @@ import pytest
 
 from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.batches.job import BatchJob
-from stanchion_gateway.batches.records import Batch, File, now
+from stanchion_gateway.batches.records import Batch, File
 from stanchion_gateway.batches.result_log import ResultLog
 from stanchion_gateway.batches.results import Result
 from stanchion_gateway.batches.runner import BatchRunner
@@ -15,6 +15,7 @@ from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.storage.base import ConflictError
 from stanchion_gateway.storage.blobs import read_blob
 from stanchion_gateway.storage.folder import FolderStorage
+from stanchion_gateway.storage.records import now
 from stanchion_shared.errors import RequestError
 from tests.gateway.batches.batch_files import URL, custom_ids, parse, request_lines
 from tests.gateway.storage.streams import join, pieces

@@ -1,15 +1,21 @@
 """A batch's line is served as a request to its endpoint would be, but in the background."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 from prometheus_client import CollectorRegistry
 
+from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.batches.lines import RequestLine
 from stanchion_gateway.batches.results import answer_observed
+from stanchion_gateway.conversations.requests import Conversations
 from stanchion_gateway.pipeline.observation import Observer
 from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_gateway.settings import GatewaySettings
+from stanchion_gateway.storage.folder import FolderStorage
+from stanchion_shared.hints import MemoryHints
 from stanchion_shared.telemetry.logs import current_request_id
 from stanchion_shared.telemetry.tracing import Tracer
 from tests.gateway.fake_fleet import FakeFleet
@@ -22,7 +28,9 @@ async def answer(fleet, url, **body):
     observer = Observer(Tracer("gateway", "id"), registry)
     pipeline = Pipeline(fleet, GatewaySettings(max_body_bytes=1000))
     line = RequestLine(1, 0, "a", url, json.dumps(body).encode(), None)
-    reply = await answer_observed(observer, pipeline, "tenant", line)
+    archive = Archive(FolderStorage(Path(os.devnull)), 2**30)
+    conversations = Conversations(pipeline, observer, MemoryHints(), archive.storage, archive.quota)
+    reply = await answer_observed(observer, conversations, "tenant", line)
     [count] = [s for f in registry.collect() for s in f.samples if s.name.endswith("_total")]
     return reply, (count.labels["status"], count.labels["code"])
 
@@ -54,3 +62,8 @@ async def test_a_line_that_fails_gets_its_error_and_is_counted(prompt, status, c
     reply, counted = await answer(fleet, COMPLETIONS, prompt=prompt)
     assert (reply.status, json.loads(reply.body)["error"]["code"]) == (status, code)
     assert counted == (str(status), code)
+
+
+async def test_a_lines_response_does_not_push_out_the_keys_conversations():
+    reply, _ = await answer(FakeFleet(), RESPONSES, input="Hi")
+    assert json.loads(reply.body)["store"] is False

@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from stanchion_gateway.settings import GatewaySettings
-from tests.gateway.serving import CHAT, serve
+from tests.gateway.serving import CHAT, MESSAGES, serve
 
 ORIGIN = "https://app.example"
 
@@ -41,6 +41,15 @@ def test_every_route_but_the_probes_and_the_pages_shell_needs_a_key(guarded):
 @pytest.mark.parametrize("value", ["Bearer", "Bearer first", "Basic first-key", b"Bearer \xff"])
 def test_wrong_key_is_a_401(guarded, value):
     assert guarded.refusal(CHAT, 401, headers={"authorization": value})["code"] == "invalid_api_key"
+
+
+def test_a_key_is_the_same_key_in_either_header(guarded):
+    _, tenant = salt_and_tenant(guarded, "second-key")
+    for headers in ({}, bearer("meant for another server")):
+        guarded.reply(MESSAGES, headers=headers | {"x-api-key": "second-key"})
+        assert guarded.fleet.tenant == tenant
+    error = guarded.refusal(MESSAGES, 401, headers={"x-api-key": "second"})
+    assert error["type"] == "authentication_error"
 
 
 def test_keys_and_salts_each_get_a_cache_of_their_own(guarded):

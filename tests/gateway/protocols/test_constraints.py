@@ -94,7 +94,7 @@ def test_choice_that_cannot_fit_max_tokens_is_warned_of(gateway):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_keywords_that_a_tool_lost_are_warned_of_in_one_line_of_ascii(gateway, fleet, stream):
-    fleet.dropped = ("'pattern' at 東\n cannot be enforced.", *["'not' at $ is odd."] * 5)
+    fleet.dropped = ("'pattern' at 東\n cannot be enforced.", *["'not' at $ is odd."] * 9)
     warning = gateway.post(CHAT, stream=stream).headers["x-stanchion-warning"]
     assert warning.startswith(r"Ignored: 'pattern' at \u6771\n cannot be enforced. Ignored: 'not'")
     assert warning.endswith("Ignored: 2 more.")

@@ -142,7 +142,7 @@ def test_a_completion_cannot_hide_its_thinking_and_says_so(gateway):
 
 
 def test_a_stream_is_kept_alive_through_hidden_thinking(gateway, fleet, monkeypatch):
-    monkeypatch.setattr(delivery, "_MAX_SILENCE_S", -1)
+    monkeypatch.setattr(delivery, "MAX_SILENCE_S", -1)
     fleet.served = served_model(OPTIONAL_THINKING)
     fleet.say("<think>A secret.</think>\n\nYes.")
     assert gateway.post(CHAT, include_reasoning=False, stream=True).text.startswith(": keep-alive")

@@ -4,13 +4,16 @@ import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 
-from tests.gateway.serving import CHAT, COMPLETIONS, RESPONSES, parse_events
+from tests.gateway.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, parse_events
 
 
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
-@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES, "/tokenize", "/detokenize"])
+@pytest.mark.parametrize(
+    "path", [CHAT, COMPLETIONS, RESPONSES, MESSAGES, "/tokenize", "/detokenize"]
+)
 @pytest.mark.slow
-def test_no_server_error(gateway, path, mode):
+def test_no_server_error(storing, path, mode):
+    gateway = storing
     description = schemathesis.openapi.from_dict(gateway.http.get("/openapi.json").json())
 
     @settings(

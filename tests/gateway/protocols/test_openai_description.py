@@ -8,8 +8,8 @@ from jsonschema import Draft202012Validator
 
 from stanchion_shared.dialects.known import HERMES
 from stanchion_shared.errors import unavailable
-from tests.gateway.fake_fleet import served_model
-from tests.gateway.serving import CHAT, COMPLETIONS, RESPONSES
+from tests.gateway.fake_fleet import HANG, served_model
+from tests.gateway.serving import CHAT, COMPLETIONS, HELLO, RESPONSES, parse_events
 from tests.gateway.tool_templates import OPTIONAL_THINKING
 
 DESCRIPTION = Path(__file__).parents[4] / "shared/data/openai-openapi/openapi.yaml"
@@ -109,3 +109,22 @@ def test_models_and_errors(gateway, fleet, check):
     fleet.say("Hello", unavailable("No worker.", code="no_worker"))
     check("ErrorResponse", gateway.chunks(CHAT)[-1])
     check("ResponseStreamEvent", *gateway.chunks(RESPONSES))
+
+
+def test_kept_and_background_responses(storing, check):
+    fleet = storing.fleet
+    fleet.say(HERMES.render([("files__read", "{}"), ("tool_search", '{"query": "a"}')]))
+    group = {"type": "namespace", "name": "files", "tools": [{"type": "function", "name": "read"}]}
+    tools = [group, {"type": "tool_search", "execution": "client"}, {"type": "web_search"}]
+    events = storing.chunks(RESPONSES, background=True, tools=tools)
+    check("ResponseStreamEvent", *events)
+
+    first = events[-1]["response"]
+    result = {"type": "function_call_output", "call_id": "a", "output": "b"}
+    fleet.say(HANG)
+    fields = {"input": [result, {"role": "assistant", "content": "c"}, *HELLO], "background": True}
+    queued = storing.reply(RESPONSES, previous_response_id=first["id"], **fields)
+    path = f"{RESPONSES}/{queued['id']}"
+    check("Response", queued, storing.http.get(path).json(), storing.reply(f"{path}/cancel"))
+    check("ResponseItemList", storing.http.get(f"{path}/input_items").json())
+    check("ResponseStreamEvent", *parse_events(storing.http.get(f"{path}?stream=true").text))

@@ -60,7 +60,8 @@ def test_functions_ask_the_same_as_tools_with_one_call(older, newer):
 
 def test_each_function_result_is_given_the_id_of_its_own_call():
     step = [{"role": "assistant", "function_call": OSLO}, {"role": "function", "content": None}]
-    call, result, next_call, next_result = ChatRequest(messages=step * 2).chat().messages
+    chat = ChatRequest(messages=step * 2).translate(max_depth=128).task.prompt
+    call, result, next_call, next_result = chat.messages
     assert call.calls[0].id == result.call_id != next_call.calls[0].id == next_result.call_id
 
 

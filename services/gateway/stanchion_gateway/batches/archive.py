@@ -3,10 +3,11 @@
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 
-from stanchion_gateway.batches.quota import Quota
-from stanchion_gateway.batches.records import Batch, File, Records, now, split_key, tenant_token
+from stanchion_gateway.batches.records import Batch, File
 from stanchion_gateway.storage.base import ABSENT, Storage, StorageFullError
 from stanchion_gateway.storage.blobs import join_blobs, read_blob, write_blob
+from stanchion_gateway.storage.quota import Quota
+from stanchion_gateway.storage.records import Records, now, split_key, tenant_token
 from stanchion_shared.errors import Problem, RequestError
 
 # An upload's record is rewritten as it arrives, for the quota and to show that it is alive.
@@ -22,7 +23,7 @@ class Archive:
         self.storage = storage
         self.files = Records(storage, File)
         self.batches = Records(storage, Batch)
-        self.quota = Quota(self.files, self.batches, max_stored_bytes)
+        self.quota = Quota(storage, [self.files, self.batches], max_stored_bytes)
 
     # Files. Each has a record before its content, so that whatever a crash leaves behind expires,
     # and stays hidden until that record has a size.
@@ -75,7 +76,7 @@ class Archive:
         with suppress(StorageFullError):
             await self.files.add(file)
         await self.storage.delete_under(_content(file))
-        await self.files.remove(file)
+        await self.files.remove(file.tenant, file.id)
 
     async def _metered(self, file: File, pieces: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
         async def report() -> int:
@@ -103,7 +104,7 @@ class Archive:
             await self.storage.put(_marker(batch), b"{}")
         except RequestError:
             with suppress(RequestError):  # or a batch that was refused would run all the same
-                await self.batches.remove(batch)
+                await self.batches.remove(batch.tenant, batch.id)
                 await self.storage.delete(_marker(batch))
             raise
 
@@ -130,7 +131,7 @@ class Archive:
                     await self.storage.put(_marker(batch), b"{}")
                 elif batch.entered_at[batch.status] + batch.output_ttl_s <= now():
                     await self.retire(batch)
-                    await self.batches.remove(batch)
+                    await self.batches.remove(batch.tenant, batch.id)
 
 
 def _is_abandoned(file: File) -> bool:

@@ -8,11 +8,12 @@ from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.batches.json_values import UnreadableFileError
 from stanchion_gateway.batches.lines import Line, read_lines, split_lines
 from stanchion_gateway.batches.pacing import run_windowed
-from stanchion_gateway.batches.records import Batch, File, Status, now
+from stanchion_gateway.batches.records import Batch, File, Status
 from stanchion_gateway.batches.result_log import ResultLog, ResultSaver
 from stanchion_gateway.batches.results import Post, settle, unanswered
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.storage.base import ConflictError, MissingDataError, StorageFullError
+from stanchion_gateway.storage.records import now
 from stanchion_shared.errors import Problem, RequestError
 
 _RENEWAL_S = 1.0  # also how often results are committed, and a cancellation is noticed

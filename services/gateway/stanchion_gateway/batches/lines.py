@@ -139,6 +139,8 @@ def _parse(value: Value, endpoint: str | None, max_values: int) -> Line:
         problem = error.problem
         return BrokenLine(value.line, value.place, custom_id, problem.code, problem.message)
     body.pop("stream", None)  # a result is one line
+    if body.get("background") is True:  # and holds the answer, not the promise of one
+        del body["background"]
     text = msgspec.json.encode(body)
     return RequestLine(value.line, value.place, fields["custom_id"], url, text, body.get("model"))
 

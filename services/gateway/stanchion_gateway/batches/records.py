@@ -1,17 +1,13 @@
 """The stored descriptions of files and batches. docs/batches.md gives the format."""
 
-import re
-import secrets
-import time
-from collections.abc import Callable
-from typing import ClassVar, Generic, Literal, TypeVar
+import math
+from typing import Literal
 
 import msgspec
 
-from stanchion_gateway.storage.base import ConflictError, Storage
-from stanchion_shared.errors import Problem, RequestError
-
-FORMAT_VERSION = 1
+from stanchion_gateway.storage.quota import Charge
+from stanchion_gateway.storage.records import Record, now
+from stanchion_shared.errors import Problem
 
 Status = Literal[
     "validating",
@@ -25,25 +21,6 @@ Status = Literal[
 ]
 
 
-def now() -> int:
-    return int(time.time())
-
-
-class Record(msgspec.Struct, kw_only=True):
-    kind: ClassVar[str]
-    id_prefix: ClassVar[str]
-
-    version: int = FORMAT_VERSION
-    id: str
-    tenant: str
-    created_at: int = msgspec.field(default_factory=now)
-
-    @classmethod
-    def new_id(cls) -> str:
-        """Ids sort by age, so a page of a list is found without reading the records."""
-        return f"{cls.id_prefix}{time.time_ns():016x}{secrets.token_hex(8)}"
-
-
 class File(Record, kw_only=True):
     kind = "file"
     id_prefix = "file-"
@@ -55,6 +32,10 @@ class File(Record, kw_only=True):
     num_received_bytes: int = 0  # of an upload, as of `received_at`
     received_at: int = 0
 
+    def charge(self) -> Charge:
+        size = self.num_bytes or self.num_received_bytes
+        return Charge(size, self.expires_at, is_final=self.num_bytes is not None)
+
 
 class Batch(Record, kw_only=True):
     kind = "batch"
@@ -65,14 +46,14 @@ class Batch(Record, kw_only=True):
     completion_window: str
     expires_at: int
     metadata: dict[str, str] | None = None
-    models: list[str] = []  # those that were served when it was accepted
+    models: list[str] = msgspec.field(default_factory=list)  # served when it was accepted
     output_ttl_s: int
     # Chosen in advance, so that writing the files a second time replaces the first.
     output_file_id: str = msgspec.field(default_factory=File.new_id)
     error_file_id: str = msgspec.field(default_factory=File.new_id)
 
     status: Status = "validating"
-    entered_at: dict[Status, int] = {}
+    entered_at: dict[Status, int] = msgspec.field(default_factory=dict)
     has_run_out: bool = False  # of time, with lines unanswered
     problem: Problem | None = None
     paused_by: Problem | None = None
@@ -95,87 +76,7 @@ class Batch(Record, kw_only=True):
         self.status = status
         self.entered_at.setdefault(status, now())
 
-
-class _Versioned(msgspec.Struct):
-    version: int
-
-
-Kind = TypeVar("Kind", bound=Record)
-
-
-class Records(Generic[Kind]):
-    """The records of one kind. The tenant is part of the key, so none can reach another's."""
-
-    def __init__(self, storage: Storage, kind: type[Kind]) -> None:
-        self._storage = storage
-        self._kind = kind
-
-    async def add(self, record: Kind, *, is_bulk: bool = False) -> None:
-        key = self._key(record.tenant, record.id)
-        await self._storage.put(key, msgspec.json.encode(record), is_bulk=is_bulk)
-
-    async def find(self, tenant: str, record_id: str) -> tuple[Kind, int] | None:
-        """The record and its revision. The id may be anything that a client sent."""
-        if not re.fullmatch(f"{self._kind.id_prefix}[0-9a-f]{{32}}", record_id):
-            return None
-        if (entry := await self._storage.get(self._key(tenant, record_id))) is None:
-            return None
-        if (version := msgspec.json.decode(entry.value, type=_Versioned).version) != FORMAT_VERSION:
-            message = (
-                f"{record_id} is stored in format {version}, and this gateway reads format "
-                f"{FORMAT_VERSION}; run the version of Stanchion that wrote it."
-            )
-            raise RequestError(Problem(409, "unsupported_format", message))
-        return msgspec.json.decode(entry.value, type=self._kind), entry.revision
-
-    async def get(self, tenant: str, record_id: str) -> Kind:
-        if (found := await self.find(tenant, record_id)) is None:
-            raise self.not_found(record_id)
-        return found[0]
-
-    async def update(self, tenant: str, record_id: str, change: Callable[[Kind], None]) -> Kind:
-        """Applies `change` to the latest record, again if someone else wrote it meanwhile."""
-        while found := await self.find(tenant, record_id):
-            change(found[0])
-            if await self.replace(*found):
-                return found[0]
-        raise self.not_found(record_id)
-
-    async def replace(self, record: Kind, revision: int) -> bool:
-        key = self._key(record.tenant, record.id)
-        try:
-            await self._storage.put(key, msgspec.json.encode(record), revision=revision)
-        except ConflictError:
-            return False
-        return True
-
-    async def remove(self, record: Kind) -> None:
-        await self._storage.delete(self._key(record.tenant, record.id))
-
-    async def ids(self, tenant: str) -> list[str]:
-        """Oldest first."""
-        keys = await self._storage.keys(f"{self._kind.kind}.{tenant_token(tenant)}")
-        return [split_key(key)[1] for key in keys]
-
-    async def ids_of_all_tenants(self) -> list[tuple[str, str]]:
-        return [split_key(key) for key in await self._storage.keys(self._kind.kind)]
-
-    def not_found(self, record_id: str) -> RequestError:
-        message = (
-            f"There is no {self._kind.kind} {record_id[:100]!r}; it may have expired, or belong "
-            "to another API key."
-        )
-        return RequestError(Problem(404, f"{self._kind.kind}_not_found", message))
-
-    def _key(self, tenant: str, record_id: str) -> str:
-        return f"{self._kind.kind}.{tenant_token(tenant)}.{record_id}"
-
-
-def tenant_token(tenant: str) -> str:
-    return tenant or "open"
-
-
-def split_key(key: str) -> tuple[str, str]:
-    """The tenant and the id."""
-    _, token, record_id = key.split(".")
-    return "" if token == tenant_token("") else token, record_id
+    def charge(self) -> Charge:
+        """Once it has ended, its results are counted as its files."""
+        size = len(msgspec.json.encode(self)) + (0 if self.has_ended else self.num_result_bytes)
+        return Charge(size, math.inf, is_final=self.has_ended)

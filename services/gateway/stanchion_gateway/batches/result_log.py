@@ -12,11 +12,11 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from stanchion_gateway.batches.quota import Quota
 from stanchion_gateway.batches.records import Batch
 from stanchion_gateway.batches.results import Result
 from stanchion_gateway.storage.base import ABSENT, ConflictError, Storage
 from stanchion_gateway.storage.blobs import write_blob
+from stanchion_gateway.storage.quota import Quota
 from stanchion_shared.errors import Problem, RequestError
 
 log = logging.getLogger(__name__)

@@ -9,6 +9,7 @@ import msgspec
 
 from stanchion_gateway.batches.lines import BrokenLine, Line, RequestLine
 from stanchion_gateway.batches.pacing import BUSY_STATUSES, pauses
+from stanchion_gateway.conversations.requests import Conversations
 from stanchion_gateway.pipeline.observation import Observer, current_observation
 from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_gateway.pipeline.tasks import Caller
@@ -30,12 +31,17 @@ class Result:
 Post = Callable[[RequestLine], Awaitable[Reply]]
 
 
-async def answer_line(pipeline: Pipeline, tenant: str, line: RequestLine) -> Reply:
+async def answer_line(
+    pipeline: Pipeline, tenant: str, line: RequestLine, conversations: Conversations | None = None
+) -> Reply:
     """What the line's endpoint would reply to its body, as background work."""
-    endpoint = BY_PATH[line.url]
+    endpoint, caller = BY_PATH[line.url], Caller(tenant, is_background=True)
     try:
-        work = await endpoint.read(line.body, pipeline.settings)
-        return await work.reply(pipeline, Caller(tenant, is_background=True))
+        if conversations:
+            work = await conversations.read_line(endpoint, line.body, caller)
+        else:
+            work = await endpoint.read(line.body, pipeline.settings)
+        return await work.reply(pipeline, caller)
     except RequestError as error:
         problem = error.problem
     except Exception:
@@ -46,10 +52,10 @@ async def answer_line(pipeline: Pipeline, tenant: str, line: RequestLine) -> Rep
 
 
 async def answer_observed(
-    observer: Observer, pipeline: Pipeline, tenant: str, line: RequestLine
+    observer: Observer, conversations: Conversations, tenant: str, line: RequestLine
 ) -> Reply:
     with observer.observe(line.url, {}) as seen:
-        reply = await answer_line(pipeline, tenant, line)
+        reply = await answer_line(conversations.pipeline, tenant, line, conversations)
         seen.status, seen.is_complete = reply.status, True
     return reply
 

@@ -16,6 +16,7 @@ from stanchion_gateway.batches.records import Batch
 from stanchion_gateway.protocols.adapter import Reply
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.storage.base import ConflictError
+from stanchion_gateway.storage.upkeep import EXPIRY_S, repeat
 from stanchion_shared.errors import RequestError
 from stanchion_shared.wire import subjects
 
@@ -25,7 +26,6 @@ PostAs = Callable[[str, RequestLine], Awaitable[Reply]]
 
 _SWEEP_S = 0.5
 _LEASE_SWEEPS = 12  # counted, not timed, so that clocks need not agree and an outage stops it
-_EXPIRY_S = 600.0
 _MAX_JOBS_PER_TENANT = 4
 _PAUSE_AFTER_BUG_S = 30.0
 
@@ -42,8 +42,8 @@ class BatchRunner:
         self._jobs: dict[tuple[str, str], asyncio.Task[None]] = {}  # by tenant and batch id
         self._silences: dict[tuple[str, str], tuple[int, int]] = {}  # revision, and sweeps at it
         self._loops = [
-            asyncio.create_task(_repeat(self._sweep, _SWEEP_S)),
-            asyncio.create_task(_repeat(archive.expire, _EXPIRY_S)),
+            asyncio.create_task(repeat(self._sweep, _SWEEP_S)),
+            asyncio.create_task(repeat(archive.expire, EXPIRY_S)),
         ]
 
     async def stop(self) -> None:
@@ -116,14 +116,3 @@ class BatchRunner:
         except Exception:
             log.exception("%s failed, and will be tried again", batch.id)
             await asyncio.sleep(_PAUSE_AFTER_BUG_S)
-
-
-async def _repeat(work: Callable[[], Awaitable[None]], interval_s: float) -> None:
-    while True:
-        try:
-            await work()
-        except RequestError as error:
-            log.debug("%s", error)  # a server without storage is fine until someone wants a batch
-        except Exception:
-            log.exception("Looking after the batches failed")
-        await asyncio.sleep(interval_s)

@@ -65,6 +65,7 @@ class Ledger:
         request: Request,
         specs: Sequence[SequenceSpec],
         warm_ups: Iterable[SequenceState] = (),
+        resumed: Iterable[Update] = (),
     ) -> None:
         by_prompt = {tuple(each.spec.prompt_ids): each for each in warm_ups}
         for index, spec in enumerate(specs):
@@ -72,6 +73,8 @@ class Ledger:
             sequence = SequenceState(subjects.new_id(), index, request, spec, warm_up)
             sequence.worker = warm_up.worker if warm_up else None
             self._sequences[sequence.id] = request.sequences[index] = sequence
+        for update in resumed:
+            request.sequences[update.index].resume_after(update, request.started_at)
         self.requests[request] = None
         self._submit([request])
 
@@ -225,6 +228,7 @@ class Ledger:
                 finish_reason,
                 output.vector,
                 frozenset((source.fingerprint,)),
+                source.weights_id,
             )
         )
         if moves:

@@ -21,6 +21,7 @@ class Update:
     finish_reason: FinishReason | None = None
     vector: bytes = b""  # an encoder's result, in the sequence's only update
     fingerprints: frozenset[str] = frozenset()  # of the workers that computed it
+    weights_id: str = ""
 
 
 class Mailbox:

@@ -153,6 +153,11 @@ class GatewayService(Service):
     def members(self) -> list[Heartbeat]:
         return [member for role in self.watches for member in self.roster.members(role)]
 
+    def is_at_work(self, gateway_id: str) -> bool:
+        """Whether another gateway may be trusted to go on with what it has begun."""
+        peer = self.roster.get(gateway_id)
+        return peer.state == "ready" if peer else not self._has_heard_all
+
     def loads(self) -> dict[str, messages.Load]:
         workers, schedulers = self.roster.members("worker"), self.roster.members("scheduler")
         return {
@@ -178,7 +183,13 @@ class GatewayService(Service):
             waited_s += 0.0 if is_loading else _POLL_S
 
     async def generate(
-        self, card: Card, specs: Sequence[SequenceSpec], id_: str, tenant: str, is_background: bool
+        self,
+        card: Card,
+        specs: Sequence[SequenceSpec],
+        id_: str,
+        tenant: str,
+        is_background: bool,
+        resumed: Sequence[Update] = (),
     ) -> Generation:
         """Returns once the specs' one grammar has compiled, and they are admitted."""
         if any(self._quarantine.holds(card.model, spec) for spec in specs):
@@ -189,7 +200,7 @@ class GatewayService(Service):
         generation = Generation(self._ledger, request, warm_up)
         try:
             warm_ups, generation.dropped = await self._compile(specs, warm_up)
-            self._ledger.open(request, specs, warm_ups)
+            self._ledger.open(request, specs, warm_ups, resumed)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_ADMISSION_S):
                     await request.mailbox.wait()
@@ -209,6 +220,10 @@ class GatewayService(Service):
             )
         return checked.violation
 
+    @property
+    def _has_heard_all(self) -> bool:
+        return self.clock() > 2 * TICK_S
+
     # Models.
 
     def _update_catalogue(self) -> None:
@@ -223,8 +238,7 @@ class GatewayService(Service):
         """None means that it may yet come: services start in any order."""
         workers = self.roster.members("worker")
         known = {w.model for w in workers if w.model}.union(self._catalogue.cards)
-        has_heard_all = self.clock() > 2 * TICK_S
-        if not known or (name not in known and not has_heard_all):
+        if not known or (name not in known and not self._has_heard_all):
             return None
         listed = ", ".join(sorted(known))
         if name is None and len(known) > 1:

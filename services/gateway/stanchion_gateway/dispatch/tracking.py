@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from stanchion_gateway.dispatch.attempt_spans import AttemptSpans
 from stanchion_gateway.dispatch.blame import Blame
-from stanchion_gateway.dispatch.mailbox import Mailbox
+from stanchion_gateway.dispatch.mailbox import Mailbox, Update
 from stanchion_shared.wire.cards import Card
 from stanchion_shared.wire.sequences import SequenceSpec
 
@@ -71,6 +71,15 @@ class SequenceState:
     lost_boot_id: str | None = None
     weights_id: str | None = None  # these two are of the worker that gave its first output
     fingerprint: str | None = None
+
+    def resume_after(self, update: Update, now: float) -> None:
+        """Goes on from what another gateway was given, as after a lost worker."""
+        if self.num_cached_tokens is None:
+            self.weights_id = update.weights_id
+            self.fingerprint = min(update.fingerprints, default=None)
+            self.num_cached_tokens = update.num_cached_tokens
+            self.first_token_at = self.last_token_at = now
+        self.output_ids += update.token_ids
 
     @property
     def attempt_id(self) -> tuple[str, int]:

@@ -17,7 +17,8 @@ _TENANT = "stanchion.tenant"
 _UNAUTHORIZED = Problem(
     401,
     "invalid_api_key",
-    "The API key is missing or wrong; send one of this server's as 'Authorization: Bearer KEY'.",
+    "The API key is missing or wrong; send one of this server's as 'Authorization: Bearer KEY' "
+    "or 'x-api-key: KEY'.",
 )
 
 
@@ -38,19 +39,24 @@ class RequireApiKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan" and scope["path"] not in OPEN_PATHS:
-            tenant = _tenant(_presented_key(scope))
-            # Digests have one length and all are compared, so the time taken reveals nothing.
-            if not sum(hmac.compare_digest(tenant, known) for known in self._tenants):
+            tenant = next(filter(self._is_known, map(_tenant, _presented_keys(scope))), None)
+            if tenant is None:
                 refusal = error_response(scope, _UNAUTHORIZED, {"www-authenticate": "Bearer"})
                 return await refusal(scope, receive, send)
             scope[_TENANT] = tenant
         return await self._app(scope, receive, send)
 
+    def _is_known(self, tenant: str) -> bool:
+        """Digests have one length and all are compared, so the time taken reveals nothing."""
+        return sum(hmac.compare_digest(tenant, known) for known in self._tenants) > 0
 
-def _presented_key(scope: Scope) -> bytes:
-    value: bytes = dict(scope["headers"]).get(b"authorization", b"")
-    scheme, _, key = value.partition(b" ")
-    return key.strip() if scheme.lower() == b"bearer" else b""
+
+def _presented_keys(scope: Scope) -> list[bytes]:
+    """Anthropic's clients may send both, one of them meant for another server."""
+    headers: dict[bytes, bytes] = dict(scope["headers"])
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    keys = token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
+    return [key.strip() for key in keys]
 
 
 def _tenant(key: bytes) -> str:

@@ -6,12 +6,14 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stanchion_gateway.batches.archive import Archive
+from stanchion_gateway.conversations.requests import Conversations
 from stanchion_gateway.http.access import RequireApiKey
 from stanchion_gateway.http.batch_routes import batch_routes
 from stanchion_gateway.http.errors import handle_errors
 from stanchion_gateway.http.file_routes import file_routes
 from stanchion_gateway.http.openapi import describe_bodies
 from stanchion_gateway.http.origins import CheckHostAndOrigin
+from stanchion_gateway.http.response_routes import response_routes
 from stanchion_gateway.http.status_routes import status_routes
 from stanchion_gateway.http.task_routes import add_task_routes
 from stanchion_gateway.pipeline.observation import Observer
@@ -20,10 +22,16 @@ from stanchion_shared import __version__
 from stanchion_shared.service.metrics_page import RenderMetrics
 
 
-def create_app(pipeline: Pipeline, render_metrics: RenderMetrics, archive: Archive) -> FastAPI:
+def create_app(
+    pipeline: Pipeline,
+    render_metrics: RenderMetrics,
+    archive: Archive,
+    conversations: Conversations,
+) -> FastAPI:
     fleet, settings = pipeline.fleet, pipeline.settings
     app = FastAPI(title="Stanchion", version=__version__, redoc_url=None)
-    add_task_routes(app, pipeline)
+    add_task_routes(app, pipeline, conversations)
+    app.include_router(response_routes(conversations))
     app.include_router(file_routes(archive, settings))
     app.include_router(batch_routes(archive, fleet, settings))
     app.include_router(status_routes(fleet, render_metrics))
@@ -38,7 +46,7 @@ def create_app(pipeline: Pipeline, render_metrics: RenderMetrics, archive: Archi
             allow_methods=settings.allowed_methods,
             allow_headers=settings.allowed_headers,
             allow_credentials=settings.allow_credentials,
-            expose_headers=["retry-after", "x-request-id", "x-stanchion-warning"],
+            expose_headers=["request-id", "retry-after", "x-request-id", "x-stanchion-warning"],
         )
     app.add_middleware(CheckHostAndOrigin, settings=settings)
     return app

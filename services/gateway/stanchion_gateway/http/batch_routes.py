@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, field_validator
 
 from stanchion_gateway.batches.archive import Archive
-from stanchion_gateway.batches.records import Batch, Status, now
+from stanchion_gateway.batches.records import Batch, Status
 from stanchion_gateway.dispatch.service import GatewayService
 from stanchion_gateway.http.access import tenant_of
 from stanchion_gateway.http.body import json_response, read_body
@@ -17,6 +17,7 @@ from stanchion_gateway.protocols.adapter import Json
 from stanchion_gateway.protocols.registry import BATCH_PATHS
 from stanchion_gateway.protocols.shapes import PositiveCount, Shape, validate
 from stanchion_gateway.settings import GatewaySettings
+from stanchion_gateway.storage.records import now
 from stanchion_shared.errors import Problem, RequestError, bad_request
 
 _MAX_BODY_BYTES = 2**17

@@ -19,11 +19,10 @@ from stanchion_shared.errors import RequestError
 
 log = logging.getLogger(__name__)
 
-_KEEP_ALIVE = b": keep-alive\n\n"
 _UNPRINTABLE = re.compile("[^ -~]")
 _MAX_WARNING = 2000
-_MAX_SILENCE_S = 3.0  # while tokens come that show nothing, as hidden thinking does
-_STREAM_HEADERS = {
+MAX_SILENCE_S = 3.0  # while tokens come that show nothing, as hidden thinking does
+STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx holds the events back
@@ -33,11 +32,12 @@ _STREAM_HEADERS = {
 class Delivery(Response):
     """A response that does all its waiting as it is sent, where a disconnect interrupts it."""
 
-    def __init__(self, pipeline: Pipeline, work: Work, caller: Caller) -> None:
+    def __init__(self, pipeline: Pipeline, work: Work, caller: Caller, id_header: str) -> None:
         super().__init__()
         self._pipeline = pipeline
         self._work = work
         self._caller = caller
+        self._id_header = id_header
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         delivery = asyncio.create_task(self._deliver(scope, receive, send))
@@ -56,42 +56,50 @@ class Delivery(Response):
         if isinstance(work, Generate) and work.task.is_streamed:
             writer = work.writer(await pipeline.plan(work.task, self._caller))
             async with pipeline.start(writer.plan, writer.id) as run:
-                await _stream(run, writer, send)
+                await _stream(run, writer, send, self._headers_of(writer.id, run.warning))
         else:
             status, request_id, body, warning = await work.reply(pipeline, self._caller)
-            response = Response(body, status, _headers(request_id, warning), "application/json")
+            response = Response(
+                body, status, self._headers_of(request_id, warning), "application/json"
+            )
             await response(scope, receive, send)
 
+    def _headers_of(self, request_id: str, warning: str) -> dict[str, str]:
+        own = {self._id_header: request_id} if request_id else {}
+        return reply_headers(request_id, warning) | own
 
-def _headers(request_id: str, warning: str) -> dict[str, str]:
+
+def reply_headers(request_id: str, warning: str) -> dict[str, str]:
     # It quotes the request, and proxies bound a reply's headers.
     warning = _UNPRINTABLE.sub(lambda char: ascii(char[0])[1:-1], warning)[:_MAX_WARNING].strip()
     named = {"x-request-id": request_id, "x-stanchion-warning": warning}
     return {name: value for name, value in named.items() if value}
 
 
-async def _stream(run: Run, writer: Writer, send: Send) -> None:
+async def _stream(run: Run, writer: Writer, send: Send, headers: dict[str, str]) -> None:
     # The status waits for the first news, so that an early failure still gets its own.
     deltas = await run.read()
-    headers = _STREAM_HEADERS | _headers(writer.id, run.warning)
+    headers = STREAM_HEADERS | headers
     raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
     await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
-    sent_at = time.monotonic()
+    events, sent_at = b"", time.monotonic()  # the events are those that have yet to be sent
     try:
         while not run.is_finished:
-            events = await _render(deltas, run, writer) if deltas else _KEEP_ALIVE
-            if events or time.monotonic() - sent_at > _MAX_SILENCE_S:
-                body, sent_at = events or _KEEP_ALIVE, time.monotonic()
+            events = await _render(deltas, run, writer) if deltas else writer.keep_alive
+            if events or time.monotonic() - sent_at > MAX_SILENCE_S:
+                body, events, sent_at = events or writer.keep_alive, b"", time.monotonic()
                 await send({"type": "http.response.body", "body": body, "more_body": True})
             deltas = await run.read()
-        events = await _render(deltas, run, writer) + writer.last_events(run.usage())
+        events = await _render(deltas, run, writer)
+        await writer.save(run.usage())
+        events += writer.last_events(run.usage())
     except RequestError as error:
         current_observation().problem = error.problem
-        events = writer.error_events(error.problem)
+        events += writer.error_events(error.problem)
     except Exception:
         log.exception("A request failed in mid-stream")
         current_observation().problem = INTERNAL_ERROR
-        events = writer.error_events(INTERNAL_ERROR)
+        events += writer.error_events(INTERNAL_ERROR)
     await send({"type": "http.response.body", "body": events})
 
 

@@ -1,4 +1,4 @@
-"""Every failure as a response, in the shape of the protocol that its path belongs to."""
+"""Every failure as a response, in the shape of the protocol that its client speaks."""
 
 from collections.abc import Mapping
 
@@ -20,7 +20,9 @@ def error_response(
     current_observation().problem = problem
     if problem.retry_after_s is not None:
         headers = {**(headers or {}), "retry-after": str(problem.retry_after_s)}
-    render = endpoint.error_body if (endpoint := BY_PATH.get(scope["path"])) else error_body
+    is_anthropic = any(name == b"anthropic-version" for name, _ in scope["headers"])
+    endpoint = BY_PATH.get(scope["path"], BY_PATH["/v1/messages"] if is_anthropic else None)
+    render = endpoint.error_body if endpoint else error_body
     return json_response(render(problem), problem.status, headers)
 
 
@@ -33,8 +35,9 @@ def handle_errors(app: FastAPI) -> None:
     async def not_routed(request: Request, error: HTTPException) -> Response:
         code = "method_not_allowed" if error.status_code == 405 else "not_found"
         message = (
-            f"{request.method} {request.scope['path'][:200]} is not served. Clients' base URL "
-            "should end in /v1, and /docs lists the routes."
+            f"{request.method} {request.scope['path'][:200]} is not served. The base URL of "
+            "OpenAI's clients should end in /v1, and that of Anthropic's should not. /docs lists "
+            "the routes."
         )
         problem = Problem(error.status_code, code, message)
         return error_response(request.scope, problem, error.headers)

@@ -7,7 +7,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import Field
 
 from stanchion_gateway.batches.archive import Archive
-from stanchion_gateway.batches.records import File, now
+from stanchion_gateway.batches.records import File
 from stanchion_gateway.http.access import tenant_of
 from stanchion_gateway.http.body import json_response
 from stanchion_gateway.http.listing import list_page
@@ -15,6 +15,7 @@ from stanchion_gateway.http.upload import Upload
 from stanchion_gateway.protocols.adapter import Json
 from stanchion_gateway.protocols.shapes import Shape, validate
 from stanchion_gateway.settings import GatewaySettings
+from stanchion_gateway.storage.records import now
 
 _UNFINISHED_UPLOAD_S = 24 * 3600
 

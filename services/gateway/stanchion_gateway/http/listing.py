@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from fastapi import Request, Response
 from pydantic import Field
 
+from stanchion_gateway.field_errors import bad_field
 from stanchion_gateway.http.body import json_response
 from stanchion_gateway.protocols.adapter import Json
 from stanchion_gateway.protocols.shapes import Shape, validate
@@ -41,13 +42,27 @@ async def list_page(
         except RequestError as error:
             if error.problem.status >= 500:  # the others are hidden, gone or in another format
                 raise
-    data = items[: page.limit]
+    return _page_of(items, page.limit)
+
+
+def list_items(http: Request, items: list[Json], *, default_limit: int) -> Response:
+    """For a list that never changes, and whose ids have no order of their own."""
+    page = validate(_Page, {"limit": default_limit, **http.query_params})
+    items = items if page.order == "asc" else items[::-1]
+    ids = [item["id"] for item in items]
+    if page.after and page.after not in ids:
+        raise bad_field("after", f"is {page.after[:100]!r}, which is not in this list")
+    return _page_of(items[ids.index(page.after) + 1 :] if page.after else items, page.limit)
+
+
+def _page_of(items: list[Json], limit: int) -> Response:
+    data = items[:limit]
     return json_response(
         {
             "object": "list",
             "data": data,
             "first_id": data[0]["id"] if data else None,
             "last_id": data[-1]["id"] if data else None,
-            "has_more": len(items) > page.limit,
+            "has_more": len(items) > limit,
         }
     )

@@ -3,10 +3,12 @@
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.routing import Route
 
+from stanchion_gateway.conversations.requests import Conversations, Queued
 from stanchion_gateway.http.access import tenant_of
 from stanchion_gateway.http.body import read_body
 from stanchion_gateway.http.delivery import Delivery
 from stanchion_gateway.http.openapi import takes
+from stanchion_gateway.http.response_routes import queued_response
 from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_gateway.pipeline.tasks import Caller
 from stanchion_gateway.protocols.adapter import Endpoint
@@ -16,14 +18,17 @@ from stanchion_shared.errors import bad_request
 BACKGROUND_HEADER = (b"x-stanchion-priority", b"background")  # marks a request as bulk work
 
 
-def add_task_routes(app: FastAPI, pipeline: Pipeline) -> None:
+def add_task_routes(app: FastAPI, pipeline: Pipeline, conversations: Conversations) -> None:
     router = APIRouter()
 
     def add(endpoint: Endpoint) -> None:
         async def serve(http: Request) -> Response:
             source = await read_body(http, pipeline.settings.max_body_bytes)
             caller = Caller(tenant_of(http), BACKGROUND_HEADER in http.scope["headers"])
-            return Delivery(pipeline, await endpoint.read(source, pipeline.settings), caller)
+            work = await conversations.read(endpoint, source, caller)
+            if isinstance(work, Queued):
+                return queued_response(conversations, work)
+            return Delivery(pipeline, work, caller, endpoint.id_header)
 
         for path in endpoint.paths:
             # The plain route answers, in less time. FastAPI's own is what /docs shows.

@@ -36,9 +36,28 @@ class ChatPrompt(NamedTuple):
     token_ids: list[int]
     layout: Layout
     num_transient: int | None = None  # how many of its last tokens the chat's next turn will lack
+    ignored: tuple[str, ...] = ()
+
+
+class _RefusedError(RequestError):
+    """By the template."""
 
 
 def encode_chat(task: PromptTask, chat: Chat, limits: PromptLimits) -> ChatPrompt:
+    try:
+        return _encode_chat(task, chat, limits)
+    except _RefusedError:
+        if not chat.reasoning_effort:
+            raise
+    # Agents name an effort on every turn, and a template may know only some.
+    switches = dict.fromkeys(THINKING_SWITCHES, chat.reasoning_effort != "none")
+    variables = {**switches, **chat.template_variables}
+    plainer = chat._replace(reasoning_effort=None, template_variables=variables)
+    note = f"the effort {chat.reasoning_effort[:40]!r}, which the model's chat template refuses."
+    return _encode_chat(task, plainer, limits)._replace(ignored=(note,))
+
+
+def _encode_chat(task: PromptTask, chat: Chat, limits: PromptLimits) -> ChatPrompt:
     settings, codec, param = limits.model.settings, limits.model.codec, limits.param
     controls = codec.tokenizer.controls
     has_tools = bool(chat.tools) and chat.tool_choice.mode != "none"
@@ -54,7 +73,7 @@ def encode_chat(task: PromptTask, chat: Chat, limits: PromptLimits) -> ChatPromp
         for tool in (chat.tools if calls else ())
     ]
     limits.refuse_hopeless(_num_characters(messages, offered), len(messages))
-    variables = settings.default_chat_template_kwargs.copy()
+    variables = {**chat.template_defaults, **settings.default_chat_template_kwargs}
     if effort := chat.reasoning_effort:
         variables |= dict.fromkeys(THINKING_SWITCHES, effort != "none")
         variables["reasoning_effort"] = effort
@@ -168,7 +187,7 @@ def _render(
     except TemplateRefusal as refusal:
         reason = controls.unshield(controls.unalias(str(refusal)))
         message = f"The model's chat template refused these messages: {reason}"
-        raise bad_request(message, param=param) from None
+        raise _RefusedError(bad_request(message, param=param).problem) from None
 
 
 def render_aliased(

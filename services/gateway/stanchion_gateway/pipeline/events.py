@@ -1,17 +1,18 @@
 """The last stage: what a running task yields, which is deltas, usage, or a `RequestError`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
 
+from stanchion_gateway.dispatch.mailbox import Update
 from stanchion_gateway.dispatch.service import GatewayService, Generation
 from stanchion_gateway.pipeline.answer import Answer, Delta
 from stanchion_gateway.pipeline.plan import Plan
 from stanchion_shared.errors import Problem, RequestError
 from stanchion_shared.wire.sequences import GrammarSpec
 
-_MAX_LISTED_KEYWORDS = 4
+_MAX_LISTED = 8
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,12 @@ class Usage:
     num_reasoning_tokens: int
 
 
+def list_ignored(reasons: Sequence[str]) -> str:
+    listed = [f"Ignored: {reason}" for reason in reasons[:_MAX_LISTED]]
+    rest = [f"Ignored: {len(reasons) - len(listed)} more."] * (len(reasons) > len(listed))
+    return " ".join(listed + rest)
+
+
 class Run:
     def __init__(self, fleet: GatewayService, plan: Plan, generation: Generation) -> None:
         self._fleet = fleet
@@ -30,6 +37,7 @@ class Run:
         self._answers = [Answer(plan, index) for index in range(len(plan.specs))]
         self._unfinished = set(range(len(plan.specs)))
         self.finish_reasons: list[str] = []  # in the order in which the answers ended
+        self.updates: list[Update] = []  # behind the latest deltas
 
     @property
     def is_finished(self) -> bool:
@@ -37,15 +45,18 @@ class Run:
 
     @property
     def warning(self) -> str:
-        dropped = self._generation.dropped
-        listed = [f"Ignored: {reason}" for reason in dropped[:_MAX_LISTED_KEYWORDS]]
-        rest = [f"Ignored: {len(dropped) - len(listed)} more."] * (len(dropped) > len(listed))
-        return " ".join(filter(None, [self._plan.warning, *listed, *rest]))
+        ignored = list_ignored([*self._plan.ignored, *self._generation.dropped])
+        return f"{self._plan.warning} {ignored}".strip()
+
+    def replay(self, update: Update) -> Delta:
+        """Takes in what an earlier run of the plan read, before anything new is."""
+        return self._answers[update.index].feed(update)
 
     async def read(self) -> list[Delta]:
         """Waits for news. An empty list means that there has been none for a few seconds."""
         deltas = []
-        for update in await self._generation.read():
+        self.updates = await self._generation.read()
+        for update in self.updates:
             if update.index not in self._unfinished:
                 continue
             delta = self._answers[update.index].feed(update)

@@ -35,6 +35,7 @@ class Observation:
     problem: Problem | None = None
     status: int | None = None  # None until the response begins
     is_complete: bool = False  # whether all of the response was sent
+    is_handed_on: bool = False  # to a later run, which will count the request when it ends it
 
     def outcome(self) -> tuple[int, str]:
         """A stream that fails has already said 200, and counts as what it would have said."""
@@ -83,7 +84,8 @@ class Observer:
 
     def _report(self, seen: Observation, path: str, span: trace.Span, elapsed_s: float) -> None:
         status, code = seen.outcome()
-        self._requests.labels(status, code).inc()
+        if not seen.is_handed_on:
+            self._requests.labels(status, code).inc()
         log.log(
             logging.WARNING if status >= 500 else logging.DEBUG,
             "POST %r ended with %s after %.3f s",

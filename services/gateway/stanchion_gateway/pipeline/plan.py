@@ -33,6 +33,7 @@ class Plan:
     specs: list[SequenceSpec]  # the `n` choices of the first prompt, then those of the next
     layout: Layout
     warning: str
+    ignored: tuple[str, ...]  # as in a task, with what the prompt had to leave out
 
     def blame_grammar(self, problem: Problem) -> Problem:
         """The grammar service knows a field only as a label within a grammar, which it quotes."""
@@ -48,7 +49,7 @@ def plan_generation(model: Model, task: GenerationTask, caller: Caller) -> Plan:
     model.require_generator()
     _check_limits(task, model.settings)
     most, codec = _max_tokens(model, task), model.codec
-    prompts, layout, next_turn_start = fit_prompts(model, task, most)
+    prompts, layout, next_turn_start, ignored = fit_prompts(model, task, most)
     layout = constrain(layout, task.constraint)
     grammar = layout_grammar(layout)
 
@@ -89,7 +90,7 @@ def plan_generation(model: Model, task: GenerationTask, caller: Caller) -> Plan:
         )
         specs += [_scoring(first, task), *(replace(first, choice=i) for i in range(1, task.n))]
     warning = choice_warning(model, layout.content, min(spec.max_tokens for spec in specs))
-    return Plan(model, task, caller, specs, layout, warning)
+    return Plan(model, task, caller, specs, layout, warning, (*ignored, *task.ignored))
 
 
 def _check_limits(task: GenerationTask, settings: GatewaySettings) -> None:

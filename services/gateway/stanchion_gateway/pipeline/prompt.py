@@ -1,31 +1,42 @@
 """The first stage: a task's prompts as tokens, and what may follow them besides content."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from stanchion_gateway.dialects.layout import Layout
 from stanchion_gateway.field_errors import bad_field, unsupported_field
-from stanchion_gateway.pipeline.chat_prompt import encode_chat
+from stanchion_gateway.pipeline.chat_prompt import ChatPrompt, encode_chat
 from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.pipeline.prompt_limits import PromptLimits
-from stanchion_gateway.pipeline.tasks import Chat, GenerationTask, Prompt, PromptTask
+from stanchion_gateway.pipeline.tasks import Chat, GenerationTask, Message, Prompt, PromptTask
+from stanchion_gateway.pipeline.truncation import drop_old_turns
 from stanchion_gateway.text.fill_in import FillIn
+from stanchion_shared.errors import RequestError
 
 
-def fit_prompts(
-    model: Model, task: GenerationTask, max_tokens: int
-) -> tuple[list[list[int]], Layout, int | None]:
-    """Each leaves room for an answer. Last is a chat's `SequenceSpec.next_turn_start`."""
+class Prompts(NamedTuple):
+    token_ids: list[list[int]]
+    layout: Layout = Layout()
+    next_turn_start: int | None = None  # of a chat, as in `SequenceSpec`
+    ignored: tuple[str, ...] = ()
+
+
+def fit_prompts(model: Model, task: GenerationTask, max_tokens: int) -> Prompts:
+    """Each leaves room for an answer."""
     param, prompts = task.names.prompt, []
     limits = PromptLimits(model, param, task.truncate_prompt_tokens)
     if isinstance(task.prompt, Chat):
-        prompt_ids, layout, num_transient = encode_chat(task, task.prompt, limits)
-        prompt_ids = limits.fit(prompt_ids, max_tokens)
+        if task.drops_old_turns:
+            encoded = _encode_latest_turns(task, task.prompt, limits, max_tokens)
+        else:
+            encoded = encode_chat(task, task.prompt, limits)
+        prompt_ids, num_transient = limits.fit(encoded.token_ids, max_tokens), encoded.num_transient
         num_kept = None if num_transient is None else max(len(prompt_ids) - num_transient, 0)
-        return [prompt_ids], layout, num_kept
+        return Prompts([prompt_ids], encoded.layout, num_kept, encoded.ignored)
     if task.suffix:
         before, after = _around_prefix(task, replace(limits, param="suffix", truncate_to=None))
-        prompts = [_filled(each, before, after, limits, max_tokens) for each in task.prompt]
-        return prompts, Layout(), None
+        return Prompts([_filled(each, before, after, limits, max_tokens) for each in task.prompt])
     for prompt in task.prompt:
         if not prompt:
             raise bad_field(param, "is empty; give at least one token")
@@ -33,7 +44,30 @@ def fit_prompts(
         # At once, so that one overlong prompt spares the tokenizing of the rest.
         prompts.append(limits.fit(prompt_ids, max_tokens))
         model.codec.check_token_ids(prompt_ids, param)
-    return prompts, Layout(), None
+    return Prompts(prompts)
+
+
+def _encode_latest_turns(
+    task: GenerationTask, chat: Chat, limits: PromptLimits, max_tokens: int
+) -> ChatPrompt:
+    def fitted(messages: Sequence[Message]) -> ChatPrompt | None:
+        try:
+            encoded = encode_chat(task, chat._replace(messages=messages), limits)
+        except RequestError as error:
+            if error.problem.code == "context_length_exceeded":
+                return None
+            raise
+        return encoded if limits.leaves_room(len(encoded.token_ids), max_tokens) else None
+
+    if whole := fitted(chat.messages):
+        return whole
+    stride = limits.model.card.max_sequence_tokens  # as characters, about a quarter of it
+    kept = drop_old_turns(chat.messages, lambda messages: fitted(messages) is not None, stride)
+    encoded = encode_chat(task, chat._replace(messages=kept), limits)
+    if num_dropped := len(chat.messages) - len(kept):
+        note = f"{num_dropped} of the oldest messages, which did not fit the context."
+        return encoded._replace(ignored=(note, *encoded.ignored))
+    return encoded
 
 
 def encode_prompt(model: Model, task: PromptTask) -> list[int]:

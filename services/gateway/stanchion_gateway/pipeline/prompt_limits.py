@@ -50,13 +50,18 @@ class PromptLimits:
             raise self._too_long(str(len(prompt_ids)))
         if len(prompt_ids) + room > card.max_sequence_tokens:
             raise bad_request(
-                f"The prompt has {len(prompt_ids)} tokens, but the KV cache holds only "
+                f"{_excess(len(prompt_ids), card.max_sequence_tokens)} The KV cache holds only "
                 f"{card.max_sequence_tokens} for prompt and answer together. Shorten the prompt, "
                 "or start the worker with a larger --kv-cache-memory.",
                 param=self.param,
                 code="kv_cache_too_small",
             )
         return prompt_ids
+
+    def leaves_room(self, num_tokens: int, max_tokens: int) -> bool:
+        """For the answer, or for as much of a long one as is worth dropping turns for."""
+        limit = self.model.card.max_sequence_tokens
+        return num_tokens + min(max_tokens, limit // _LEAST_PART) <= limit
 
     def _num_kept(self, num_tokens: int, max_tokens: int) -> int:
         limit = self.model.card.max_sequence_tokens
@@ -68,11 +73,16 @@ class PromptLimits:
         return num_tokens if num_tokens < limit else limit - least
 
     def _too_long(self, num_tokens: str) -> RequestError:
-        # Clients recognise this error by phrases: LiteLLM by the first, LangChain by the second.
+        limit = self.model.card.context_length
         return bad_request(
-            f"This model's maximum context length is {self.model.card.context_length} tokens. "
-            f"The prompt is too long: it has {num_tokens} tokens, which leaves no room for an "
-            "answer. Shorten it.",
+            # LiteLLM recognises this error by its first words.
+            f"This model's maximum context length is {limit} tokens. {_excess(num_tokens, limit)} "
+            "Shorten it, to leave room for an answer.",
             param=self.param,
             code="context_length_exceeded",
         )
+
+
+def _excess(num_tokens: int | str, limit: int) -> str:
+    """In the words by which LangChain and Anthropic's clients know to shorten a conversation."""
+    return f"The prompt is too long: {num_tokens} tokens > {limit - 1} maximum."

@@ -5,12 +5,13 @@ Prompt and constraint (`plan`, off the event loop), dispatch (the fleet), text (
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, closing
 from typing import TypeVar
 
 import numpy as np
 
+from stanchion_gateway.dispatch.mailbox import Update
 from stanchion_gateway.dispatch.service import GatewayService
 from stanchion_gateway.pipeline.encoder_plan import Encoded, is_quick, plan_encoding
 from stanchion_gateway.pipeline.events import Run
@@ -48,14 +49,21 @@ class Pipeline:
         return await asyncio.to_thread(plan_generation, await self.model(task.model), task, caller)
 
     @asynccontextmanager
-    async def start(self, plan: Plan, request_id: str) -> AsyncIterator[Run]:
-        """Enters once the grammar has compiled and the request is admitted."""
+    async def start(
+        self, plan: Plan, request_id: str, resumed: Sequence[Update] = ()
+    ) -> AsyncIterator[Run]:
+        """Enters once the grammar has compiled and the request is admitted.
+
+        `resumed` is what an earlier run read, and the caller must `replay`.
+        """
         card = plan.model.card
         with serving(plan, request_id):
             if plan.warning:
                 log.warning("%s", plan.warning)
             try:
-                generation = await self.fleet.generate(card, plan.specs, request_id, *plan.caller)
+                generation = await self.fleet.generate(
+                    card, plan.specs, request_id, *plan.caller, resumed
+                )
             except RequestError as error:
                 raise RequestError(plan.blame_grammar(error.problem)) from None
             with closing(generation):

@@ -70,6 +70,7 @@ class Chat(NamedTuple):
     reasoning_effort: str | None = None
     documents: list[dict[str, Any]] | None = None
     template_variables: Mapping[str, Any] = {}
+    template_defaults: Mapping[str, Any] = {}  # a protocol's, which the server's own override
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +82,7 @@ class PromptTask:
     add_special_tokens: bool = False
     constraint: Constraint | None = None
     names: FieldNames = field(default_factory=FieldNames)
+    ignored: Sequence[str] = ()  # a sentence on each thing of the request that was left out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +107,7 @@ class GenerationTask(PromptTask):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None  # -1 keeps what fits
+    drops_old_turns: bool = False  # of a chat that would not fit
 
     logprobs: int | None = None  # how many alternatives to report beside each token
     scores_prompt: bool = False  # so that the prompt's tokens get them too

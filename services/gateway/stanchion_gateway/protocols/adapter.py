@@ -4,14 +4,16 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
+import pydantic_core
 
 from stanchion_gateway.json_input import parse_json, too_large
 from stanchion_gateway.pipeline.answer import Delta
 from stanchion_gateway.pipeline.encoder_plan import Encoded
-from stanchion_gateway.pipeline.events import Usage
+from stanchion_gateway.pipeline.events import Usage, list_ignored
 from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.pipeline.plan import Plan
 from stanchion_gateway.pipeline.stages import Pipeline, offload
@@ -29,10 +31,24 @@ INLINE_BYTES = 2**16
 _INLINE_VALUES = 2**14
 
 
+def named_event(event: Json) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
+
+
+def parsed_arguments(arguments: str) -> object:
+    """For a reply that holds them as JSON. Of a call that was cut short, those that are whole."""
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(arguments, type=msgspec.Raw)
+    with suppress(ValueError):
+        return pydantic_core.from_json(arguments, allow_partial=True)
+    return {}
+
+
 class Writer(ABC):
     """Renders one task's events, as a whole reply or as server-sent events."""
 
     id_prefix: ClassVar[str]
+    keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -51,6 +67,10 @@ class Writer(ABC):
 
     @abstractmethod
     def error_events(self, problem: Problem) -> bytes: ...
+
+    async def save(self, usage: Usage) -> str:
+        """Runs before the client learns that the answer is whole, and may return a warning."""
+        return ""
 
 
 class Reply(NamedTuple):
@@ -71,7 +91,8 @@ class Generate(NamedTuple):
         # They may be those of many long prompts.
         is_slow = self.task.logprobs is not None or self.task.prompt_logprobs is not None
         body = await offload(lambda: encode(writer.reply(answers, run.usage())), is_slow)
-        return Reply(200, writer.id, body, run.warning)
+        warning = f"{await writer.save(run.usage())} {run.warning}".strip()
+        return Reply(200, writer.id, body, warning)
 
 
 class Encode(NamedTuple):
@@ -93,7 +114,7 @@ class Tokenize(NamedTuple):
     async def reply(self, pipeline: Pipeline, caller: Caller) -> Reply:
         model, ids = await pipeline.tokenize(self.task)
         body = await offload(lambda: encode(self.write(model, ids)), len(ids) > _INLINE_VALUES)
-        return Reply(200, "", body)
+        return Reply(200, "", body, list_ignored(self.task.ignored))
 
 
 Work = Generate | Encode | Tokenize  # a task, with the way back into its protocol
@@ -113,15 +134,19 @@ class Endpoint(NamedTuple):
     tag: str = "Text"
     in_batches: bool = False
     error_body: Callable[[Problem], Json] = error_body
+    id_header: str = "x-request-id"  # where its clients look, which is sent beside that one
 
-    async def read(self, source: bytes, settings: GatewaySettings) -> Work:
+    def parse(self, source: bytes, settings: GatewaySettings) -> tuple[Json, Body]:
+        """The body as it was sent, and as it was understood."""
         if len(source) > settings.max_body_bytes:
             raise too_large(settings.max_body_bytes)
+        depth, num_values = settings.max_json_depth, settings.max_json_values
+        value = parse_json(source, max_depth=depth, max_values=num_values)
+        is_chat = isinstance(value, dict) and value.get("messages") is not None
+        return value, validate(self.bodies[0 if is_chat else -1], value)
 
-        def translate() -> Work:
-            max_depth = settings.max_json_depth
-            value = parse_json(source, max_depth=max_depth, max_values=settings.max_json_values)
-            is_chat = isinstance(value, dict) and value.get("messages") is not None
-            return validate(self.bodies[0 if is_chat else -1], value).translate(max_depth)
-
-        return await offload(translate, len(source) > INLINE_BYTES)
+    async def read(self, source: bytes, settings: GatewaySettings) -> Work:
+        return await offload(
+            lambda: self.parse(source, settings)[1].translate(settings.max_json_depth),
+            len(source) > INLINE_BYTES,
+        )

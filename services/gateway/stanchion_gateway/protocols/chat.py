@@ -22,12 +22,14 @@ class ChatRequest(ChatOptions, Conversation):
     def translate(self, max_depth: int) -> Generate:
         if self.top_logprobs and not self.logprobs:
             raise bad_field("top_logprobs", "needs logprobs; set logprobs to true")
+        left_out = self._hints()
         task = self._task(
             max_depth,
-            prompt=self.chat(),
+            prompt=self.chat(left_out),
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             names=self.field_names(),
+            ignored=left_out.notes,
         )
         return Generate(task, partial(ChatWriter, self))
 

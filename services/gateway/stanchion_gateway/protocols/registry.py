@@ -3,6 +3,7 @@
 from stanchion_gateway.protocols import chat, completions, pooling, tokenize
 from stanchion_gateway.protocols.adapter import Endpoint
 from stanchion_gateway.protocols.completions import CompletionRequest
+from stanchion_gateway.protocols.messages import request as messages
 from stanchion_gateway.protocols.responses import request as responses
 
 _EITHER = "SageMaker's one route: a chat if the body has `messages`, or else a completion."
@@ -10,6 +11,7 @@ ENDPOINTS = (
     chat.ENDPOINT,
     completions.ENDPOINT,
     responses.ENDPOINT,
+    *messages.ENDPOINTS,
     Endpoint("invocations", ["/invocations"], [chat.ChatRequest, CompletionRequest], _EITHER),
     *tokenize.ENDPOINTS,
     *pooling.ENDPOINTS,

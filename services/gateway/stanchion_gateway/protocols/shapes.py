@@ -20,6 +20,7 @@ from stanchion_gateway.pipeline.tasks import Prompt
 from stanchion_shared.errors import RequestError, bad_request
 
 Valid = TypeVar("Valid", bound="Shape")
+Value = TypeVar("Value")
 
 
 def _refuse_boolean(value: object) -> object:
@@ -36,6 +37,7 @@ TokenIds = Annotated[list[StrictInt], FAIL_FAST]
 Texts = Annotated[list[str], FAIL_FAST]
 Prompts = str | Texts | TokenIds | Annotated[list[TokenIds], FAIL_FAST]
 Schema = dict[str, Any] | bool
+ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 
 _UNLIMITED: tuple[object, ...] = (-1, [])  # how other servers' clients ask for no limit
 _MAPS = ("logit_bias", "metadata")  # their keys are data, and no part of a field's name
@@ -85,6 +87,12 @@ def absent(name: str) -> ValidationError:
     """For a validator to raise, where other fields make this one required."""
     error = InitErrorDetails(type="missing", loc=(name,), input=None)
     return ValidationError.from_exception_data(name, [error])
+
+
+def required(value: Value | None, param: str) -> Value:
+    if value is None:
+        raise missing_field(param)
+    return value
 
 
 def split_prompts(given: Prompts) -> list[Prompt]:

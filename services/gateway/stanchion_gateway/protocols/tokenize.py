@@ -3,6 +3,7 @@
 from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.pipeline.tasks import FieldNames, PromptTask
 from stanchion_gateway.protocols.adapter import Endpoint, Json, Tokenize
+from stanchion_gateway.protocols.left_out import LeftOut
 from stanchion_gateway.protocols.openai.conversation import Conversation
 from stanchion_gateway.protocols.openai.options import ModelRequest
 from stanchion_gateway.protocols.shapes import TokenIds
@@ -29,7 +30,7 @@ class TokenizeTextRequest(_TokenizeRequest):
 
 class TokenizeChatRequest(_TokenizeRequest, Conversation):
     def translate(self, max_depth: int) -> Tokenize:
-        chat = self.chat()
+        chat = self.chat(left_out := LeftOut())
         # A constraint shows in the prompt only beside tools that the model may choose.
         is_shown = chat.tools and chat.tool_choice.mode == "auto"
         task = PromptTask(
@@ -38,6 +39,7 @@ class TokenizeChatRequest(_TokenizeRequest, Conversation):
             add_special_tokens=self.add_special_tokens,
             constraint=self.constraint(max_depth) if is_shown else None,
             names=self.field_names(),
+            ignored=left_out.notes,
         )
         return Tokenize(task, self._write)
 

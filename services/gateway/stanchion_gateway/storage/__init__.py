@@ -1,1 +1,1 @@
-"""Where files and batches are kept: in JetStream, or in a folder."""
+"""Where files, batches and stored responses are kept: in JetStream, or in a folder."""

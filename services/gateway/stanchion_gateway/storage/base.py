@@ -23,14 +23,16 @@ class MissingDataError(Exception):
 class StorageFullError(RequestError):
     def __init__(self, cause: str) -> None:
         message = (
-            f"The server's storage is full ({cause}); delete files or cancel batches, or give "
-            "the server more space."
+            f"The server's storage is full ({cause}); delete files or responses, cancel batches, "
+            "or give the server more space."
         )
         super().__init__(Problem(507, "storage_full", message))
 
 
 def storage_unavailable(cause: str) -> RequestError:
-    return unavailable(f"Files and batches are unavailable: {cause}.", code="storage_unavailable")
+    return unavailable(
+        f"Files, batches and stored responses are unavailable: {cause}.", code="storage_unavailable"
+    )
 
 
 class Storage(Protocol):

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from stanchion_gateway.field_errors import bad_field, missing_field
 from stanchion_gateway.pipeline import tasks
+from stanchion_gateway.protocols.left_out import LeftOut, unreadable_media
 from stanchion_gateway.protocols.openai.constraints import ConstraintFields
 from stanchion_gateway.protocols.openai.custom_tools import InputGrammar, as_call, as_function
 from stanchion_gateway.protocols.openai.options import GenerationRequest
@@ -14,6 +15,7 @@ from stanchion_gateway.protocols.shapes import (
     Count,
     Refusals,
     Shape,
+    ToolName,
     Unsupported,
     absent,
 )
@@ -90,11 +92,11 @@ class Message(Shape):
     tool_call_id: str | None = None
     function_call: FunctionCall | None = None
 
-    def neutral(self, param: str, function_call_id: str) -> tasks.Message:
+    def neutral(self, param: str, function_call_id: str, left_out: LeftOut | None) -> tasks.Message:
         """The older form of a call and its result has no id, though templates want one."""
         if self.content is None and self.role not in ("assistant", "function"):
             raise missing_field(f"{param}.content")
-        content = content_text(self.content or self.refusal or "", f"{param}.content")
+        content = content_text(self.content or self.refusal or "", f"{param}.content", left_out)
         if self.role == "function":
             return tasks.Message("tool", content, self.name, call_id=function_call_id)
         calls = [each.neutral() for each in self.tool_calls]
@@ -105,7 +107,7 @@ class Message(Shape):
 
 
 class Described(Shape):
-    name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+    name: ToolName
     description: str | None = None
 
 
@@ -212,11 +214,15 @@ class Conversation(ConstraintFields, TemplateOptions):
         own = {i: (f"tools[{i}].custom.name", f"tools[{i}].custom.format") for i in indices}
         return _FUNCTIONS_NAMES if self.functions else _CHAT_NAMES._replace(of_tools=own)
 
-    def chat(self) -> tasks.Chat:
+    def chat(self, left_out: LeftOut) -> tasks.Chat:
         messages, num_function_calls = [], 0
         for index, message in enumerate(self.messages):
             num_function_calls += message.function_call is not None
-            messages.append(message.neutral(f"messages[{index}]", f"call_{num_function_calls}"))
+            # Only a user's turn can hold an image here, so clients put a tool's in the next one.
+            roles = {each.role for each in self.messages[max(index - 1, 0) : index + 1]}
+            lenient = None if roles.isdisjoint(("tool", "function")) else left_out
+            call_id = f"call_{num_function_calls}"
+            messages.append(message.neutral(f"messages[{index}]", call_id, lenient))
         if self.functions or isinstance(self.function_call, FunctionName):
             functions = [function.neutral() for function in self.functions]
             return self._chat(messages, functions, self._function_choice())
@@ -248,7 +254,6 @@ class ChatOptions(GenerationRequest, TemplateOptions):
         "echo": "use /v1/completions",
         "mm_processor_kwargs": "image, audio and video input are not served",
         "modalities": Unsupported("only text is generated", (["text"],)),
-        "verbosity": Unsupported("ask for it in the prompt", ("medium",)),
         "web_search_options": Unsupported(
             "offer a search function in tools", counts_when_empty=True
         ),
@@ -256,24 +261,29 @@ class ChatOptions(GenerationRequest, TemplateOptions):
 
     logprobs: bool = False
     top_logprobs: Count | None = None
+    verbosity: str = "medium"
+
+    def _hints(self) -> LeftOut:
+        left_out = LeftOut()
+        if self.verbosity != "medium":
+            left_out.hint("verbosity")
+        return left_out
 
 
-def content_text(content: Content, param: str) -> str:
+def content_text(content: Content, param: str, left_out: LeftOut | None) -> str:
+    """A part that is no text is refused, unless there is `left_out` to note it in."""
     if isinstance(content, str):
         return content
-    return "\n".join(_text(part, f"{param}[{i}]") for i, part in enumerate(content))
+    return "\n".join(_text(part, f"{param}[{i}]", left_out) for i, part in enumerate(content))
 
 
-def _text(part: ContentPart | str, param: str) -> str:
+def _text(part: ContentPart | str, param: str, left_out: LeftOut | None) -> str:
     if isinstance(part, str):
         return part
     if part.type not in _TEXT_PARTS:
-        raise bad_request(
-            f"{param} has the type {part.type[:40]!r}, but image, audio, video and file input are "
-            "not supported; send text parts only.",
-            param=param,
-            code="unsupported_parameter",
-        )
+        if left_out is None:
+            raise unreadable_media(part.type, param)
+        return left_out.media(part.type)
     text = part.refusal if part.type == "refusal" else part.text
     if text is None:
         raise missing_field(f"{param}.text")

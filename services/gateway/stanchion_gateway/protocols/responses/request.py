@@ -1,18 +1,20 @@
 """A request to /v1/responses, and its task."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from stanchion_gateway.field_errors import bad_field, missing_field
-from stanchion_gateway.pipeline.tasks import FieldNames, Message, Role, Tool, ToolCall, ToolChoice
-from stanchion_gateway.protocols.adapter import Endpoint, Generate, Json
-from stanchion_gateway.protocols.openai import conversation, custom_tools
+from stanchion_gateway.field_errors import bad_field
+from stanchion_gateway.pipeline.tasks import FieldNames, GenerationTask, Message
+from stanchion_gateway.protocols.adapter import Endpoint, Generate
 from stanchion_gateway.protocols.openai.constraints import Asked
-from stanchion_gateway.protocols.openai.conversation import ChatOptions, Content, content_text
+from stanchion_gateway.protocols.openai.conversation import ChatOptions
 from stanchion_gateway.protocols.openai.options import synonyms_with
+from stanchion_gateway.protocols.responses.ids import not_found
+from stanchion_gateway.protocols.responses.items import InputItem, read_items
+from stanchion_gateway.protocols.responses.toolbox import Choice, OfferedTool, Toolbox
 from stanchion_gateway.protocols.responses.writer import ResponsesWriter
 from stanchion_gateway.protocols.shapes import (
     FAIL_FAST,
@@ -21,74 +23,18 @@ from stanchion_gateway.protocols.shapes import (
     Shape,
     Texts,
     Unsupported,
+    required,
 )
 
-Value = TypeVar("Value")
-
-_STATELESS = "responses are not stored, so send the whole conversation in input"
 _OF_CHAT = {k: v for k, v in ChatOptions.unsupported.items() if k not in ("instructions", "text")}
 _NAMES = FieldNames(prompt="input", logprobs="top_logprobs")
-_THINKING, _TEXT, _CALLS = range(3)
 
 
-class InputItem(Shape):
-    type: Literal[
-        "message",
-        "function_call",
-        "function_call_output",
-        "custom_tool_call",
-        "custom_tool_call_output",
-        "reasoning",
-    ] = "message"
-    role: Role | None = None
-    content: Content | None = None
-    call_id: str = ""
-    name: str | None = None
-    arguments: str = "{}"
-    input: str = ""
-    output: Content = ""
+class History(NamedTuple):
+    """What a request names by id, as far as it was found."""
 
-
-class _ToolType(Shape):
-    type: Literal["function", "custom"] = "function"
-
-
-class _GrammarType(Shape):
-    type: Literal["grammar"]
-
-
-class GrammarInput(custom_tools.InputGrammar, _GrammarType):
-    pass
-
-
-class TextInput(Shape):
-    type: Literal["text"] = "text"
-
-
-# The type comes first among the fields, so that a hosted tool is refused for that.
-class OfferedTool(conversation.Function, _ToolType):
-    format: GrammarInput | TextInput = TextInput()
-
-    def neutral(self) -> Tool:
-        if self.type == "function":
-            return super().neutral()
-        grammar = self.format if isinstance(self.format, GrammarInput) else None
-        return custom_tools.as_function(self.name, self.description, grammar)
-
-    def echoed(self) -> Json:
-        if self.type == "function":
-            return self.model_dump(exclude={"format"})
-        return self.model_dump(exclude={"parameters", "strict"}, exclude_none=True)
-
-
-class ChosenFunction(conversation.FunctionName, _ToolType):
-    pass
-
-
-class ChosenSubset(Shape):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[list[ChosenFunction], FAIL_FAST]
+    earlier: Sequence[InputItem] | None = None  # up to the end of the previous response
+    referenced: Mapping[str, InputItem] = {}
 
 
 class TextFormat(Shape):
@@ -100,7 +46,7 @@ class TextFormat(Shape):
 
 class TextOptions(Shape):
     format: TextFormat = TextFormat()
-    verbosity: str | None = None
+    verbosity: str = "medium"
 
 
 class ReasoningOptions(Shape):
@@ -113,102 +59,94 @@ class ResponsesRequest(ChatOptions):
     synonyms = synonyms_with("max_output_tokens", "max_completion_tokens", "max_tokens")
     unsupported = _OF_CHAT | {
         **dict.fromkeys(("system", "system_prompt"), "use instructions"),
-        "background": "wait for the response, or stream it",
-        "context_management": "shorten the input instead",
-        "conversation": _STATELESS,
+        "conversation": "use previous_response_id",
         "function_call": Unsupported("use tool_choice", ("none", "auto")),
         "functions": "use tools",
         "messages": "use input",
         "n": Unsupported("use /v1/chat/completions", (1,)),
-        "previous_response_id": _STATELESS,
         "prompt": "prompts are not stored, so send the text in input",
         "prompt_logprobs": Unsupported("use /v1/chat/completions", counts_when_empty=True),
     }
 
-    input: str | Annotated[list[InputItem], Field(min_length=1), FAIL_FAST]
+    input: str | Annotated[list[InputItem], FAIL_FAST] | None = None
+    previous_response_id: str = ""
+    store: bool | None = Field(None, description="True is on disk, and absent is in memory.")
+    background: bool = False
+    truncation: Literal["auto", "disabled"] = "disabled"
+    context_management: Any = None
     instructions: str | None = None
     max_output_tokens: PositiveCount | None = None
     include: Texts = Field([])
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     tools: Annotated[list[OfferedTool], FAIL_FAST] = Field([])
-    tool_choice: Literal["none", "auto", "required"] | ChosenFunction | ChosenSubset = "auto"
+    tool_choice: Choice = "auto"
     metadata: Annotated[dict[str, str], FAIL_FAST] = Field({})
 
+    @property
+    def items(self) -> list[InputItem]:
+        given = self.input
+        return [InputItem(role="user", content=given)] if isinstance(given, str) else given or []
+
     def translate(self, max_depth: int) -> Generate:
-        chat = self._chat(self._messages(), [tool.neutral() for tool in self.tools], self._choice())
+        """Where nothing is kept, as in `stanchion batch`."""
+        task, toolbox = self.task(max_depth, History())
+        return Generate(task, partial(ResponsesWriter, self, toolbox))
+
+    def task(self, max_depth: int, history: History) -> tuple[GenerationTask, Toolbox]:
+        if self.background and self.store is False:
+            raise bad_field("background", "keeps the response on disk, so store cannot be false")
+        left_out = self._hints()
+        toolbox = Toolbox(left_out)
+        toolbox.add(self.tools, "tools")
+        if self.text.verbosity != "medium":
+            left_out.hint("text.verbosity")
+        if self.context_management:
+            left_out.hint("context_management")
+        if not (messages := read_items(list(self._conversation(history)), toolbox, left_out)):
+            required(self.input, "input")
+            raise bad_field("input", "has no message; add one")
+        if self.instructions:
+            messages.insert(0, Message("system", self.instructions))
+        chat = self._chat(messages, toolbox.functions, toolbox.choice(self.tool_choice))
         if self.reasoning.effort is not None:
             _refuse_both("reasoning.effort", "reasoning_effort", self.reasoning_effort)
             chat = chat._replace(reasoning_effort=self.reasoning.effort)
-        self._refuse_unsupported({"verbosity": self.text.verbosity})
         wants_logprobs = self.logprobs or "message.output_text.logprobs" in self.include
         task = self._task(
             max_depth,
             prompt=chat,
             max_tokens=self.max_output_tokens,
             logprobs=self.top_logprobs or (0 if wants_logprobs else None),
-            names=_NAMES._replace(of_tools=self._names_of_custom_tools()),
+            names=_NAMES._replace(of_tools=toolbox.fields),
+            ignored=left_out.notes,
+            drops_old_turns=self.truncation == "auto",
         )
-        return Generate(task, partial(ResponsesWriter, self))
+        return task, toolbox
 
-    def _names_of_custom_tools(self) -> dict[int, tuple[str, str]]:
-        indices = (index for index, tool in enumerate(self.tools) if tool.type == "custom")
-        return {i: (f"tools[{i}].name", f"tools[{i}].format") for i in indices}
+    def _conversation(self, history: History) -> Iterator[tuple[str, InputItem]]:
+        if (previous := self.previous_response_id) and history.earlier is None:
+            raise not_found("previous_response", previous, "previous_response_id")
+        for index, item in enumerate(history.earlier or ()):
+            yield f"previous_response_id[{index}]", item
+        for index, item in enumerate(self.items):
+            param = f"input[{index}]"
+            if item.type != "item_reference":
+                yield param, item
+            elif (id_ := required(item.id, f"{param}.id")) in history.referenced:
+                yield param, history.referenced[id_]
+            else:
+                raise not_found("item", id_, f"{param}.id")
 
     def _asked(self) -> Iterator[Asked]:
         form = self.text.format
         if form.type == "json_schema" or form.schema_ is not None:
-            yield "text.format", "json_schema", _required(form.schema_, "text.format.schema")
+            yield "text.format", "json_schema", required(form.schema_, "text.format.schema")
         elif form.type == "json_object":
             yield "text.format", "json_object", True
         if form.type != "text" or form.schema_ is not None:
             _refuse_both("text.format", "response_format", self.response_format)
         yield from super()._asked()
-
-    def _choice(self) -> ToolChoice:
-        match given := self.tool_choice:
-            case ChosenFunction():
-                return ToolChoice("required", [given.name], allows_several=False)
-            case ChosenSubset():
-                return ToolChoice(given.mode, [tool.name for tool in given.tools])
-            case _:
-                return ToolChoice(given)
-
-    def _messages(self) -> list[Message]:
-        messages = [Message("system", self.instructions)] if self.instructions else []
-        if isinstance(self.input, str):
-            return [*messages, Message("user", self.input)]
-        # Thinking, text and calls are separate items here, but in that order they are one turn.
-        reached = None  # the last of them in the turn that the messages end with
-
-        def turn(part: int) -> Message:
-            nonlocal reached
-            if reached is None or (reached >= part and part != _CALLS):
-                messages.append(Message("assistant"))
-            reached = part
-            return messages[-1]
-
-        for index, item in enumerate(self.input):
-            param = f"input[{index}]"
-            text = content_text(item.content or "", f"{param}.content")
-            if item.type in ("function_call_output", "custom_tool_call_output"):
-                output, reached = content_text(item.output, f"{param}.output"), None
-                messages.append(Message("tool", output, call_id=item.call_id))
-            elif item.type == "function_call":
-                name = _required(item.name, f"{param}.name")
-                turn(_CALLS).calls.append(ToolCall(item.call_id, name, item.arguments))
-            elif item.type == "custom_tool_call":
-                name = _required(item.name, f"{param}.name")
-                turn(_CALLS).calls.append(custom_tools.as_call(item.call_id, name, item.input))
-            elif item.type == "reasoning":
-                turn(_THINKING).reasoning = text
-            elif (role := _required(item.role, f"{param}.role")) == "assistant":
-                turn(_TEXT).content = text
-            else:
-                _required(item.content, f"{param}.content")
-                messages.append(Message(role, text))
-                reached = None
-        return messages
 
 
 def _refuse_both(ours: str, other: str, others_value: object) -> None:
@@ -216,11 +154,5 @@ def _refuse_both(ours: str, other: str, others_value: object) -> None:
         raise bad_field(ours, f"and {other} mean the same; send only {ours}")
 
 
-def _required(value: Value | None, param: str) -> Value:
-    if value is None:
-        raise missing_field(param)
-    return value
-
-
-_ABOUT = "Stateless: nothing is stored, so each request carries the whole conversation."
+_ABOUT = "Goes on from `previous_response_id`, or takes the whole conversation in `input`."
 ENDPOINT = Endpoint("responses", ["/v1/responses"], [ResponsesRequest], _ABOUT, in_batches=True)
