@@ -6,6 +6,7 @@ import pytest
 
 # Set before the test modules are imported, which is when the libraries read them.
 os.environ |= {
+    "ANTHROPIC_API_KEY": "unused",
     "DO_NOT_TRACK": "1",
     "HF_DATASETS_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -13,6 +14,7 @@ os.environ |= {
     "LANGCHAIN_TRACING_V2": "false",
     "LANGSMITH_TRACING": "false",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "OPENAI_API_KEY": "unused",
 }
 
@@ -22,6 +24,12 @@ import openai
 @pytest.fixture(scope="session")
 def base_url():
     return os.environ["BASE_URL"]
+
+
+@pytest.fixture(scope="session")
+def root_url(base_url):
+    """As Anthropic's clients take it."""
+    return base_url.removesuffix("/v1")
 
 
 @pytest.fixture(scope="session")

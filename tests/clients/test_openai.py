@@ -65,3 +65,13 @@ def test_responses_function_call_is_parsed_and_can_be_answered(client, ask):
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"}
     ask |= {"input": [*MESSAGES, call, result], "max_output_tokens": 8}
     assert client.responses.create(**ask).output_text
+
+
+def test_background_stream_is_resumed_by_the_streaming_helper(client, ask):
+    ask["max_output_tokens"] = 32
+    with client.responses.create(**ask, background=True, stream=True) as stream:
+        id_, last_seen = next(stream).response.id, next(stream).sequence_number
+    with client.responses.stream(response_id=id_, starting_after=last_seen) as stream:
+        deltas = [event.delta for event in stream if event.type == "response.output_text.delta"]
+    assert "".join(deltas) == client.responses.create(**ask).output_text
+    assert "".join(deltas) == client.responses.retrieve(id_).output_text

@@ -48,7 +48,7 @@ def test_a_key_is_the_same_key_in_either_header(guarded):
     for headers in ({}, bearer("meant for another server")):
         guarded.reply(MESSAGES, headers=headers | {"x-api-key": "second-key"})
         assert guarded.fleet.tenant == tenant
-    error = guarded.refusal(MESSAGES, 401, headers={"x-api-key": "second"})
+    error = guarded.post(MESSAGES, headers={"x-api-key": "second"}).json()["error"]
     assert error["type"] == "authentication_error"
 
 

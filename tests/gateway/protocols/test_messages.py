@@ -34,6 +34,13 @@ def after_call(content, *beside, **fields):
     return [*HELLO, turn("assistant", CALL), turn("user", result, *beside)]
 
 
+def refusal(gateway, status=400, **fields):
+    response = gateway.post(MESSAGES, **fields)
+    assert (response.status_code, response.json()["type"]) == (status, "error")
+    error = response.json()["error"]
+    return error | error["details"]
+
+
 def assembled(events):
     """As the SDK builds a message, and insisting on the events' order."""
     start, *rest, ending, stop = [event for event in events if event["type"] != "ping"]
@@ -214,7 +221,7 @@ def test_a_format_is_enforced_and_checked(gateway, fleet):
     gateway.reply(MESSAGES, output_format=form)
     assert json.loads(fleet.specs[0].grammar.source) == SCHEMA
     fleet.violation = "it is wrong"
-    error = gateway.refusal(MESSAGES, 500, output_config={"format": form})
+    error = refusal(gateway, 500, output_config={"format": form})
     assert (error["type"], error["param"]) == ("api_error", "output_config.format")
 
 
@@ -295,19 +302,25 @@ def test_what_the_model_cannot_use_is_left_out_with_a_warning(gateway, fields, n
     ],
 )
 def test_bad_value_is_refused_by_name(gateway, fields, param):
-    error = gateway.refusal(MESSAGES, stream=True, **fields)
+    error = refusal(gateway, stream=True, **fields)
     assert (error["type"], error["param"]) == ("invalid_request_error", param)
 
 
+def test_a_thread_is_lost_at_once_so_that_its_client_sends_it_all(gateway):
+    first = gateway.reply(MESSAGES, thread={"type": "create"})
+    thread = {"type": "continue", "previous_message_id": first["id"]}
+    assert refusal(gateway, 404, thread=thread, messages=[])["error_code"] == "thread_not_found"
+
+
 def test_errors_have_anthropics_shape(gateway, fleet):
-    assert gateway.refusal(MESSAGES, 404, model="other")["type"] == "not_found_error"
+    assert refusal(gateway, 404, model="other")["type"] == "not_found_error"
     stray = gateway.post(f"/v1{MESSAGES}", headers={"anthropic-version": "2023-06-01"}).json()
     assert (stray["type"], stray["error"]["type"]) == ("error", "not_found_error")
-    long = gateway.refusal(MESSAGES, system="word " * 9000)["message"]
+    long = refusal(gateway, system="word " * 9000)["message"]
     assert "prompt is too long: 9016 tokens > 8191 maximum" in long
 
     fleet.say("Hello", unavailable("No worker.", code="queue_timeout"))
     last = gateway.chunks(MESSAGES)[-1]
     assert (last["type"], last["error"]["type"]) == ("error", "overloaded_error")
     fleet.admission = RequestError(Problem(429, "queue_full", "Full."))
-    assert gateway.refusal(MESSAGES, 429)["type"] == "rate_limit_error"
+    assert refusal(gateway, 429)["type"] == "rate_limit_error"

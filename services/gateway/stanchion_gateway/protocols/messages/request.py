@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from stanchion_gateway.field_errors import bad_field
 from stanchion_gateway.pipeline.tasks import Chat, FieldNames, GenerationTask, Message, ToolChoice
@@ -19,6 +19,7 @@ from stanchion_gateway.protocols.openai.conversation import ChatOptions
 from stanchion_gateway.protocols.openai.options import synonyms_with
 from stanchion_gateway.protocols.shapes import FAIL_FAST, Count, Schema, Shape, Texts, Unsupported
 from stanchion_shared.dialects.probes import THINKING_SWITCHES
+from stanchion_shared.errors import Problem, RequestError
 
 _OF_CHAT = {name: rule for name, rule in ChatOptions.unsupported.items() if name != "system"}
 _USE_CHAT = "use /v1/chat/completions"
@@ -43,6 +44,19 @@ class OutputConfig(Shape):
     effort: str | None = None
 
 
+class Thread(Shape):
+    """None is kept. Told that theirs is gone, Anthropic's SDKs send the whole conversation."""
+
+    type: Literal["create", "continue"]
+
+    @model_validator(mode="after")
+    def _find(self) -> Self:
+        if self.type == "continue":
+            message = "This server keeps no threads; send the whole conversation in messages."
+            raise RequestError(Problem(404, "thread_not_found", message, "thread"))
+        return self
+
+
 class _Prompted(ChatOptions):
     synonyms = {k: v for k, v in _LIMITS.items() if v != "stop"} | {"stop": "stop_sequences"}
     unsupported = _OF_CHAT | {
@@ -51,7 +65,6 @@ class _Prompted(ChatOptions):
         "compaction": "ask the model for a summary",
         "functions": "use tools",
         "n": Unsupported(_USE_CHAT, (1,)),
-        "thread": "send the whole conversation in messages",
     }
 
     messages: Annotated[list[blocks.Turn], Field(min_length=1), FAIL_FAST]
@@ -62,12 +75,13 @@ class _Prompted(ChatOptions):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
     stop_sequences: Texts = Field([])
+    thread: Thread | None = None
     context_management: Any = None
     mcp_servers: Any = None
 
     def _generation(self, max_depth: int, max_tokens: int | None) -> GenerationTask:
         left_out = self._hints()
-        for param in ("context_management", "mcp_servers"):
+        for param in ("context_management", "mcp_servers", "thread"):
             if getattr(self, param):
                 left_out.hint(param)
         tools, removed = self._tools(left_out)

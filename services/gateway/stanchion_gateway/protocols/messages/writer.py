@@ -25,7 +25,8 @@ _ERROR_TYPES = {
 def error_body(problem: Problem) -> Json:
     fallback = "api_error" if problem.status >= 500 else "invalid_request_error"
     error = {"type": _ERROR_TYPES.get(problem.status, fallback), "message": problem.message}
-    return {"type": "error", "error": error | {"param": problem.param, "code": problem.code}}
+    details = {"error_code": problem.code, "param": problem.param}
+    return {"type": "error", "error": error | {"details": details}}
 
 
 class MessagesWriter(Writer):
