@@ -119,6 +119,7 @@ class TemplateTraits(msgspec.Struct, frozen=True):
 
     has_system_role: bool = True
     takes_later_system: bool = True  # a system message that is not the first of the chat
+    keeps_system_in_place: bool = True  # and does not move such a one to the head
     keeps_system_at_results: bool = True  # in a chat that ends with a tool's result
     lists_tools: bool = False
     needs_tools: bool = False  # it fails without any

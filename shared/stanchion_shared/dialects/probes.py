@@ -133,6 +133,9 @@ class Prober:
             keeps_system_at_results=not self.traits.renders_results
             or self._shows_system(_SYSTEM, _USER, *self._call_and_result()),
         )
+        text = self.render(_SYSTEM, _USER, answer, _LATER_SYSTEM, _USER)
+        is_in_place = 0 <= text.find(CONTENT) < text.find(_LATER_SYSTEM["content"])
+        self._set(keeps_system_in_place=self.traits.takes_later_system and is_in_place)
 
     def _shows_system(self, *messages: Plain) -> bool:
         """Some have a prompt of their own in its place when there are tools, but not otherwise."""

@@ -1,11 +1,14 @@
 """What agents send to /v1/responses on every turn: grouped and hosted tools, hints, images."""
 
+import re
+
 import pytest
 
 from stanchion_shared.dialects.known import HERMES
 from tests.gateway.fake_fleet import served_model
 from tests.gateway.serving import CHAT, HELLO, RESPONSES
 from tests.gateway.tool_templates import TEMPLATES
+from tests.harness import reference_data
 
 READ = {"type": "function", "name": "read", "description": "Reads."}
 FILES = {"type": "namespace", "name": "files", "description": "On disk.", "tools": [READ]}
@@ -134,3 +137,51 @@ def test_forcing_a_hosted_tool_is_refused(gateway, fields):
     error = gateway.refusal(RESPONSES, **fields)
     assert (error["param"], error["code"]) == ("tool_choice", "unsupported_parameter")
     assert "web_search" in error["message"]
+
+
+def published(name):
+    return served_model(reference_data.require(f"chat-templates/{name}.jinja").read_text())
+
+
+def say(role, text):
+    return {"role": role, "content": text}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "google-gemma-2-2b-it",
+        "mistralai-Mistral-Nemo-Instruct-2407",
+        "mistralai-Ministral-3-14B-Reasoning-2512",
+    ],
+)
+def test_a_template_that_wants_turns_to_alternate_takes_an_agents(gateway, fleet, name):
+    fleet.served = published(name)
+    items = [say("developer", "zero"), say("user", "one"), say("user", "two")]
+    items += [
+        say("assistant", "three"),
+        say("assistant", "four"),
+        say("user", "five"),
+        CALL,
+        RESULT,
+    ]
+    items += [say("developer", "six"), say("user", "seven")]
+    gateway.reply(RESPONSES, input=items, tools=[READ])
+
+    prompt = gateway.last_prompt()
+    assert re.search("one.*two.*three.*four.*five.*done.*six.*seven", prompt, re.DOTALL)
+    assert "zero" in prompt
+
+
+@pytest.mark.parametrize(
+    "name", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B", "deepseek-ai-DeepSeek-V3.2", "GLM-4.6"]
+)
+def test_a_reminder_changes_nothing_before_it(gateway, fleet, name):
+    fleet.served = published(name)
+    step = [{"type": "reasoning", "content": "Hm."}, CALL, RESULT]
+    fields = {"tools": [READ], "reasoning": {"effort": "high"}}
+    gateway.reply(RESPONSES, input=[*HELLO, *step], **fields)
+    before = gateway.last_prompt()
+    gateway.reply(RESPONSES, input=[*HELLO, *step, *step, say("developer", "Remember.")], **fields)
+    assert gateway.last_prompt().startswith(before)
+    assert "Remember." in gateway.last_prompt()

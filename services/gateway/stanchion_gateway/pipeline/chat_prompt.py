@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from stanchion_gateway.pipeline.prompt_limits import PromptLimits
 from stanchion_gateway.pipeline.tasks import Chat, GenerationTask, Message, PromptTask
 from stanchion_gateway.pipeline.tool_choice import offer_calls
 from stanchion_gateway.pipeline.tool_prompt import chat_variables
+from stanchion_gateway.pipeline.turn_joining import alternating, with_system_in_turns
 from stanchion_gateway.text.codec import Codec
 from stanchion_gateway.text.control_text import ControlText, map_strings
 from stanchion_gateway.text.tokenizer import Tokenizer
@@ -44,17 +45,31 @@ class _RefusedError(RequestError):
 
 
 def encode_chat(task: PromptTask, chat: Chat, limits: PromptLimits) -> ChatPrompt:
-    try:
-        return _encode_chat(task, chat, limits)
-    except _RefusedError:
-        if not chat.reasoning_effort:
-            raise
+    refusals = []
+    for form, ignored in _forms(chat):
+        try:
+            return _encode_chat(task, form, limits)._replace(ignored=ignored)
+        except _RefusedError as refusal:
+            refusals.append(refusal)
+    raise refusals[-1]
+
+
+def _forms(chat: Chat) -> Iterator[tuple[Chat, tuple[str, ...]]]:
+    """The chat, then forms of it that a stricter template may take, with what each leaves out."""
+    yield chat, ()
+    forms = [chat]
+    if chat.may_join_turns and (joined := alternating(chat)) != chat:
+        forms.append(joined)
+        yield joined, ()
     # Agents name an effort on every turn, and a template may know only some.
-    switches = dict.fromkeys(THINKING_SWITCHES, chat.reasoning_effort != "none")
-    variables = {**switches, **chat.template_variables}
-    plainer = chat._replace(reasoning_effort=None, template_variables=variables)
-    note = f"the effort {chat.reasoning_effort[:40]!r}, which the model's chat template refuses."
-    return _encode_chat(task, plainer, limits)._replace(ignored=(note,))
+    if effort := chat.reasoning_effort:
+        variables = {
+            **dict.fromkeys(THINKING_SWITCHES, effort != "none"),
+            **chat.template_variables,
+        }
+        note = f"the effort {effort[:40]!r}, which the model's chat template refuses."
+        for form in forms:
+            yield form._replace(reasoning_effort=None, template_variables=variables), (note,)
 
 
 def _encode_chat(task: PromptTask, chat: Chat, limits: PromptLimits) -> ChatPrompt:
@@ -67,6 +82,8 @@ def _encode_chat(task: PromptTask, chat: Chat, limits: PromptLimits) -> ChatProm
     if constraint and not (dialect.content.starts or openings_unlike_json(dialect.calls)):
         dialect = as_generic(dialect)  # its own calls could not be told from a JSON answer
     calls = offer_calls(chat, dialect.calls, task.names, settings)
+    if chat.may_join_turns and not dialect.traits.keeps_system_in_place:
+        chat = with_system_in_turns(chat)
     messages = list(map(_plain, chat.messages))
     offered = [
         {"type": "function", "function": {k: v for k, v in tool._asdict().items() if v is not None}}

@@ -71,6 +71,7 @@ class Chat(NamedTuple):
     documents: list[dict[str, Any]] | None = None
     template_variables: Mapping[str, Any] = {}
     template_defaults: Mapping[str, Any] = {}  # a protocol's, which the server's own override
+    may_join_turns: bool = False  # for the template's sake; otherwise it gets them as they are
 
 
 @dataclass(frozen=True, kw_only=True)

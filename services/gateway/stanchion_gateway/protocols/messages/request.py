@@ -88,6 +88,7 @@ class _Prompted(ChatOptions):
         messages = self._messages(left_out)
         choice = self._choice([tool.name or "" for tool in tools.values()], removed)
         chat = self._chat(messages, [tool.neutral() for tool in tools.values()], choice)
+        chat = chat._replace(may_join_turns=True)
         if messages[-1].role == "assistant":
             chat = chat._replace(ending="continued")
         fields = {i: (f"{param}.name", f"{param}.input_schema") for i, param in enumerate(tools)}

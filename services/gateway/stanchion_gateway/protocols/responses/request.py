@@ -115,7 +115,7 @@ class ResponsesRequest(ChatOptions):
         wants_logprobs = self.logprobs or "message.output_text.logprobs" in self.include
         task = self._task(
             max_depth,
-            prompt=chat,
+            prompt=chat._replace(may_join_turns=True),
             max_tokens=self.max_output_tokens,
             logprobs=self.top_logprobs or (0 if wants_logprobs else None),
             names=_NAMES._replace(of_tools=toolbox.fields),
