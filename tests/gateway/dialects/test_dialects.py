@@ -450,3 +450,14 @@ def test_requests_variables_win_over_the_servers():
 def test_bad_flag_is_refused(flags, words):
     with pytest.raises(ValueError, match=words):
         GatewaySettings(**flags)
+
+
+@pytest.mark.parametrize("name", ["generic", "hermes", "xml"])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_model_that_turns_to_prose_after_a_call_is_not_made_to_call_again(name, choice):
+    speaker, fields = Speaker(TEMPLATES[name]), {"tools": [tool("f", {})], "tool_choice": choice}
+    one, two = (speaker.dialect.calls.render([("f", "{}")] * count) for count in (1, 2))
+    for rest in ("\n", "\nI", "\n東"):
+        assert speaker.say(one + rest, **fields) == ("", "", [("f", {})])
+    assert len(speaker.say(two + "\nI", **fields)[2]) == 2
+    assert not any(speaker.allows(one + rest, **fields) for rest in ("\nIt", "\n\n", "\n<"))

@@ -1,5 +1,6 @@
 """Writes an answer's layout as one of xgrammar's structural tags."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, assert_never
 
@@ -12,6 +13,8 @@ from stanchion_shared.dialects.notation import JSON
 from stanchion_shared.wire.sequences import GrammarSpec
 
 Node = dict[str, Any]
+
+_SPACE_AND_MORE = re.compile(r"(\s+)(\S)")
 
 
 def layout_grammar(layout: Layout) -> GrammarSpec | None:
@@ -87,7 +90,22 @@ def _calls(calls: Calls) -> Node:
         "at_least_one": True,
         "stop_after_first": not calls.allows_several,
     }
-    return _sequence(repeated, _one_of(calls.format.closings))
+    closings = [_text(each) for each in calls.format.closings]
+    return _sequence(repeated, _any_of(closings + _ways_out(calls)))
+
+
+def _ways_out(calls: Calls) -> list[Node]:
+    """Where only whitespace lies between two calls, writing it must not commit to a second.
+
+    A model that means to go on in prose would be made to call for ever. So the first character of
+    its prose is allowed, ends the answer, and is never read.
+    """
+    separator, closing = calls.format.separator or "", calls.format.closings[0].rstrip()
+    between = _SPACE_AND_MORE.match(separator.removeprefix(closing))
+    if not (calls.allows_several and separator.startswith(closing) and between):
+        return []
+    prose = {"type": "regex", "pattern": f"[^\\s{re.escape(between[2])}]?"}
+    return [_sequence(_text(closing + between[1]), prose)]
 
 
 def _call(call_format: CallFormat, tool: CallableTool) -> Node:
