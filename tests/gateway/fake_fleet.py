@@ -217,6 +217,11 @@ class FakeFleet:
         self.generation.dropped = self.dropped
         return self.generation
 
+    async def compile(self, grammar, card):
+        if isinstance(self.admission, Exception):
+            raise self.admission
+        return self.dropped
+
     async def check_answer(self, spec, text):
         self.checked.append((spec, text))
         return self.violation

@@ -1,7 +1,7 @@
 """What the services keep in Redis, or in memory without it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from stanchion_shared.wire.messages import CacheEvent
@@ -22,8 +22,8 @@ class Partition(NamedTuple):
     max_bytes: int
     ttl_s: int  # since a value's last use
 
-    def size_of(self, value: bytes) -> int:
-        return len(value) + _ENTRY_BYTES
+    def size_of(self, fields: Mapping[str, bytes]) -> int:
+        return sum(map(len, fields.values())) + _ENTRY_BYTES
 
 
 class Hints(ABC):
@@ -37,11 +37,11 @@ class Hints(ABC):
     async def put(self, key: str, value: bytes, ttl_s: int) -> None: ...
 
     @abstractmethod
-    async def remember(self, partition: Partition, key: str, value: bytes) -> None:
-        """The value must fit the partition."""
+    async def remember(self, partition: Partition, key: str, fields: Mapping[str, bytes]) -> None:
+        """They must fit the partition, and are used and evicted as one value."""
 
     @abstractmethod
-    async def recall(self, partition: Partition, key: str) -> bytes | None: ...
+    async def recall(self, partition: Partition, key: str, name: str) -> bytes | None: ...
 
     @abstractmethod
     async def forget(self, partition: Partition, key: str) -> None: ...

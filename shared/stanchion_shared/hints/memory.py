@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from stanchion_shared.byte_cache import ByteCache
@@ -10,6 +10,8 @@ from stanchion_shared.hints.base import INDEX_TTL_S, PLACEMENT_TTL_S, Hints, Par
 from stanchion_shared.wire.messages import CacheEvent
 
 _MAX_VALUE_BYTES = 256 << 20
+
+_Expiring = ByteCache[tuple[Mapping[str, bytes], float]]
 
 
 @dataclass
@@ -24,7 +26,7 @@ class MemoryHints(Hints):
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._values: ByteCache[tuple[bytes, float]] = ByteCache(_MAX_VALUE_BYTES)
-        self._partitions: dict[Partition, ByteCache[tuple[bytes, float]]] = {}
+        self._partitions: dict[Partition, _Expiring] = {}
         self._workers: dict[str, _WorkerBlocks] = {}
 
     async def get(self, key: str) -> bytes | None:
@@ -34,15 +36,15 @@ class MemoryHints(Hints):
     async def put(self, key: str, value: bytes, ttl_s: int) -> None:
         self._values.put(key, (value, self._clock() + ttl_s), len(key) + len(value))
 
-    async def remember(self, partition: Partition, key: str, value: bytes) -> None:
-        entry = value, self._clock() + partition.ttl_s
-        self._unexpired(partition).put(key, entry, partition.size_of(value))
+    async def remember(self, partition: Partition, key: str, fields: Mapping[str, bytes]) -> None:
+        entry = fields, self._clock() + partition.ttl_s
+        self._unexpired(partition).put(key, entry, partition.size_of(fields))
 
-    async def recall(self, partition: Partition, key: str) -> bytes | None:
+    async def recall(self, partition: Partition, key: str, name: str) -> bytes | None:
         if (entry := self._unexpired(partition).get(key)) is None:
             return None
         await self.remember(partition, key, entry[0])
-        return entry[0]
+        return entry[0].get(name)
 
     async def forget(self, partition: Partition, key: str) -> None:
         self._unexpired(partition).discard(key)
@@ -77,10 +79,10 @@ class MemoryHints(Hints):
     async def close(self) -> None:
         self._workers.clear()
 
-    def _unexpired(self, partition: Partition) -> ByteCache[tuple[bytes, float]]:
-        cache = self._partitions.setdefault(partition, ByteCache(partition.max_bytes))
-        cache.discard_oldest_while(lambda entry: entry[1] <= self._clock())
-        return cache
+    def _unexpired(self, partition: Partition) -> _Expiring:
+        for cache in self._partitions.values():
+            cache.discard_oldest_while(lambda entry: entry[1] <= self._clock())
+        return self._partitions.setdefault(partition, ByteCache(partition.max_bytes))
 
     def _match(self, hashes: Sequence[bytes], is_sparse: bool) -> dict[str, int]:
         now = self._clock()

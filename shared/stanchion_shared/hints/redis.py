@@ -4,7 +4,7 @@
     stanchion:v1:worker:<boot id>  `number` of its last event, and `floor`, that of its last reset
     stanchion:v1:block:<hash>      boot id -> the number of the event that added the block, or,
                                    negated, the time at which a placement stops counting
-    stanchion:v1:partition:<name>:value:<key>
+    stanchion:v1:partition:<name>:value:<key>   its fields
     stanchion:v1:partition:<name>:used    its keys, by the microsecond of their last use
     stanchion:v1:partition:<name>:sizes   key -> bytes, and their sum under the empty key
 
@@ -13,7 +13,8 @@ A snapshot raises the floor, which voids the worker's older entries without visi
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -106,7 +107,8 @@ end
 return cmsgpack.pack(results)
 """
 
-# These take a partition's prefix, bound and lifetime, a key, and perhaps a value and its size.
+# These take a partition's prefix, bound and lifetime, and a key. Then come a field's name, or
+# a value's size and its fields.
 _PARTITION = """
 local prefix, max_bytes, ttl, key = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
 local values, used, sizes = prefix .. 'value:', prefix .. 'used', prefix .. 'sizes'
@@ -130,18 +132,18 @@ if redis.call('EXISTS', used) == 0 then redis.call('DEL', sizes) end  -- Redis e
 forget(key)
 while true do
     local oldest, used_at = unpack(redis.call('ZRANGE', used, 0, 0, 'WITHSCORES'))
-    local fits = (redis.call('HGET', sizes, '') or 0) + ARGV[6] <= max_bytes
+    local fits = (redis.call('HGET', sizes, '') or 0) + ARGV[5] <= max_bytes
     if not oldest or (fits and now - used_at < ttl * 1e6) then break end
     forget(oldest)
 end
-redis.call('SET', values .. key, ARGV[5])
-redis.call('HSET', sizes, key, ARGV[6])
-redis.call('HINCRBY', sizes, '', ARGV[6])
+redis.call('HSET', values .. key, unpack(ARGV, 6))
+redis.call('HSET', sizes, key, ARGV[5])
+redis.call('HINCRBY', sizes, '', ARGV[5])
 touch()
 """
 
 _RECALL = """
-local value = redis.call('GET', values .. key)
+local value = redis.call('HGET', values .. key, ARGV[5])
 if value then touch() end
 return value
 """
@@ -178,12 +180,14 @@ class RedisHints(Hints):
     async def put(self, key: str, value: bytes, ttl_s: int) -> None:
         await self._call(self._client.set(f"{_PREFIX}value:{key}", value, ex=ttl_s))
 
-    async def remember(self, partition: Partition, key: str, value: bytes) -> None:
-        size = partition.size_of(value)
-        await self._call(self._remember(args=[*_arguments(partition), key, value, size]))
+    async def remember(self, partition: Partition, key: str, fields: Mapping[str, bytes]) -> None:
+        size, pairs = partition.size_of(fields), chain[str | bytes](*fields.items())
+        await self._call(self._remember(args=[*_arguments(partition), key, size, *pairs]))
 
-    async def recall(self, partition: Partition, key: str) -> bytes | None:
-        value: bytes | None = await self._call(self._recall(args=[*_arguments(partition), key]))
+    async def recall(self, partition: Partition, key: str, name: str) -> bytes | None:
+        value: bytes | None = await self._call(
+            self._recall(args=[*_arguments(partition), key, name])
+        )
         return value
 
     async def forget(self, partition: Partition, key: str) -> None:

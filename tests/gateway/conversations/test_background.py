@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from stanchion_shared.dialects.known import HERMES
-from stanchion_shared.errors import Problem, RequestError, unavailable
+from stanchion_shared.errors import Problem, RequestError, bad_request, unavailable
 from tests.gateway.fake_fleet import HANG, MODEL, QUIET, FakeFleet, served_model, tokens_of
 from tests.gateway.serving import RESPONSES, parse_events, serve
 from tests.gateway.tool_templates import OPTIONAL_THINKING
@@ -126,6 +126,32 @@ def test_two_gateways_that_both_claim_it_write_it_once(tmp_path, monkeypatch):
         assert events_of(one, queued) == events
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     assert "".join(event.get("delta", "") for event in events) == text
+
+
+def test_commits_that_were_left_behind_at_its_end_mean_nothing(tmp_path):
+    """As after a stop while they were being deleted, or a write by a runner that was behind."""
+    queued, _ = left_unfinished(tmp_path, 14)
+    with closing(sqlite3.connect(tmp_path / "batches.sqlite")) as database:
+        unfinished = database.execute("SELECT * FROM entries").fetchall()
+    with serve(tmp_path, fleet=fleet_saying(TURN)) as gateway:
+        events = events_of(gateway, queued)
+        wait_until(lambda: "claim" not in stored_kinds(tmp_path), "the log to be cleared away")
+    with closing(sqlite3.connect(tmp_path / "batches.sqlite")) as database, database:
+        database.executemany("INSERT OR IGNORE INTO entries VALUES (?, ?, ?)", unfinished)
+
+    with serve(tmp_path, fleet=fleet_saying("Something else. " * 20)) as gateway:
+        assert events_of(gateway, queued) == events
+        wait_until(lambda: "claim" not in stored_kinds(tmp_path), "the log to be cleared away")
+        assert gateway.fleet.specs == []
+
+
+def test_its_grammar_is_judged_before_it_is_accepted(storing):
+    storing.fleet.dropped = ("'not' cannot be enforced.",)
+    assert (
+        "'not'" in storing.post(RESPONSES, background=True, **FIELDS).headers["x-stanchion-warning"]
+    )
+    storing.fleet.admission = bad_request("It is impossible.", code="invalid_grammar")
+    assert storing.refusal(RESPONSES, background=True, **FIELDS)["param"] == "tools"
 
 
 def test_cancelling_frees_the_worker_and_ends_the_stream(storing):

@@ -111,7 +111,11 @@ def test_only_a_stored_response_reaches_the_disk_and_outlives_the_server(tmp_pat
 def test_an_id_that_has_expired_gets_a_404_that_says_so():
     with serve(hints=MemoryHints(clock := Clock()), recent_response_ttl=60) as gateway:
         response = gateway.reply(RESPONSES)
-        clock.now = 60
+        clock.now = 59
+        assert status_of(gateway, response) == 200  # which is a use of all of it
+        clock.now = 118
+        gateway.reply(RESPONSES, previous_response_id=response["id"])
+        clock.now += 60
         error = gateway.refusal(RESPONSES, 404, previous_response_id=response["id"])
     assert (error["code"], error["param"]) == (
         "previous_response_not_found",
@@ -144,6 +148,7 @@ def test_without_redis_the_answer_still_comes(tmp_path):
     with serve(tmp_path, hints=AbsentRedis()) as gateway:
         response = gateway.post(RESPONSES)
         assert "Redis" in response.headers["x-stanchion-warning"]
+        assert gateway.chunks(RESPONSES)[-1]["response"]["store"] is False
         error = gateway.refusal(RESPONSES, 503, previous_response_id=response.json()["id"])
         assert error["code"] == "storage_unavailable"
         assert status_of(gateway, gateway.reply(RESPONSES, store=True)) == 200
@@ -154,8 +159,9 @@ def test_stored_responses_and_files_share_the_keys_quota(tmp_path):
         fields = {"input": noise(80_000), "store": True}
         first, _ = gateway.reply(RESPONSES, **fields), gateway.reply(RESPONSES, **fields)
         gateway.fleet.reset()
-        for more in ({}, {"background": True}):
-            error = gateway.refusal(RESPONSES, 403, **fields, **more)
+        echoed = {"input": "Hi", "metadata": noise(80_000)[0]}
+        for more in ({}, {"background": True}, echoed):
+            error = gateway.refusal(RESPONSES, 403, **fields | more)
             assert (error["code"], gateway.fleet.specs) == ("storage_quota_exceeded", [])
         with pytest.raises(openai.PermissionDeniedError):
             gateway.openai.files.create(file=bytes(40_000), purpose="batch")

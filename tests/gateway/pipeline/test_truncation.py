@@ -53,6 +53,14 @@ def test_most_turns_of_a_growing_conversation_go_on_from_the_last_prompt(gateway
     assert all(CONTEXT // 2 < len(prompt) <= CONTEXT - 50 for prompt in prompts)
 
 
+@pytest.mark.parametrize("text", ["这个函数返回列表中最大的元素。", "3141592653589793238462643383"])
+def test_a_cut_takes_no_more_of_text_that_has_many_tokens(gateway, fleet, text):
+    for count in range(20, 60, 3):
+        turns = [{"role": role, "content": text} for role in ["user", "assistant"] * count]
+        gateway.reply(RESPONSES, input=turns[:-1], **AUTO)
+        assert len(fleet.specs[0].prompt_ids) > CONTEXT // 2
+
+
 def test_a_last_turn_that_cannot_fit_is_refused(gateway):
     items = [*steps(3), {"role": "user", "content": "word " * CONTEXT}]
     assert gateway.refusal(RESPONSES, input=items, **AUTO)["code"] == "context_length_exceeded"

@@ -70,6 +70,19 @@ def test_tools_that_the_client_finds_can_be_called(gateway, fleet):
     assert (call["namespace"], call["name"]) == ("files", "read")
 
 
+def test_text_after_a_call_does_not_part_it_from_its_result(gateway):
+    text = {"role": "assistant", "content": "Wait."}
+    gateway.reply(RESPONSES, input=[*HELLO, text, CALL, RESULT])
+    expected = gateway.last_prompt()
+    gateway.reply(RESPONSES, input=[*HELLO, CALL, text, RESULT])
+    assert gateway.last_prompt() == expected
+
+
+def test_a_format_in_a_configuration_update_is_not_dropped(gateway):
+    update = {"type": "configuration_update", "text": {"format": {"type": "json_object"}}}
+    assert gateway.refusal(RESPONSES, input=[*HELLO, update])["param"] == "input[1]"
+
+
 def test_thinking_comes_back_in_encrypted_content_alone(gateway, fleet):
     fleet.served = served_model(TEMPLATES["xml"])
     fleet.say(written := "<think>\nHm.\n</think>\n\nYes.")
@@ -104,6 +117,7 @@ def test_an_offer_or_hint_changes_nothing_but_the_warning(gateway, fleet, fields
     [
         (RESPONSES, {"input": [*HELLO, CALL, RESULT | {"output": [IMAGE]}]}),
         (RESPONSES, {"input": [*HELLO, CALL, RESULT, SHOWN]}),
+        (RESPONSES, {"input": [*HELLO, CALL, CALL, RESULT, RESULT, SHOWN, SHOWN]}),
         (RESPONSES, {"input": [SHOWN, *HELLO]}),
         (CHAT, {"messages": [*HELLO, {"role": "tool", "content": [IMAGE]}], "verbosity": "low"}),
         (CHAT, {"messages": [*HELLO, {"role": "tool", "content": "See below."}, SHOWN]}),

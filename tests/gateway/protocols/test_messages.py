@@ -241,6 +241,7 @@ def test_system_turns_may_lapse_and_change_the_tools(gateway, fleet):
     once = {"clear_at": "next_user_message"}
     messages = [*HELLO, turn("system", text("Old."), **once), turn("assistant", text("Yes."))]
     messages += [*HELLO, turn("system", added, removed), turn("system", text("New."), **once)]
+    messages += [{"role": "system", "output_config": {"effort": "low"}}]
     gateway.reply(MESSAGES, messages=messages, tools=TOOLS)
 
     prompt, grammar = gateway.last_prompt(), fleet.specs[0].grammar.source
@@ -281,6 +282,7 @@ def test_what_the_model_cannot_use_is_left_out_with_a_warning(gateway, fields, n
     ("fields", "param"),
     [
         ({"max_tokens": None}, "max_tokens"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
         ({"messages": [turn("user", {"type": "text"})]}, "messages[0].content[0].text"),
         ({"messages": [turn("user", text("What is this?"), IMAGE)]}, "messages[0].content[1]"),

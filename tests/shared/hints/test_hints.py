@@ -37,32 +37,32 @@ async def test_a_value_comes_back(hints):
 
 
 async def test_a_full_partition_loses_its_own_least_recently_used_values(hints):
-    value = bytes(10_000)
+    value = {"one": bytes(4000), "two": bytes(6000)}
     mine, other = Partition("mine", 35_000, 60), Partition("other", 35_000, 60)
     await hints.remember(other, "a", value)
     for key in "aabc":
         await hints.remember(mine, key, value)
-    assert await hints.recall(mine, "a") == value
+    assert await hints.recall(mine, "a", "one") == value["one"]
     await hints.remember(mine, "d", value)
     await hints.forget(mine, "c")
     await hints.remember(mine, "e", value)
 
-    assert [key for key in "abcde" if await hints.recall(mine, key)] == ["a", "d", "e"]
-    assert [key for key in "abcde" if await hints.recall(other, key)] == ["a"]
+    assert [key for key in "abcde" if await hints.recall(mine, key, "two")] == ["a", "d", "e"]
+    assert [key for key in "abcde" if await hints.recall(other, key, "two")] == ["a"]
 
 
 async def test_a_partitions_value_lives_on_from_its_last_use():
     hints, partition = MemoryHints(clock := Clock()), Partition("mine", 2**20, 60)
-    await hints.remember(partition, "key", b"value")
+    await hints.remember(partition, "key", {"a": b"value"})
     for clock.now in (59, 118):
-        assert await hints.recall(partition, "key") == b"value"
+        assert await hints.recall(partition, "key", "a") == b"value"
     clock.now += 60
-    assert await hints.recall(partition, "key") is None
+    assert await hints.recall(partition, "key", "a") is None
 
 
 async def test_all_of_a_partition_expires_from_redis(redis):
     hints = RedisHints(redis.url)
-    await hints.remember(Partition("brief", 2**20, 60), "key", b"value")
+    await hints.remember(Partition("brief", 2**20, 60), "key", {"a": b"value"})
     await hints.close()
     with Redis.from_url(redis.url) as client:
         assert [0 < client.ttl(key) <= 60 for key in client.keys("*:brief:*")] == [True] * 3

@@ -87,7 +87,7 @@ class BackgroundRunner:
         try:
             with suppress(ConflictError):
                 if record := await self._stored.find(key):
-                    return await self._new_job(record).run()
+                    await self._new_job(record).run()
             await self._stored.tidy(key)
         except RequestError as error:
             log.info("%s will carry on from its last commit. %s", key[1], error)
@@ -95,4 +95,3 @@ class BackgroundRunner:
         except Exception:
             log.exception("%s failed, and will be tried again", key[1])
             await asyncio.sleep(_PAUSE_AFTER_BUG_S)
-        return None

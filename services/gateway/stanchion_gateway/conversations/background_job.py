@@ -51,7 +51,11 @@ class Order(msgspec.Struct):
 
 
 class BackgroundJob:
-    """`run` may raise `ConflictError` or `RequestError`, and can then be tried again."""
+    """`run` raises `RequestError` for a cause that may pass.
+
+    It raises `ConflictError` once the response is no longer this job's: another gateway has claimed
+    it or written to it, or it has been cancelled or deleted.
+    """
 
     def __init__(
         self,
@@ -79,7 +83,7 @@ class BackgroundJob:
     async def _end(self, order: Order) -> None:
         seen = current_observation()
         try:
-            return await self._generate(order)
+            await self._generate(order)
         except ConflictError:
             seen.is_handed_on = await self._stored.claimant(self._record.key) is not None
             raise
@@ -92,8 +96,9 @@ class BackgroundJob:
         except Exception:
             log.exception("%s failed", self._record.id)
             seen.problem = INTERNAL_ERROR
-        await self._require_claim()
-        return await self._log.interrupt(seen.problem)
+        if seen.problem:
+            await self._require_claim()
+            await self._log.interrupt(seen.problem)
 
     async def _generate(self, order: Order) -> None:
         earlier = [commit.tokens for commit in self._log.commits if commit.tokens]
@@ -132,7 +137,6 @@ class BackgroundJob:
             raise RequestError(_MODEL_CHANGED)
 
     async def _require_claim(self) -> None:
-        """It is gone once the response has been cancelled or deleted."""
         claim = await self._stored.claimant(self._record.key)
         if claim is None or claim.value.decode() != self._pipeline.fleet.id:
             raise ConflictError(self._record.id)

@@ -80,12 +80,14 @@ class CommitLog:
 
     @property
     def is_open(self) -> bool:
-        """It is empty once it has been cleared away."""
+        """Whether it can be added to: it has neither ended nor been cleared away."""
         return bool(self.commits) and not self.commits[-1].is_last
 
     async def catch_up(self) -> None:
         while commit := await read_commit(self._stored, self._record, len(self.commits)):
             self.commits.append(commit)
+        if await self._stored.has_ended(self._record):
+            self.commits.clear()
 
     async def append(self, commit: Commit) -> None:
         """Raises `ConflictError` if someone else has written meanwhile."""

@@ -1,6 +1,6 @@
 """Finds the items that a request names by id, and makes the whole conversation of them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from stanchion_gateway.conversations.kept import KeptResponses
@@ -10,7 +10,7 @@ from stanchion_gateway.protocols.responses import ids
 from stanchion_gateway.protocols.responses.items import InputItem
 from stanchion_gateway.protocols.responses.request import History, ResponsesRequest
 from stanchion_gateway.protocols.shapes import validate
-from stanchion_shared.errors import bad_request
+from stanchion_shared.errors import RequestError, bad_request
 
 _MAX_ITEMS = 50_000  # about as many as one body can hold
 
@@ -19,19 +19,15 @@ _MAX_ITEMS = 50_000  # about as many as one body can hold
 class Found:
     """As it was kept. What is missing is refused when the task is made."""
 
+    room: int  # in bytes, for the earlier items
     earlier: list[Json] | None = None
     referenced: dict[str, Json] = field(default_factory=dict)
 
-    def history(self, request: ResponsesRequest, max_bytes: int) -> History:
-        """A conversation may take `max_bytes`, which its ids would otherwise get around."""
-        sizes = {id_: len(encode(item)) for id_, item in self.referenced.items()}
-        size = len(encode(self.earlier)) + sum(sizes.get(id_, 0) for id_ in _references(request))
-        if size > max_bytes or len(self.earlier or ()) > _MAX_ITEMS:
-            message = (
-                f"The conversation has grown beyond --max-body-bytes or {_MAX_ITEMS} items; begin "
-                "a new one with its latest items in input."
-            )
-            raise bad_request(message, param="input", code="limit_exceeded")
+    def history(self) -> History:
+        if self.earlier and (
+            len(self.earlier) > _MAX_ITEMS or len(encode(self.earlier)) > self.room
+        ):
+            raise _too_long()
         return History(
             None if self.earlier is None else [validate(InputItem, each) for each in self.earlier],
             {id_: validate(InputItem, item) for id_, item in self.referenced.items()},
@@ -54,22 +50,36 @@ class Found:
         return list(items.values())
 
 
-async def find_history(request: ResponsesRequest, kept: KeptResponses) -> Found:
-    found = Found()
+async def find_history(request: ResponsesRequest, kept: KeptResponses, max_bytes: int) -> Found:
+    """It may take `max_bytes`, or ids would get around the limit on a body."""
+    found = Found(max_bytes)
     if (previous := request.previous_response_id) and (response := await kept.find(previous)):
         if response["status"] in ("queued", "in_progress"):
             complaint = f"names a response that is {response['status']}; wait for it, or cancel it"
             raise bad_field("previous_response_id", complaint)
         if (items := await kept.input_items(previous)) is not None:
             found.earlier = items + response["output"]
-    wanted: dict[tuple[str, bool] | None, set[str]] = defaultdict(set)
+    wanted: dict[tuple[str, bool] | None, Counter[str]] = defaultdict(Counter)
     for id_ in _references(request):
-        wanted[ids.owner_of(id_)].add(id_)
-    for owner, item_ids in wanted.items():
+        wanted[ids.owner_of(id_)][id_] += 1
+    for owner, counts in wanted.items():
         if owner is None or not (items := await _items_of(kept, *owner)):
             break
-        found.referenced |= {item["id"]: item for item in items if item["id"] in item_ids}
+        for item in items:
+            if count := counts[item["id"]]:
+                found.referenced[item["id"]] = item
+                found.room -= count * len(encode(item))
+        if found.room < 0:
+            raise _too_long()
     return found
+
+
+def _too_long() -> RequestError:
+    message = (
+        f"The conversation has grown beyond --max-body-bytes or {_MAX_ITEMS} items; begin a new "
+        "one with its latest items in input."
+    )
+    return bad_request(message, param="input", code="limit_exceeded")
 
 
 async def _items_of(kept: KeptResponses, response_id: str, is_input: bool) -> list[Json] | None:

@@ -51,8 +51,7 @@ class KeptResponses:
     async def delete(self, response_id: str) -> None:
         if record := await self._record(response_id):
             return await self._stored.erase(record.key)
-        if not await self.find(response_id) and not await self.input_items(response_id):
-            raise ids.not_found("response", response_id)
+        await self.get(response_id)
         return await self._recent.erase(self._tenant, response_id)
 
     async def cancel(self, response_id: str) -> Json:
@@ -75,7 +74,10 @@ class KeptResponses:
         number, num_read, failed_s = 0, 0, 0.0
         while True:
             try:
-                if commit := await read_commit(self._stored, record, number):
+                commit = await read_commit(self._stored, record, number)
+                if await self._stored.has_ended(record):  # asked second, to vouch for the commit
+                    break
+                if commit:
                     yield commit.events[max(num_seen - num_read, 0) :]
                     if commit.is_last:
                         return

@@ -18,23 +18,21 @@ class RecentResponses:
     async def add(self, tenant: str, response_id: str, documents: Mapping[str, bytes]) -> str:
         """Returns why it was not kept. Its answer is worth having all the same."""
         partition = self._partition(tenant)
-        if sum(map(partition.size_of, documents.values())) > partition.max_bytes:
+        if partition.size_of(documents) > partition.max_bytes:
             return "it is larger than --max-recent-response-bytes"
         try:
-            for name, packed in documents.items():
-                await self._hints.remember(partition, f"{response_id}.{name}", packed)
+            await self._hints.remember(partition, response_id, documents)
         except HintsError:
             return "Redis did not take it"
         return ""
 
     async def read(self, tenant: str, response_id: str, name: str) -> bytes | None:
         with _needing_redis():
-            return await self._hints.recall(self._partition(tenant), f"{response_id}.{name}")
+            return await self._hints.recall(self._partition(tenant), response_id, name)
 
     async def erase(self, tenant: str, response_id: str) -> None:
         with _needing_redis():
-            for name in ("input", "output"):
-                await self._hints.forget(self._partition(tenant), f"{response_id}.{name}")
+            await self._hints.forget(self._partition(tenant), response_id)
 
     def _partition(self, tenant: str) -> Partition:
         return Partition(f"responses-{FORMAT_VERSION}:{tenant_token(tenant)}", *self._limits)

@@ -14,7 +14,7 @@ from stanchion_gateway.conversations.kept import KeptResponses
 from stanchion_gateway.conversations.recent import RecentResponses
 from stanchion_gateway.conversations.stored import StoredResponse, StoredResponses
 from stanchion_gateway.field_errors import unsupported_field
-from stanchion_gateway.pipeline.events import Usage, list_ignored
+from stanchion_gateway.pipeline.events import Usage
 from stanchion_gateway.pipeline.observation import Observer, current_observation
 from stanchion_gateway.pipeline.plan import Plan
 from stanchion_gateway.pipeline.stages import Pipeline, offload
@@ -48,12 +48,13 @@ class Queued(NamedTuple):
 
 
 class _Turn(NamedTuple):
-    body: Json
+    fields: Json  # the body without its input
     request: ResponsesRequest
     task: GenerationTask
     toolbox: Toolbox
     id: str | None  # None if it is not to be kept
     packed_input: bytes
+    num_stored_bytes: int  # roughly, apart from what is generated
 
 
 class _SavingWriter(ResponsesWriter):
@@ -65,7 +66,9 @@ class _SavingWriter(ResponsesWriter):
 
     async def save(self, usage: Usage) -> str:
         is_slow = self.plan.task.logprobs is not None
-        return await self._save(await offload(lambda: pack(self.response(usage)), is_slow))
+        warning = await self._save(await offload(lambda: pack(self.response(usage)), is_slow))
+        self._is_kept = not warning  # for a stream, whose headers have gone
+        return warning
 
 
 class Conversations:
@@ -100,15 +103,19 @@ class Conversations:
         settings, is_large = self._settings, len(source) > INLINE_BYTES
         body, request = await offload(lambda: ENDPOINT.parse(source, settings), is_large)
         assert isinstance(request, ResponsesRequest)
-        found = await find_history(request, self.of(caller.tenant))
-        id_ = ids.new_recent_id() if keeps_recent and request.store is None else None
-        id_ = StoredResponse.new_id() if request.store or request.background else id_
+        room = settings.max_body_bytes - len(source)
+        found, id_ = await find_history(request, self.of(caller.tenant), room), None
+        if is_stored := request.store or request.background:
+            id_ = StoredResponse.new_id()
+        elif keeps_recent and request.store is None:
+            id_ = ids.new_recent_id()
 
         def translate() -> _Turn:
-            history = found.history(request, settings.max_body_bytes - len(source))
-            task, toolbox = request.task(settings.max_json_depth, history)
+            task, toolbox = request.task(settings.max_json_depth, found.history())
             packed = pack(found.conversation(request, body, id_)) if id_ else b""
-            return _Turn(body, request, task, toolbox, id_, packed)
+            fields = {name: value for name, value in body.items() if name != "input"}
+            size = len(packed) + len(pack(fields)) if is_stored else 0
+            return _Turn(fields, request, task, toolbox, id_, packed, size)
 
         return await offload(translate, is_large or bool(found.earlier or found.referenced))
 
@@ -121,7 +128,7 @@ class Conversations:
         async def save(packed_output: bytes) -> str:
             documents = {"input": turn.packed_input, "output": packed_output}
             if record:
-                await self._stored.add(record, documents)
+                await self._stored.add(record, documents, turn.num_stored_bytes)
             elif cause := await self._recent.add(caller.tenant, kept.id, documents):
                 log.warning("%s was not kept: %s", kept.id, cause)
                 return f"This response cannot be gone on from or asked for again: {cause}."
@@ -131,6 +138,7 @@ class Conversations:
 
     async def _queue(self, turn: _Turn, caller: Caller) -> Queued:
         plan = await self.pipeline.plan(turn.task, caller)
+        warning = await self.pipeline.check(plan)
         if len(await self._stored.unfinished(caller.tenant)) >= _MAX_UNFINISHED:
             message = (
                 f"This key has {_MAX_UNFINISHED} unfinished background responses; wait, cancel "
@@ -141,7 +149,7 @@ class Conversations:
         kept = Kept(record.id, record.created_at)
         writer = ResponsesWriter(turn.request, turn.toolbox, plan, kept)
         order = Order(
-            request={name: value for name, value in turn.body.items() if name != "input"},
+            request=turn.fields,
             model=card.model,
             assets_id=card.assets_id,
             prompt_ids=spec.prompt_ids,
@@ -156,17 +164,17 @@ class Conversations:
                 commit_name(0): pack(Commit(split_events(writer.queued_events()))),
             }
         )
-        await self._stored.add(record, documents, self.pipeline.fleet.id)
+        size = sum(map(len, documents.values()))
+        await self._stored.add(record, documents, size, self.pipeline.fleet.id)
         self.background.start(record.key)
         seen = current_observation()
         seen.request_id, seen.is_handed_on = record.id, True
-        warning = f"{plan.warning} {list_ignored(plan.ignored)}"
         return Queued(record, writer.response(), turn.request.stream, warning)
 
     async def _admit(self, turn: _Turn, caller: Caller) -> StoredResponse:
         """Before anything is computed for it."""
         assert turn.id is not None
-        await self._stored.quota.admit(caller.tenant, turn.id, len(turn.packed_input))
+        await self._stored.quota.admit(caller.tenant, turn.num_stored_bytes)
         return StoredResponse(
             id=turn.id,
             tenant=caller.tenant,

@@ -33,11 +33,15 @@ class StoredResponses:
         self.quota = quota
 
     async def add(
-        self, record: StoredResponse, documents: Mapping[str, bytes], runner: str | None = None
+        self,
+        record: StoredResponse,
+        documents: Mapping[str, bytes],
+        num_required_bytes: int,
+        runner: str | None = None,
     ) -> None:
         """It appears whole or not at all. `runner` is the gateway that is to finish it."""
         try:
-            await self._charge(record, documents)
+            await self.quota.add_receipt(_receipt(record, documents), num_required_bytes)
             for name, packed in documents.items():
                 await self.write(record, name, packed)
             await self._records.add(record)
@@ -50,8 +54,8 @@ class StoredResponses:
 
     async def finish(self, record: StoredResponse, documents: Mapping[str, bytes]) -> None:
         """Adds the last documents of a background response. It is safe to do twice."""
-        if await self.read(record, "output") is None:
-            await self._charge(record, documents)
+        if not await self.has_ended(record):
+            await self.quota.add_receipt(_receipt(record, documents))
             for name, packed in documents.items():
                 with suppress(ConflictError):
                     await self.write(record, name, packed, is_bulk=False)
@@ -61,13 +65,17 @@ class StoredResponses:
         """Removes what was needed only while it ran, or all, if it was deleted meanwhile."""
         if (record := await self.find(key)) is None:
             await self.erase(key)
-        elif await self.read(record, "output") is not None:
+        elif await self.has_ended(record):
             await self._storage.delete_under(f"{_documents(record.id)}.work")
             await self._storage.delete(_claim(key))
 
     async def find(self, key: Key) -> StoredResponse | None:
         found = await self._records.find(*key)
         return found[0] if found and found[0].expires_at > now() else None
+
+    async def has_ended(self, record: StoredResponse) -> bool:
+        """From then on its commits are being deleted, and any that is found means nothing."""
+        return await self._storage.get(f"{_documents(record.id)}.output") is not None
 
     async def read(self, record: StoredResponse, name: str) -> bytes | None:
         return await read_document(self._storage, f"{_documents(record.id)}.{name}")
@@ -80,14 +88,15 @@ class StoredResponses:
 
     async def erase(self, key: Key) -> None:
         """The key must be one that was stored, since documents are found by the id alone."""
-        await self._records.remove(*key)
-        await self._storage.delete_under(_documents(key[1]))
         await self._storage.delete(_claim(key))
+        # While the record is there, a deletion that failed can be asked for again.
+        await self._storage.delete_under(_documents(key[1]))
+        await self._records.remove(*key)
+        await self._storage.delete_under(_documents(key[1]))  # what its runner added meanwhile
         await self.quota.remove_receipts(*key)
 
     async def expire(self) -> None:
-        receipts = await self.quota.receipts()
-        for key in {(each.tenant, each.id) for each in receipts if each.expires_at <= now()}:
+        for key in await self.quota.expired():
             with suppress(RequestError):  # it is met again next time, or is of another version
                 await self._records.find(*key)
                 await self.erase(key)
@@ -104,9 +113,9 @@ class StoredResponses:
     async def claim(self, key: Key, runner: str, revision: int | None = None) -> None:
         await self._storage.put(_claim(key), runner.encode(), revision=revision)
 
-    async def _charge(self, record: StoredResponse, documents: Mapping[str, bytes]) -> None:
-        size = sum(map(len, documents.values()))
-        await self.quota.add_receipt(Receipt(*record.key, record.expires_at, size))
+
+def _receipt(record: StoredResponse, documents: Mapping[str, bytes]) -> Receipt:
+    return Receipt(*record.key, record.expires_at, sum(map(len, documents.values())))
 
 
 def _documents(response_id: str) -> str:

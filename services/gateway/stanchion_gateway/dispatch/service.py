@@ -210,6 +210,11 @@ class GatewayService(Service):
             raise
         return generation
 
+    async def compile(self, grammar: GrammarSpec, card: Card) -> tuple[str, ...]:
+        """Returns why keywords of non-strict tools are not enforced."""
+        async with self._while_grammar_service_answers():
+            return (await compile_grammar(self, grammar, card, wants_blob=False)).dropped
+
     async def check_answer(self, spec: GrammarSpec, text: str) -> str | None:
         """How a finished answer violates its JSON schema, or None if it is valid."""
         async with self._while_grammar_service_answers():
@@ -272,14 +277,13 @@ class GatewayService(Service):
 
         timer = asyncio.get_running_loop().call_later(_WARM_UP_AFTER_S, start_warm_up)
         try:
-            async with self._while_grammar_service_answers():
-                compiled = await compile_grammar(self, grammar, warm_up.card, wants_blob=False)
+            dropped = await self.compile(grammar, warm_up.card)
         finally:
             timer.cancel()
         # Those still queued have nothing left to overlap, and count against the queue's bound.
         sequences = warm_up.sequences.values()
         self._ledger.end([s for s in sequences if not isinstance(s.place, WithWorker)], "abort")
-        return warm_ups, compiled.dropped
+        return warm_ups, dropped
 
     @contextlib.asynccontextmanager
     async def _while_grammar_service_answers(self) -> AsyncIterator[None]:

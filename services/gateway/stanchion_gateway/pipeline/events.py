@@ -29,6 +29,10 @@ def list_ignored(reasons: Sequence[str]) -> str:
     return " ".join(listed + rest)
 
 
+def warning_of(plan: Plan, dropped_keywords: Sequence[str]) -> str:
+    return f"{plan.warning} {list_ignored([*plan.ignored, *dropped_keywords])}".strip()
+
+
 class Run:
     def __init__(self, fleet: GatewayService, plan: Plan, generation: Generation) -> None:
         self._fleet = fleet
@@ -45,8 +49,7 @@ class Run:
 
     @property
     def warning(self) -> str:
-        ignored = list_ignored([*self._plan.ignored, *self._generation.dropped])
-        return f"{self._plan.warning} {ignored}".strip()
+        return warning_of(self._plan, self._generation.dropped)
 
     def replay(self, update: Update) -> Delta:
         """Takes in what an earlier run of the plan read, before anything new is."""

@@ -61,8 +61,12 @@ def _encode_latest_turns(
 
     if whole := fitted(chat.messages):
         return whole
-    stride = limits.model.card.max_sequence_tokens  # as characters, about a quarter of it
-    kept = drop_old_turns(chat.messages, lambda messages: fitted(messages) is not None, stride)
+    kept = drop_old_turns(
+        chat.messages,
+        fits=lambda messages: fitted(messages) is not None,
+        count_tokens=lambda text: len(limits.model.codec.encode_inner(text, keeps_text=True)),
+        stride=limits.model.card.max_sequence_tokens // 4,
+    )
     encoded = encode_chat(task, chat._replace(messages=kept), limits)
     if num_dropped := len(chat.messages) - len(kept):
         note = f"{num_dropped} of the oldest messages, which did not fit the context."

@@ -14,7 +14,7 @@ import numpy as np
 from stanchion_gateway.dispatch.mailbox import Update
 from stanchion_gateway.dispatch.service import GatewayService
 from stanchion_gateway.pipeline.encoder_plan import Encoded, is_quick, plan_encoding
-from stanchion_gateway.pipeline.events import Run
+from stanchion_gateway.pipeline.events import Run, warning_of
 from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.pipeline.observation import current_observation, serving
 from stanchion_gateway.pipeline.plan import Plan, plan_generation
@@ -47,6 +47,15 @@ class Pipeline:
 
     async def plan(self, task: GenerationTask, caller: Caller) -> Plan:
         return await asyncio.to_thread(plan_generation, await self.model(task.model), task, caller)
+
+    async def check(self, plan: Plan) -> str:
+        """For a plan that is to start later: refuses its grammar now, or returns its warning."""
+        if (grammar := plan.specs[0].grammar) is None:
+            return warning_of(plan, ())
+        try:
+            return warning_of(plan, await self.fleet.compile(grammar, plan.model.card))
+        except RequestError as error:
+            raise RequestError(plan.blame_grammar(error.problem)) from None
 
     @asynccontextmanager
     async def start(

@@ -7,17 +7,21 @@ grows is then cut at the same place for many turns.
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from stanchion_gateway.pipeline.tasks import Message
 
-_MARKUP_CHARACTERS = 64  # roughly what a template puts around a message or a call
+_MARKUP_TOKENS = 16  # roughly what a template puts around a message or a call
+_SAMPLE_CHARACTERS = 200
 
 
 def drop_old_turns(
-    messages: Sequence[Message], fits: Callable[[list[Message]], bool], stride: int
+    messages: Sequence[Message],
+    fits: Callable[[list[Message]], bool],
+    count_tokens: Callable[[str], int],
+    stride: int,
 ) -> list[Message]:
-    """The shortest form, if none fits. `stride` is the characters between two usual cuts."""
+    """The shortest form, if none fits. `stride` is the tokens between two usual cuts."""
     num_leading = len(list(takewhile(lambda each: each.role in ("system", "developer"), messages)))
 
     def cut_at(start: int) -> list[Message]:
@@ -30,19 +34,32 @@ def drop_old_turns(
         index = bisect_left(starts, True, key=lambda start: fits(cut_at(start)))
         return starts[index] if index < len(starts) else None
 
-    possible, usual, size = [], [], 0
-    for start in range(num_leading + 1, len(messages)):
-        size += _num_characters(messages[start - 1])
-        if messages[start].role in ("user", "assistant"):  # results go with their calls
-            possible.append(start)
-            if size >= stride:
-                usual.append(start)
-                size = 0
+    possible, usual, size = _starts_of_turns(messages, num_leading + 1), [], 0
+    for before, start in pairwise([num_leading, *possible]):
+        size += sum(_num_tokens(message, count_tokens) for message in messages[before:start])
+        if size >= stride:
+            usual.append(start)
+            size = 0
     if not possible:
         return list(messages)
     return cut_at(first_that_fits(usual) or first_that_fits(possible) or possible[-1])
 
 
-def _num_characters(message: Message) -> int:
-    texts = message.content, *(str(call.arguments) for call in message.calls)
-    return sum(len(text) + _MARKUP_CHARACTERS for text in texts)
+def _starts_of_turns(messages: Sequence[Message], first: int) -> list[int]:
+    """None lies between a call and its result."""
+    starts, is_before_result = [], False
+    for index in reversed(range(first, len(messages))):
+        role = messages[index].role
+        is_before_result = role == "tool" or (is_before_result and role != "assistant")
+        if role in ("user", "assistant") and not is_before_result:
+            starts.append(index)
+    return starts[::-1]
+
+
+def _num_tokens(message: Message, count_tokens: Callable[[str], int]) -> int:
+    """An estimate from the start of each text, since most of them may be dropped unread."""
+    total = 0
+    for text in (message.content, *(str(call.arguments) for call in message.calls)):
+        sample = text[:_SAMPLE_CHARACTERS]
+        total += _MARKUP_TOKENS + (count_tokens(sample) * len(text) // len(sample) if text else 0)
+    return total

@@ -21,7 +21,7 @@ from stanchion_gateway.pipeline.tasks import Caller, EncoderTask, GenerationTask
 from stanchion_gateway.protocols.errors import error_body
 from stanchion_gateway.protocols.shapes import Shape, validate
 from stanchion_gateway.settings import GatewaySettings
-from stanchion_shared.errors import Problem
+from stanchion_shared.errors import Problem, RequestError
 
 Json = dict[str, Any]
 encode = msgspec.json.Encoder().encode
@@ -29,6 +29,7 @@ encode = msgspec.json.Encoder().encode
 # Less than these is handled faster than a thread is woken.
 INLINE_BYTES = 2**16
 _INLINE_VALUES = 2**14
+_MAX_ARGUMENT_DEPTH = 200
 
 
 def named_event(event: Json) -> bytes:
@@ -37,8 +38,8 @@ def named_event(event: Json) -> bytes:
 
 def parsed_arguments(arguments: str) -> object:
     """For a reply that holds them as JSON. Of a call that was cut short, those that are whole."""
-    with suppress(msgspec.DecodeError):
-        return msgspec.json.decode(arguments, type=msgspec.Raw)
+    with suppress(RequestError):
+        return parse_json(arguments, max_depth=_MAX_ARGUMENT_DEPTH)
     with suppress(ValueError):
         return pydantic_core.from_json(arguments, allow_partial=True)
     return {}

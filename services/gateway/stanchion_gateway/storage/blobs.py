@@ -17,11 +17,13 @@ class _Span(NamedTuple):
     end: int
 
 
-async def write_blob(storage: Storage, prefix: str, pieces: AsyncIterable[bytes]) -> int:
+async def write_blob(
+    storage: Storage, prefix: str, pieces: AsyncIterable[bytes], *, is_bulk: bool = True
+) -> int:
     """Returns the size. Equal content gives equal chunks, so it is safe to write twice."""
     num_bytes = 0
     async for chunk in _in_chunks(pieces):
-        await storage.put(_chunk_key(prefix, num_bytes), chunk, is_bulk=True)
+        await storage.put(_chunk_key(prefix, num_bytes), chunk, is_bulk=is_bulk)
         num_bytes += len(chunk)
     return num_bytes
 

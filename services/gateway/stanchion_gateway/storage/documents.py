@@ -2,12 +2,19 @@
 
 import secrets
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import TypeVar
 
 import msgspec
 import zstandard
 
-from stanchion_gateway.storage.base import ABSENT, MissingDataError, Storage
+from stanchion_gateway.storage.base import (
+    ABSENT,
+    ConflictError,
+    MissingDataError,
+    Storage,
+    StorageFullError,
+)
 from stanchion_gateway.storage.blobs import CHUNK_BYTES, read_blob, write_blob
 
 Value = TypeVar("Value")
@@ -41,11 +48,16 @@ async def write_document(
     async def whole() -> AsyncIterator[bytes]:
         yield packed
 
-    head = _Head(packed)
-    if len(packed) > CHUNK_BYTES // 2:
-        name = secrets.token_hex(8)  # its own, so that a rival cannot overwrite it
-        head = _Head(blob=name, num_bytes=await write_blob(storage, f"{key}.{name}", whole()))
-    await storage.put(key, msgspec.json.encode(head), revision=ABSENT, is_bulk=is_bulk)
+    put = partial(storage.put, key, revision=ABSENT, is_bulk=is_bulk)
+    if len(packed) <= CHUNK_BYTES // 2:
+        return await put(msgspec.json.encode(_Head(packed)))
+    name = secrets.token_hex(8)  # its own, so that a rival cannot overwrite it
+    try:
+        await write_blob(storage, f"{key}.{name}", whole(), is_bulk=is_bulk)
+        return await put(msgspec.json.encode(_Head(blob=name, num_bytes=len(packed))))
+    except (ConflictError, StorageFullError):  # or each try would take up more of what is freed
+        await storage.delete_under(f"{key}.{name}")
+        raise
 
 
 async def read_document(storage: Storage, key: str) -> bytes | None:

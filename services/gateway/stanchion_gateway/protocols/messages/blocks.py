@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -12,7 +12,7 @@ from stanchion_gateway.pipeline.tasks import Message, ToolCall
 from stanchion_gateway.protocols.left_out import LeftOut, unreadable_media
 from stanchion_gateway.protocols.messages.tool_list import ToolDefinition
 from stanchion_gateway.protocols.opaque_thinking import decode_thinking
-from stanchion_gateway.protocols.shapes import FAIL_FAST, Shape, required
+from stanchion_gateway.protocols.shapes import FAIL_FAST, Shape, absent, required
 
 # It changes with every request, and so would keep any prefix from being found again.
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
@@ -65,8 +65,15 @@ _Placed = tuple[str, Block]  # with the field that holds it
 
 class Turn(Shape):
     role: Literal["user", "assistant", "system"]
-    content: Content
+    content: Content = ""
     clear_at: str = "never"
+
+    @model_validator(mode="after")
+    def _require_content(self) -> Self:
+        """A system turn may bring only settings."""
+        if self.role != "system" and "content" not in self.model_fields_set:
+            raise absent("content")
+        return self
 
 
 def system_text(system: Content, left_out: LeftOut) -> str:

@@ -31,6 +31,7 @@ _CHAT_NAMES = tasks.FieldNames(
 _FUNCTIONS_NAMES = _CHAT_NAMES._replace(
     tool_name="functions[{}].name", tool_schema="functions[{}].parameters"
 )
+_MAX_TURNS_OF_IMAGES = 64
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "refusal")
 
 
@@ -215,14 +216,12 @@ class Conversation(ConstraintFields, TemplateOptions):
         return _FUNCTIONS_NAMES if self.functions else _CHAT_NAMES._replace(of_tools=own)
 
     def chat(self, left_out: LeftOut) -> tasks.Chat:
-        messages, num_function_calls = [], 0
+        messages, num_function_calls = list[tasks.Message](), 0
         for index, message in enumerate(self.messages):
             num_function_calls += message.function_call is not None
-            # Only a user's turn can hold an image here, so clients put a tool's in the next one.
-            roles = {each.role for each in self.messages[max(index - 1, 0) : index + 1]}
-            lenient = None if roles.isdisjoint(("tool", "function")) else left_out
-            call_id = f"call_{num_function_calls}"
-            messages.append(message.neutral(f"messages[{index}]", call_id, lenient))
+            is_result = message.role in ("tool", "function") or follows_result(messages)
+            param, call_id = f"messages[{index}]", f"call_{num_function_calls}"
+            messages.append(message.neutral(param, call_id, left_out if is_result else None))
         if self.functions or isinstance(self.function_call, FunctionName):
             functions = [function.neutral() for function in self.functions]
             return self._chat(messages, functions, self._function_choice())
@@ -268,6 +267,12 @@ class ChatOptions(GenerationRequest, TemplateOptions):
         if self.verbosity != "medium":
             left_out.hint("verbosity")
         return left_out
+
+
+def follows_result(messages: list[tasks.Message]) -> bool:
+    """Clients put the images that tools return in the user's turns after the results."""
+    roles = (message.role for message in messages[: -_MAX_TURNS_OF_IMAGES - 1 : -1])
+    return next((role for role in roles if role != "user"), None) == "tool"
 
 
 def content_text(content: Content, param: str, left_out: LeftOut | None) -> str:

@@ -11,7 +11,7 @@ from stanchion_gateway.pipeline.tasks import Message, Role, ToolCall
 from stanchion_gateway.protocols.left_out import LeftOut
 from stanchion_gateway.protocols.opaque_thinking import decode_thinking
 from stanchion_gateway.protocols.openai import custom_tools
-from stanchion_gateway.protocols.openai.conversation import Content, content_text
+from stanchion_gateway.protocols.openai.conversation import Content, content_text, follows_result
 from stanchion_gateway.protocols.responses.toolbox import SEARCH, OfferedTool, Toolbox, flat_name
 from stanchion_gateway.protocols.shapes import FAIL_FAST, Shape, required
 
@@ -45,7 +45,10 @@ class InputItem(Shape):
     def _read_type(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
-        if _is_hosted(kind := given.get("type")):
+        kind = given.get("type")
+        if kind == "configuration_update" and (given.get("text") or given.get("tools")):
+            raise ValueError("must not change text or tools; set those in the request itself")
+        if _is_hosted(kind):
             return {"type": kind}  # its fields have shapes of their own, and are never read
         is_reference = {name for name, value in given.items() if value is not None} == {"id"}
         return given | {"type": "item_reference"} if is_reference else given
@@ -67,16 +70,17 @@ def read_items(
     def turn(part: int) -> Message:
         nonlocal reached
         is_open = messages and messages[-1].role == "assistant"
-        if not is_open or (reached >= part and part != _CALLING):
+        if not is_open or part <= reached < _CALLING:  # nothing may part a call from its result
             messages.append(Message("assistant"))
-        reached = part
+        reached = _CALLING if messages[-1].calls else part
         return messages[-1]
 
     for index, (param, item) in enumerate(items):
-        # An answer cannot do without its question. A client may put a tool's image in a turn too.
-        is_question = index == last_user and not (messages and messages[-1].role == "tool")
-        lenient = None if is_question else left_out
-        text = content_text(item.content or "", f"{param}.content", lenient)
+        # An answer cannot do without its question.
+        is_question = index == last_user and not follows_result(messages)
+        text = content_text(
+            item.content or "", f"{param}.content", None if is_question else left_out
+        )
         if item.type in ("tool_search_output", "additional_tools"):
             toolbox.add(item.tools, f"{param}.tools", may_repeat=True)
         if item.type in _RESULTS:
@@ -84,14 +88,16 @@ def read_items(
         elif item.type in _CALLS:
             turn(_CALLING).calls.append(_call(item, param))
         elif item.type == "reasoning":
-            turn(_THINKING).reasoning = text or decode_thinking(item.encrypted_content)
+            answer, text = turn(_THINKING), text or decode_thinking(item.encrypted_content)
+            answer.reasoning = _joined(answer.reasoning, text)
         elif item.type == "agent_message":
             messages.append(Message("user", text))
         elif _is_hosted(item.type):
             left_out.history(item.type)
         elif item.type == "message":
             if (role := required(item.role, f"{param}.role")) == "assistant":
-                turn(_TEXT).content = text
+                answer = turn(_TEXT)
+                answer.content = _joined(answer.content, text)
             else:
                 required(item.content, f"{param}.content")
                 messages.append(Message(role, text))
@@ -99,6 +105,10 @@ def read_items(
             complaint = f"is {item.type[:40]!r}; send a message, a call, its output or reasoning"
             raise bad_field(f"{param}.type", complaint)
     return messages
+
+
+def _joined(*texts: str | None) -> str:
+    return "\n".join(filter(None, texts))
 
 
 def _call(item: InputItem, param: str) -> ToolCall:
