@@ -135,7 +135,7 @@ services:
     <<: *hardened
     image: redis:7.2-alpine
     user: "10001"
-    # It holds only hints, so it saves nothing and may evict anything.
+    # All that it holds can be computed or sent again, so it saves nothing and may evict anything.
     command:
       [redis-server, --port, "6379", --save, "", --maxmemory, 512mb, --maxmemory-policy, allkeys-lru]
     healthcheck:

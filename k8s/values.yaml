@@ -38,7 +38,7 @@ env: {} # for all four services, such as OTEL_EXPORTER_OTLP_ENDPOINT
 nats:
   urlSecret: ""
   image: nats:2.11-alpine
-  storage: {enabled: true, size: 10Gi, className: ""} # for files and batches
+  storage: {enabled: true, size: 10Gi, className: ""} # for files, batches and stored responses
   resources:
     requests: {cpu: 100m, memory: 128Mi}
 redis:
