@@ -8,14 +8,13 @@ finds its number taken and stops. Correctness therefore does not rest on the lea
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator
 
 import msgspec
 
 from stanchion_gateway.batches.records import Batch
 from stanchion_gateway.batches.results import Result
 from stanchion_gateway.storage.base import ABSENT, ConflictError, Storage
-from stanchion_gateway.storage.blobs import write_blob
+from stanchion_gateway.storage.blobs import write_whole_blob
 from stanchion_gateway.storage.quota import Quota
 from stanchion_shared.errors import Problem, RequestError
 
@@ -93,11 +92,8 @@ class ResultLog:
         return f"{self._prefix}.part.{name}"
 
     async def _write(self, commit: _Commit, unwritten: dict[str, bytes]) -> None:
-        async def whole(content: bytes) -> AsyncIterator[bytes]:
-            yield content
-
         for name, content in list(unwritten.items()):
-            await write_blob(self._storage, self._part_key(name), whole(content))
+            await write_whole_blob(self._storage, self._part_key(name), content)
             del unwritten[name]
         value = msgspec.json.encode(commit)
         try:

@@ -17,15 +17,21 @@ class _Span(NamedTuple):
     end: int
 
 
-async def write_blob(
-    storage: Storage, prefix: str, pieces: AsyncIterable[bytes], *, is_bulk: bool = True
-) -> int:
+async def write_blob(storage: Storage, prefix: str, pieces: AsyncIterable[bytes]) -> int:
     """Returns the size. Equal content gives equal chunks, so it is safe to write twice."""
     num_bytes = 0
     async for chunk in _in_chunks(pieces):
-        await storage.put(_chunk_key(prefix, num_bytes), chunk, is_bulk=is_bulk)
+        await storage.put(_chunk_key(prefix, num_bytes), chunk, is_bulk=True)
         num_bytes += len(chunk)
     return num_bytes
+
+
+async def write_whole_blob(
+    storage: Storage, prefix: str, content: bytes, *, is_bulk: bool = True
+) -> None:
+    for start in range(0, len(content), CHUNK_BYTES):
+        chunk = content[start : start + CHUNK_BYTES]
+        await storage.put(_chunk_key(prefix, start), chunk, is_bulk=is_bulk)
 
 
 async def read_blob(storage: Storage, prefix: str, num_bytes: int) -> AsyncIterator[bytes]:

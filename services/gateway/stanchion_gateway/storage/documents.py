@@ -1,7 +1,6 @@
 """JSON values of any size that are written once. Of two writers, the first wins."""
 
 import secrets
-from collections.abc import AsyncIterator
 from functools import partial
 from typing import TypeVar
 
@@ -15,7 +14,7 @@ from stanchion_gateway.storage.base import (
     Storage,
     StorageFullError,
 )
-from stanchion_gateway.storage.blobs import CHUNK_BYTES, read_blob, write_blob
+from stanchion_gateway.storage.blobs import CHUNK_BYTES, read_blob, write_whole_blob
 
 Value = TypeVar("Value")
 
@@ -44,16 +43,12 @@ async def write_document(
     storage: Storage, key: str, packed: bytes, *, is_bulk: bool = True
 ) -> None:
     """Raises `ConflictError` if the key has one. A blob's chunks lie under the key."""
-
-    async def whole() -> AsyncIterator[bytes]:
-        yield packed
-
     put = partial(storage.put, key, revision=ABSENT, is_bulk=is_bulk)
     if len(packed) <= CHUNK_BYTES // 2:
         return await put(msgspec.json.encode(_Head(packed)))
     name = secrets.token_hex(8)  # its own, so that a rival cannot overwrite it
     try:
-        await write_blob(storage, f"{key}.{name}", whole(), is_bulk=is_bulk)
+        await write_whole_blob(storage, f"{key}.{name}", packed, is_bulk=is_bulk)
         return await put(msgspec.json.encode(_Head(blob=name, num_bytes=len(packed))))
     except (ConflictError, StorageFullError):  # or each try would take up more of what is freed
         await storage.delete_under(f"{key}.{name}")
