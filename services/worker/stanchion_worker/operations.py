@@ -68,6 +68,8 @@ class Router:
     gain: float = 1.0
     expert_gains: Tensor | None = None  # [experts]; like `gain`, they apply after normalising
     weighs_inputs: bool = False  # a weight multiplies its expert's input, and not its output
+    # The experts that this rank has, if not all. Only they are given, and the others yield zeros.
+    held: range | None = None
 
 
 @dataclass(frozen=True)

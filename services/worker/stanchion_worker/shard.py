@@ -31,6 +31,15 @@ class Shard:
         """Every rank's, this one's too."""
         return [replace(self, rank=rank) for rank in range(self.num_ranks)]
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether the whole model is in this process."""
+        return self.collectives is None
+
+    def least(self, value: int) -> int:
+        """Of what each rank of the whole group gives. They all must ask, in the same order."""
+        return self.collectives.minimum(value) if self.collectives else value
+
     def part(self, size: int, unit: int = 1) -> range:
         """This rank's among `size` items, each of which is `unit` rows or columns wide."""
         return scaled(self.parts(size)[self.rank], unit)

@@ -4,7 +4,7 @@ import gc
 import logging
 from collections.abc import Callable, Set
 from itertools import count, islice
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
@@ -20,7 +20,8 @@ from stanchion_worker.backends.portable.states import MAX_BATCH
 from stanchion_worker.backends.self_check import find_faults
 from stanchion_worker.operations import AttentionSpec, Unary
 from stanchion_worker.plan import Chunk, Draw, StateWrite, StepPlan
-from stanchion_worker.runner import DeviceError
+from stanchion_worker.runner import DeviceError, RunnerOptions
+from stanchion_worker.shard import WHOLE
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,8 @@ class AcceleratorBackend(PortableBackend):
     kernels: ClassVar[frozenset[str]]  # the names of those operations
     # Whether its attention also takes sinks, and the queries of layers that cache nothing.
     has_whole_attention: ClassVar[bool] = False
+    _captures_graphs = False
+    _shard = WHOLE
 
     def __init__(self, geometry: Geometry, device: torch.device, fallbacks: Set[str]) -> None:
         """`fallbacks` names the operations that stay portable all the same."""
@@ -53,6 +56,14 @@ class AcceleratorBackend(PortableBackend):
                 *(f"{name} by torch" for name in sorted(self.kernels & fallbacks)),
             ]
         )
+
+    @classmethod
+    def checked(cls, geometry: Geometry, device: torch.device, options: RunnerOptions) -> Self:
+        backend = checked_backend(cls, geometry, device)
+        # The self-check's models need no graphs: each graph is checked as it is captured.
+        backend._captures_graphs = geometry.is_static and not options.enforce_eager
+        backend._shard = options.shard
+        return backend
 
     def attention(self, layer: int, sinks: Tensor | None = None) -> Unary[Tensor]:
         if sinks is not None:
@@ -89,6 +100,10 @@ class AcceleratorBackend(PortableBackend):
     def _rehearsed_sizes(self, limit: int) -> list[int]:
         """Of steps that are run at start, since they need kernels or memory of their own."""
         return []
+
+    def _all_ranks(self, condition: bool) -> bool:
+        """Capturing a graph runs steps, with their exchanges, so ranks do it together or not."""
+        return bool(self._shard.least(int(condition)))
 
     def _need_whole_attention(self) -> None:
         """The geometry does not tell of this, but a model is built before its cache."""

@@ -10,7 +10,6 @@ from typing import Any, get_args
 import torch
 
 from stanchion_shared.errors import StartupError
-from stanchion_worker.backends import accelerator
 from stanchion_worker.backends.base import Backend, Geometry
 from stanchion_worker.backends.device_errors import summary
 from stanchion_worker.backends.portable.backend import PortableBackend
@@ -77,9 +76,7 @@ def choose_cuda(options: RunnerOptions, device: torch.device) -> Choice:
             error,
         )
         return options, partial(PortableBackend, device=device)
-    # With graphs the rank that samples would run ahead, into exchanges that no other rank joins.
-    captures_graphs = not options.enforce_eager and options.shard.num_ranks == 1
-    return options, partial(CudaBackend.checked, device=device, captures_graphs=captures_graphs)
+    return options, partial(CudaBackend.checked, device=device, options=options)
 
 
 def choose_npu(options: RunnerOptions, device: torch.device) -> Choice:
@@ -87,7 +84,7 @@ def choose_npu(options: RunnerOptions, device: torch.device) -> Choice:
     from stanchion_worker.backends.npu.backend import NpuBackend
 
     options = dataclasses.replace(options, block_size=options.block_size or BLOCK_SIZE)
-    return options, partial(accelerator.checked_backend, NpuBackend, device=device)
+    return options, partial(NpuBackend.checked, device=device, options=options)
 
 
 def find_device(wanted: Device) -> torch.device:

@@ -21,7 +21,7 @@ from tests.quantised import write_msmodelslim
 from tests.worker.backends.accelerators import runtime_stand_in, scenarios, torch_npu_stand_in
 
 SCHEMAS = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
-STAND_INS = {name: f for name, f in vars(torch_npu_stand_in).items() if name.startswith("npu_")}
+STAND_INS = torch_npu_stand_in.OPERATIONS
 
 
 def read_schemas(wheel):

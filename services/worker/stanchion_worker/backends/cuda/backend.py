@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from typing import Any, Self
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from stanchion_worker.backends.accelerator import AcceleratorBackend, checked_backend
+from stanchion_worker.backends.accelerator import AcceleratorBackend
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cuda import sampler
 from stanchion_worker.backends.cuda.attention import TritonAttention, has_kernels
@@ -24,9 +24,9 @@ from stanchion_worker.backends.cuda.rowwise import SliceNorms, activate
 from stanchion_worker.backends.cuda.run_ahead import RunAhead
 from stanchion_worker.backends.cuda.states import TritonStates, for_kernel, scan_shape
 from stanchion_worker.backends.cuda.tiles import Gpu
-from stanchion_worker.backends.cuda.transfers import start_download, upload
 from stanchion_worker.backends.device_errors import check_alive, summary
 from stanchion_worker.backends.portable.attention import PagedAttention
+from stanchion_worker.backends.transfers import start_download, upload
 from stanchion_worker.operations import (
     Activation,
     ClampedSwiglu,
@@ -59,7 +59,6 @@ class CudaBackend(AcceleratorBackend):
         | {*_PRODUCTS.values(), *_RECURRENCES}
     )
     has_whole_attention = True
-    _captures_graphs = False
     _run_ahead: RunAhead | None = None
     _own_states: TritonStates  # if the model has any
 
@@ -67,13 +66,6 @@ class CudaBackend(AcceleratorBackend):
         super().__init__(geometry, device, fallbacks)
         self._gpu = Gpu.of(device)
         self._has_portable_states = False
-
-    @classmethod
-    def checked(cls, geometry: Geometry, device: torch.device, *, captures_graphs: bool) -> Self:
-        backend = checked_backend(cls, geometry, device)
-        # The self-check's models need no graphs: each graph is checked as it is captured.
-        backend._captures_graphs = captures_graphs and geometry.is_static
-        return backend
 
     def tied_embedding(self, table: Projection) -> tuple[Callable[[], Tensor], Linear[Tensor]]:
         if not self._multiplies([table]):
@@ -167,7 +159,7 @@ class CudaBackend(AcceleratorBackend):
 
         # Portable attention's work depends on the contexts' lengths.
         captures = self._captures_graphs and not portable_groups and num_blocks >= len(own)
-        graphs = self._capture(compute, tilings) if captures else None
+        graphs = self._capture(compute, tilings) if captures and self._shard.is_alone else None
 
         def run(plan: StepPlan) -> Tensor:
             self._begin_cache(plan, portable_groups)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cuda.layout import Inputs, Tiling, lay_out_padded
-from stanchion_worker.backends.cuda.transfers import staged
+from stanchion_worker.backends.transfers import staged
 from stanchion_worker.plan import Chunk, StepPlan
 
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)

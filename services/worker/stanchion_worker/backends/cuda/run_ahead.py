@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stanchion_worker.backends.cuda.graphs import DecodeGraphs
 from stanchion_worker.backends.cuda.layout import Tiling
-from stanchion_worker.backends.cuda.transfers import upload
+from stanchion_worker.backends.transfers import upload
 from stanchion_worker.plan import Chunk, Draw, StepPlan
 
 # A wrong guess delays the real step by a whole one, so arrivals and drafts pause the guessing.

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from stanchion_shared.wire.sequences import TokenLogprobs
 from stanchion_worker.backends.cuda.kernels import sampling as kernels
-from stanchion_worker.backends.cuda.transfers import upload
 from stanchion_worker.backends.draws import NOT_FINITE, NOTHING_ALLOWED, uniform
+from stanchion_worker.backends.transfers import upload
 from stanchion_worker.plan import Draw, DrawFailure, Sample
 
 _ROWS_AT_ONCE = 64  # bounds the temporaries, each as wide as the vocabulary

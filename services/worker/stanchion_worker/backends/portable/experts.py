@@ -21,9 +21,11 @@ class Experts:
         chosen, weights = route(router, x if routed_on is None else routed_on)
         weights = weights.view(-1, 1)
         order = chosen.flatten().argsort()
-        counts = chosen.flatten().bincount(minlength=len(self._experts)).tolist()
-        results = x.new_empty(len(order), x.shape[1])  # [token * choice, hidden]
-        for expert, choices in zip(self._experts, order.split_with_sizes(counts), strict=True):
+        counts = chosen.flatten().bincount(minlength=len(router.weight)).tolist()
+        held = router.held or range(len(counts))
+        by_expert = order.split_with_sizes(counts)[held.start : held.stop]
+        results = x.new_zeros(len(order), x.shape[1])  # [token * choice, hidden]
+        for expert, choices in zip(self._experts, by_expert, strict=True):
             if len(choices):
                 inputs = x[choices // router.num_chosen]
                 if router.weighs_inputs:

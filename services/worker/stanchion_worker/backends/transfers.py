@@ -15,12 +15,12 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
 def staged(array: NDArray[Any], device: torch.device) -> Tensor:
     """Torch does not reuse pinned memory until the copies queued from it have run."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    return tensor if device.type == "cpu" else tensor.pin_memory()
 
 
 def start_download(tensor: Tensor) -> Callable[[], NDArray[Any]]:
     """The result waits for this copy, but not for work that is queued after it."""
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=not tensor.is_cpu)
     host.copy_(tensor, non_blocking=True)
     copied = torch.get_device_module(tensor.device).Event()
     copied.record()
