@@ -21,7 +21,7 @@ export PATH := $(PATH):/usr/sbin
 
 .PHONY: run bench test test-clients test-deploy test-hosts lint docs format servers sanitize chaos bulk pin
 .PHONY: test-quick test-slow bench-embeddings bench-precision
-.PHONY: test-gpu gpu-wheels check-npu-schemas
+.PHONY: test-images test-gpu test-npu gpu-wheels check-npu-schemas
 
 run: $(INSTALLED) ## Serve MODEL; further flags go in ARGS
 	@$(BIN)/stanchion serve "$(MODEL)" $(ARGS)
@@ -41,10 +41,15 @@ test-slow: $(INSTALLED) ## Fuzzing, the schema test suite and the other tests th
 test-clients: $(INSTALLED) $(CLIENTS)/.installed ## Real client libraries against a real server
 	$(BIN)/python -m tests.clients.run $(CLIENTS)/bin/python $(ARGS)
 
-test-deploy: $(INSTALLED) servers ## The chart, Compose, images, alerts and page, without containers
+test-deploy: $(INSTALLED) servers ## The chart, Compose, alerts and page, without containers
 	scripts/install-deploy-tools.sh $(abspath $(DEPLOY_TOOLS))
 	$(BIN)/pip install --quiet --requirement tests/deploy/requirements.txt
-	PATH="$(abspath $(DEPLOY_TOOLS))/bin:$$PATH" $(BIN)/pytest tests/deploy $(ARGS)
+	PATH="$(abspath $(DEPLOY_TOOLS))/bin:$$PATH" $(BIN)/pytest tests/deploy \
+		--ignore tests/deploy/images $(ARGS)
+
+test-images: $(INSTALLED) servers ## Build HEAD's images with buildah and run them; ARGS picks of cpu, cuda, npu
+	nice $(BIN)/pytest --confcutdir tests/deploy/images --timeout 3600 \
+		$(patsubst %,tests/deploy/images/test_%.py,$(or $(ARGS),cpu cuda npu))
 
 test-hosts: $(INSTALLED) ## A group of ranks across two network namespaces; needs iproute2
 	$(BIN)/python -c 'from tests.checkpoints import smollm2_folder; smollm2_folder()'
@@ -82,6 +87,9 @@ bench-precision: $(INSTALLED) ## The cpu backend's distance from float32, agains
 test-gpu: ## On a GPU, with PYTHON's own torch and no network: correctness, sanitizer and speed
 	scripts/test-gpu.sh $(PYTHON) $(ARGS)
 
+test-npu: ## On an Ascend card, with PYTHON's own torch-npu and no network: correctness and speed
+	scripts/test-npu.sh $(PYTHON) $(ARGS)
+
 gpu-wheels: ## Fetch what `make test-gpu` needs beyond torch, transformers and pytest
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest build/gpu-wheels \
 		--python-version $(GPU_PYTHON) --platform manylinux_2_28_x86_64 \
@@ -98,7 +106,8 @@ servers:
 
 pin: ## Move the development environment to the newest versions that pyproject.toml allows
 	rm -rf build/pin && $(PYTHON) -m venv build/pin
-	build/pin/bin/pip install --quiet "$$(grep '^torch==' constraints.txt)" ".[dev]"
+	build/pin/bin/python scripts/pin_torch.py > build/pin/torch.txt
+	build/pin/bin/pip install --quiet --constraint build/pin/torch.txt ".[dev]"
 	{ grep '^#' constraints.txt; build/pin/bin/pip freeze --exclude stanchion | sed 's/+cpu$$//'; } \
 		> build/pin/constraints.txt
 	mv build/pin/constraints.txt constraints.txt

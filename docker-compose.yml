@@ -107,7 +107,7 @@ services:
     <<: *worker
     profiles: [cuda]
     image: stanchion-worker-cuda
-    build: {context: ., target: worker-cuda}
+    build: {context: ., target: worker-cuda, args: [CUDA_TORCH_INDEX_URL]}
     command: [worker, --device, cuda]
     shm_size: 1g
     deploy:
