@@ -50,14 +50,15 @@ Experts::Experts(std::shared_ptr<GroupedProduct> product, std::shared_ptr<Linear
       downs_(std::move(downs)),
       gates_(std::move(gates)),
       gating_(gating) {
-  require(router_->output_width({router_->matrix().num_inputs()}) == num_experts() &&
-              ups_.size() == downs_.size(),
-          "the router must score every expert");
+  require(!router_->matrix().gated() && ups_.size() == downs_.size() &&
+              num_held() == routing_.num_held.value_or(num_experts()) && num_held() > 0 &&
+              routing_.first_held >= 0 && routing_.first_held + num_held() <= num_experts(),
+          "the router must score every expert, and those that are held must be given");
   gates_.resize(ups_.size());
   width_ = ups_[0]->matrix().num_inputs();
   inner_width_ = downs_[0]->matrix().num_inputs();
   out_width_ = downs_[0]->matrix().num_outputs();
-  for (int i = 0; i < num_experts(); ++i) {
+  for (int i = 0; i < num_held(); ++i) {
     require(ups_[i]->matrix().gated() == (!activation_ && !gates_[i]) &&
                 !downs_[i]->matrix().gated() &&
                 (!gates_[i] || gates_[i]->output_width({width_}) == inner_width_) &&
@@ -127,12 +128,19 @@ void Experts::choose(const float* scores, float* merits, Choice* choices) const 
   }
 }
 
-// Returns how many rows each expert has.
+// Returns how many rows each held expert has.
 std::vector<int> Experts::sort_by_expert() {
-  std::vector<int> counts(num_experts()), next(num_experts());
-  for (const Choice& choice : choices_) ++counts[choice.expert];
+  const int first = routing_.first_held;
+  auto is_held = [&](const Choice& c) { return first <= c.expert && c.expert < first + num_held(); };
+  std::vector<int> counts(num_held()), next(num_held());
+  for (const Choice& choice : choices_) {
+    if (is_held(choice)) ++counts[choice.expert - first];
+  }
   std::exclusive_scan(counts.begin(), counts.end(), next.begin(), 0);
-  for (Choice& choice : choices_) choice.sorted_row = next[choice.expert]++;
+  for (Choice& choice : choices_) {
+    choice.sorted_row.reset();
+    if (is_held(choice)) choice.sorted_row = next[choice.expert - first]++;
+  }
   return counts;
 }
 
@@ -141,11 +149,11 @@ void Experts::run(const Step& step, const Inputs& inputs, Rows& out) {
   const Rows* residual = inputs.size() > 2 ? inputs[2].get() : nullptr;
   out.resize(common_count(inputs));
   Processor& processor = product_->processor();
-  const int num_chosen = routing_.num_chosen, num_sorted = x.count() * num_chosen;
+  const int num_chosen = routing_.num_chosen;
 
   Rows& scores = product_->buffer(kScores, x.count(), num_experts());
   router_->run(step, {inputs[1]}, scores);
-  choices_.resize(num_sorted);
+  choices_.resize(x.count() * num_chosen);
   for (Scratch& scratch : processor.thread_scratch) {
     scratch.reserve((num_experts() + routing_.num_groups) * sizeof(float));
   }
@@ -155,14 +163,17 @@ void Experts::run(const Step& step, const Inputs& inputs, Rows& out) {
            &choices_[row * num_chosen]);
   });
   const std::vector<int> counts = sort_by_expert();
+  const int num_sorted = std::reduce(counts.begin(), counts.end());
 
   Rows& sorted = product_->buffer(kSorted, num_sorted, width_);
   Rows& inner = product_->buffer(kInner, num_sorted, inner_width_);
   Rows& results = product_->buffer(kResults, num_sorted, out_width_);
   auto copy_to_experts = [&](int row, int first, int count) {
     for (int i = row * num_chosen; i < (row + 1) * num_chosen; ++i) {
+      const auto sorted_row = choices_[i].sorted_row;
+      if (!sorted_row) continue;
       const float weight = routing_.weighs_inputs ? choices_[i].weight : 1;
-      std::transform(x[row] + first, x[row] + first + count, sorted[choices_[i].sorted_row] + first,
+      std::transform(x[row] + first, x[row] + first + count, sorted[*sorted_row] + first,
                      [weight](float value) { return value * weight; });
     }
   };
@@ -181,10 +192,10 @@ void Experts::run(const Step& step, const Inputs& inputs, Rows& out) {
     Rows& gates = product_->buffer(kGates, num_sorted, inner_width_);
     product_->run(gated_apart, sorted, inner);
     product_->run(groups_of(gates_, counts), sorted, gates);
-    processor.threads.run(num_sorted, [&](int index, int) {
-      const int row = choices_[index].sorted_row;
-      if (!gates_[choices_[index].expert]) return;
-      processor.kernels.gate(gating_, gates[row], inner_width_, inner[row]);
+    processor.threads.run(int(choices_.size()), [&](int index, int) {
+      const auto row = choices_[index].sorted_row;
+      if (!row || !gates_[choices_[index].expert - routing_.first_held]) return;
+      processor.kernels.gate(gating_, gates[*row], inner_width_, inner[*row]);
     });
   }
   product_->run(groups_of(downs_, counts), inner, results);
@@ -196,7 +207,8 @@ void Experts::run(const Step& step, const Inputs& inputs, Rows& out) {
     };
     std::fill_n(total, count, 0.0f);
     for (int i = row * num_chosen; i < (row + 1) * num_chosen; ++i) {
-      add(results[choices_[i].sorted_row], routing_.weighs_inputs ? 1 : choices_[i].weight);
+      if (!choices_[i].sorted_row) continue;
+      add(results[*choices_[i].sorted_row], routing_.weighs_inputs ? 1 : choices_[i].weight);
     }
     if (residual) add((*residual)[row], 1);
   };

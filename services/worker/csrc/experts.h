@@ -1,7 +1,8 @@
 // A mixture of experts: routes the rows, sorts them by expert, and runs two grouped products.
 //
 // Order: a row is routed on its own, with sums over ascending experts and ties going to the lowest.
-//        Its experts' results are added best first, and the residual last.
+//        Its experts' results are added best first, and the residual last. Those that another rank
+//        holds are left out.
 #pragma once
 
 #include "grouped_product.h"
@@ -20,6 +21,8 @@ struct Routing {
   float gain;
   std::vector<float> expert_gains;  // may be empty
   bool weighs_inputs;
+  int first_held;  // the experts that are given are this one and those that follow
+  std::optional<int> num_held;  // by default, all
 };
 
 // Takes the experts' input, the router's, and perhaps a residual.
@@ -38,10 +41,11 @@ class Experts final : public Operation {
   struct Choice {
     int expert;
     float weight;
-    int sorted_row;
+    std::optional<int> sorted_row;  // none if the expert is not held
   };
 
-  int num_experts() const { return int(downs_.size()); }
+  int num_experts() const { return router_->matrix().num_outputs(); }
+  int num_held() const { return int(downs_.size()); }
   void score(float* logits) const;
   void choose(const float* scores, float* merits, Choice* choices) const;
   std::vector<int> sort_by_expert();

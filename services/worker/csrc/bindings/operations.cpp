@@ -21,6 +21,7 @@ std::vector<float> values_of(nb::handle object, const char* name) {
 }
 
 Routing read_routing(nb::handle router) {
+  const nb::object held = router.attr("held");
   return {
       .num_chosen = field<int>(router, "num_chosen"),
       .is_sigmoid = field<bool>(router, "is_sigmoid"),
@@ -32,6 +33,8 @@ Routing read_routing(nb::handle router) {
       .gain = field<float>(router, "gain"),
       .expert_gains = values_of(router, "expert_gains"),
       .weighs_inputs = field<bool>(router, "weighs_inputs"),
+      .first_held = held.is_none() ? 0 : field<int>(held, "start"),
+      .num_held = held.is_none() ? std::nullopt : std::optional(int(nb::len(held))),
   };
 }
 

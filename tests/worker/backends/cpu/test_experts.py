@@ -61,6 +61,17 @@ def test_routing(instruction_set, settings):
     check(instruction_set, make_router(**settings), make_experts())
 
 
+@pytest.mark.parametrize("held", [range(5), range(5, 6), range(7, 12)], ids=str)
+def test_experts_that_are_not_held_yield_zeros(instruction_set, held):
+    check(instruction_set, make_router(held=held), make_experts()[held.start : held.stop])
+
+
+@pytest.mark.parametrize("held", [range(3), range(10, 14)], ids=str)
+def test_other_experts_than_those_held_are_refused(held):
+    with pytest.raises(ValueError, match="those that are held"):
+        native(geometry_of(), "generic").experts(make_router(held=held), make_experts()[:4])
+
+
 @pytest.mark.parametrize("activation", [*get_args(Activation), ClampedSwiglu(1.0, 1.702)])
 def test_gated_experts(instruction_set, activation):
     check(instruction_set, make_router(), make_experts(), activation)
