@@ -114,13 +114,18 @@ def every_code(dtype):
     products(dtype, (None, "Q6_K", "Q5_K", "Q8_0", "IQ4_XS", "MXFP4", "NVFP4", "FP8-128"))
 
 
-def experts(dtype):
+def experts(dtype, held=range(256)):
     """With DeepSeek-V3's router."""
     router = Router(weight=torch.zeros(256, 256), num_chosen=8, num_groups=8, num_chosen_groups=4)
     expert = FeedForward(*[Projection(Floats(torch.zeros(256, 256)))] * 3)
-    mixture = backend_for(dtype).experts(replace(router, is_sigmoid=True), [expert] * 256)
+    router = replace(router, is_sigmoid=True, held=held)
+    mixture = backend_for(dtype).experts(router, [expert] * len(held))
     for num_rows in (1, 2, 16, 512, 1024, 2048, 4096):
         mixture(torch.zeros(num_rows, 256, dtype=dtype))
+
+
+def held_experts(dtype):
+    experts(dtype, range(32, 48))
 
 
 def sampling(dtype):

@@ -11,6 +11,7 @@ import pytest
 
 # Each group of layers has a narrow and a wide tile, and one also rotates queries alone.
 ATTENTION = Counter(rms_norm=1, activate=1, rotate_and_cache=3, attend=4, join_splits=2)
+EXPERTS = {"route", "list_members", "multiply_rows", "multiply_tiles", "activate", "sum_parts"}
 PARTS = {
     "attention": ATTENTION,
     "rounded_attention": ATTENTION + Counter(spread_and_round=3),
@@ -21,14 +22,8 @@ PARTS = {
     "sampling": Counter(allow=1, find_highest=1, weigh=2, truncate=1, pick=1),
     "products": {"multiply_rows", "multiply_tiles", "look_up", "sum_parts"},
     "every_code": {"multiply_rows", "multiply_tiles", "look_up", "sum_parts"},
-    "experts": {
-        "route",
-        "list_members",
-        "multiply_rows",
-        "multiply_tiles",
-        "activate",
-        "sum_parts",
-    },
+    "experts": EXPERTS,
+    "held_experts": EXPERTS,
 }
 
 

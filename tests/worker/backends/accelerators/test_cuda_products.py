@@ -1,6 +1,7 @@
 """The product kernels, the router and the mixture of experts, against the portable backend."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -168,6 +169,38 @@ def test_experts_in_any_number_of_rows(gpu, dtype, router, formats, activation):
         expected = reference(x.float(), residual.float())
         assert_close(mixture(x.to(gpu), residual.to(gpu)), expected, dtype)
     assert mixture(x[:0].to(gpu)).shape == (0, WIDTH)
+
+
+@pytest.mark.parametrize(
+    ("router", "name", "bounds"),
+    [("best two of a group", "floats", (0, 5, 6)), ("weighed inputs", "W8A8", (0, 7))],
+)
+def test_held_experts_yield_their_part_and_zeros_for_the_others(
+    gpu, monkeypatch, router, name, bounds
+):
+    def spoilt(tensor, *size, **options):
+        empty = new_empty(tensor, *size, **options)
+        return empty.fill_(torch.nan) if empty.is_floating_point() else empty
+
+    new_empty, experts = torch.Tensor.new_empty, experts_of(name, name, name)
+    monkeypatch.setattr(torch.Tensor, "new_empty", spoilt)  # so that an unwritten row shows
+    pair = backends(gpu, torch.float16)
+    for first, end in pairwise([*bounds, NUM_EXPERTS]):
+        own = replace(ROUTERS[router], held=range(first, end))
+        floats = [dequantised(expert) for expert in experts[first:end]]
+        mixture, reference = pair[0].experts(own, experts[first:end]), pair[1].experts(own, floats)
+        assert isinstance(mixture, GroupedExperts)
+        for num_rows in (1, 2, 9) if IS_INTERPRETED else (1, 2, 19, 200, 1500):
+            x = noise(num_rows, WIDTH).half()
+            assert_close(mixture(x.to(gpu)), reference(x.float()), torch.float16)
+
+
+def dequantised(expert):
+    """The reference would round the inputs of W8A8."""
+    parts = expert.gate, expert.up, expert.down
+    return FeedForward(
+        *(replace(part, weight=Floats(part.weight.dequantised(torch.float32))) for part in parts)
+    )
 
 
 def test_experts_that_differ_in_format_are_multiplied_one_by_one(gpu):

@@ -27,6 +27,8 @@ class GroupedExperts:
         """`score` stands for the router's weight and bias. Its other tensors are on the device."""
         self._router, self._score = router, score
         self._inward, self._activate, self._outward = inward, activate, outward
+        self._num_experts = len(router.weight)
+        self._held = router.held or range(self._num_experts)
 
     def __call__(
         self, x: Tensor, residual: Tensor | None = None, *, routed_on: Tensor | None = None
@@ -38,13 +40,12 @@ class GroupedExperts:
         choices, weighs_inputs = self._listed(chosen), self._router.weighs_inputs
         inner = self._inward(x, choices=choices._replace(gains=gains if weighs_inputs else None))
         results = self._outward(self._activate(inner), choices=choices)
-        sum_parts(
-            results.view(*chosen.shape, -1), None if weighs_inputs else gains, residual, output
-        )
+        parts, gaps = results.view(*chosen.shape, -1), chosen if choices.held_share < 1 else None
+        sum_parts(parts, None if weighs_inputs else gains, residual, output, gaps)
         return output
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's experts and their weights, both [rows, num_chosen]."""
+        """Each row's experts, as `Choices` numbers them, and their weights, both [rows, num_chosen]."""
         router, logits = self._router, self._score(x)
         chosen = logits.new_empty(len(x), router.num_chosen, dtype=torch.int32)
         gains = torch.empty_like(chosen, dtype=torch.float32)
@@ -62,17 +63,19 @@ class GroupedExperts:
             CHOSEN_GROUPS=router.num_chosen_groups,
             BEST_IN_GROUP=router.num_best_in_group,
             CHOSEN=router.num_chosen,
+            FIRST_HELD=self._held.start,
+            HELD=len(self._held),
             num_warps=1,
         )
         return chosen, gains
 
     def _listed(self, chosen: Tensor) -> Choices:
-        matrix, experts = self._outward.matrices[0], chosen.view(-1)
-        if len(chosen) == 1 or len(experts) <= tiles.most_lone_choices(matrix):
-            return Choices(experts)
-        counts = chosen.new_empty(matrix.num_experts)
-        members = chosen.new_empty(matrix.num_experts, len(chosen))
-        routing.list_members[(matrix.num_experts,)](
+        num_held, experts = len(self._held), chosen.view(-1)
+        choices = Choices(experts, held_share=num_held / self._num_experts)
+        if len(chosen) == 1 or len(experts) <= tiles.most_lone_choices(self._num_experts):
+            return choices
+        counts, members = chosen.new_empty(num_held), chosen.new_empty(num_held, len(chosen))
+        routing.list_members[(num_held,)](
             experts, counts, members, len(experts), len(chosen), STEP=_LISTED_AT_ONCE
         )
-        return Choices(experts, counts, members)
+        return choices._replace(counts=counts, members=members)

@@ -1,5 +1,6 @@
 """Launches the products, each in the way that suits its number of rows."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,10 +17,11 @@ from stanchion_worker.backends.cuda.rowwise import sum_parts
 class Choices(NamedTuple):
     """Each row of a product is one choice of an expert."""
 
-    experts: Tensor  # [choices]
+    experts: Tensor  # [choices]; -1 for one that another rank holds, whose row is not written
     counts: Tensor | None = None  # these two as `list_members` writes them, if it has run
     members: Tensor | None = None
     gains: Tensor | None = None  # [choices], of the inputs
+    held_share: float = 1.0  # of the experts
 
 
 class Product:
@@ -60,7 +62,8 @@ class Product:
         elif choices is None and len(x) > tiles.most_tiled_rows(matrix):
             _by_library(matrix, x, residual, output)
         else:
-            tile = tiles.for_product(matrix, len(output), x.element_size(), self._gpu)
+            num_rows = math.ceil(len(output) * (choices.held_share if choices else 1))
+            tile = tiles.for_product(matrix, num_rows, x.element_size(), self._gpu)
             _by_tiles(matrix, x, choices, residual, output, tile)
 
 
@@ -96,13 +99,14 @@ def _by_rows(
     tile: tiles.Tile,
 ) -> None:
     num_rows, num_outputs = output.shape
-    experts, _, _, gains = choices or (None,) * 4
+    experts, _, _, gains, _ = choices or (None,) * 5
     kernels.multiply_rows[(num_rows * triton.cdiv(num_outputs, tile.outputs),)](
         *(x, matrix.tensors, experts, gains, residual, output),
         *(num_rows, num_outputs, output.stride(0)),
         FORMAT=matrix.format,
         WIDTH=x.shape[1],
         FAN_OUT=num_rows // len(x),
+        HAS_GAPS=choices is not None and choices.held_share < 1,
         OUTPUTS=tile.outputs,
         STEP=tile.step,
         STAGES=tile.stages,
@@ -119,7 +123,7 @@ def _by_tiles(
     tile: tiles.Tile,
 ) -> None:
     num_rows, num_outputs = output.shape
-    _, counts, members, gains = choices or (None,) * 4
+    _, counts, members, gains, _ = choices or (None,) * 5
     # At worst, each expert that is chosen has a last tile of one row.
     num_used = min(matrix.num_experts, num_rows)
     num_tiles = num_used + (num_rows - num_used) // tile.rows

@@ -66,11 +66,17 @@ def activate(kind: Activation | ClampedSwiglu, is_gated: bool, x: Tensor) -> Ten
     return output
 
 
-def sum_parts(parts: Tensor, gains: Tensor | None, residual: Tensor | None, output: Tensor) -> None:
+def sum_parts(
+    parts: Tensor,
+    gains: Tensor | None,
+    residual: Tensor | None,
+    output: Tensor,
+    chosen: Tensor | None = None,
+) -> None:
     """`parts` are [rows, parts, width], and `residual` has the strides of `output`."""
     num_rows, num_parts, width = parts.shape
     kernels.sum_parts[num_rows, triton.cdiv(width, _ELEMENTS // 2)](
-        *(parts, gains, residual, output, num_parts, width, output.stride(0)),
+        *(parts, gains, chosen, residual, output, num_parts, width, output.stride(0)),
         PARTS=_PARTS,
         COLUMNS=_ELEMENTS // 2,
     )

@@ -42,9 +42,9 @@ def most_lone_rows(matrix: Matrix) -> int:
     return max(min(_CACHED_BYTES // matrix.tensors.words.nbytes, _FEW_ROWS), 1)
 
 
-def most_lone_choices(matrix: Matrix) -> int:
-    """The same for choices of an expert."""
-    return matrix.num_experts // 2
+def most_lone_choices(num_experts: int) -> int:
+    """The same for choices among so many experts."""
+    return num_experts // 2
 
 
 def most_tiled_rows(matrix: Matrix) -> int:

@@ -98,6 +98,7 @@ def multiply_rows(
     FORMAT: tl.constexpr,
     WIDTH: tl.constexpr,
     FAN_OUT: tl.constexpr,  # how many neighbouring rows have the same input
+    HAS_GAPS: tl.constexpr,  # whether a row's expert may be -1, which leaves the row unwritten
     OUTPUTS: tl.constexpr,
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
@@ -109,6 +110,8 @@ def multiply_rows(
     row = (tl.program_id(0) % num_rows).to(tl.int64)
     columns = tl.program_id(0) // num_rows * OUTPUTS + tl.arange(0, OUTPUTS)
     own = tl.minimum(columns, num_outputs - 1).to(tl.int64)
+    if HAS_GAPS and tl.load(chosen + row) < 0:
+        return
     if chosen is not None:
         own += tl.load(chosen + row).to(tl.int64) * num_outputs
     inputs = x + row // FAN_OUT * WIDTH

@@ -11,8 +11,8 @@ def route(
     logits,  # [rows, GROUPS, GROUP_SIZE]
     choice_bias,  # by expert, or None
     expert_gains,  # the same
-    chosen,  # [rows, CHOSEN]
-    gains,  # the same
+    chosen,  # [rows, CHOSEN]: numbered from FIRST_HELD, and -1 for one that is not held
+    gains,  # [rows, CHOSEN]
     IS_SIGMOID: tl.constexpr,
     NORMALISES: tl.constexpr,
     GAIN: tl.constexpr,
@@ -23,6 +23,8 @@ def route(
     CHOSEN_GROUPS: tl.constexpr,
     BEST_IN_GROUP: tl.constexpr,
     CHOSEN: tl.constexpr,
+    FIRST_HELD: tl.constexpr,
+    HELD: tl.constexpr,
 ):
     """A program takes one row. Its experts exist and differ, even if its logits are NaN."""
     EXPERTS: tl.constexpr = GROUPS * GROUP_SIZE
@@ -62,6 +64,9 @@ def route(
         scores /= tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-20
     if expert_gains is not None:
         scores *= tl.load(expert_gains + experts, mask=inside, other=0.0)
+    if HELD < EXPERTS:
+        experts -= FIRST_HELD
+        experts = tl.where((experts >= 0) & (experts < HELD), experts, -1)
     tl.store(chosen + row * CHOSEN + ranks, experts, mask=is_chosen)
     tl.store(gains + row * CHOSEN + ranks, scores * GAIN, mask=is_chosen)
 

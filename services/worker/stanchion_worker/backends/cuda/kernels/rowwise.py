@@ -91,6 +91,7 @@ def activate(
 def sum_parts(
     parts,  # [rows, parts, width]
     gains,  # [rows, parts], or None
+    chosen,  # the same; a part whose entry is negative was never written, and counts as zeros
     residual,  # as `output`, or None
     output,  # [rows, width], with `stride` between the rows
     num_parts,
@@ -110,6 +111,8 @@ def sum_parts(
         own = first + tl.arange(0, PARTS)[:, None]
         places = row * num_parts + own
         is_part = (own < num_parts) & inside[None, :]
+        if chosen is not None:
+            is_part &= tl.load(chosen + places, mask=own < num_parts, other=-1) >= 0
         values = tl.load(parts + places * width + columns[None, :], mask=is_part, other=0.0)
         values = values.to(tl.float32)
         if gains is not None:
