@@ -89,8 +89,10 @@ COPY --from=build-npu /opt/stanchion /opt/stanchion
 ENV PATH=/opt/stanchion/bin:$PATH HF_HUB_DISABLE_PROGRESS_BARS=1 \
     STANCHION_HOST=0.0.0.0 STANCHION_PROBE_PORT=9000 STANCHION_LOG_FORMAT=json
 USER 10001
-# CANN writes its logs under the home folder, and what it compiles under the working one.
+# CANN caches under the home folder, and needs a working one that it may write. Its logs and scratch
+# files must be one machine's own, and pods may share /cache.
 WORKDIR /cache
+ENV ASCEND_WORK_PATH=/tmp/ascend
 RUN with-cann python /usr/local/lib/check_cann.py
 EXPOSE 9000
 ENTRYPOINT ["with-cann", "stanchion"]

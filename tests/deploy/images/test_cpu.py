@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
+from tests.deploy.images.question import ask
 from tests.deploy.images.torch_index import PINS
 from tests.deploy.programs import ProgramError
 from tests.harness.collector import Collector
@@ -22,18 +23,6 @@ SCHEMA = {
 @pytest.fixture(scope="module")
 def images(buildah):
     return {each: buildah.build(each) for each in ("scheduler", "gateway", "worker-cpu", "grammar")}
-
-
-def ask(port, **fields):
-    body = {
-        "model": MODEL,
-        "messages": [{"role": "user", "content": "What is the capital of France?"}],
-        "temperature": 0,
-        "max_tokens": 40,
-    }
-    url = f"http://127.0.0.1:{port}/v1/chat/completions"
-    response = httpx.post(url, json=body | fields, timeout=200, trust_env=False)
-    return response.raise_for_status().json()["choices"][0]["message"]["content"]
 
 
 @pytest.mark.parametrize("target", ["gateway", "scheduler"])

@@ -1,0 +1,3 @@
+export ASCEND_HOME_PATH=/usr/local/Ascend/cann
+export LD_LIBRARY_PATH=$ASCEND_HOME_PATH/lib64:$LD_LIBRARY_PATH
+export PYTHONPATH=$ASCEND_HOME_PATH/python/site-packages:$PYTHONPATH
