@@ -16,6 +16,7 @@ _NUM_REUSED = 21
 _STEP_TOKENS = 288
 # Small enough for the long prompt to feel.
 _WINDOW = 100
+_FIXED_WINDOW = 128  # like real ones, a whole number of Ascend's pages
 _PERIOD = 50
 _NUM_PICKED = 60
 _SCORE_CAP = 2.0
@@ -45,19 +46,25 @@ def _shortened(spec: AttentionSpec, index: int) -> AttentionSpec:
     """The index keeps apart those that differ in nothing else."""
     return replace(
         spec,
-        window=spec.window and Window(_WINDOW + index, spec.window.is_fixed),
+        window=spec.window and _short_window(spec.window, index),
         score_cap=spec.score_cap and _SCORE_CAP + index,
         sharpening=spec.sharpening and replace(spec.sharpening, period=_PERIOD + index),
         indexer=spec.indexer and replace(spec.indexer, num_picked=_NUM_PICKED + index),
     )
 
 
+def _short_window(window: Window, index: int) -> Window:
+    return Window(_FIXED_WINDOW * (index + 1), True) if window.is_fixed else Window(_WINDOW + index)
+
+
 class Steps:
-    """A prompt; its next token, beside a sequence that reuses a prefix mid-block; one token."""
+    """A prompt; its next token, beside a sequence that reuses a prefix mid-block; and so on."""
 
     def __init__(self, layout: PoolLayout, length: int) -> None:
         blocks, self._length, self._block_sizes = count(), length, layout.block_sizes
-        self._tables = [list(islice(blocks, length // x + 1))[::-1] for x in layout.block_sizes]
+        self._tables = [
+            list(islice(blocks, (length + 1) // x + 1))[::-1] for x in layout.block_sizes
+        ]
         self._spares = [next(blocks) for _ in layout.block_sizes]
         self._slots = [list(islice(blocks, layout.blocks_per_state)) for _ in range(4)]
         self.num_blocks = next(blocks)
@@ -80,6 +87,11 @@ class Steps:
         yield StepPlan(tokens[:6], chunks, copies, [0, 5])
         # It shows what state that step wrote, and a lone row may have kernels of its own.
         yield StepPlan(tokens[:1], [_chunk(_NUM_REUSED + 2, 1, forked, forked_end, {})], [], [0])
+        # Those must heed a window too.
+        yield StepPlan(tokens[1:2], [_chunk(length + 1, 1, tables, next_end, {})], [], [0])
+        if tables:  # a long chunk may have a way of its own to a cached prefix
+            half = length // 2
+            yield StepPlan(tokens[half:], [_chunk(half, length - half, tables, end, {})], [], [0])
 
 
 def _chunk(

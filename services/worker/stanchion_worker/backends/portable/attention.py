@@ -11,6 +11,7 @@ from stanchion_worker.backends import kv_format
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.portable.activations import capped
 from stanchion_worker.backends.portable.rope import Rotation
+from stanchion_worker.backends.shared_pool import Region, copy_blocks, planar_pool
 from stanchion_worker.backends.slots import blocks_of, positions_of, slots_of
 from stanchion_worker.operations import Sharpening
 from stanchion_worker.plan import StepPlan
@@ -26,9 +27,9 @@ class _Context:
     slots: slice  # of those blocks: from the first visible one to the last that is written
     visible: Tensor  # [rows, slots]
 
-    def gather(self, layer: Tensor) -> Tensor:
-        """`[slots, width]` of a layer's `[blocks, block_size, width]`."""
-        return layer[self.blocks].flatten(0, 1)[self.slots]
+    def gather(self, region: Region) -> Tensor:
+        """`[slots, width]`."""
+        return region.read(self.blocks)[self.slots]
 
     def parts(self, num_heads: int) -> Iterator[tuple[slice, Tensor]]:
         """Its rows and what they see, in runs whose scores are few enough."""
@@ -48,27 +49,27 @@ class PagedAttention:
         pool: Tensor | None = None,
     ) -> None:
         self._spec = spec = geometry.attention
-        self._block_size = geometry.block_size
-        self._device = device
-        # Slots come first, so that a pool that is little used touches few pages.
-        shape = self._block_size, spec.num_layers
-        self._blocks, self._scales = kv_format.allocate(
-            num_blocks if pool is None else pool,
-            (*shape, spec.cached_values_per_token),
-            (*shape, kv_format.num_scales(spec)),
-            dtype,
-            device,
+        self._block_size = size = geometry.block_size
+        self._dtype, self._device = dtype, device
+        layer_bytes = size * kv_format.token_bytes(spec, dtype)
+        if pool is None:  # layers first
+            pool = planar_pool(num_blocks, spec.num_layers, layer_bytes, device)
+        self._pool = pool
+        width, starts = (
+            spec.cached_values_per_token,
+            range(0, spec.num_layers * layer_bytes, layer_bytes),
         )
+        self._entries = [Region(pool, start, (size, width), dtype) for start in starts]
+        self._scales: list[Region] = []
+        if dtype == torch.int8:
+            shape, kind = (size, kv_format.num_scales(spec)), kv_format.SCALE_TYPE
+            self._scales = [Region(pool, start + size * width, shape, kind) for start in starts]
         self._scale_group = kv_format.GROUP if spec.latent_size else spec.head_size
 
     def begin(self, plan: StepPlan) -> None:
         """Makes the plan's copies, and works out what all layers share."""
         size, window = self._block_size, self._spec.window
-        for copy in plan.copies:
-            slots = slice(copy.num_tokens)
-            self._blocks[copy.destination, slots] = self._blocks[copy.source, slots]
-            if self._scales is not None:
-                self._scales[copy.destination, slots] = self._scales[copy.source, slots]
+        copy_blocks(self._pool, plan.copies)
         self._contexts: list[_Context] = []
         row = 0
         for chunk in plan.chunks:
@@ -142,25 +143,26 @@ class PagedAttention:
 
     def _spread(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """Into the basis of an 8-bit cache's keys, or back. With any other cache it stays."""
-        if self._scales is None:
+        if not self._scales:
             return x
         return saturated(kv_format.spread(x, kv_format.spread_width(self._spec)), dtype)
 
     def _write(self, layer: int, *parts: Tensor) -> None:
         rows = [part.flatten(1) for part in parts]
-        if self._scales is None:
-            entries = saturated(torch.cat(rows, dim=1), self._blocks.dtype)
+        blocks, slots = self._new_slots
+        if not self._scales:
+            entries = saturated(torch.cat(rows, dim=1), self._dtype)
         else:
             rounded = zip(*(kv_format.to_codes(x, self._scale_group) for x in rows), strict=True)
             entries, scales = (torch.cat(each, dim=1) for each in rounded)
-            self._scales[:, :, layer][self._new_slots] = scales
-        self._blocks[:, :, layer][self._new_slots] = entries
+            self._scales[layer].write(blocks, scales, slots)
+        self._entries[layer].write(blocks, entries, slots)
 
     def _read(self, layer: int, context: _Context, dtype: torch.dtype) -> Tensor:
-        entries = context.gather(self._blocks[:, :, layer])
-        if self._scales is None:
+        entries = context.gather(self._entries[layer])
+        if not self._scales:
             return entries.to(dtype)
-        scales, group = context.gather(self._scales[:, :, layer]), self._scale_group
+        scales, group = context.gather(self._scales[layer]), self._scale_group
         if not self._spec.indexer:
             return saturated(kv_format.from_codes(entries, scales, group), dtype)
         size = self._spec.head_size  # the indexer's key starts a group of its own

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stanchion_worker.backends.base import STATE_TYPE, Geometry
+from stanchion_worker.backends.shared_pool import Region
 from stanchion_worker.plan import Chunk
 
 # From states, [chunks, values], and rows, [chunks, tokens, width], to the same two after them.
@@ -29,9 +30,13 @@ class _Batch:
 
 class States:
     def __init__(self, geometry: Geometry, pool: Tensor) -> None:
-        self._values = pool.view(STATE_TYPE)
+        self._device = pool.device
         self._sizes = geometry.states
-        self._places = [geometry.state_place(state) for state in range(len(geometry.states))]
+        self._places = []  # by state: which of a slot's blocks holds it, and where
+        for state, size in enumerate(geometry.states):
+            block, offset = geometry.state_place(state)
+            region = Region(pool, offset * STATE_TYPE.itemsize, (1, size), STATE_TYPE)
+            self._places.append((block, region))
 
     def begin(self, chunks: list[Chunk]) -> None:
         alike, row = defaultdict(list), 0
@@ -46,26 +51,25 @@ class States:
         ]
 
     def __call__(self, state: int, advance: Recurrence, x: Tensor, width: int) -> Tensor:
-        (block, offset), size = self._places[state], self._sizes[state]
-        held, output = self._values[:, offset : offset + size], x.new_empty(len(x), width)
+        (block, region), output = self._places[state], x.new_empty(len(x), width)
         for batch in self._batches:
             num_chunks, num_tokens = batch.rows.shape
             if batch.sources is None:
-                values = held.new_zeros(num_chunks, size)
+                values = x.new_zeros(num_chunks, self._sizes[state], dtype=STATE_TYPE)
             else:
-                values = held[batch.sources[:, block]]
+                values = region.read(batch.sources[:, block])
             cuts = sorted({*range(0, num_tokens, _MAX_PIECE), *batch.targets, num_tokens})
             for first, end in pairwise(cuts):
                 rows = batch.rows[:, first:end]
                 values, results = advance(values, x[rows].to(STATE_TYPE))
                 output[rows] = results.to(x.dtype)
                 if end in batch.targets:
-                    held[batch.targets[end][:, block]] = values
+                    region.write(batch.targets[end][:, block], values)
         return output
 
     def _batch(self, members: list[tuple[int, Chunk]]) -> _Batch:
         def indices(lists: object) -> Tensor:
-            return torch.tensor(lists, device=self._values.device)
+            return torch.tensor(lists, device=self._device)
 
         chunks = [chunk for _, chunk in members]
         return _Batch(
