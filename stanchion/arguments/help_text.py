@@ -22,8 +22,8 @@ SUBJECTS = {
         kv_cache_dtype gpu_memory_utilization block_size""",
     "speed": """max_num_seqs max_num_batched_tokens enable_prefix_caching speculation
         speculative_config enforce_eager""",
-    "parallelism": """workers spread_workers worker_index tensor_parallel_size nnodes node_rank
-        master_addr master_port""",
+    "parallelism": """workers spread_workers worker_index tensor_parallel_size
+        pipeline_parallel_size enable_expert_parallel nnodes node_rank master_addr master_port""",
     "listening": """host port uds root_path probe_port ssl_certfile ssl_keyfile ssl_ca_certs
         ssl_cert_reqs ssl_ciphers disable_fastapi_docs""",
     "access": """api_key keys_file admin_key share_prefix_cache allowed_hosts allowed_origins

@@ -68,7 +68,8 @@ WORKS = (
         "For [the formats that we have](quantisation.md). Rounding to `fp8` gives 8-bit integers.",
     ),
     Works(
-        "--tensor-parallel-size/-tp= --nnodes/-n= --node-rank/-r= --master-addr= --master-port=",
+        """--tensor-parallel-size/-tp= --pipeline-parallel-size/-pp= --enable-expert-parallel/-ep
+        --nnodes/-n= --node-rank/-r= --master-addr= --master-port=""",
         f"{_SAME} See [Parallelism](parallelism.md).",
     ),
     Works(
@@ -116,13 +117,6 @@ WORKS = (
         "One worker, for your own load balancer.",
         translations.one_replica,
         "workers",
-    ),
-    Works(
-        "--pipeline-parallel-size/-pp=",
-        "Multiplies `--tensor-parallel-size`, so the model takes the same devices.",
-        translations.more_ranks,
-        "tensor_parallel_size",
-        is_late=True,
     ),
     Works(
         "--headless",
@@ -230,12 +224,12 @@ IGNORED = (
         --cpu-distributed-timeout-seconds= --disable-custom-all-reduce --numa-bind-nodes+
         --numa-bind-cpus+ --decode-context-parallel-size/-dcp= --dcp-comm-backend= --dcp-q-replicate
         --dcp-kv-cache-interleave-size= --cp-kv-cache-interleave-size= --enable-hc-sp
-        --prefill-context-parallel-size/-pcp= --enable-expert-parallel/-ep --all2all-backend=
+        --prefill-context-parallel-size/-pcp= --all2all-backend=
         --enable-ep-weight-filter --enable-elastic-ep --elastic-ep-max-dp-size= --enable-eplb
         --eplb-config= --expert-placement-strategy= --enable-batch-sharded-sampling --enable-dbo
         --ubatch-size= --dbo-decode-token-threshold= --dbo-prefill-token-threshold=
         --enable-shm-tensor-arena *--worker-use-ray *--engine-use-ray""",
-        "Ranks split every layer, experts included, and need no Ray.",
+        "Ranks need no Ray. Every rank of a stage has all tokens, and experts stay where they are.",
     ),
     Ignored(
         """--data-parallel-start-rank/-dpr= --data-parallel-address/-dpa=

@@ -71,13 +71,6 @@ def rope_theta(given: Given, theta: Any) -> None:
         raise StartupError(f"--rope-theta must be a number, got {theta!r}") from None
 
 
-def more_ranks(given: Given, factor: Any) -> None:
-    """The same devices, with the model split across each layer and not between layers."""
-    num_ranks = as_count(given.settings.get("tensor_parallel_size", 1), "--tensor-parallel-size")
-    if (factor := as_count(factor, "--pipeline-parallel-size")) > 1:
-        given.settings["tensor_parallel_size"] = num_ranks * factor
-
-
 def replicas(given: Given, count: Any) -> None:
     if (count := as_count(count, "--data-parallel-size")) == 1:
         return

@@ -130,8 +130,8 @@ void Experts::choose(const float* scores, float* merits, Choice* choices) const 
 
 // Returns how many rows each held expert has.
 std::vector<int> Experts::sort_by_expert() {
-  const int first = routing_.first_held;
-  auto is_held = [&](const Choice& c) { return first <= c.expert && c.expert < first + num_held(); };
+  const int first = routing_.first_held, end = first + num_held();
+  auto is_held = [&](const Choice& x) { return first <= x.expert && x.expert < end; };
   std::vector<int> counts(num_held()), next(num_held());
   for (const Choice& choice : choices_) {
     if (is_held(choice)) ++counts[choice.expert - first];

@@ -1,7 +1,6 @@
 """Joins a model, its checkpoint and a backend into a `Runner`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,10 +11,13 @@ from stanchion_worker.backends.base import BLOCK_UNIT, Backend, Geometry
 from stanchion_worker.backends.device_errors import classified_errors
 from stanchion_worker.backends.memory_budget import check_weights_fit, count_blocks
 from stanchion_worker.backends.range_checks import check_draw, check_plan
+from stanchion_worker.backends.stage_pool import StagePool
+from stanchion_worker.micro_batches import cut
 from stanchion_worker.models.loading import read_spec
 from stanchion_worker.models.spec import ModelSpec
+from stanchion_worker.operations import CacheNeeds
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
-from stanchion_worker.runner import GroupShape, RunnerOptions, RunnerTraits, StepTooLargeError
+from stanchion_worker.runner import RunnerOptions, RunnerTraits, StepTooLargeError
 
 _NO_LOGITS = torch.empty(0, 0)
 _USEFUL_TOKENS = 1024
@@ -40,9 +42,9 @@ class ModelRunner:
             is_static=spec.is_static,
             operations=spec.operations,
         )
-        if collectives := shard.collectives:  # the same block tables serve all ranks
-            agreed = geometry.lay_out(lambda size: -collectives.minimum(-size))
-            geometry = replace(geometry, agreed_layout=agreed)
+        stages = spec.stages or (CacheNeeds(spec.layers, spec.states),)
+        self._pool = pool = StagePool(geometry, stages, shard)
+        geometry = pool.geometry
         self._backend = backend = make_backend(geometry)
         weight_bytes = spec.weight_bytes(backend.float_bytes)
         check_weights_fit(weight_bytes, backend.device, options, spec.packed_bytes > 0)
@@ -52,11 +54,10 @@ class ModelRunner:
                 workspace = backend.workspace_bytes(model)
                 num_blocks = count_blocks(
                     *(backend.block_bytes, workspace, backend.device, options, weight_bytes),
-                    _useful_blocks(geometry),
+                    _useful_blocks(pool),
                 )
-                if collectives:
-                    num_blocks = collectives.minimum(num_blocks)
-                _check_one_sequence_fits(geometry, num_blocks)
+                num_blocks = shard.least(num_blocks)
+                _check_one_sequence_fits(pool, num_blocks)
                 self._run = backend.prepare(model, num_blocks)
                 if spec.check:
                     spec.check(self._run)
@@ -68,22 +69,25 @@ class ModelRunner:
         self._max_step_tokens = options.max_step_tokens
         self._logits = _NO_LOGITS
         self._relay = spec.relay
+        self._is_first_stage = shard.stage == 0
+        # The MTP layer is given the hidden states of a whole step.
+        self._cuts_steps = shard.num_stages > 1 and not (pool.blocks_per_state or spec.relay)
 
         # Only full attention costs more as the context grows long.
-        growing = [x for x in spec.layers if not x.window] or spec.layers
+        layers = [layer for stage in stages for layer in stage.layers]
+        growing = [x for x in layers if not x.window] or layers
         multiplications_per_key = sum(2 * x.num_heads * x.head_size for x in growing)
-        groups = tuple(GroupShape(x.block_size, x.attention.window) for x in geometry.groups)
         arithmetic = backend.arithmetic, f"weights {geometry.weight_dtype}", *spec.arithmetic
         self.traits = RunnerTraits(
             backend=backend.name,
             arithmetic=", ".join(arithmetic).replace("torch.", ""),
             vocab_size=spec.vocab_size,
             context_length=geometry.context_length,
-            block_size=groups[0].block_size,
+            block_size=pool.groups[0].block_size,
             num_blocks=num_blocks,
             context_per_token=spec.multiplications_per_token / multiplications_per_key,
-            groups=groups,
-            blocks_per_state=geometry.layout.blocks_per_state,
+            groups=pool.groups,
+            blocks_per_state=pool.blocks_per_state,
             block_bytes=backend.block_bytes,
             has_mtp=spec.relay is not None,
         )
@@ -91,10 +95,16 @@ class ModelRunner:
     def forward(self, plan: StepPlan) -> None:
         self._logits = _NO_LOGITS  # a step that fails must not leave the last one's behind
         check_plan(plan, self.traits, self._max_step_tokens)
+        if plan.hidden_rows is not None and not self._is_first_stage:
+            plan = StepPlan([], [], plan.copies, [])
         if self._relay:
             self._relay.begin(plan.hidden_rows)
+        plan = self._pool.own_part(plan)
+        *ahead, last = cut(plan, self._max_step_tokens) if self._cuts_steps else [plan]
         with classified_errors(self._backend.device):
-            self._logits = self._run(plan)
+            for micro_batch in ahead:
+                self._run(micro_batch)
+            self._logits = self._run(last)
 
     def sample(self, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
         num_rows = self._logits.shape[0]
@@ -126,15 +136,15 @@ def _rank_given_tokens(
             sample.logprobs = structs.replace(sample.logprobs, rank=count + 1)
 
 
-def _useful_blocks(geometry: Geometry) -> int:
+def _useful_blocks(pool: StagePool) -> int:
     """For one sequence of a modest length, which may hold three recurrent states."""
-    length = min(geometry.context_length, _USEFUL_TOKENS)
-    paged = sum(-(-length // group.block_size) for group in geometry.groups)
-    return paged + 3 * geometry.layout.blocks_per_state
+    length = min(pool.geometry.context_length, _USEFUL_TOKENS)
+    paged = sum(-(-length // group.block_size) for group in pool.groups)
+    return paged + 3 * pool.blocks_per_state
 
 
-def _check_one_sequence_fits(geometry: Geometry, num_blocks: int) -> None:
-    least = len(geometry.groups) + geometry.layout.blocks_per_state
+def _check_one_sequence_fits(pool: StagePool, num_blocks: int) -> None:
+    least = len(pool.groups) + pool.blocks_per_state
     if num_blocks < least:
         raise StartupError(
             f"the KV pool has {num_blocks} of the {least} blocks that one token needs in this "

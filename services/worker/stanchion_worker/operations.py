@@ -136,6 +136,14 @@ class LayerGroup(AttentionSpec):
     num_layers: int
 
 
+@dataclass(frozen=True)
+class CacheNeeds:
+    """What the layers of one stage keep of a sequence, on one rank."""
+
+    layers: tuple[AttentionSpec, ...]
+    states: tuple[int, ...] = ()  # their sizes
+
+
 @dataclass(frozen=True, kw_only=True)
 class BidirectionalSpec:
     """Attention in an encoder's layer, where a token sees both ways within its own chunk."""
@@ -296,6 +304,9 @@ class Operations(Protocol[Rows]):
 
     def logit_rows(self, x: Rows) -> Rows:
         """Keeps only the rows whose logits the step asks for."""
+
+    def blank_rows(self) -> Rows:
+        """A column of any values, with a row for each token: it gives an exchange its shape."""
 
     def collective(self, exchange: Unary[Tensor], width: int | None = None) -> Unary[Rows]:
         """Applies a function with effects, as on other ranks. `width` is its output's, if new."""

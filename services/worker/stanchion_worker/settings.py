@@ -1,6 +1,7 @@
 """The worker's settings. Where vLLM has a flag for the same thing, the name is vLLM's."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -21,6 +22,10 @@ from stanchion_worker.torchrun import host_defaults
 
 _JsonObject = Annotated[dict[str, Any], NoDecode, BeforeValidator(spellings.json_object)]
 _Name = Annotated[str, Field(min_length=1)]
+
+_MAX_RANKS = 256
+_STEP_TOKENS = 512
+_ACCELERATOR_STEP_TOKENS = 2048
 
 
 class TokenizerSettings(ServiceSettings):
@@ -116,7 +121,13 @@ class WorkerSettings(PoolingSettings):
     enforce_eager: bool = Field(False, description="never capture device graphs")
 
     tensor_parallel_size: int = Field(
-        1, ge=1, le=256, description="ranks that one model spans, on all hosts together"
+        1, ge=1, le=256, description="ranks that split each layer, on all hosts together"
+    )
+    pipeline_parallel_size: int = Field(
+        1, ge=1, le=256, description="stages of consecutive layers, each with that many ranks"
+    )
+    enable_expert_parallel: bool = Field(
+        False, description="give each rank some whole experts, instead of a part of every one"
     )
     nnodes: int = Field(1, ge=1, description="hosts that those ranks are spread over")
     node_rank: int = Field(0, ge=0, description="which of those hosts this is, from 0")
@@ -129,7 +140,12 @@ class WorkerSettings(PoolingSettings):
         description="most tokens of prompt and output, such as 32K; by default the model's limit",
     )
     max_num_seqs: int = Field(256, ge=1, description="most sequences that one worker holds")
-    max_num_batched_tokens: int = Field(512, ge=1, description="most tokens in one step")
+    max_num_batched_tokens: int | None = Field(
+        None,
+        ge=1,
+        description=f"most tokens in one step; by default {_STEP_TOKENS}, and "
+        f"{_ACCELERATOR_STEP_TOKENS} on CUDA and Ascend",
+    )
     block_size: int | None = Field(
         None,
         ge=1,
@@ -174,8 +190,27 @@ class WorkerSettings(PoolingSettings):
         return self.drafting is not None and self.drafting.method == "mtp"
 
     @property
+    def max_step_tokens(self) -> int:
+        """Ask once `--device auto` is resolved, which takes torch."""
+        has_kernels = self.backend == "auto" and self.device in ("cuda", "npu")
+        default = _ACCELERATOR_STEP_TOKENS if has_kernels else _STEP_TOKENS
+        return self.max_num_batched_tokens or default
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def group_flags(self) -> str:
+        """Those that ask for several ranks, for an error to name."""
+        flags = ["--tensor-parallel-size", "--pipeline-parallel-size"]
+        if self.pipeline_parallel_size == 1:
+            return flags[0]
+        return flags[1] if self.tensor_parallel_size == 1 else " or ".join(flags)
+
+    @property
     def local_ranks(self) -> range:
-        per_host = self.tensor_parallel_size // self.nnodes
+        per_host = self.num_ranks // self.nnodes
         return range(self.node_rank * per_host, (self.node_rank + 1) * per_host)
 
     @property
@@ -212,12 +247,12 @@ class WorkerSettings(PoolingSettings):
             gpu_memory_utilization=self.gpu_memory_utilization,
             block_size=self.block_size,
             max_model_len=self.max_model_len,
-            max_step_tokens=self.max_num_batched_tokens,
-            num_threads=self.binding(shard.rank).num_threads,
+            max_step_tokens=self.max_step_tokens,
+            num_threads=self.binding(shard.group_rank).num_threads,
             enforce_eager=self.enforce_eager,
             trust_remote_code=self.trust_remote_code,
             loads_mtp=self.loads_mtp,
-            shard=shard,
+            shard=replace(shard, has_whole_experts=self.enable_expert_parallel),
         )
 
     _read_memory = field_validator("kv_cache_memory", mode="before")(spellings.optional)
@@ -242,10 +277,15 @@ class WorkerSettings(PoolingSettings):
 
     @model_validator(mode="after")
     def _check_hosts(self) -> Self:
-        if self.tensor_parallel_size % self.nnodes:
+        if self.num_ranks > _MAX_RANKS:
             raise StartupError(
-                f"--tensor-parallel-size counts the ranks of all hosts, so it must be a multiple "
-                f"of --nnodes ({self.nnodes}), got {self.tensor_parallel_size}"
+                f"A group has at most {_MAX_RANKS} ranks, got {self.num_ranks}; "
+                f"lower {self.group_flags}"
+            )
+        if self.num_ranks % self.nnodes:
+            raise StartupError(
+                "--tensor-parallel-size times --pipeline-parallel-size counts the ranks of all "
+                f"hosts, so it must be a multiple of --nnodes ({self.nnodes}), got {self.num_ranks}"
             )
         if self.node_rank >= self.nnodes:
             raise StartupError(

@@ -16,7 +16,7 @@ _VARIABLES = {
 
 def host_defaults(given: Mapping[str, Any], variables: Mapping[str, str]) -> dict[str, str]:
     """Values for the settings that `given` lacks. None unless a group spans hosts."""
-    if str(given.get("tensor_parallel_size", 1)) == "1":
+    if all(str(given.get(f"{kind}_parallel_size", 1)) == "1" for kind in ("tensor", "pipeline")):
         return {}
     if (num_copies := variables.get("LOCAL_WORLD_SIZE", "1")) != "1" and _is_torchrun(variables):
         raise StartupError(

@@ -85,6 +85,18 @@ def test_ranks_guess_the_same(tiny, name):
     assert_close(guessed_logprobs(runner), tiny(name).logprobs(TOKENS, DRAFT))
 
 
+@pytest.mark.parametrize(
+    "name", [x if x == "qwen3-next" else pytest.param(x, marks=slow) for x in FAMILIES]
+)
+def test_stages_guess_with_the_bits_of_one_rank(tiny, name):
+    folder = tiny(name).folder
+    expected = guessed_logprobs(load("cpu", folder, **EXACT))
+    stages = ThreadedGroup("cpu", folder, 3, num_stages=3, **EXACT)
+    assert torch.equal(guessed_logprobs(stages), expected)
+    all_ways = ThreadedGroup("cpu", folder, 4, num_stages=2, has_whole_experts=True, **EXACT)
+    assert_close(guessed_logprobs(all_ways), expected)
+
+
 @pytest.mark.parametrize("name", ["deepseek-v3", "glm"])
 def test_transformers_own_mtp_reads_the_checkpoint_alike(tiny, name):
     """It has none for the other families. This checks the names and the order in the reference."""

@@ -126,7 +126,7 @@ class AcceleratorBackend(PortableBackend):
 
         def chunk(num_tokens: int) -> Chunk:
             widths = [-(-num_tokens // size) for size in geometry.layout.block_sizes]
-            first, *further = [list(islice(blocks, width)) for width in widths]
+            first, *further = [list(islice(blocks, width)) for width in widths] or [[]]
             slot = list(islice(blocks, geometry.layout.blocks_per_state))
             writes = (StateWrite(num_tokens, slot),) if slot else ()
             return Chunk(0, num_tokens, first, tuple(further), state_writes=writes)
@@ -134,7 +134,8 @@ class AcceleratorBackend(PortableBackend):
         chunks = [chunk(min(length, len(rows) - first_row)) for first_row in rows[::length]]
         num_blocks = next(blocks)
         run = self.prepare(model, num_blocks)
-        if geometry.states:  # many short chunks hold more states at once than a long one
+        # Many short chunks hold more states at once than a long one. Any stage may have some.
+        if not self._all_ranks(not geometry.states):
             short = Chunk(0, 1, chunks[0].block_table, chunks[0].further_tables)
             some = rows[:MAX_BATCH]
             run(StepPlan([0] * len(some), [short] * len(some), [], some))

@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 
 from stanchion_worker.backends.kv_format import cache_dtype
-from stanchion_worker.backends.pool_layout import PoolLayout, lay_out
-from stanchion_worker.operations import AttentionSpec, LayerGroup, Operations, Rows
+from stanchion_worker.backends.pool_layout import PoolLayout, lay_out_stages
+from stanchion_worker.operations import AttentionSpec, CacheNeeds, LayerGroup, Operations, Rows
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.runner import CacheType
 
@@ -36,14 +37,17 @@ class Geometry:
 
     @cached_property
     def layout(self) -> PoolLayout:
-        return self.agreed_layout or self.lay_out()
+        return self.agreed_layout or self.lay_out([CacheNeeds(self.layers, self.states)])[0]
 
-    def lay_out(self, agree: Callable[[int], int] = lambda size: size) -> PoolLayout:
+    def lay_out(
+        self, stages: Sequence[CacheNeeds], agree: Callable[[int], int] = lambda size: size
+    ) -> list[PoolLayout]:
+        """One for each stage. Each lists all stages' groups, in the order of their first layers."""
         value_bytes = cache_dtype(self.cache_type, torch.float16).itemsize
-        counts = Counter(self.layers).items()
-        return lay_out(
+        counts = reduce(or_, (Counter(stage.layers) for stage in stages)).items()  # the largest
+        return lay_out_stages(
             [agree(spec.cached_values_per_token) * count * value_bytes for spec, count in counts],
-            [agree(size) * STATE_TYPE.itemsize for size in self.states],
+            [[agree(size) * STATE_TYPE.itemsize for size in stage.states] for stage in stages],
             self.block_size,
         )
 

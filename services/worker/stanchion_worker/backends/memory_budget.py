@@ -95,7 +95,7 @@ def _share_bytes(device: torch.device, options: RunnerOptions, weight_bytes: int
     def agreed(proposal: int, *key: object) -> int:
         if num_workers == 1:
             return proposal
-        return agree_on_share(proposal, str(device), options.shard.rank, num_workers, *key)
+        return agree_on_share(proposal, str(device), options.shard.group_rank, num_workers, *key)
 
     share = _free_bytes(device, options) // num_workers
     if device.type == "cpu":  # where another model's weights may leave far less

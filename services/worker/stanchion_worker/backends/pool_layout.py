@@ -6,6 +6,7 @@ of a block can be reused. A sequence's states lie end to end in a few blocks, it
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 _GOOD_FILL = 0.9
 _MAX_GROWTH = 4  # of a block beyond the least possible size, for the sake of filling it
@@ -27,9 +28,19 @@ class PoolLayout:
 
 
 def lay_out(token_bytes: Sequence[int], state_bytes: Sequence[int], unit: int) -> PoolLayout:
-    """The smallest blocks that every kind of content fills well. Sizes are multiples of `unit`."""
+    (layout,) = lay_out_stages(token_bytes, [state_bytes], unit)
+    return layout
+
+
+def lay_out_stages(
+    token_bytes: Sequence[int], state_bytes: Sequence[Sequence[int]], unit: int
+) -> list[PoolLayout]:
+    """The smallest blocks that every kind of content fills well. Sizes are multiples of `unit`.
+
+    Each stage has a pool of its own, and so packs only its own states.
+    """
     unit_bytes = [unit * each for each in token_bytes]
-    least = max([*unit_bytes, *state_bytes], default=0)
+    least = max(chain(unit_bytes, *state_bytes), default=0)
     candidates = {least} | {
         size
         for step in unit_bytes
@@ -38,12 +49,13 @@ def lay_out(token_bytes: Sequence[int], state_bytes: Sequence[int], unit: int) -
 
     def fill(size: int) -> float:
         fills = [1 - size % each / size for each in unit_bytes]
-        if state_bytes:
-            fills.append(sum(state_bytes) / (size * len(set(_packed(state_bytes, size)))))
+        if num_blocks := max(len(set(_packed(own, size))) for own in state_bytes):
+            fills.append(max(map(sum, state_bytes)) / (size * num_blocks))
         return min([*fills, _GOOD_FILL])
 
     size = max(sorted(candidates), key=fill)
-    return PoolLayout(tuple(size // each * unit for each in unit_bytes), _packed(state_bytes, size))
+    block_sizes = tuple(size // each * unit for each in unit_bytes)
+    return [PoolLayout(block_sizes, _packed(own, size)) for own in state_bytes]
 
 
 def _packed(state_bytes: Sequence[int], block_bytes: int) -> tuple[int, ...]:

@@ -28,7 +28,7 @@ from stanchion_shared.telemetry.logs import configure_logging
 from stanchion_shared.vocabulary.xgrammar_import import import_xgrammar
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import AttemptId
-from stanchion_worker.boot.generator import load_model
+from stanchion_worker.boot.generator import load_model, with_device
 from stanchion_worker.boot.numa import with_worker_index
 from stanchion_worker.boot.proposers import draft_limits, load_proposer, locate_draft
 from stanchion_worker.checkpoint.overlay import errors_naming_originals
@@ -81,7 +81,7 @@ class StepLoop:
                 from stanchion_worker.ranks.collectives import claim_device
 
                 claim_device(settings, settings.local_ranks[0])
-        settings = with_worker_index(settings)
+        settings = with_worker_index(with_device(settings))
         self._engine: PagedEngine | EncoderEngine
         with errors_naming_originals(folder):
             if is_pooling(folder, settings):

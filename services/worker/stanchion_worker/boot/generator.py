@@ -28,6 +28,15 @@ Adjustment = Callable[[RunnerOptions], RunnerOptions]  # for this process's runn
 _BUILTIN_BACKENDS = get_args(BuiltinBackend)
 
 
+def with_device(settings: WorkerSettings) -> WorkerSettings:
+    """Resolves `--device auto` for our own kernels, since the size of a step depends on it."""
+    if (settings.backend, settings.device) != ("auto", "auto"):
+        return settings
+    from stanchion_worker.backends.builtin import find_device  # loads torch
+
+    return settings.model_copy(update={"device": find_device("auto").type})
+
+
 def load_model(
     settings: WorkerSettings,
     folder: Path,
@@ -53,10 +62,10 @@ def load_model(
         context_length=traits.context_length,
         block_size=traits.block_size,
         num_blocks=traits.num_blocks,
-        pool_limit=checked_pool_limit(traits, settings.max_num_batched_tokens),
+        pool_limit=checked_pool_limit(traits, settings.max_step_tokens),
         resumes_anywhere=traits.resumes_anywhere,
-        max_num_sequences=min(settings.max_num_seqs, settings.max_num_batched_tokens),
-        max_step_tokens=settings.max_num_batched_tokens,
+        max_num_sequences=min(settings.max_num_seqs, settings.max_step_tokens),
+        max_step_tokens=settings.max_step_tokens,
         generation_defaults=generation_config.sampling_defaults(*generation),
         max_output_tokens=generation_config.output_limit(*generation),
         features=frozenset({ANSWER_START, TOKEN_LIMITS}),
@@ -98,7 +107,7 @@ def load_shard(
     shard: Shard,
     adjust: Adjustment = lambda options: options,
 ) -> Runner:
-    numa.bind(settings, shard.rank)
+    numa.bind(settings, shard.group_rank)
     return find_backend(settings.backend)(adjust(settings.runner_options(folder, shard)))
 
 
@@ -109,11 +118,11 @@ def _load_runner(
     adjust: Adjustment,
 ) -> Runner:
     load = partial(load_shard, settings, folder, adjust=adjust)
-    if settings.tensor_parallel_size == 1:
+    if settings.num_ranks == 1:
         return load(WHOLE)
     if settings.backend not in _BUILTIN_BACKENDS:
         raise StartupError(
-            f"--tensor-parallel-size works with the built-in backends, not {settings.backend!r}; "
+            f"{settings.group_flags} works with the built-in backends, not {settings.backend!r}; "
             "leave it out"
         )
     from stanchion_worker.ranks.group import GroupRunner  # loads torch
@@ -122,10 +131,10 @@ def _load_runner(
 
 
 def _check_traits(traits: RunnerTraits, settings: WorkerSettings) -> None:
-    if settings.max_num_batched_tokens < traits.min_step_tokens:
+    if settings.max_step_tokens < traits.min_step_tokens:
         raise StartupError(
             f"The {traits.backend} backend needs --max-num-batched-tokens of at least "
-            f"{traits.min_step_tokens}, got {settings.max_num_batched_tokens}"
+            f"{traits.min_step_tokens}, got {settings.max_step_tokens}"
         )
     if settings.block_size not in (None, traits.block_size):
         log.warning(

@@ -70,7 +70,7 @@ def load_pooler(
         engine = EncoderEngine(encoder.encode, card, assets.vocab_size, on_suspect, lanes)
     else:
         runner, first_rank = _load_decoder(settings, folder, model, report_failure, claim_pool)
-        traits, step_tokens = runner.traits, settings.max_num_batched_tokens
+        traits, step_tokens = runner.traits, settings.max_step_tokens
         card = make_card(
             *(traits.backend, traits.arithmetic, min(settings.max_num_seqs, step_tokens)),
             block_size=traits.block_size,
@@ -99,7 +99,7 @@ def load_pooling_shard(
     shard: Shard,
     claim_pool: ClaimPool | None = None,
 ) -> DecoderPooler:
-    numa.bind(settings, shard.rank)
+    numa.bind(settings, shard.group_rank)
     options = settings.runner_options(folder, shard)
     claim_part = claim_pool and partial(_claim_part, claim_pool)
     options = replace(options, max_model_len=_length(settings, model), claim_pool=claim_part)
@@ -115,7 +115,7 @@ def _claim_room_for_steps(
 ) -> None:
     """Torch's allocator keeps what the largest step took, so the others' pools will leave it."""
     length, lacking = _length(settings, model), 0
-    count = max(settings.max_num_batched_tokens // length, 1)
+    count = max(settings.max_step_tokens // length, 1)
     try:
         encoder.encode([SequenceSpec([0] * length, 0)] * count)
     except StepTooLargeError:
@@ -132,7 +132,7 @@ def _load_decoder(
     claim_pool: ClaimPool | None,
 ) -> tuple[Runner, DecoderPooler]:
     load_shard = partial(load_pooling_shard, settings, folder, model, claim_pool=claim_pool)
-    if settings.tensor_parallel_size == 1:
+    if settings.num_ranks == 1:
         whole = load_shard(WHOLE)
         return whole, whole
     group = GroupRunner(settings, folder, load_shard, report_failure)
@@ -140,13 +140,13 @@ def _load_decoder(
 
 
 def _load_encoder(settings: WorkerSettings, folder: Path, model: PoolingModel) -> EncoderRunner:
-    if settings.tensor_parallel_size > 1:
+    if settings.num_ranks > 1:
         raise StartupError(
-            "An encoder runs on one device; use --workers, not --tensor-parallel-size"
+            f"An encoder runs on one device; use --workers, not {settings.group_flags}"
         )
     numa.bind(settings, WHOLE.rank)
     # A sequence cannot be split, so one that is longer than a step has a step to itself.
-    step_tokens = max(settings.max_num_batched_tokens, _length(settings, model))
+    step_tokens = max(settings.max_step_tokens, _length(settings, model))
     options = replace(settings.runner_options(folder), max_step_tokens=step_tokens)
     return EncoderRunner(model, *_choose_backend(settings, options), MAX_LANE_TOKENS)
 
@@ -187,7 +187,7 @@ def _card(
         boot_id=boot_id,
         context_length=_length(settings, model),
         max_num_sequences=max_num_sequences,
-        max_step_tokens=settings.max_num_batched_tokens,
+        max_step_tokens=settings.max_step_tokens,
         features=frozenset({POOLING}),
         xgrammar_version="",
         assets_id=assets_id,

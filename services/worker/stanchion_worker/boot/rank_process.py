@@ -20,7 +20,7 @@ from stanchion_shared.errors import StartupError
 from stanchion_shared.process.children import link_to_parent
 from stanchion_shared.process.supervision import EXIT_CANNOT_START
 from stanchion_shared.telemetry.logs import configure_logging
-from stanchion_worker.boot.generator import load_shard
+from stanchion_worker.boot.generator import load_shard, with_device
 from stanchion_worker.boot.pooling import load_pooling_shard
 from stanchion_worker.checkpoint.overlay import errors_naming_originals
 from stanchion_worker.checkpoint.served_folder import locate_served
@@ -93,7 +93,9 @@ def _serve(
         device = collectives.claim_device(settings, rank)
         own_host = link.connection.getsockname()[0] if settings.node_rank else start.store_host
         store = collectives.reach_store(start.store_host, start.store_port)
-        shard = collectives.join(store, rank, settings.tensor_parallel_size, own_host, device)
+        shard = collectives.join(
+            store, rank, settings.num_ranks, own_host, device, settings.pipeline_parallel_size
+        )
         runner = _load(settings, folder, shard)
         gc.freeze()
         send(Loaded(runner.traits.arithmetic), *{link, parent})
@@ -116,6 +118,7 @@ def main() -> NoReturn:
     settings, rank = WorkerSettings.model_validate_json(given.settings_json), int(sys.argv[1])
     configure_logging(settings, f"rank {rank}")
     try:
+        settings = with_device(settings)
         folder = Path(given.folder) if given.folder else locate_served(settings)
         link, start = (
             _dial(settings, folder, rank) if settings.node_rank else (parent, parent.receive())

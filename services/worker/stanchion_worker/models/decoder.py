@@ -8,6 +8,7 @@ import msgspec
 from stanchion_shared.errors import StartupError
 from stanchion_worker.models.rope import RopeParameters, rope_frequencies
 from stanchion_worker.models.scope import Scope
+from stanchion_worker.models.stages import Layers, Stage
 from stanchion_worker.models.sublayer import Sublayer, chain, sublayer
 from stanchion_worker.operations import AttentionSpec, Linear, Rows, Unary
 from stanchion_worker.plan import Window
@@ -87,26 +88,48 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
         """The one for multi-token prediction, which has attention and no recurrent state."""
         return self.layer(scope, self.num_hidden_layers)
 
+    @property
+    def last_cut(self) -> int:
+        """The last layer with which a stage can begin."""
+        return self.num_hidden_layers - 1
+
+    @property
+    def layers_read_embedding(self) -> bool:
+        return False
+
+    def own_layers(self, scope: Scope[Rows]) -> range:
+        return scope.shard.layers(self.num_hidden_layers, self.last_cut)
+
     def sublayers(self, scope: Scope[Rows]) -> list[Sublayer[Rows]]:
-        indices = range(self.num_hidden_layers)
+        indices = self.own_layers(scope)
         layers = (self.layer(scope.child(f"model.layers.{index}"), index) for index in indices)
         return [each for layer in layers for each in layer]
 
-    def layers(self, scope: Scope[Rows]) -> Unary[Rows]:
-        """From the scaled embedding to the hidden states of the logit rows."""
-        return chain(self.sublayers(scope), scope.ops.logit_rows)
+    def layers(self, scope: Scope[Rows]) -> Layers[Rows]:
+        """This stage's. Those of the last yield only the logit rows."""
+        logit_rows = scope.ops.logit_rows if scope.shard.is_last_stage else None
+        apply = chain(self.sublayers(scope), logit_rows)
+        return lambda hidden, _: apply(hidden)
+
+    def stage(self, scope: Scope[Rows]) -> Stage[Rows]:
+        layers, size = self.layers(scope), self.hidden_size
+        return Stage(scope, layers, size, passes_embedding=self.layers_read_embedding)
 
     def hidden_states(
         self, scope: Scope[Rows], embed: Callable[[], Rows] | None = None
     ) -> Callable[[], Rows]:
-        """The result computes them for the current step's logit rows, after the last norm."""
+        """The first stage's result computes them for the logit rows, after the last norm."""
+        if scope.shard.stage:
+            return self.stage(scope).run_later
         lookup = embed or scope.embedding(_EMBEDDING, (self.vocab_size, self.hidden_size))
-        scale, layers = scope.scale(self.embedding_scale), self.layers(scope)
+        scale, stage = scope.scale(self.embedding_scale), self.stage(scope)
         norm = self.norm(scope, "model.norm")
-        return lambda: norm(layers(scale(lookup())))
+        return lambda: norm(stage.run_first(scale(lookup())))
 
     def build(self, scope: Scope[Rows]) -> Callable[[], Rows]:
-        """The result computes the logits of the current step."""
+        """The first stage's result computes the logits of the current step."""
+        if scope.shard.stage:
+            return self.hidden_states(scope)
         embed, head = self.ends(scope)
         hidden_states = self.hidden_states(scope, embed)
         return lambda: head(hidden_states())

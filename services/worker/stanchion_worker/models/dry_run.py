@@ -55,10 +55,11 @@ class DryRun:
         self, router: Router, experts: Iterable[FeedForward], activation: object = "silu"
     ) -> Any:
         """The first stands for all, of which a model may have tens of thousands."""
-        first = next(iter(experts))
+        first, count = next(iter(experts)), len(router.weight)
+        num_held = len(router.held) if router.held else count
         for part in filter(None, (first.gate, first.up, first.down)):
-            size = self._hold(part.weight, len(router.weight))
-            self.num_multiplications += router.num_chosen * size
+            size = self._hold(part.weight, num_held)
+            self.num_multiplications += router.num_chosen * size * num_held // count
         self.operations |= {
             "experts",
             "swiglu" if first.gate and activation == "silu" else "activation",

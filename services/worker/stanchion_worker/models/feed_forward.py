@@ -1,6 +1,7 @@
 """The second half of a layer. Each rank takes some of the inner columns, of every expert too.
 
-So the ranks' loads are equal wherever the tokens are routed, and one sum ends the layer.
+So the ranks' loads are equal wherever the tokens are routed. With expert parallelism each takes
+some whole experts instead. Either way one sum ends the layer.
 """
 
 from dataclasses import replace
@@ -67,10 +68,10 @@ def routed_experts(
     router_name: str = "gate",
     **routing: Any,
 ) -> Mixture[Rows]:
-    """`routing` has the fields of `Router`, except for its weight."""
+    """`routing` has the fields of `Router`, except for its weight and the experts held."""
     scores = num_experts, config.hidden_size
     weight = scope.weights.floats(scope.prefix + router_name, scores, torch.float32)
-    router = Router(weight=weight, **routing)
+    router = Router(weight=weight, held=scope.shard.experts(num_experts), **routing)
     _check_choice(router)
     shape = inner_size, width or config.hidden_size
     experts = read_experts(scope, layout, num_experts, shape, has_bias)

@@ -22,6 +22,7 @@ from stanchion_worker.models.mtp import build_with_mtp
 from stanchion_worker.models.rope import RopeParameters
 from stanchion_worker.models.scope import Scope
 from stanchion_worker.models.spec import ModelSpec, context_length
+from stanchion_worker.operations import AttentionSpec, CacheNeeds
 from stanchion_worker.runner import RunnerOptions
 from stanchion_worker.weights.int4 import Int4Reader
 from stanchion_worker.weights.json_files import read_as
@@ -100,29 +101,53 @@ def family_spec(
     if isinstance(weights, Int4Reader):
         last_layer = f"model.layers.{family.num_hidden_layers - 1}."
         weights = replace(weights, output_module=family.output_module, last_layer=last_layer)
-    scope = Scope(needs := DryRun(), weights, options.shard)
-    build(family, scope)()
-    if not scope.layers:
-        raise StartupError("a model without attention is not supported; use one with some")
-    # A window that holds the whole context is none, which more kernels can serve.
-    layers = (
-        replace(x, window=None) if x.window and x.window.size >= length else x for x in scope.layers
-    )
+    shard = options.shard
+    # One pool layout serves all stages, so each rank learns what the others cache.
+    runs = [DryRun() for _ in range(shard.num_stages)]
+    scopes = [Scope(run, weights, replace(shard, stage=stage)) for stage, run in enumerate(runs)]
+    for scope in scopes:
+        build(family, scope)()
+    stages, needs = _cache_needs(scopes, length), runs[shard.stage]
+    has_experts = any("experts" in run.operations for run in runs)
+    if shard.has_whole_experts and not has_experts and not shard.group_rank:
+        log.warning("--enable-expert-parallel has no effect, since the model has no experts")
+    splits_experts = shard.has_whole_experts and has_experts and shard.num_ranks > 1
     return ModelSpec(
-        layers=tuple(layers),
-        states=tuple(scope.states),
+        layers=stages[shard.stage].layers,
+        states=stages[shard.stage].states,
+        stages=stages if len(stages) > 1 else (),
         weight_dtype=weights.dtype,
         vocab_size=family.vocab_size,
         context_length=length,
-        arithmetic=(*_rope_choice(family.rope), *weights.arithmetic),
+        arithmetic=(
+            *_rope_choice(family.rope),
+            *weights.arithmetic,
+            *(["whole experts"] if splits_experts else []),
+        ),
         num_weights=needs.num_weights,
         packed_bytes=needs.packed_bytes,
         num_looked_up=needs.num_looked_up,
-        multiplications_per_token=needs.num_multiplications,
+        multiplications_per_token=sum(run.num_multiplications for run in runs),
         is_static=True,
         operations={*needs.operations, "sample"},
-        build=lambda ops: build(family, Scope(ops, weights, options.shard)),
+        build=lambda ops: build(family, Scope(ops, weights, shard)),
     )
+
+
+def _cache_needs(stages: list[Scope[Any]], length: int) -> tuple[CacheNeeds, ...]:
+    if not any(scope.layers for scope in stages):
+        raise StartupError("a model without attention is not supported; use one with some")
+    if not all(scope.layers or scope.states for scope in stages):
+        raise StartupError(
+            f"--pipeline-parallel-size is {len(stages)}, which leaves a stage neither attention "
+            "nor a recurrent layer; give fewer stages"
+        )
+
+    def served(spec: AttentionSpec) -> AttentionSpec:
+        """A window that holds the whole context is none, which more kernels can serve."""
+        return replace(spec, window=None) if spec.window and spec.window.size >= length else spec
+
+    return tuple(CacheNeeds(tuple(map(served, x.layers)), tuple(x.states)) for x in stages)
 
 
 def _has_own_output_layer(weights: WeightReader, family: Decoder) -> bool:

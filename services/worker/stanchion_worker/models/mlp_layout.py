@@ -1,4 +1,4 @@
-"""Finds a rank's inner columns of an MLP or of a layer's experts, however they are stored."""
+"""Finds a rank's part of an MLP or of a layer's experts, however they are stored."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from typing import Any
 
 from stanchion_worker.models.scope import Scope
 from stanchion_worker.operations import FeedForward, Projection
+from stanchion_worker.shard import WHOLE
 from stanchion_worker.weights.stacks import Stack
 from stanchion_worker.weights.weight import ALL
 
@@ -47,18 +48,21 @@ def read_experts(
     scope: Scope[Any], layout: MlpLayout, count: int, shape: tuple[int, int], has_bias: bool
 ) -> Iterator[FeedForward]:
     """Each is a module of its own, unless the checkpoint has them stacked in two tensors."""
-    source = scope.weights.source
+    source, held = scope.weights.source, scope.shard.experts(count)
+    if held:
+        scope = replace(scope, shard=WHOLE)
+    own = held or range(count)
     for names in (
         (layout.up, layout.down),
         ("experts.gate_up_proj" if layout.gate else "experts.up_proj", "experts.down_proj"),
     ):
         inward, outward = (Stack(source, scope.prefix + name) for name in names)
         if inward.matrix or outward.matrix:
-            return _unstacked(scope, layout, (inward, outward), (count, *shape), has_bias)
+            return _unstacked(scope, layout, (inward, outward), (count, *shape), own, has_bias)
     # Quantisers take stacks apart, and give the modules the usual names in any family.
     if layout.gate and source.matrix(f"{scope.prefix}experts.0.{SEPARATE.gate}"):
         layout = SEPARATE
-    return (read_mlp(scope.child(f"experts.{i}"), layout, shape, has_bias) for i in range(count))
+    return (read_mlp(scope.child(f"experts.{i}"), layout, shape, has_bias) for i in own)
 
 
 def _unstacked(
@@ -66,6 +70,7 @@ def _unstacked(
     layout: MlpLayout,
     stacks: tuple[Stack, Stack],
     shape: tuple[int, int, int],
+    indices: range,
     has_bias: bool,
 ) -> Iterator[FeedForward]:
     (inward, outward), (count, inner_size, width) = stacks, shape
@@ -86,7 +91,7 @@ def _unstacked(
         gate, up = (slice(2 * part.start + turn, 2 * part.stop, 2) for turn in (0, 1))
     elif layout.gate:
         up = slice(inner_size + part.start, inner_size + part.stop)
-    for index in range(count):
+    for index in indices:
         yield FeedForward(
             projection(inward, index, gate) if layout.gate else None,
             projection(inward, index, up),

@@ -12,6 +12,7 @@ from stanchion_shared.errors import StartupError
 from stanchion_worker.models.decoder import Decoder
 from stanchion_worker.models.hidden_relay import HiddenRelay
 from stanchion_worker.models.scope import Scope
+from stanchion_worker.models.stages import Stage
 from stanchion_worker.models.sublayer import chain
 from stanchion_worker.operations import Rows
 
@@ -27,15 +28,18 @@ class _Modules(NamedTuple):
 def build_with_mtp(relay: HiddenRelay, family: Decoder, scope: Scope[Rows]) -> Callable[[], Rows]:
     """Like `Decoder.build`, but a step runs either the model or the layer, as `relay` says."""
     modules, ops = _find_modules(family, scope), scope.ops
-    embed, head = family.ends(scope)
-    layers, norm = chain(family.sublayers(scope)), family.norm(scope, "model.norm")
+    layers = chain(family.sublayers(scope))
+    stage = Stage(scope, lambda x, _: layers(x), family.hidden_size, returns_all_rows=True)
+    if scope.shard.stage:  # the first has the layer, and runs its steps alone
+        return stage.run_later
+    (embed, head), norm = family.ends(scope), family.norm(scope, "model.norm")
     merge, mtp_norm = _merge(family, scope, modules), family.norm(scope, modules.last_norm)
     mtp_layer = chain(family.mtp_layer(scope.child(modules.layer)), ops.logit_rows)
     keep, recall = ops.collective(relay.keep), ops.given_rows(relay.recall, family.hidden_size)
     hidden_states = ops.either(
         lambda: relay.is_mtp_step,
         lambda: keep(mtp_norm(mtp_layer(merge(embed(), recall())))),
-        lambda: ops.logit_rows(keep(norm(layers(embed())))),
+        lambda: ops.logit_rows(keep(norm(stage.run_first(embed())))),
     )
     return lambda: head(hidden_states())
 

@@ -32,7 +32,7 @@ class Scope(Generic[Rows]):
     weights: WeightReader
     shard: Shard = WHOLE
     prefix: str = ""
-    layers: list[AttentionSpec] = field(default_factory=list)  # so far, in all of the model
+    layers: list[AttentionSpec] = field(default_factory=list)  # so far, in all of the stage
     states: list[int] = field(default_factory=list)  # their sizes, likewise
 
     def child(self, name: str) -> "Scope[Rows]":
@@ -55,10 +55,14 @@ class Scope(Generic[Rows]):
         bias = None if inputs.start else self.weights.bias(module, shape, outputs, has_bias)
         return Projection(weight, bias, module)
 
-    def embedding(self, name: str, shape: tuple[int, int]) -> Callable[[], Rows]:
+    def embedding(
+        self, name: str, shape: tuple[int, int], columns: range | None = None
+    ) -> Callable[[], Rows]:
         """Ranks split it by column, so that a lookup needs no mask."""
-        table = self.projection(name, shape, columns=self.shard.part(shape[1])).weight
-        embed, join = self.ops.embedding(table), self.joined(shape[1])
+        columns = columns or range(shape[1])
+        own = self.shard.part(len(columns))
+        table = self.projection(name, shape, columns=columns[own.start : own.stop]).weight
+        embed, join = self.ops.embedding(table), self.joined(len(columns))
         return lambda: join(embed())
 
     def scale(self, factor: float) -> Unary[Rows]:

@@ -8,7 +8,7 @@ import torch
 
 from stanchion_shared.errors import StartupError
 from stanchion_worker.models.hidden_relay import HiddenRelay
-from stanchion_worker.operations import AttentionSpec, Operations
+from stanchion_worker.operations import AttentionSpec, CacheNeeds, Operations
 from stanchion_worker.plan import StepPlan
 from stanchion_worker.weights.quantised import Quantised
 from stanchion_worker.weights.w8a8 import W8A8
@@ -19,10 +19,11 @@ PACKED_SCHEMES = (Quantised, W8A8)  # any other is dequantised at load
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """Layers, weights and multiplications are this rank's. `Geometry` explains its own fields."""
+    """Layers and weights are this rank's. `Geometry` explains its own fields."""
 
     layers: tuple[AttentionSpec, ...]
     states: tuple[int, ...] = ()
+    stages: tuple[CacheNeeds, ...] = ()  # those two for each stage, if there are several
     weight_dtype: torch.dtype
     vocab_size: int
     context_length: int
@@ -30,7 +31,7 @@ class ModelSpec:
     num_weights: Mapping[type[Weight], int]  # by scheme
     packed_bytes: int = 0  # that those of `PACKED_SCHEMES` take, on any backend
     num_looked_up: int = 0  # floats in tables, which no backend makes narrower
-    multiplications_per_token: int  # in the layers' products
+    multiplications_per_token: int  # in the products of this rank and its like in other stages
     is_static: bool
     operations: Set[str]
     build: Callable[[Operations[Any]], Callable[[], Any]]

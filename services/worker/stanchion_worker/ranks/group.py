@@ -56,11 +56,11 @@ class GroupRunner(Generic[Own]):
                 "run `stanchion worker` with the same flags on the other hosts"
             )
         self._report_failure: Callable[[str], None] | None = report_failure
-        self._max_step_tokens = settings.max_num_batched_tokens
+        self._max_step_tokens = settings.max_step_tokens
         self._arithmetics: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
         self._ending = threading.Lock()
         self._watchdogs: dict[int, Watchdog] = {}
-        num_ranks = settings.tensor_parallel_size
+        num_ranks = settings.num_ranks
         device = collectives.claim_device(settings, 0)
 
         links = {
@@ -77,10 +77,11 @@ class GroupRunner(Generic[Own]):
 
         self._store = collectives.host_store(host)
         send(Start(host, self._store.port), *self._links)
-        self.own = load_shard(collectives.join(self._store, 0, num_ranks, host, device))
+        num_stages = settings.pipeline_parallel_size
+        self.own = load_shard(collectives.join(self._store, 0, num_ranks, host, device, num_stages))
         # Hosts may differ in their CPUs, and so in how each one's part is rounded.
         others = [text for _, text in sorted(self._arithmetics.get() for _ in links)]
-        arithmetic = "; ".join([f"{num_ranks} ranks", self.own.traits.arithmetic, *others])
+        arithmetic = _arithmetic_of([self.own.traits.arithmetic, *others], num_stages)
         self.traits = dataclasses.replace(self.own.traits, arithmetic=arithmetic)
         self._report_failure = None
 
@@ -120,3 +121,10 @@ class GroupRunner(Generic[Own]):
                     log.error("%s, which ends the group", reason)
             finally:
                 os._exit(1)
+
+
+def _arithmetic_of(ranks: list[str], num_stages: int) -> str:
+    """Rows pass between stages unrounded, so stages alone give what one rank would."""
+    if len(ranks) == num_stages and len(set(ranks)) == 1:
+        return ranks[0]
+    return "; ".join([f"{len(ranks) // num_stages} ranks", *ranks])

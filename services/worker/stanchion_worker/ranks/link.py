@@ -22,6 +22,8 @@ _MAX_MESSAGE_BYTES = 2**28
 _SILENT_HOST_S = 10
 _AGREED_SETTINGS = (
     "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "enable_expert_parallel",
     "nnodes",
     "runner",
     "convert",
@@ -33,7 +35,6 @@ _AGREED_SETTINGS = (
     "kv_cache_dtype",
     "block_size",
     "max_model_len",
-    "max_num_batched_tokens",
 )
 
 
@@ -109,6 +110,7 @@ def terms_of(settings: WorkerSettings, folder: Path) -> dict[str, str]:
     flags = {
         f"--{name.replace('_', '-')}": str(getattr(settings, name)) for name in _AGREED_SETTINGS
     }
+    flags["--max-num-batched-tokens"] = str(settings.max_step_tokens)
     # The other methods guess on the first rank alone.
     flags["--speculative-config's mtp"] = "on" if settings.loads_mtp else "off"
     return {"version": __version__, **flags, "weights": model_files.identify_weights(folder)}

@@ -74,6 +74,7 @@ class CpuBackend:
         self._portable = PortableBackend(portable, self.device)
         self._uses_torch = bool(fallbacks)
         self._tape = Tape()
+        self._num_tokens = 0  # in the current step
         self._direct_calls = DirectCalls(geometry.max_step_tokens)
         matrices = [] if matrices is None else matrices
         self._products = SharedProducts(
@@ -275,6 +276,9 @@ class CpuBackend:
             return self._by_torch(self._portable.logit_rows)(x)
         return self._tape.record(_kernels.logit_rows(), x)
 
+    def blank_rows(self) -> Handle:
+        return self._by_torch(lambda: torch.empty(self._num_tokens, 1), 1)()
+
     def collective(self, exchange: Unary[Tensor], width: int | None = None) -> Unary[Handle]:
         return self._by_torch(exchange, width)
 
@@ -306,7 +310,7 @@ class CpuBackend:
         num_resident_rows = _RESIDENT_LOGIT_BYTES // (result.width * torch.float32.itemsize)
 
         def run(plan: StepPlan) -> Tensor:
-            step = _kernels.Step(plan)
+            step, self._num_tokens = _kernels.Step(plan), len(plan.token_ids)
             self._cache.begin(step)
             if self._uses_torch:
                 self._portable.begin(plan)

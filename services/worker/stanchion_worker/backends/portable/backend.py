@@ -225,6 +225,9 @@ class PortableBackend:
     def logit_rows(self, x: Tensor) -> Tensor:
         return x[self._logit_rows]
 
+    def blank_rows(self) -> Tensor:
+        return torch.empty(len(self._token_ids), 1, dtype=self._dtype, device=self.device)
+
     def collective(self, exchange: Unary[Tensor], width: int | None = None) -> Unary[Tensor]:
         return exchange
 

@@ -51,6 +51,8 @@ def read_fallback_spec(options: RunnerOptions, weights: WeightReader) -> ModelSp
         name = (config.architectures or [config.model_type])[0]
         if options.shard.num_ranks > 1:
             raise UnsuitableError("is not built in, which --tensor-parallel-size needs")
+        if options.shard.num_stages > 1:
+            raise UnsuitableError("is not built in, which --pipeline-parallel-size needs")
         if type(weights) is W8A8Reader:  # which has norms and biases of its own
             raise UnsuitableError("is not built in, which a checkpoint of msmodelslim's needs")
         _check_cache(config)

@@ -15,8 +15,10 @@ from stanchion_worker.models.families.gemma import Gemma, refuse_bidirectional
 from stanchion_worker.models.feed_forward import activation_named, gated_mlp, routed_experts
 from stanchion_worker.models.rope import RopeParameters
 from stanchion_worker.models.scope import Scope
+from stanchion_worker.models.stages import Layers
 from stanchion_worker.models.sublayer import Sublayer, chain
 from stanchion_worker.operations import AttentionSpec, Linear, Rows, Unary
+from stanchion_worker.shard import scaled
 
 _ROPE = RopeParameters(
     sliding_attention=RopeParameters(rope_theta=10_000.0),
@@ -58,7 +60,8 @@ class Gemma4(Gemma, frozen=True):
             refuse_bidirectional()
         spec = self._spec(index)
         if self._shares_cache(index):
-            return shared_attention(scope, self, spec, self._last_with_cache(spec))
+            source = self.own_layers(scope).index(self._last_with_cache(spec))
+            return shared_attention(scope, self, spec, source)
         layout: Layout = "keys_as_values" if self.attention_k_eq_v and not spec.window else "plain"
         return grouped_attention(scope, self, spec, layout=layout, head_norm="each_and_values")
 
@@ -79,18 +82,29 @@ class Gemma4(Gemma, frozen=True):
 
         return Sublayer(lambda x: x, None, output)
 
-    def layers(self, scope: Scope[Rows]) -> Unary[Rows]:
-        ops, last = scope.ops, self.num_hidden_layers - 1
-        own_inputs = self._own_inputs(scope) if self.hidden_size_per_layer_input else None
+    @property
+    def last_cut(self) -> int:
+        """A layer must be in one stage with the cache that it reads."""
+        readers = filter(self._shares_cache, range(self.num_hidden_layers))
+        sources = (self._last_with_cache(self._spec(index)) for index in readers)
+        return min(sources, default=super().last_cut)
+
+    @property
+    def layers_read_embedding(self) -> bool:
+        return bool(self.hidden_size_per_layer_input)
+
+    def layers(self, scope: Scope[Rows]) -> Layers[Rows]:
+        ops, last, own = scope.ops, self.num_hidden_layers - 1, self.own_layers(scope)
+        own_inputs = self._own_inputs(scope, own) if self.layers_read_embedding else None
         layers = []
-        for index in range(last + 1):
+        for index in own:
             child = scope.child(f"model.layers.{index}")
             halves = chain(self.layer(child, index), ops.logit_rows if index == last else None)
-            take_in = self._own_input(child, index) if own_inputs else lambda x, _: x
+            take_in = self._own_input(child, index, own) if own_inputs else lambda x, _: x
             layers.append((halves, take_in, scope.scale(float(child.tensor("layer_scalar", 1)))))
 
-        def apply(hidden: Rows) -> Rows:
-            inputs = own_inputs(hidden) if own_inputs else hidden
+        def apply(hidden: Rows, embedded: Rows) -> Rows:
+            inputs = own_inputs(embedded) if own_inputs else hidden
             for halves, take_in, scale in layers:
                 hidden = scale(take_in(halves(hidden), inputs))
             return hidden
@@ -143,30 +157,36 @@ class Gemma4(Gemma, frozen=True):
         summed = scope.summed(lambda x, residual=None: mixture(before(x), routed_on=for_router(x)))
         return lambda x: after(summed(x))
 
-    def _own_inputs(self, scope: Scope[Rows]) -> Unary[Rows]:
-        """From the embedding to every layer's own input, side by side."""
+    def _own_inputs(self, scope: Scope[Rows], layers: range) -> Unary[Rows]:
+        """From the embedding to these layers' own inputs, side by side."""
         if self.vocab_size_per_layer_input < self.vocab_size:
             raise StartupError(
                 "a vocab_size_per_layer_input below vocab_size is not supported; use a model "
                 "whose layers have an embedding for every token"
             )
-        ops, size, count = scope.ops, self.hidden_size_per_layer_input or 0, self.num_hidden_layers
-        width, model = count * size, scope.child("model")
-        embed = model.embedding("embed_tokens_per_layer", (self.vocab_size_per_layer_input, width))
+        ops, size, model = scope.ops, self.hidden_size_per_layer_input or 0, scope.child("model")
+        width, own = self.num_hidden_layers * size, scaled(layers, size)
+        table = self.vocab_size_per_layer_input, width
+        embed = model.embedding("embed_tokens_per_layer", table, own)
+        # Every stage has all of this small matrix, since its rounding depends on all its rows.
         shape, rows = (width, self.hidden_size), scope.shard.part(width)
         project = ops.linear(model.projection("per_layer_model_projection", shape, rows=rows))
-        norms = [model.norm("per_layer_projection_norm", size)] * count
+        norms = [model.norm("per_layer_projection_norm", size)] * len(layers)
         join, normalise = scope.joined(width), ops.slice_norms(norms, self.rms_norm_eps)
+        pick = ops.columns(own) if len(own) < width else lambda x: x
         down, up, mean = (ops.scale(x) for x in (self.hidden_size**-0.5, size**0.5, 0.5**0.5))
-        return lambda x: mean(ops.add(normalise(down(join(project(x)))), up(embed())))
+        return lambda x: mean(ops.add(normalise(down(pick(join(project(x))))), up(embed())))
 
-    def _own_input(self, scope: Scope[Rows], index: int) -> Callable[[Rows, Rows], Rows]:
+    def _own_input(
+        self, scope: Scope[Rows], index: int, layers: range
+    ) -> Callable[[Rows, Rows], Rows]:
         """Adds a layer's own input to the hidden states. It is small, so no rank splits it."""
         ops, size = scope.ops, self.hidden_size_per_layer_input or 0
         gate = ops.linear(scope.projection("per_layer_input_gate", (size, self.hidden_size)))
         widen = ops.linear(scope.projection("per_layer_projection", (self.hidden_size, size)))
         activate = ops.activation(activation_named(self.hidden_act))
-        pick = ops.columns(range(index * size, (index + 1) * size))
+        place = layers.index(index)
+        pick = ops.columns(range(place * size, (place + 1) * size))
         norm = self.norm(scope, "post_per_layer_input_norm")
 
         def take_in(hidden: Rows, inputs: Rows) -> Rows:

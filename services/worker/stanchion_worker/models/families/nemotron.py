@@ -20,7 +20,7 @@ from stanchion_worker.models.recurrent_mixers import Mamba2, Taps
 from stanchion_worker.models.rope import NO_ROPE
 from stanchion_worker.models.scope import Scope
 from stanchion_worker.models.sublayer import Sublayer, sublayer
-from stanchion_worker.operations import Linear, Rows, Unary
+from stanchion_worker.operations import Linear, Rows
 
 _LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 _LAYER_TYPES = (*_LETTERS.values(), "linear_attention", "full_attention")
@@ -70,10 +70,10 @@ class NemotronH(Decoder, frozen=True, kw_only=True):
     norm_topk_prob: bool = True
     routed_scaling_factor: float = 1.0
 
-    def layers(self, scope: Scope[Rows]) -> Unary[Rows]:
+    def sublayers(self, scope: Scope[Rows]) -> list[Sublayer[Rows]]:
         kinds = self.layer_types or [_LETTERS[each] for each in self.hybrid_override_pattern]
         listed = msgspec.structs.replace(self, layer_types=kinds, num_hidden_layers=len(kinds))
-        return Decoder.layers(listed, scope)
+        return Decoder.sublayers(listed, scope)
 
     def layer(self, scope: Scope[Rows], index: int) -> list[Sublayer[Rows]]:
         norm, mixer = self.norm(scope, "norm"), scope.child("mixer")
