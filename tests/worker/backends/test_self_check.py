@@ -15,6 +15,8 @@ from stanchion_worker.operations import AttentionSpec, Indexer, Projection, Shar
 from stanchion_worker.plan import Window
 from stanchion_worker.weights.codes import CodeType, Factor
 from stanchion_worker.weights.quantised import Quantised
+from stanchion_worker.weights.w8a8 import W8A8
+from stanchion_worker.weights.weight import Floats
 from tests.worker.backends.stepping import (
     FLOAT32,
     load,
@@ -74,6 +76,7 @@ def test_an_option_is_felt_although_the_model_needs_a_long_context_for_it(layer,
         ("experts", {"num_best_in_group": 2}),
         ("experts", {"expert_gains": None}),
         ("experts", {"weighs_inputs": False}),
+        ("experts", {"normalises": False}),
         ("bidirectional_attention", {"reach": None}),
         ("bidirectional_attention", {"rope_frequencies": ()}),
         ("bidirectional_attention", {"distance_bias": None}),
@@ -135,6 +138,42 @@ def test_every_reader_of_codes_is_probed(operation):
 
     assert faults_of(PortableBackend, "quantised_linear") == set()
     assert faults_of(Careless, "quantised_linear") == {"quantised_linear"}
+
+
+@pytest.mark.parametrize("scheme", [Floats, W8A8, Quantised])
+@pytest.mark.parametrize("flaw", ["held", "order"])
+def test_experts_that_are_wrong_in_one_scheme_cost_only_that_scheme(scheme, flaw):
+    class Careless(PortableBackend):
+        def experts(self, router, experts, *activation):
+            if isinstance(experts[0].up.weight, scheme):
+                if flaw == "order":
+                    experts = experts[::-1]
+                elif router.held:
+                    router = replace(router, held=range(len(router.held)))
+            return super().experts(router, experts, *activation)
+
+    names = {Floats: "experts", W8A8: "int8_linear", Quantised: "quantised_linear"}
+    geometry = replace(GEOMETRY, operations={"experts", names[scheme], "int8_linear"})
+    faults = find_faults(lambda x, _: Careless(x, CPU), geometry, LOOSEST_TOLERANCE)
+    assert list(faults) == [names[scheme]]
+    assert "differs" in faults[names[scheme]]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda logits: logits + torch.arange(logits.shape[1]) * 1e-6,  # the last of equals wins
+        lambda logits: logits * 1.001,  # which shows only in logprobs
+        lambda logits: logits.nan_to_num(),
+    ],
+)
+def test_a_sampler_that_is_slightly_wrong_is_noticed(spoil):
+    class Careless(PortableBackend):
+        def sample(self, logits, draws):
+            return super().sample(spoil(logits), draws)
+
+    faults = find_faults(lambda x, _: Careless(x, CPU), replace(GEOMETRY, operations={"sample"}), 1)
+    assert "other tokens or logprobs" in faults["sample"]
 
 
 def test_sinks_that_are_ignored_are_noticed():

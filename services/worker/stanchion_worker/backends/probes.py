@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stanchion_worker.backends import probe_codes, probe_steps
 from stanchion_worker.backends.base import Geometry
+from stanchion_worker.backends.probe_codes import RandomCodes, as_matrix
 from stanchion_worker.backends.probe_steps import LONG_PROMPT, SHORT_PROMPT, VOCAB_SIZE
 from stanchion_worker.operations import (
     Activation,
@@ -26,14 +27,18 @@ from stanchion_worker.operations import (
     Rows,
     StateSpace,
 )
+from stanchion_worker.weights.codes import Codes
 from stanchion_worker.weights.quantised import Quantised
 from stanchion_worker.weights.w8a8 import W8A8
-from stanchion_worker.weights.weight import Floats
+from stanchion_worker.weights.weight import Floats, Weight
 
 Model = Callable[[], Rows]
+_DrawWeight = Callable[[int, int], Weight]  # of so many outputs and inputs
 
 _WIDTH = 200
-_NUM_EXPERTS = 6
+_NUM_EXPERTS = 9  # in groups of three, the least that Ascend's gating takes
+_ALIGNED_WIDTH, _ALIGNED_INNER = 128, 64  # of quantised experts, to suit its fused SwiGLU
+_HELD = range(4, 7)
 _CHANNELS, _TAPS = 176, 4
 _HEADS, _KEY_HEADS, _KEY_SIZE, _VALUE_SIZE = 4, 2, 32, 48  # of a recurrence
 
@@ -62,7 +67,7 @@ class Probes(Generic[Rows]):
         """Each with the length of its prompt. Run one before taking the next."""
         if name != "attention":
             first, *variants = self._models(name)
-            yield first, LONG_PROMPT
+            yield first, SHORT_PROMPT if name.endswith("_experts") else LONG_PROMPT
             yield from ((model, SHORT_PROMPT) for model in variants)
             return
         layers, num_groups = self._geometry.layers, len(self._geometry.groups)
@@ -98,8 +103,12 @@ class Probes(Generic[Rows]):
                 return self._quantised_products()
             case "swiglu":
                 return [self._feed(ops.swiglu(self._projection(50), self._projection(50)))]
-            case "experts":
+            case "experts" | "gating":
                 return self._mixtures()
+            case "int8_experts":
+                return self._packed_mixtures([self._w8a8] * 4)
+            case "quantised_experts":
+                return self._quantised_mixtures()
             case "activation":
                 variants = product(get_args(Activation), (False, True))
                 return [self._feed(ops.activation(*each)) for each in variants]
@@ -134,10 +143,12 @@ class Probes(Generic[Rows]):
 
     def _int8_linear(self) -> Model[Rows]:
         embed = self._whole_steps(_WIDTH)
-        values = (self._random(_WIDTH, _WIDTH) * 50).clamp(-128, 127).to(torch.int8)
-        weight = W8A8(values, self._random(_WIDTH).abs() / 256)
-        linear = self._ops.linear(Projection(weight, self._random(_WIDTH)))
+        linear = self._ops.linear(Projection(self._w8a8(_WIDTH, _WIDTH), self._random(_WIDTH)))
         return lambda: linear(embed(), embed())
+
+    def _w8a8(self, num_outputs: int, num_inputs: int) -> W8A8:
+        values = (self._random(num_outputs, num_inputs) * 50).clamp(-128, 127).to(torch.int8)
+        return W8A8(values, self._random(num_outputs).abs() / 256)
 
     def _quantised_products(self) -> list[Model[Rows]]:
         inputs = self._whole_steps(probe_codes.WIDTH)
@@ -255,17 +266,54 @@ class Probes(Generic[Rows]):
         ungated = [replace(expert, gate=None) for expert in self._experts()]
         routed_apart = ops.experts(narrow, ungated, "relu2")
         weighing = replace(plain, is_sigmoid=True, weighs_inputs=True)
+        partly_held = ops.experts(replace(sigmoid, held=_HELD), self._experts(len(_HELD)))
         return [
             self._feed(ops.experts(sigmoid, self._experts()), _WIDTH, _WIDTH),
             self._feed(ops.experts(biased, self._experts(), ClampedSwiglu(2.0, 1.7))),
             self._feed(lambda x, y: routed_apart(x, routed_on=y), _WIDTH, 40),
             self._feed(ops.experts(weighing, self._experts(), "gelu_tanh")),
+            self._feed(partly_held, _WIDTH, _WIDTH),
         ]
 
-    def _experts(self) -> list[FeedForward]:
+    def _quantised_mixtures(self) -> list[Model[Rows]]:
+        def drawn(arrange: Callable[[RandomCodes], Codes]) -> _DrawWeight:
+            return lambda *shape: as_matrix(arrange(RandomCodes(shape, self._generator)))
+
+        return self._packed_mixtures(
+            [
+                drawn(lambda draw: draw.symmetric("int4", 2**-5)),
+                drawn(lambda draw: draw.symmetric("int5", 2**-6)),
+                drawn(lambda draw: draw.with_zeros("int4", 32, 2**-5)),
+                drawn(lambda draw: draw.with_zeros("int8", draw.width, 2**-9)),
+            ]
+        )
+
+    def _packed_mixtures(self, weights: list[_DrawWeight]) -> list[Model[Rows]]:
+        """A plain mixture, and a biased one that is partly held. Each takes two of `weights`."""
+        width, inner = _ALIGNED_WIDTH, _ALIGNED_INNER
+
+        def expert(inward: _DrawWeight, outward: _DrawWeight, is_biased: bool) -> FeedForward:
+            matrices = inward(inner, width), inward(inner, width), outward(width, inner)
+            return FeedForward(
+                *(Projection(x, self._random(len(x)) if is_biased else None) for x in matrices)
+            )
+
+        inputs = self._whole_steps(width)
+        router = Router(weight=self._random(_NUM_EXPERTS, width) / 4, num_chosen=2)
+        whole = self._ops.experts(
+            replace(router, weight=router.weight[: len(_HELD)]),
+            [expert(weights[0], weights[1], is_biased=False) for _ in _HELD],
+        )
+        part = self._ops.experts(
+            replace(router, held=_HELD),
+            [expert(weights[2], weights[3], is_biased=True) for _ in _HELD],
+        )
+        return [lambda: whole(inputs()), lambda: part(inputs(), inputs())]
+
+    def _experts(self, count: int = _NUM_EXPERTS) -> list[FeedForward]:
         return [
             FeedForward(self._projection(24), self._projection(24), self._projection(_WIDTH, 24))
-            for _ in range(_NUM_EXPERTS)
+            for _ in range(count)
         ]
 
     def _random(self, *shape: int) -> Tensor:

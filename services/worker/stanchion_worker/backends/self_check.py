@@ -1,5 +1,6 @@
 """Compares each of a backend's operations with the portable one, before weights are packed."""
 
+import math
 from collections.abc import Callable, Sequence, Set
 from typing import Any
 
@@ -12,17 +13,27 @@ from stanchion_worker.backends.base import Backend, Geometry
 from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.backends.probe_steps import VOCAB_SIZE, Steps
 from stanchion_worker.backends.probes import Probes, probe_geometry
-from stanchion_worker.plan import Draw
+from stanchion_worker.plan import Draw, DrawFailure, Sample
 
 # "attention" stands for the shared and the latent one too, since they have one cache, and
 # "quantised_linear" for every product and lookup that reads a `Quantised`.
 OPERATIONS = (
     *("embedding", "tied_embedding", "layer_norm", "rms_norm", "slice_norms"),
-    *("linear", "int8_linear", "quantised_linear", "swiglu", "experts", "activation"),
+    *("linear", "int8_linear", "quantised_linear", "swiglu", "activation"),
+    *("experts", "gating", "int8_experts", "quantised_experts"),
     *("scale", "soft_cap", "add", "multiply", "columns"),
     *("bidirectional_attention", "attention", "convolution", "delta_rule", "state_space"),
     *("logit_rows", "sample"),
 )
+# No model names these. Each is tried if the model has the operations that it is made of.
+_MADE_OF = {
+    "gating": ("experts",),  # for a backend that can choose experts in torch, and still group them
+    "int8_experts": ("int8_linear", "experts"),
+    "quantised_experts": ("quantised_linear", "experts"),
+}
+# Backends round quantised experts' inner activations to int8 in different ways, or not at all.
+_ROUNDED_TOLERANCE = 0.03
+_LOGPROB_TOLERANCE = 1e-4
 
 # Builds the backend under test, with the named operations left to the portable one.
 BackendFactory = Callable[[Geometry, Set[str]], Backend[Any]]
@@ -32,26 +43,43 @@ def find_faults(
     make_backend: BackendFactory, geometry: Geometry, tolerance: float
 ) -> dict[str, str]:
     """What is wrong, by operation. `tolerance` is relative to an output's largest value."""
-    faults = {}
+    faults: dict[str, str] = {}
     for name in OPERATIONS:
-        if name not in (geometry.operations or OPERATIONS):
+        needed = set(_MADE_OF.get(name, [name]))
+        if not needed <= set(geometry.operations or OPERATIONS):
             continue
         sizes = probe_geometry(name, geometry)
         reference = PortableBackend(sizes, torch.device("cpu"))
+        culprit = name
         try:
-            backend = make_backend(sizes, set(OPERATIONS) - {name})
+            backend = make_backend(sizes, set(OPERATIONS) - {name} - (needed - faults.keys()))
+            culprit = _kernel_behind(name, backend)
+            if name == "gating" and culprit != name:  # it has been tried with the experts
+                continue
             if name == "sample":
                 fault = _compare_samples(backend, reference)
             else:
-                least = (
-                    kv_format.attention_tolerance(sizes.cache_type) if name == "attention" else 0
-                )
+                least = _least_tolerance(name, sizes)
                 fault = _compare_outputs(name, backend, reference, sizes, max(tolerance, least))
         except Exception as error:
             fault = f"{type(error).__name__}: {error}"
         if fault:
-            faults[name] = fault
+            faults.setdefault(culprit, fault)
     return faults
+
+
+def _kernel_behind(name: str, backend: Backend[Any]) -> str:
+    """A backend that has no kernel for a scheme's experts alone gives up that scheme's products."""
+    if name not in _MADE_OF:
+        return name
+    kernels = getattr(backend, "kernels", _MADE_OF[name])
+    return next((each for each in (name, *_MADE_OF[name]) if each in kernels), name)
+
+
+def _least_tolerance(name: str, geometry: Geometry) -> float:
+    if name == "attention":
+        return kv_format.attention_tolerance(geometry.cache_type)
+    return _ROUNDED_TOLERANCE if name.endswith("_experts") else 0
 
 
 def _compare_outputs(
@@ -71,9 +99,11 @@ def _compare_outputs(
 
 
 def _compare_samples(backend: Backend[Any], reference: Backend[Any]) -> str | None:
-    logits = torch.randn(2, VOCAB_SIZE, generator=torch.Generator().manual_seed(0))
+    logits = torch.randn(4, VOCAB_SIZE, generator=torch.Generator().manual_seed(0))
+    logits[2] = logits[2].round().clamp(max=1)  # equal logits go by their ids
+    logits[3, 5] = torch.nan
     settings: Sequence[Sampling] = (
-        Sampling(temperature=0),
+        Sampling(temperature=0, num_top_logprobs=3),
         Sampling(temperature=0.7),
         Sampling(top_k=9, top_p=0.8),
         Sampling(top_p=0.6, min_p=0.1),
@@ -81,8 +111,28 @@ def _compare_samples(backend: Backend[Any], reference: Backend[Any]) -> str | No
     )
     draws = [
         Draw(row, sampling, position=position, mask=mask, output_counts={3: 2})
-        for row, mask in enumerate((None, np.full(3, 0x5A5A5A5A, np.int32)))
+        for row, mask in enumerate((None, np.full(3, 0x5A5A5A5A, np.int32), None))
         for position, sampling in enumerate(settings)
     ]
-    same = backend.sample(logits, draws) == reference.sample(logits, draws)
-    return None if same else "it draws other tokens than the reference"
+    draws += [
+        Draw(0, Sampling(), given_token_id=7),
+        Draw(0, Sampling(), mask=np.zeros(3, np.int32)),
+        Draw(0, Sampling(), mask=np.array([0, -(2**31), 0], np.int32)),
+        Draw(3, Sampling(top_p=0.5)),
+    ]
+    pairs = zip(backend.sample(logits, draws), reference.sample(logits, draws), strict=True)
+    same = all(_agree(*pair) for pair in pairs)
+    return None if same else "it draws other tokens or logprobs than the reference"
+
+
+def _agree(actual: Sample | DrawFailure, expected: Sample | DrawFailure) -> bool:
+    if isinstance(actual, DrawFailure) or isinstance(expected, DrawFailure):
+        return actual == expected
+    if actual.logprobs is None or expected.logprobs is None:
+        return actual == expected
+    ours = [(actual.token_id, actual.logprobs.logprob), *actual.logprobs.top]
+    theirs = [(expected.token_id, expected.logprobs.logprob), *expected.logprobs.top]
+    return all(
+        own[0] == other[0] and math.isclose(own[1], other[1], abs_tol=_LOGPROB_TOLERANCE)
+        for own, other in zip(ours, theirs, strict=True)
+    )

@@ -4,7 +4,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-_MAX_OUTPUTS = 32_768  # the product takes at most 65,535, which an output layer exceeds
+from stanchion_worker.backends.npu.limits import OUTPUTS_AT_ONCE
 
 
 class QuantMatmul:
@@ -14,7 +14,7 @@ class QuantMatmul:
         self._parts = [
             (part.T.contiguous().to(device), part_scales.to(device))  # [inputs, outputs]
             for part, part_scales in zip(
-                torch.split(weight, _MAX_OUTPUTS), torch.split(scales, _MAX_OUTPUTS), strict=True
+                *(torch.split(each, OUTPUTS_AT_ONCE) for each in (weight, scales)), strict=True
             )
         ]
         self._width = len(weight)
