@@ -37,7 +37,18 @@ RUN docker/install.sh dependencies cuda /opt/stanchion
 COPY . .
 RUN docker/install.sh package cuda /opt/stanchion
 
-FROM ${CANN_IMAGE} AS build-npu
+FROM ${CANN_IMAGE} AS cann
+# The driver gives its devices to group 1000, and HCCL needs the user to be in /etc/passwd.
+RUN { getent group 1000 || groupadd --gid 1000 HwHiAiUser; } \
+    && useradd --uid 10001 --groups 1000 --home-dir /cache stanchion \
+    && install -d -o stanchion /cache
+COPY docker/with-cann.sh /usr/local/bin/with-cann
+COPY docker/check_cann.py /usr/local/lib/
+USER 10001
+RUN with-cann python3 /usr/local/lib/check_cann.py
+
+FROM cann AS build-npu
+USER root
 WORKDIR /src
 COPY --from=build /src .
 ARG TORCH_INDEX_URL
@@ -77,23 +88,17 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 CMD ["worker", "--device", "cuda"]
 
-FROM ${CANN_IMAGE} AS worker-npu
-# The driver gives its devices to group 1000, and HCCL needs the user to be in /etc/passwd.
-RUN { getent group 1000 || groupadd --gid 1000 HwHiAiUser; } \
-    && useradd --uid 10001 --groups 1000 --home-dir /cache stanchion \
-    && install -d -o stanchion /cache
+FROM cann AS worker-npu
 COPY docker/healthcheck.py /usr/local/bin/healthcheck
-COPY docker/with-cann.sh /usr/local/bin/with-cann
-COPY docker/check_cann.py /usr/local/lib/
 COPY --from=build-npu /opt/stanchion /opt/stanchion
 ENV PATH=/opt/stanchion/bin:$PATH HF_HUB_DISABLE_PROGRESS_BARS=1 \
     STANCHION_HOST=0.0.0.0 STANCHION_PROBE_PORT=9000 STANCHION_LOG_FORMAT=json
-USER 10001
 # CANN caches under the home folder, and needs a working one that it may write. Its logs and scratch
 # files must be one machine's own, and pods may share /cache.
 WORKDIR /cache
 ENV ASCEND_WORK_PATH=/tmp/ascend
-RUN with-cann python /usr/local/lib/check_cann.py
+# Once more, since our numpy and others now come before the base's.
+RUN with-cann python3 /usr/local/lib/check_cann.py
 EXPOSE 9000
 ENTRYPOINT ["with-cann", "stanchion"]
 CMD ["worker", "--device", "npu"]

@@ -157,7 +157,10 @@ class Container:
 
     def stop(self):
         """As `docker stop`, which signals the first process alone. Returns the exit status."""
-        next(each for each in self._descendants() if each.uids().real == 10001).terminate()
+        descendants = psutil.Process(self._process.pid).children(recursive=True)
+        next(
+            each for each in descendants if not each.cmdline()[0].startswith("buildah")
+        ).terminate()
         return self.wait()
 
     def written_folders(self):
@@ -172,6 +175,3 @@ class Container:
                 self.stop()
             print(self.log)  # pytest shows it if the test failed
         self._buildah("rm", self._name)
-
-    def _descendants(self):
-        return psutil.Process(self._process.pid).children(recursive=True)
