@@ -23,6 +23,7 @@ from stanchion_worker.operations import (
     Convolution,
     DeltaRule,
     FeedForward,
+    Indexer,
     Projection,
     Router,
     Sharpening,
@@ -38,6 +39,9 @@ STEPS = [[1], [1, 3, 17], [16], [1] * 5, [2, 33]]  # the lengths of their chunks
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # for one program
 PLAIN = AttentionSpec(num_heads=32, num_kv_heads=8, head_size=128, rope_frequencies=(1.0,) * 64)
+LATENT = AttentionSpec(
+    num_heads=128, num_kv_heads=1, head_size=576, latent_size=512, rope_frequencies=(1.0,) * 32
+)
 
 
 def backend_for(dtype, *layers, **fields):
@@ -80,14 +84,43 @@ def rounded_attention(dtype):
     attention(dtype, "fp8")
 
 
-def widest_heads(dtype):
+def heads_of_256(dtype, cache_type="auto"):
+    """Qwen3.5-9B's."""
+    spec = replace(PLAIN, num_heads=16, num_kv_heads=4, head_size=256)
+    backend = backend_for(dtype, spec, cache_type=cache_type)
+    embed, attend = zeros(backend, 24 * 256), backend.attention(0)
+    run_steps(backend, lambda: attend(embed()))
+
+
+def float32_cache(dtype):
+    for part in (heads_of_256, widest_heads, indexed_latents):
+        part(dtype, "float32")
+
+
+def widest_heads(dtype, cache_type="auto"):
     """DeepSeek-V3's latents, and Gemma 4's global layers."""
-    shape = {"num_heads": 128, "num_kv_heads": 1, "head_size": 576, "latent_size": 512}
-    latent = replace(PLAIN, rope_frequencies=(1.0,) * 32, **shape)
-    backend = backend_for(dtype, latent, replace(PLAIN, num_kv_heads=4, head_size=512))
+    wide = replace(PLAIN, num_kv_heads=4, head_size=512)
+    backend = backend_for(dtype, LATENT, wide, cache_type=cache_type)
     attend, other = backend.latent_attention(0, *torch.zeros(2, 128, 1, 512)), backend.attention(1)
     queries, latents, heads = (zeros(backend, x) for x in (128 * 65, 576, 40 * 512))
     run_steps(backend, lambda: attend(queries(), latents()) + other(heads())[:, :1])
+
+
+def rounded_widest_heads(dtype):
+    widest_heads(dtype, "fp8")
+
+
+def indexed_latents(dtype, cache_type="auto"):
+    """DeepSeek-V3.2's."""
+    spec = replace(LATENT, indexer=Indexer(64, 128, 2048))
+    backend = backend_for(dtype, spec, cache_type=cache_type, context_length=163_840)
+    attend = backend.latent_attention(0, *torch.zeros(2, 128, 1, 512))
+    inputs = [zeros(backend, width) for width in (128 * 65, 576, 64 * 128, 128, 64)]
+    run_steps(backend, lambda: attend(*(embed() for embed in inputs)))
+
+
+def rounded_indexed_latents(dtype):
+    indexed_latents(dtype, "fp8")
 
 
 def recurrences(dtype):

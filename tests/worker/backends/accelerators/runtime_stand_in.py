@@ -2,18 +2,26 @@
 
 Its graphs are as strict as CUDA's where it matters: a capture records operations with the very
 tensors and numbers they were given, refuses to read a value, and a replay runs no other Python.
+As on a GPU, a kernel or a transfer between ranks that is captured runs only in a replay. Ranks may
+be threads.
 """
 
+import threading
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import torch
+from torch.distributed import ProcessGroupGloo
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from triton.runtime.interpreter import InterpretedFunction
 
 NUM_PROCESSORS = 2  # so that a few tiles are split along their context, and many are not
 SHARED_BYTES = 99 * 1024  # for one program; the least of any GPU, that of sm_86 and sm_89
 _READS = ("item", "_local_scalar_dense", "is_nonzero", "nonzero", "lift_fresh")
+_capturing = threading.local()
+_interpreter = threading.RLock()  # it patches modules, and keeps the program's id in a global
 
 
 def install(monkeypatch):
@@ -30,6 +38,9 @@ def install(monkeypatch):
     }
     for name, member in members.items():
         monkeypatch.setattr(torch.cpu, name, member, raising=False)
+    monkeypatch.setattr(InterpretedFunction, "run", _launch(InterpretedFunction.run))
+    for name in ("send", "recv"):
+        monkeypatch.setattr(ProcessGroupGloo, name, _transfer(getattr(ProcessGroupGloo, name)))
 
 
 def spare_the_interpreter(monkeypatch):
@@ -55,6 +66,9 @@ class Graph(TorchDispatchMode):
         self.calls.append((operation, args, kwargs or {}, result))
         return result
 
+    def record(self, effect):
+        self.calls.append((effect, (), {}, None))
+
     def replay(self):
         for operation, args, kwargs, recorded in self.calls:
             result = operation(*args, **kwargs)
@@ -64,18 +78,35 @@ class Graph(TorchDispatchMode):
 
 
 @contextmanager
-def capture(graph, pool):
-    """As on a GPU, a kernel that is captured does not run."""
-    from triton.runtime.interpreter import InterpretedFunction
-
-    launch = InterpretedFunction.run
-
-    def record(*args, **kwargs):
-        graph.calls.append((launch, args, kwargs, None))
-
-    InterpretedFunction.run = record
+def capture(graph, pool, capture_error_mode="global"):
+    _capturing.graph = graph
     try:
         with graph:
             yield
     finally:
-        InterpretedFunction.run = launch
+        _capturing.graph = None
+
+
+def _launch(run):
+    def launch(*args, **kwargs):
+        if (graph := getattr(_capturing, "graph", None)) is not None:
+            return graph.record(partial(launch, *args, **kwargs))
+        with _interpreter:
+            return run(*args, **kwargs)
+
+    return launch
+
+
+def _transfer(start):
+    def transfer(*args):
+        if (graph := getattr(_capturing, "graph", None)) is None:
+            return start(*args)
+        begun = []
+
+        def wait():
+            begun.pop().wait()
+
+        graph.record(lambda: begun.append(start(*args)))
+        return SimpleNamespace(wait=lambda: graph.record(wait))
+
+    return transfer

@@ -11,6 +11,9 @@ import pytest
 
 # Each group of layers has a narrow and a wide tile, and one also rotates queries alone.
 ATTENTION = Counter(rms_norm=1, activate=1, rotate_and_cache=3, attend=4, join_splits=2)
+ATTEND = {"attend", "join_splits"}
+INDEXED = {"transform", "score_context", "pick_best", *ATTEND}
+ON_TENSOR_CORES = {"attend", "multiply_tiles", "score_context"}
 EXPERTS = {"route", "list_members", "multiply_rows", "multiply_tiles", "activate", "sum_parts"}
 PARTS = {
     "attention": ATTENTION,
@@ -18,6 +21,9 @@ PARTS = {
     "widest_heads": Counter(
         rotate_and_cache=1, rotate_and_cache_latents=1, attend=4, join_splits=3
     ),
+    "rounded_widest_heads": {"transform", "rotate_and_cache", "spread_and_round", *ATTEND},
+    "indexed_latents": INDEXED,
+    "rounded_indexed_latents": INDEXED,
     "recurrences": Counter(convolve=1, scan=2),
     "sampling": Counter(allow=1, find_highest=1, weigh=2, truncate=1, pick=1),
     "products": {"multiply_rows", "multiply_tiles", "look_up", "sum_parts"},
@@ -57,12 +63,24 @@ def test_kernels_compile_within_shared_memory_once_for_all_steps(tmp_path, part,
     kernels, wanted = compiled(tmp_path, part, "bfloat16", capability), PARTS[part]
     assert type(wanted)(each["name"] for each in kernels) == wanted
     for kernel in kernels:
-        assert kernel["uses_tensor_cores"] == (kernel["name"] in ("attend", "multiply_tiles"))
+        assert kernel["uses_tensor_cores"] == (kernel["name"] in ON_TENSOR_CORES)
         if kernel["name"] in ("multiply_rows", "multiply_tiles", "look_up"):  # levels are subnormal
             assert not kernel["flushes_subnormals"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", ["attention", "widest_heads", "products", "experts"])
+@pytest.mark.parametrize("part", [part for part in PARTS if part not in ("sampling", "every_code")])
 def test_float32_fits_the_smallest_shared_memory(tmp_path, part):
     assert {each["name"] for each in compiled(tmp_path, part, "float32", "86")} == set(PARTS[part])
+
+
+@pytest.mark.parametrize(
+    ("part", "dtype"),
+    [
+        ("heads_of_256", "float32"),
+        pytest.param("float32_cache", "bfloat16", marks=pytest.mark.slow),
+    ],
+)
+def test_wide_heads_in_float32_fit_an_a10g(tmp_path, part, dtype):
+    """Its 101,376 bytes are the least that any GPU has. `widest_heads` has 512, and latents."""
+    assert [each["name"] for each in compiled(tmp_path, part, dtype, "86")].count("attend") >= 2

@@ -8,6 +8,7 @@ import torch
 
 from stanchion_worker.backends.cuda import tiles
 from stanchion_worker.backends.cuda.experts import GroupedExperts
+from stanchion_worker.backends.cuda.matrix import layout_of
 from stanchion_worker.backends.cuda.products import look_up
 from stanchion_worker.backends.portable.experts import route
 from stanchion_worker.operations import ClampedSwiglu, FeedForward, Projection, Router
@@ -201,6 +202,27 @@ def dequantised(expert):
     return FeedForward(
         *(replace(part, weight=Floats(part.weight.dequantised(torch.float32))) for part in parts)
     )
+
+
+@pytest.mark.parametrize(
+    "name", ["int4-desc-act", pytest.param("int8-desc-act", marks=pytest.mark.slow)]
+)
+def test_experts_with_their_own_orders_of_inputs_are_grouped(gpu, name):
+    """A rank's columns of the last matrices differ in their padding and their spans too."""
+
+    def expert(seed):
+        gate, up = (Projection(weight_of(name, 128, 256, seed + i)) for i in (10, 20))
+        down = weight_of(name, 256, 128 * (seed + 1), seed).part(slice(None), slice(128))
+        return FeedForward(gate, up, Projection(down))
+
+    experts = [expert(seed) for seed in range(4)]
+    assert len({layout_of(each.down.weight).format for each in experts}) > 1
+    router = Router(weight=noise(5, 256) / 16, num_chosen=2, held=range(1, 5))
+    mixture, reference = (each.experts(router, experts) for each in backends(gpu, torch.float16))
+    assert isinstance(mixture, GroupedExperts)
+    for num_rows in (7,) if IS_INTERPRETED else (1, 7, 200):
+        x = noise(num_rows, 256).half()
+        assert_close(mixture(x.to(gpu)), reference(x.float()), torch.float16)
 
 
 def test_experts_that_differ_in_format_are_multiplied_one_by_one(gpu):

@@ -1,55 +1,113 @@
-"""What a decoding step asks of the device, in DeepSeek-V3's layout. No kernel is run."""
+"""What a decoding step and its draws ask of the device, in DeepSeek-V3's layout. No kernel runs."""
 
-from collections import Counter
+from functools import cache
+from types import SimpleNamespace
 
 import pytest
-from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import InterpretedFunction
 
-from stanchion_worker.plan import Chunk, StepPlan
+from stanchion_shared.wire.sequences import Sampling
+from stanchion_worker.plan import Chunk, Draw, StepPlan
+from stanchion_worker.shard import Shard
 from tests.architectures import write_model
+from tests.quantised import write_msmodelslim
 from tests.worker.backends.accelerators import scenarios
+from tests.worker.backends.accelerators.step_cost import StepCost
 from tests.worker.models import proof
+from tests.worker.models.families.tiny_experts import write_variant
+from tests.worker.weights import random_scheme
 
 pytestmark = pytest.mark.skipif(not scenarios.IS_INTERPRETED, reason="it runs on the stand-in")
-READS = {"item", "_local_scalar_dense", "nonzero", "bincount", "is_nonzero"}
-
-
-class Calls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names, self.largest = Counter(), 0
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **kwargs or {})
-        if not operation.is_view:
-            self.names[operation.overloadpacket.__name__] += 1
-            self.largest = max(self.largest, getattr(result, "nbytes", 0))
-        return result
-
-
-def calls_of_a_step(folder, monkeypatch, num_sequences=8, num_experts=8, pool_bytes=2**20):
-    calls = Calls()
-    monkeypatch.setattr(
-        InterpretedFunction, "run", lambda self, *_, **__: calls.names.update([self.fn.__name__])
-    )
-    write_model(folder, "deepseek_v3", num_hidden_layers=2, n_routed_experts=num_experts)
-    with proof.stand_in_for("cuda") as load:
-        runner = load(folder, dtype="float16", kv_cache_bytes=pool_bytes, enforce_eager=True)
-        rows = list(range(num_sequences))
-        calls.names.clear()
-        with calls:
-            runner.forward(StepPlan(rows, [Chunk(9, 1, [row]) for row in rows], [], rows))
-    return calls
-
-
-@pytest.mark.parametrize(
-    "larger", [{"num_sequences": 40}, {"num_experts": 32}, {"pool_bytes": 2**26}], ids=str
+NUM_SEQUENCES = 8
+SAMPLING = Sampling(temperature=0.6, top_p=0.95)
+# The first of two ranks, whose exchanges cost nothing.
+_EXCHANGES = SimpleNamespace(sum=lambda x: x, gather=lambda x: x.expand(2, *x.shape), minimum=int)
+VARIANTS = {
+    "floats": {},
+    "FP8": {},
+    "W8A8": {},
+    "held experts": {"shard": Shard(0, 2, _EXCHANGES, has_whole_experts=True)},
+    "indexer": {},
+    "8-bit cache": {"kv_cache_dtype": "fp8"},
+}
+every_variant = pytest.mark.parametrize(
+    "variant",
+    [
+        x if x in ("held experts", "indexer") else pytest.param(x, marks=pytest.mark.slow)
+        for x in VARIANTS
+    ],
 )
-def test_calls_do_not_grow_and_the_host_reads_nothing(tmp_path, monkeypatch, larger):
-    small = calls_of_a_step(tmp_path / "small", monkeypatch)
-    large = calls_of_a_step(tmp_path / "large", monkeypatch, **larger)
-    assert small.names == large.names
-    assert (small.names["attend"], small.names["multiply_tiles"]) == (2, 2)
-    assert not READS & small.names.keys()
-    assert large.largest <= small.largest * larger.get("num_sequences", 8) // 8
+
+
+def write(folder, monkeypatch, variant, num_experts):
+    sizes = {"num_hidden_layers": 2, "n_routed_experts": num_experts}
+    if variant == "indexer":
+        return write_variant(folder, "deepseek-v3.2", **sizes)
+    floats = write_model(folder / "floats", "deepseek_v3", **sizes)
+    if variant == "FP8":
+        monkeypatch.setattr(random_scheme, "FORMATS", ["FP8-128"])
+        return random_scheme.with_random_codes(floats, monkeypatch)
+    return write_msmodelslim(floats, folder / "int8") if variant == "W8A8" else floats
+
+
+@pytest.fixture(scope="module")
+def cost_of(tmp_path_factory):
+    @cache
+    def measure(variant, num_sequences=NUM_SEQUENCES, num_experts=8, pool_bytes=2**20, start=9):
+        cost, rows = StepCost(), list(range(num_sequences))
+        options = VARIANTS[variant] | {"enforce_eager": True, "max_step_tokens": 128}
+        with proof.stand_in_for("cuda") as load, pytest.MonkeyPatch.context() as monkeypatch:
+            monkeypatch.setattr(
+                InterpretedFunction, "run", lambda self, *_, **__: cost.kernel(self.__name__)()
+            )
+            folder = write(tmp_path_factory.mktemp("cost"), monkeypatch, variant, num_experts)
+            runner = load(folder, dtype="float16", kv_cache_bytes=pool_bytes, **options)
+            chunks = [Chunk(start, 1, [row] * (start // 16 + 1)) for row in rows]
+            with cost.counting():
+                runner.forward(StepPlan(rows, chunks, [], rows))
+                runner.sample([Draw(row, SAMPLING) for row in rows])
+        return cost
+
+    return measure
+
+
+@every_variant
+def test_the_host_waits_once_and_the_kernels_serve(cost_of, variant):
+    cost = cost_of(variant)
+    assert cost.synchronisations == 1
+    assert (cost.calls["attend"], cost.calls["route"], cost.calls["pick"]) == (2, 1, 1)
+    assert cost.calls["pick_best"] == (2 if variant == "indexer" else 0)
+
+
+@every_variant
+@pytest.mark.parametrize("larger", [{"num_experts": 32}, {"pool_bytes": 2**26}], ids=str)
+def test_nothing_grows_with_the_experts_or_the_pool(cost_of, variant, larger):
+    small, large = cost_of(variant), cost_of(variant, **larger)
+    assert small.calls == large.calls
+    for name in ("synchronisations", "uploaded_bytes", "downloaded_bytes", "copied_bytes"):
+        assert getattr(small, name) == getattr(large, name)
+    assert small.largest_bytes == large.largest_bytes
+
+
+@every_variant
+def test_a_further_sequence_costs_no_call_and_only_its_own_bytes(cost_of, variant):
+    small, large = cost_of(variant), cost_of(variant, num_sequences=5 * NUM_SEQUENCES)
+    assert (small.calls, small.synchronisations) == (large.calls, large.synchronisations)
+    assert large.uploaded_bytes <= 5 * NUM_SEQUENCES * 128  # its place, and how to draw
+    assert large.downloaded_bytes == 5 * NUM_SEQUENCES * 32
+    assert large.copied_bytes <= 5 * small.copied_bytes
+    assert large.largest_bytes <= 5 * small.largest_bytes
+
+
+def test_only_the_sampler_repeats_itself_and_only_for_each_64_draws(cost_of):
+    """That bounds its temporaries, which are as wide as the vocabulary."""
+    small, large = cost_of("indexer"), cost_of("indexer", num_sequences=128)
+    assert (large.calls["pick"], large.synchronisations) == (2, 1)
+    for name in ("transform", "score_context", "pick_best", "attend", "route", "multiply_tiles"):
+        assert small.calls[name] == large.calls[name]
+
+
+def test_an_indexer_takes_no_more_memory_than_in_the_short_contexts_that_were_profiled(cost_of):
+    short, long = cost_of("indexer"), cost_of("indexer", start=2000)
+    assert (short.calls, short.copied_bytes) == (long.calls, long.copied_bytes)
+    assert short.largest_bytes == long.largest_bytes

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import triton
@@ -24,7 +25,7 @@ _ROUNDED_VECTORS = 16
 
 def has_kernels(group: Geometry) -> bool:
     spec = group.attention
-    if spec.latent_size and (spec.indexer or spec.sharpening or group.cache_type == "fp8"):
+    if spec.indexer and spec.window:
         return False
     return (spec.latent_size or spec.head_size) <= _MAX_HEAD_SIZE
 
@@ -41,17 +42,25 @@ class TritonAttention:
         self._spec = spec = geometry.attention
         self._block_size = geometry.block_size
         self._value_size = spec.latent_size or spec.head_size
-        self._padded_size = _padded(self._value_size)
+        if spec.latent_size and dtype == torch.int8:  # a run may mix it with the rotated part
+            whole_runs = spec.latent_size + -spec.latent_size % kv_format.GROUP
+            self._value_size = min(whole_runs, spec.head_size)
+        self._padded_size = padded(self._value_size)
         self._gpu = Gpu.of(device)
         # Codes are widened to the queries' type before they are multiplied.
         value_bytes = (geometry.weight_dtype if dtype == torch.int8 else dtype).itemsize
-        self._narrow, self._wide = attention_tiles(spec, value_bytes, self._gpu)
+        as_read = replace(spec, latent_size=spec.latent_size and self._value_size)
+        self._narrow, self._wide = attention_tiles(as_read, value_bytes, self._gpu)
         self._frequencies = torch.tensor(spec.rope_frequencies, device=device)
         self._no_sinks = torch.full([spec.num_heads], -torch.inf, device=device)
         num_kinds = 1 if spec.latent_size else 2  # keys and values
-        shape = spec.num_layers, num_kinds, self._block_size, spec.num_kv_heads, spec.head_size
+        shape = spec.num_layers, num_kinds, self._block_size, spec.num_kv_heads
+        entry_size = spec.cached_values_per_token // (num_kinds * spec.num_kv_heads)
+        entry_scales = kv_format.num_scales(spec) // (num_kinds * spec.num_kv_heads)
+        self._entry_sizes = {"ENTRY_SIZE": entry_size, "ENTRY_SCALES": entry_scales}
+        blocks = num_blocks if pool is None else pool
         self._cache, self._scales = kv_format.allocate(
-            num_blocks if pool is None else pool, shape, shape[:-1], dtype, device
+            blocks, (*shape, entry_size), (*shape, entry_scales), dtype, device
         )
         self._layers = [layer.unbind(1) for layer in self._cache.unbind(1)]
         self._sizes = {"BLOCK_SIZE": self._block_size, "BLOCK_STRIDE": self._cache.stride(0)}
@@ -60,6 +69,8 @@ class TritonAttention:
         if self._scales is not None:
             self._scale_stride = self._scales.stride(0)
             self._layer_scales = [layer.unbind(1) for layer in self._scales.unbind(1)]
+        self._rounds_heads = self._scales is not None and not spec.latent_size
+        if self._rounds_heads:
             width = kv_format.spread_width(spec)
             count = min(self._padded_size, kv_format.GROUP) // width
             run = kv_format.hadamard(width, device)
@@ -88,7 +99,7 @@ class TritonAttention:
         self._gains = self._rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
         if self._spec.sharpening:
             self._gains = sharpening_gains(self._spec.sharpening, inputs.positions)
-        if self._scales is not None:
+        if self._rounds_heads:
             self._rows = torch.arange(len(inputs.slots), dtype=torch.int32, device=angles.device)
 
     def __call__(self, layer: int, x: Tensor, sinks: Tensor | None = None) -> Tensor:
@@ -121,7 +132,7 @@ class TritonAttention:
             LATENT_SIZE=self._value_size,
             PADDED_SIZE=self._padded_size,
             PAIRS=len(spec.rope_frequencies),
-            PADDED_PAIRS=_padded(len(spec.rope_frequencies)),
+            PADDED_PAIRS=padded(len(spec.rope_frequencies)),
             VECTORS=vectors,
             **self._sizes,
         )
@@ -181,8 +192,15 @@ class TritonAttention:
         return output
 
     def _attend_tiles(
-        self, operands: Sequence[Tensor | None], tiles: Tensor, tile: AttentionTile, output: Tensor
+        self,
+        operands: Sequence[Tensor | None],
+        tiles: Tensor,
+        tile: AttentionTile,
+        output: Tensor,
+        picks: Tensor | None = None,
     ) -> None:
+        """`picks` are lists of slots, to which the tiles then refer instead of to tables."""
+        tables = self._inputs.tables if picks is None else picks
         spec, num_tiles = self._spec, len(tiles) // 4
         num_groups, tail = spec.num_heads // tile.num_heads, spec.head_size - self._value_size
         num_programs = num_tiles * num_groups
@@ -199,20 +217,22 @@ class TritonAttention:
             "PADDED_SIZE": self._padded_size,
         }
         kernels.attend[num_programs, num_splits](
-            *(*operands, tiles, self._inputs.tables, output, sums, scales, num_splits),
+            *(*operands, tiles, tables, output, sums, scales, num_splits),
             SCALE=math.log2(math.e) * spec.scale,
             CAP=math.log2(math.e) * (spec.score_cap or 0),
             WINDOW=spec.window.size if spec.window else 0,
             IS_FIXED=spec.window is not None and spec.window.is_fixed,
             KV_HEADS=spec.num_kv_heads,
             TAIL=tail,
-            PADDED_TAIL=_padded(tail),
+            PADDED_TAIL=padded(tail),
+            LISTS_SLOTS=picks is not None,
             LANES=tile.lanes,
             KEYS=tile.keys,
             SCALE_STRIDE=self._scale_stride,
             num_warps=tile.warps,
             num_stages=tile.stages,
             **self._sizes,
+            **self._entry_sizes,
             **shape,
         )
         if num_splits > 1:
@@ -222,6 +242,6 @@ class TritonAttention:
             )
 
 
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     """A tensor core takes no fewer than 16."""
     return max(int(triton.next_power_of_2(size)), 16)

@@ -16,15 +16,17 @@ from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cuda import sampler
 from stanchion_worker.backends.cuda.attention import TritonAttention, has_kernels
 from stanchion_worker.backends.cuda.experts import GroupedExperts
-from stanchion_worker.backends.cuda.graphs import DecodeGraphs
+from stanchion_worker.backends.cuda.graphs import CaptureError, DecodeGraphs
+from stanchion_worker.backends.cuda.latents import TransformedLatents, needs_transforms
 from stanchion_worker.backends.cuda.layout import Inputs, Tiling, lay_out
-from stanchion_worker.backends.cuda.matrix import Layout, Matrix, layout_of
+from stanchion_worker.backends.cuda.matrix import Layout, Matrix, layout_of, shared_format
 from stanchion_worker.backends.cuda.products import Product, look_up
 from stanchion_worker.backends.cuda.rowwise import SliceNorms, activate
 from stanchion_worker.backends.cuda.run_ahead import RunAhead
 from stanchion_worker.backends.cuda.states import TritonStates, for_kernel, scan_shape
 from stanchion_worker.backends.cuda.tiles import Gpu
 from stanchion_worker.backends.device_errors import check_alive, summary
+from stanchion_worker.backends.draw_tables import TOKEN_ID, read_outcomes
 from stanchion_worker.backends.portable.attention import PagedAttention
 from stanchion_worker.backends.transfers import start_download, upload
 from stanchion_worker.operations import (
@@ -159,7 +161,7 @@ class CudaBackend(AcceleratorBackend):
 
         # Portable attention's work depends on the contexts' lengths.
         captures = self._captures_graphs and not portable_groups and num_blocks >= len(own)
-        graphs = self._capture(compute, tilings) if captures and self._shard.is_alone else None
+        graphs = self._capture(compute, tilings) if self._all_ranks(captures) else None
 
         def run(plan: StepPlan) -> Tensor:
             self._begin_cache(plan, portable_groups)
@@ -174,8 +176,9 @@ class CudaBackend(AcceleratorBackend):
             layout = lay_out(plan, tilings, has_states)
             return compute(layout.views(upload(layout.words, self.device))).float()
 
-        # Where the next step will leave a recurrent state cannot be guessed.
-        if graphs is None or has_states:
+        # Where the next step will leave a recurrent state cannot be guessed, and other ranks
+        # learn of a token only from the next plan.
+        if graphs is None or has_states or not self._shard.is_alone:
             return torch.inference_mode()(run)
         self._run_ahead = RunAhead(run, graphs, tilings, geometry.context_length)
         return torch.inference_mode()(self._run_ahead.run)
@@ -187,11 +190,11 @@ class CudaBackend(AcceleratorBackend):
         on_device = sampler.draw_all(logits.to(self.device), draws)
         wait = start_download(on_device)
         if self._run_ahead is not None:
-            self._run_ahead.start(draws, on_device[:, sampler.TOKEN_ID])
+            self._run_ahead.start(draws, on_device[:, TOKEN_ID])
         outcomes = wait()
         if self._run_ahead is not None:
-            self._run_ahead.learn(outcomes[:, sampler.TOKEN_ID].astype(int).tolist())
-        return sampler.read_outcomes(outcomes, draws)
+            self._run_ahead.learn(outcomes[:, TOKEN_ID].astype(int).tolist())
+        return read_outcomes(outcomes, draws)
 
     def _positions(self) -> Tensor:
         return self._step_positions.long() if self._geometry.layers else super()._positions()
@@ -219,19 +222,17 @@ class CudaBackend(AcceleratorBackend):
     def _can_stack(self, experts: Sequence[Sequence[Projection]]) -> bool:
         """Floats are always taken: the self-check of experts has tried them."""
         quantised = (x for parts in experts for x in parts if not isinstance(x.weight, Floats))
-        layouts = {tuple(layout_of(part.weight) for part in parts) for parts in experts}
-        return self._multiplies(quantised) and len(layouts) == 1
+        return self._multiplies(quantised) and all(map(shared_format, _layouts(experts)))
 
     def _own_product(
         self, experts: Sequence[Sequence[Projection]], dtype: torch.dtype | None = None
     ) -> Product:
         """Neighbouring parts are held as one matrix, if their layouts allow."""
-        layouts: list[Layout] = [layout_of(part.weight) for part in experts[0]]
         matrices, first = [], 0
-        for layout, equal in groupby(layouts):
+        for layouts, equal in groupby(_layouts(experts)):
             own = slice(first, first := first + len(list(equal)))
             parts = [expert[own] for expert in experts]
-            matrices.append(Matrix(parts, layout, dtype or self._dtype, self.device))
+            matrices.append(Matrix(parts, layouts, dtype or self._dtype, self.device))
         return Product(matrices, self._gpu, dtype)
 
     def _recurs(self, name: str) -> bool:
@@ -247,8 +248,10 @@ class CudaBackend(AcceleratorBackend):
         self, compute: Callable[[Inputs], Tensor], tilings: Sequence[Tiling]
     ) -> DecodeGraphs | None:
         try:
-            return DecodeGraphs(compute, self._geometry, tilings, self.device)
+            return DecodeGraphs(compute, self._geometry, tilings, self.device, self._all_ranks)
         except RuntimeError as error:
+            if not (self._shard.is_alone or isinstance(error, CaptureError)):
+                raise  # in a step that was run, for which the other ranks may still be waiting
             check_alive(self.device)
             log.warning(
                 "CUDA graphs cannot be used (%s), which slows decoding; --enforce-eager skips them",
@@ -259,8 +262,15 @@ class CudaBackend(AcceleratorBackend):
 
 
 def _storage(group: Geometry, *arguments: Any, **options: Any) -> TritonAttention | PagedAttention:
-    kind = TritonAttention if has_kernels(group) else PagedAttention
+    if not has_kernels(group):
+        return PagedAttention(group, *arguments, **options)
+    kind = TransformedLatents if needs_transforms(group) else TritonAttention
     return kind(group, *arguments, **options)
+
+
+def _layouts(experts: Sequence[Sequence[Projection]]) -> list[list[Layout]]:
+    """By part, then by expert."""
+    return [[layout_of(part.weight) for part in parts] for parts in zip(*experts, strict=True)]
 
 
 def _product_name(weight: Weight) -> str:

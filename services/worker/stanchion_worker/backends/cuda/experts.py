@@ -45,7 +45,7 @@ class GroupedExperts:
         return output
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's experts, as `Choices` numbers them, and their weights, both [rows, num_chosen]."""
+        """Each row's experts, numbered as in `Choices`, and their weights: [rows, num_chosen]."""
         router, logits = self._router, self._score(x)
         chosen = logits.new_empty(len(x), router.num_chosen, dtype=torch.int32)
         gains = torch.empty_like(chosen, dtype=torch.float32)

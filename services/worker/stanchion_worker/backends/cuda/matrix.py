@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from stanchion_worker.operations import Projection, joined_bias
 from stanchion_worker.weights.codes import CODE_BITS, UNUSED, Codes, Factor, levels
@@ -24,6 +25,7 @@ from stanchion_worker.weights.weight import Weight
 UNIT_WORDS = 4
 _FLOAT_UNIT = 8  # 16 bytes, the most that a thread loads at once
 _WHOLE_ROW = 2**30  # as a span
+_SPANS = "scale_span", "outer_scale_span", "zero_span", "minimum_span", "outer_minimum_span"
 _HIGH_TYPES = {5: torch.uint8, 6: torch.int16}
 
 _Piece = tuple[Tensor, list[Tensor | None]]  # some rows of the words, and of the next `Tensors`
@@ -65,7 +67,7 @@ class Tensors(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Weights can be held in one matrix if theirs are equal."""
+    """Weights can lie side by side in one matrix if theirs are equal."""
 
     format: Format
     factor_types: tuple[torch.dtype, ...] = ()
@@ -90,18 +92,38 @@ def layout_of(weight: Weight) -> Layout:
     return Layout(form, tuple(each.values.dtype for each in codes.factors), inputs)
 
 
+def shared_format(layouts: Sequence[Layout]) -> Format | None:
+    """One that holds each expert's weight, if there is any.
+
+    With `desc_act` each has its own order of inputs. A rank's columns of them then also differ in
+    their padding, and in how many places share a factor.
+    """
+    formats = [layout.format for layout in layouts]
+    divided = {name: math.gcd(*(getattr(x, name) for x in formats)) for name in ("run", *_SPANS)}
+    shared: dict[str, Any] = divided | {"places": max(x.places for x in formats)}
+    kinds = {
+        (x.format._replace(**shared), x.factor_types, *map(bool, _spans(x.format))) for x in layouts
+    }
+    return formats[0]._replace(**shared) if len(kinds) == 1 else None
+
+
 class Matrix:
     def __init__(
         self,
         experts: Sequence[Sequence[Projection]],
-        layout: Layout,
+        layouts: Sequence[Layout],
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        """Each expert is parts that lie side by side. `dtype` is that of biases and floats."""
+        """Each expert is parts that lie side by side, in its layout.
+
+        `dtype` is that of biases and floats.
+        """
+        if (form := shared_format(layouts)) is None:
+            raise ValueError("experts whose formats differ cannot be held in one matrix")
         parts = [part for expert in experts for part in expert]
         num_rows = sum(len(part.weight) for part in parts)
-        self.format, self.num_inputs = layout.format, parts[0].weight.shape[1]
+        self.format, self.num_inputs = form, parts[0].weight.shape[1]
         self.num_experts, self.num_outputs = len(experts), num_rows // len(experts)
 
         held: list[Any] = []
@@ -122,16 +144,22 @@ class Matrix:
         )
 
         self._inputs = self._places = None
-        if layout.inputs:
-            inputs = torch.frombuffer(bytearray(layout.inputs), dtype=torch.long)
-            self._inputs = inputs.masked_fill(inputs == UNUSED, self.num_inputs).to(device)
-            self._places = self._inputs.argsort()[: self.num_inputs]
+        if any(orders := [layout.inputs for layout in layouts]):
+            distinct = orders[:1] if len(set(orders)) == 1 else orders
+            self._inputs = _input_table(distinct, self.num_inputs).to(device)
+            self._places = self._inputs[0].argsort()[: self.num_inputs]
 
-    def by_place(self, x: Tensor) -> Tensor:
-        """Puts each input where the code that multiplies it is."""
-        return (
-            x if self._inputs is None else functional.pad(x, (0, 1)).index_select(1, self._inputs)
-        )
+    def by_place(self, x: Tensor, experts: Tensor | None = None) -> Tensor:
+        """Puts each input where the code that multiplies it is.
+
+        If the experts differ in that, the result has a row for each of the choices in `experts`.
+        """
+        if self._inputs is None:
+            return x
+        padded = functional.pad(x, (0, 1))
+        if experts is None or len(self._inputs) == 1:
+            return padded.index_select(1, self._inputs[0])
+        return padded.gather(1, self._inputs[experts].view(len(x), -1)).view(len(experts), -1)
 
     def by_input(self, rows: Tensor) -> Tensor:
         """The reverse, for rows of weights."""
@@ -146,6 +174,16 @@ class Matrix:
         return iter([(functional.pad(floats, (0, missing)) if missing else floats, [])])
 
 
+def _input_table(orders: Sequence[bytes], num_inputs: int) -> Tensor:
+    """[orders, places]. A place that is not used has `num_inputs`."""
+    rows = [
+        torch.frombuffer(bytearray(order), dtype=torch.long) if order else torch.arange(num_inputs)
+        for order in orders
+    ]
+    table = pad_sequence(rows, batch_first=True, padding_value=UNUSED)
+    return table.masked_fill(table == UNUSED, num_inputs)
+
+
 def _packed(codes: Codes, form: Format, device: torch.device) -> _Piece:
     values = functional.pad(codes.values.to(device), (0, form.places - codes.values.shape[1]))
     slots = values.view(-1, form.unit // 8, UNIT_WORDS, 2).transpose(1, 2).flatten(2)
@@ -156,17 +194,27 @@ def _packed(codes: Codes, form: Format, device: torch.device) -> _Piece:
     if form.bits < 8:
         slots = slots[..., ::2] & 15 | slots[..., 1::2] << 4
 
-    def held(factor: Factor) -> Tensor:
+    def held(factor: Factor, span: int) -> Tensor:
         stored = factor.values.to(device)
         # Older GPUs have no 8-bit floats. The kernels decode a first scale, and others are widened.
         if stored.dtype.is_floating_point and stored.dtype.itemsize == 1:
             stored = stored.view(torch.uint8) if factor is codes.scales[0] else stored.bfloat16()
-        num_columns = 1 if factor.is_per_row else -(-form.places // factor.span)
+        num_columns = -(-form.places // span)
+        if num_columns > 1 and (factor.is_per_row or factor.span != span):
+            repeats = num_columns if factor.is_per_row else factor.span // span
+            stored = stored.repeat_interleave(repeats, dim=1)
         return functional.pad(stored, (0, num_columns - stored.shape[1]))
 
     words = slots.reshape(len(values), -1).view(torch.int32)
-    factors = [None if factor is None else held(factor) for factor in _factors(codes)]
-    return words, [high, *factors]
+    pairs = zip(_factors(codes), _spans(form), strict=True)
+    return words, [
+        high,
+        *(None if factor is None else held(factor, span) for factor, span in pairs),
+    ]
+
+
+def _spans(form: Format) -> list[int]:
+    return [getattr(form, name) for name in _SPANS]
 
 
 def _factors(codes: Codes) -> list[Factor | None]:

@@ -46,7 +46,8 @@ class Product:
             if len(self.matrices) > 1:
                 columns = slice(first, first := first + matrix.num_outputs)
                 own, added = output[:, columns], None if residual is None else residual[:, columns]
-            self._multiply(matrix, matrix.by_place(x), choices, added, own)
+            inputs = matrix.by_place(x, None if choices is None else choices.experts)
+            self._multiply(matrix, inputs, choices, added, own)
         return output
 
     def _multiply(

@@ -5,7 +5,6 @@ The random point of each draw comes from the host.
 
 from collections.abc import Sequence
 from itertools import count
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,44 +12,33 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stanchion_shared.wire.sequences import TokenLogprobs
 from stanchion_worker.backends.cuda.kernels import sampling as kernels
-from stanchion_worker.backends.draws import NOT_FINITE, NOTHING_ALLOWED, uniform
+from stanchion_worker.backends.draw_tables import (
+    LOGPROB,
+    TOKEN_ID,
+    TOP,
+    adjustments,
+    is_random,
+    is_truncated,
+    wants_logprobs,
+)
+from stanchion_worker.backends.draws import uniform
 from stanchion_worker.backends.transfers import upload
-from stanchion_worker.plan import Draw, DrawFailure, Sample
+from stanchion_worker.plan import Draw
 
 _ROWS_AT_ONCE = 64  # bounds the temporaries, each as wide as the vocabulary
 _LEAST_PIECE = 2048
 _LARGEST = torch.finfo(torch.float32).max
 
-# The columns of an outcome. From `_TOP` on, the likeliest tokens alternate with their logprobs.
-TOKEN_ID, _IS_FINITE, _ALLOWS_ANY, _LOGPROB, _TOP = range(5)
-
 
 def draw_all(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """[draws, columns] in float64, for `read_outcomes`. Every token id is in the vocabulary."""
     num_top = min(max(draw.sampling.num_top_logprobs or 0 for draw in draws), logits.shape[1])
-    outcomes = logits.new_zeros(len(draws), _TOP + 2 * num_top, dtype=torch.float64)
+    outcomes = logits.new_zeros(len(draws), TOP + 2 * num_top, dtype=torch.float64)
     for first in range(0, len(draws), _ROWS_AT_ONCE):
         batch = slice(first, first + _ROWS_AT_ONCE)
         _draw_batch(logits.contiguous(), draws[batch], outcomes[batch])
     return outcomes
-
-
-def read_outcomes(outcomes: NDArray[Any], draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
-    return [_read(outcome, draw) for outcome, draw in zip(outcomes.tolist(), draws, strict=True)]
-
-
-def _read(outcome: list[float], draw: Draw) -> Sample | DrawFailure:
-    if not outcome[_IS_FINITE]:
-        return DrawFailure(NOT_FINITE)
-    if draw.given_token_id is None and not outcome[_ALLOWS_ANY]:
-        return DrawFailure(NOTHING_ALLOWED)
-    if not _wants_logprobs(draw):
-        return Sample(int(outcome[TOKEN_ID]))
-    pairs = outcome[_TOP : _TOP + 2 * (draw.sampling.num_top_logprobs or 0)]
-    top = list(zip(map(int, pairs[::2]), pairs[1::2], strict=True))
-    return Sample(int(outcome[TOKEN_ID]), TokenLogprobs(outcome[_LOGPROB], top))
 
 
 def _draw_batch(logits: Tensor, draws: Sequence[Draw], outcomes: Tensor) -> None:
@@ -67,21 +55,21 @@ def _draw_batch(logits: Tensor, draws: Sequence[Draw], outcomes: Tensor) -> None
     kernels.allow[grid](logits, settings, words, scores, flaws, **sizes)
     _adjust(scores, draws)
     kernels.find_highest[grid](scores, maxima, **sizes)
-    if truncated := [i for i, draw in enumerate(draws) if _is_truncated(draw)]:
+    if truncated := [i for i, draw in enumerate(draws) if is_truncated(draw)]:
         kernels.weigh[grid](scores, settings, maxima, masses, HEEDS_MIN_P=False, **sizes)
         own = _integers(truncated, device)
         ranked, order = scores[own].sort(dim=1, descending=True, stable=True)
         kernels.truncate[(len(own),)](own, ranked, order, settings, masses, **sizes)
-    if any(map(_is_random, draws)):
+    if any(map(is_random, draws)):
         kernels.weigh[grid](scores, settings, maxima, masses, HEEDS_MIN_P=True, **sizes)
     kernels.pick[(len(draws),)](
         scores, settings, flaws, maxima, masses, outcomes, outcomes.stride(0), **sizes
     )
 
-    if scored := [i for i, draw in enumerate(draws) if _wants_logprobs(draw)]:
+    if scored := [i for i, draw in enumerate(draws) if wants_logprobs(draw)]:
         own, rows = _integers([(i, draws[i].row) for i in scored], device).T
-        token_ids, num_top = outcomes[own, TOKEN_ID].long(), (outcomes.shape[1] - _TOP) // 2
-        outcomes[:, _LOGPROB:][own] = _logprobs(logits[rows], token_ids, num_top)
+        token_ids, num_top = outcomes[own, TOKEN_ID].long(), (outcomes.shape[1] - TOP) // 2
+        outcomes[:, LOGPROB:][own] = _logprobs(logits[rows], token_ids, num_top)
 
 
 def _settings(draws: Sequence[Draw], vocab_size: int) -> NDArray[np.float64]:
@@ -92,7 +80,7 @@ def _settings(draws: Sequence[Draw], vocab_size: int) -> NDArray[np.float64]:
         top_k = min(sampling.top_k, vocab_size) if sampling.top_k > 0 else vocab_size
         sources = draw.row, -1 if draw.mask is None else next(masks), -1 if given is None else given
         chance = (
-            (sampling.temperature, sampling.min_p, uniform(draw)) if _is_random(draw) else (0,) * 3
+            (sampling.temperature, sampling.min_p, uniform(draw)) if is_random(draw) else (0,) * 3
         )
         rows.append(
             (*sources, *chance, top_k, sampling.top_p if sampling.top_p < 1 else 2, -np.inf, 0)
@@ -102,40 +90,16 @@ def _settings(draws: Sequence[Draw], vocab_size: int) -> NDArray[np.float64]:
 
 def _adjust(scores: Tensor, draws: Sequence[Draw]) -> None:
     """Applies biases and penalties, to just the tokens that have any and are allowed."""
-    columns = [
-        _adjustments(draw, row * scores.shape[1])
-        for row, draw in enumerate(draws)
-        if draw.sampling.logit_bias or draw.prompt_ids or draw.output_counts
-    ]
-    if columns:
-        places, biases, divisors, deductions = upload(np.hstack(columns), scores.device)
+    if (table := adjustments(draws, scores.shape[1])) is not None:
+        places, biases, divisors, deductions = upload(table, scores.device)
         flat, places = scores.view(-1), places.long()
         biased = flat[places] + biases
         adjusted = torch.where(biased > 0, biased / divisors, biased * divisors) - deductions
         flat[places] = adjusted.clamp(-_LARGEST, _LARGEST).where(biased.isfinite(), biased).float()
 
 
-def _adjustments(draw: Draw, offset: int) -> NDArray[np.float64]:
-    """[4, tokens]: the index into the scores, the bias, the repetition penalty, the deduction."""
-    sampling = draw.sampling
-    biased, prompted, generated = (
-        np.fromiter(ids, np.int64, len(ids))
-        for ids in (sampling.logit_bias, draw.prompt_ids, draw.output_counts)
-    )
-    token_ids = np.unique(np.concatenate([biased, prompted, generated]))
-    table = np.zeros((4, len(token_ids)))
-    table[0], table[2] = token_ids + offset, 1
-    table[1, token_ids.searchsorted(biased)] = list(sampling.logit_bias.values())
-    for seen in (prompted, generated):
-        table[2, token_ids.searchsorted(seen)] = sampling.repetition_penalty
-    counts = np.array(list(draw.output_counts.values()))
-    deductions = sampling.frequency_penalty * counts + sampling.presence_penalty
-    table[3, token_ids.searchsorted(generated)] = deductions
-    return table
-
-
 def _logprobs(logits: Tensor, token_ids: Tensor, num_top: int) -> Tensor:
-    """An outcome's columns from `_LOGPROB` on."""
+    """An outcome's columns from `LOGPROB` on."""
     logprobs = logits.double().log_softmax(dim=1)
     columns = [logprobs.gather(1, token_ids[:, None])]
     if num_top:
@@ -143,18 +107,6 @@ def _logprobs(logits: Tensor, token_ids: Tensor, num_top: int) -> Tensor:
         top = logits.argsort(dim=1, descending=True, stable=True)[:, :num_top]
         columns.append(torch.stack([top.double(), logprobs.gather(1, top)], dim=2).flatten(1))
     return torch.cat(columns, dim=1)
-
-
-def _is_random(draw: Draw) -> bool:
-    return draw.given_token_id is None and draw.sampling.temperature > 0
-
-
-def _is_truncated(draw: Draw) -> bool:
-    return _is_random(draw) and (draw.sampling.top_k > 0 or draw.sampling.top_p < 1)
-
-
-def _wants_logprobs(draw: Draw) -> bool:
-    return draw.given_token_id is not None or draw.sampling.num_top_logprobs is not None
 
 
 def _integers(values: Sequence[int] | Sequence[tuple[int, int]], device: torch.device) -> Tensor:

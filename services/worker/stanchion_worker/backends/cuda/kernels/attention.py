@@ -6,9 +6,11 @@ import triton
 import triton.language as tl
 
 from stanchion_worker.backends import kv_format
+from stanchion_worker.backends.cuda.kernels.latents import widened
 from stanchion_worker.backends.cuda.kernels.rowwise import clamped
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
+_GROUP = tl.constexpr(kv_format.GROUP)
 _MAX_CODE = tl.constexpr(kv_format.MAX_CODE)
 _MIN_SCALE = tl.constexpr(kv_format.MIN_SCALE)
 
@@ -188,10 +190,10 @@ def _window_start(position, WINDOW: tl.constexpr, IS_FIXED: tl.constexpr):
 @triton.jit(do_not_specialize=["num_splits"])
 def attend(
     queries,  # [rows, GROUPS * GROUP, HEAD_SIZE + TAIL]
-    keys,  # [blocks, BLOCK_SIZE, KV_HEADS, HEAD_SIZE + TAIL], the step's own included
+    keys,  # [blocks, BLOCK_SIZE, KV_HEADS, ENTRY_SIZE], the step's own included
     values,  # the same; None if a key without its tail is the value too
-    key_scales,  # [blocks, BLOCK_SIZE, KV_HEADS] if those two are int8, else None
-    value_scales,  # the same
+    key_scales,  # [blocks, BLOCK_SIZE, KV_HEADS, ENTRY_SCALES] if the keys are int8, else None
+    value_scales,  # the same, of the values
     sinks,  # [GROUPS * GROUP]; -inf for none
     tiles,  # [tiles, 4]: first row, number of tokens, first position, offset into `tables`
     tables,  # block tables, end to end, without their entries before a window
@@ -210,9 +212,12 @@ def attend(
     PADDED_SIZE: tl.constexpr,
     TAIL: tl.constexpr,  # the rotated part that follows a latent
     PADDED_TAIL: tl.constexpr,
+    ENTRY_SIZE: tl.constexpr,  # at least HEAD_SIZE + TAIL
+    ENTRY_SCALES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     SCALE_STRIDE: tl.constexpr,  # 0 without scales
+    LISTS_SLOTS: tl.constexpr,  # whether a table has a slot for each token, rather than blocks
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
 ):
@@ -223,6 +228,7 @@ def attend(
     order of position, under a running softmax. No slot is read that is past the tile's last token
     or before the window of its first.
     """
+    HAS_RUNS: tl.constexpr = values is None and SCALE_STRIDE > 0  # each with a scale of its own
     # The last tiles of a chunk see most keys, so they start first.
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // GROUPS
     group, split = tl.program_id(0) % GROUPS, tl.program_id(1)
@@ -260,13 +266,21 @@ def attend(
     for first in range(begin, end, KEYS):
         positions = first + tl.arange(0, KEYS)
         is_key = positions < end
-        blocks = tl.load(table + positions // BLOCK_SIZE, mask=is_key, other=0).to(tl.int64)
-        indices = positions % BLOCK_SIZE * KV_HEADS + kv_head
-        offsets = (blocks * BLOCK_STRIDE + indices * (HEAD_SIZE + TAIL))[:, None]
+        if LISTS_SLOTS:
+            slots = tl.load(table + positions, mask=is_key, other=0)
+            blocks = (slots // BLOCK_SIZE).to(tl.int64)
+        else:
+            slots = positions
+            blocks = tl.load(table + positions // BLOCK_SIZE, mask=is_key, other=0).to(tl.int64)
+        indices = slots % BLOCK_SIZE * KV_HEADS + kv_head
+        offsets = (blocks * BLOCK_STRIDE + indices * ENTRY_SIZE)[:, None]
         is_cached = is_key[:, None] & (dims < HEAD_SIZE)
         key = tl.load(keys + offsets + dims, mask=is_cached, other=0.0)
+        if HAS_RUNS:
+            run_scales = key_scales + blocks * SCALE_STRIDE + indices * ENTRY_SCALES
+            key = widened(key, run_scales, is_key, HEAD_SIZE, query.dtype)
         value = key if values is None else tl.load(values + offsets + dims, is_cached, other=0.0)
-        if SCALE_STRIDE:
+        if value_scales is not None:
             places = blocks * SCALE_STRIDE + indices
             key_scale = tl.load(key_scales + places, mask=is_key, other=0.0)
             value_scale = tl.load(value_scales + places, mask=is_key, other=0.0)
@@ -277,9 +291,12 @@ def attend(
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if TAIL:
             key_tail = tl.load(keys + offsets + tail, mask=is_key[:, None] & is_tail, other=0.0)
+            if HAS_RUNS:
+                tail_scales = run_scales + HEAD_SIZE // _GROUP
+                key_tail = widened(key_tail, tail_scales, is_key, TAIL, query.dtype)
             scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
         scores *= SCALE
-        if SCALE_STRIDE:
+        if value_scales is not None:
             scores *= key_scale[None, :]
         if CAP > 0:
             scores = (2 * tl.sigmoid(scores * (2 / CAP)) - 1) * CAP  # tanh
