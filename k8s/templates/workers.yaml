@@ -10,8 +10,19 @@
 {{- $pool = merge $pool (dict "resources" (dict "limits" (dict . $ranksPerPod))) }}
 {{- end }}
 {{- $env := dict "STANCHION_MODEL" .model "STANCHION_SERVED_MODEL_NAME" (.servedModelName | default .model) "STANCHION_DEVICE" .device }}
-{{- if gt (mul $ranksPerPod $podsPerGroup) 1 }}
-{{- $_ := set $env "STANCHION_TENSOR_PARALLEL_SIZE" (mul $ranksPerPod $podsPerGroup) }}
+{{- $numRanks := mul $ranksPerPod $podsPerGroup }}
+{{- $numStages := int (.pipelineStages | default 1) }}
+{{- if mod $numRanks $numStages }}
+{{- fail (printf "The pool %s has %d ranks (ranksPerPod times podsPerGroup), which must be a multiple of pipelineStages, %d" .name $numRanks $numStages) }}
+{{- end }}
+{{- if gt $numRanks $numStages }}
+{{- $_ := set $env "STANCHION_TENSOR_PARALLEL_SIZE" (div $numRanks $numStages) }}
+{{- end }}
+{{- if gt $numStages 1 }}
+{{- $_ := set $env "STANCHION_PIPELINE_PARALLEL_SIZE" $numStages }}
+{{- end }}
+{{- if .expertParallel }}
+{{- $_ := set $env "STANCHION_ENABLE_EXPERT_PARALLEL" "true" }}
 {{- end }}
 {{- with .speculativeConfig }}
 {{- $_ := set $env "STANCHION_SPECULATIVE_CONFIG" (toJson .) }}

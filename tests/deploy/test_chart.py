@@ -73,6 +73,11 @@ def test_the_chart_passes_lint_and_has_the_packages_version():
         ({"workers": [POOL, POOL]}, "Two worker pools are named main"),
         ({"workers": EVERYTHING["workers"]}, "needs monitoring.enabled"),
         ({"workers": [EVERYTHING["workers"][0] | {"podsPerGroup": 2}]}, "cannot have autoscaling"),
+        (
+            {"workers": [POOL | {"ranksPerPod": 3, "pipelineStages": 2}]},
+            "multiple of pipelineStages",
+        ),
+        ({"workers": [POOL | {"expertParallel": "yes"}]}, "expertParallel"),
         ({"apiKeys": ["a"], "apiKeysSecret": "b"}, "not both"),
         ({"apiKeys": [""]}, "apiKeys"),
         ({"rootPath": "https://example.com/llm"}, "rootPath"),
@@ -191,6 +196,31 @@ def test_gateways_expect_the_models_of_the_pools_that_have_pods(tmp_path, pools,
     env = deployment["spec"]["template"]["spec"]["containers"][0]["env"]
     given = [each["value"] for each in env if each["name"] == "STANCHION_EXPECTED_MODELS"]
     assert GatewaySettings(expected_models=given).expected_models == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"ranksPerPod": 4}, (4, 1, False)),
+        ({"ranksPerPod": 2, "pipelineStages": 2}, (1, 2, False)),
+        (
+            {"ranksPerPod": 8, "podsPerGroup": 2, "pipelineStages": 2, "expertParallel": True},
+            (8, 2, True),
+        ),
+    ],
+)
+def test_a_groups_ranks_are_divided_among_its_stages(tmp_path, keys, expected):
+    (path := tmp_path / "values.json").write_text(json.dumps({"workers": [POOL | keys]}))
+    only = "--show-only", "templates/workers.yaml"
+    objects = yaml.safe_load_all(run("helm", "template", CHART, "--values", path, *only))
+    pods = [x["spec"]["template"] for x in objects if x and "template" in x["spec"]]
+    assert len(pods) == keys.get("podsPerGroup", 1)
+    for pod in pods:
+        env = pod["spec"]["containers"][0]["env"]
+        given = {x["name"][10:].lower(): x["value"] for x in env if "PARALLEL" in x["name"]}
+        told = ServeSettings(model="m", **given)
+        sizes = told.tensor_parallel_size, told.pipeline_parallel_size
+        assert (*sizes, told.enable_expert_parallel) == expected
 
 
 def test_the_pods_of_a_group_are_told_of_each_other_and_can_meet(cluster):

@@ -42,13 +42,12 @@ def served(logs, *flags):
         return answers, stack.metric("stanchion_worker_accepted_tokens_total")
 
 
-@pytest.mark.parametrize("num_ranks", [1, 2])
-def test_answers_and_the_fingerprint_stay_the_same(tmp_path_factory, num_ranks):
-    ranks = "--tensor-parallel-size", num_ranks
+@pytest.mark.parametrize("split", ["-tp=1", "-tp=2", pytest.param("-pp=2", marks=pytest.mark.slow)])
+def test_answers_and_the_fingerprint_stay_the_same(tmp_path_factory, split):
     drafting = "--speculative-config", json.dumps(CONFIG)
-    plain, num_accepted = served(tmp_path_factory.mktemp("logs"), *ranks, "--no-speculation")
+    plain, num_accepted = served(tmp_path_factory.mktemp("logs"), split, "--no-speculation")
     assert num_accepted == 0
-    drafted, num_accepted = served(tmp_path_factory.mktemp("logs"), *ranks, *drafting)
+    drafted, num_accepted = served(tmp_path_factory.mktemp("logs"), split, *drafting)
     assert drafted == plain
     assert num_accepted > 0
 

@@ -51,3 +51,10 @@ def test_a_layer_that_is_right_has_its_drafts_accepted(folder, plain, tmp_path):
 def test_two_ranks_guess_together(folder, tmp_path):
     _, num_drafted, num_accepted = served(folder, tmp_path, *MTP, "--tensor-parallel-size", 2)
     assert num_accepted > num_drafted / 2
+
+
+@pytest.mark.slow
+def test_two_stages_guess_and_answer_as_one_rank_does(folder, plain, tmp_path):
+    answer, num_drafted, num_accepted = served(folder, tmp_path, *MTP, "-pp", 2)
+    assert answer == plain
+    assert num_accepted > num_drafted / 2

@@ -15,15 +15,17 @@ from tests.pooling_checkpoints import INSTRUCTION, write_reranker
 CUT = {"truncate_prompt_tokens": -1}
 
 
-@pytest.mark.parametrize("num_ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_causal_model_reranks_with_vllms_flags_and_reuses_the_query(tmp_path, num_ranks):
+@pytest.mark.parametrize(
+    "split", ["-tp=1", *(pytest.param(x, marks=pytest.mark.slow) for x in ("-tp=2", "-pp=2"))]
+)
+def test_a_causal_model_reranks_with_vllms_flags_and_reuses_the_query(tmp_path, split):
     folder = write_reranker(tmp_path / "model")
     body = {"query": QUERY, "documents": TEXTS[:4], "instruction": INSTRUCTION}
     with Stack(tmp_path, model=folder) as stack:
         stack.serve(
             *("--runner", "pooling", "--hf_overrides", json.dumps(AS_IN_VLLM)),
             *("--chat-template", folder / "chat_template.jinja"),
-            *("--tensor-parallel-size", num_ranks, "--threads", 1),
+            *(split, "--threads", 1),
             *("--kv-cache-memory", "16MiB", "--kv-cache-dtype", "float32", "--dtype", "float32"),
         )
         cold, cached = (stack.http.post("/v1/rerank", json=body).json() for _ in range(2))

@@ -30,6 +30,11 @@ def test_the_variables_stand_in_for_the_flags(read, prefix):
     assert place(read(variables)) == (2, 1, "127.0.0.2", 1234)
 
 
+def test_stages_alone_make_a_group_too(read):
+    settings = read(SCRIPTED, tensor_parallel_size=1, pipeline_parallel_size=2)
+    assert (place(settings), settings.local_ranks) == ((2, 1, "127.0.0.2", 1234), range(1, 2))
+
+
 def test_flags_and_our_own_variables_win(read):
     settings = read(SCRIPTED | {"STANCHION_MASTER_PORT": "99"}, node_rank="0")
     assert place(settings) == (2, 0, "127.0.0.2", 99)

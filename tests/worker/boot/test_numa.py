@@ -135,6 +135,7 @@ def test_a_groups_ranks_are_neighbours_and_each_host_counts_its_own(pretend, tmp
     second_host = worker(tensor_parallel_size=4, nnodes=2, node_rank=1, master_addr="first")
     assert nodes(second_host) == [[0, 1], [2, 3]]
     assert second_host.runner_options(tmp_path).num_threads == 32
+    assert nodes(worker(tensor_parallel_size=2, pipeline_parallel_size=2)) == [[0], [1], [2], [3]]
     assert nodes(worker(tensor_parallel_size=2, numa_bind=False)) == [[], []]
     assert worker(workers=2, threads=5).runner_options(tmp_path).num_threads == 5
 

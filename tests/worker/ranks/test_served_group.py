@@ -105,6 +105,8 @@ def test_a_rank_that_cannot_load_stops_the_start_with_its_reason(tmp_path):
     ("fields", "message"),
     [
         ({"tensor_parallel_size": 3}, r"a multiple of --nnodes \(2\), got 3"),
+        ({"tensor_parallel_size": 1, "pipeline_parallel_size": 3}, r"--nnodes \(2\), got 3"),
+        ({"pipeline_parallel_size": 200}, "at most 256 ranks, got 400; lower --tensor.* or --pipe"),
         ({"node_rank": 2}, r"less than --nnodes \(2\), got 2"),
         ({"master_addr": ""}, "--nnodes needs --master-addr"),
         ({"workers": 2}, "--workers cannot be combined with --nnodes"),

@@ -71,6 +71,15 @@ def test_a_quantised_file_equals_its_dequantised_copy_on_one_rank_and_two(name, 
         assert error < _TOLERANCE, (backend, num_ranks)
 
 
+@pytest.mark.parametrize(
+    "name", [x if x == "gpt-oss" else pytest.param(x, marks=pytest.mark.slow) for x in _REARRANGED]
+)
+def test_a_quantised_file_is_split_into_stages_and_whole_experts(name, file_of, tmp_path):
+    folder = file_of(name).quantised(Type.Q8_0, Type.Q4_0, Type.MXFP4).folder(tmp_path)
+    group = ThreadedGroup("cpu", folder, 4, num_stages=2, has_whole_experts=True, **_EXACT)
+    assert (logits_of(group, TOKENS).log_softmax(1) - logprobs(folder)).abs().max() < _TOLERANCE
+
+
 def test_early_mixtral_has_a_tensor_for_each_expert(file_of, tmp_path):
     file = file_of("mixtral")
     for name in [name for name in file.tensors if "_exps" in name]:

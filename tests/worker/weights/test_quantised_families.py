@@ -20,6 +20,7 @@ from tests.architectures import reference_logprobs, write_model
 from tests.worker.backends.stepping import load, logits_of, random_tokens
 from tests.worker.models import test_encoders
 from tests.worker.models.families import tiny_dense, tiny_experts, tiny_hybrids
+from tests.worker.ranks.every_family import WITH_EXPERTS
 from tests.worker.ranks.threaded_group import ThreadedGroup
 from tests.worker.weights.quantisers import FORMATS, write_quantised
 
@@ -63,7 +64,10 @@ def quantised(folder, family, name):
 def test_it_gives_the_logits_of_its_twin_on_one_rank_or_two(tmp_path, family, name):
     folder, twin = quantised(tmp_path, family, name)
     expected = logits_of(load("portable", twin, **EXACT), TOKENS)
-    for runner in (load("portable", folder, **EXACT), ThreadedGroup("cpu", folder, 2, **EXACT)):
+    runners = [load("portable", folder, **EXACT), ThreadedGroup("cpu", folder, 2, **EXACT)]
+    if family in WITH_EXPERTS:
+        runners.append(ThreadedGroup("cpu", folder, 2, has_whole_experts=True, **EXACT))
+    for runner in runners:
         torch.testing.assert_close(logits_of(runner, TOKENS), expected, atol=1e-3, rtol=0)
     widened = [x for key, x in load_file(twin / "model.safetensors").items() if WIDENED.search(key)]
     counts = read_spec(RunnerOptions(folder=folder)).num_weights

@@ -109,9 +109,9 @@ def family_spec(
         build(family, scope)()
     stages, needs = _cache_needs(scopes, length), runs[shard.stage]
     has_experts = any("experts" in run.operations for run in runs)
-    if shard.has_whole_experts and not has_experts and not shard.group_rank:
+    splits_experts = shard.has_whole_experts and shard.num_ranks > 1
+    if splits_experts and not has_experts and not shard.group_rank:
         log.warning("--enable-expert-parallel has no effect, since the model has no experts")
-    splits_experts = shard.has_whole_experts and has_experts and shard.num_ranks > 1
     return ModelSpec(
         layers=stages[shard.stage].layers,
         states=stages[shard.stage].states,
@@ -122,7 +122,7 @@ def family_spec(
         arithmetic=(
             *_rope_choice(family.rope),
             *weights.arithmetic,
-            *(["whole experts"] if splits_experts else []),
+            *(["whole experts"] if splits_experts and has_experts else []),
         ),
         num_weights=needs.num_weights,
         packed_bytes=needs.packed_bytes,
