@@ -1,5 +1,6 @@
 """Graphs in a group of ranks: as threads on the stand-in, and as processes over NCCL."""
 
+import os
 import threading
 from collections import defaultdict
 from dataclasses import replace
@@ -26,6 +27,7 @@ from tests.worker.ranks.threaded_group import ThreadedGroup
 
 as_threads = pytest.mark.skipif(not scenarios.IS_INTERPRETED, reason="it runs on the stand-in")
 slow = pytest.mark.slow
+own = threading.local()  # the rank that a thread is loading
 # In float32 no rounding tips a router or an indexer.
 OPTIONS = {"dtype": "float32", "kv_cache_bytes": 2**22, "max_step_tokens": 2}
 WRITERS = {
@@ -48,9 +50,6 @@ def make_group(gpu, monkeypatch):
         return scenarios.load_on(choose, gpu, folder, **options)
 
     return partial(ThreadedGroup, choose_cuda, load=load_rank)
-
-
-own = threading.local()  # the rank that a thread is loading
 
 
 @pytest.fixture
@@ -104,7 +103,7 @@ def test_all_ranks_replay_the_same_steps(
 
 def fail_a_capture(monkeypatch):
     def logit_rows(self, x):
-        if getattr(own, "rank", 0) == 1:
+        if getattr(own, "rank", None) == 1:
             x.sum().item()
         return x[self._logit_rows]
 
@@ -125,7 +124,7 @@ def spoil_a_replay(monkeypatch):
 
 
 @as_threads
-@pytest.mark.parametrize("fault", [fail_a_capture, spoil_a_replay])
+@pytest.mark.parametrize("fault", [fail_a_capture, pytest.param(spoil_a_replay, marks=slow)])
 def test_no_rank_uses_graphs_if_those_of_one_fail(
     make_group, replayed, tmp_path, monkeypatch, caplog, fault
 ):
@@ -172,7 +171,8 @@ def decode_as_a_rank(rank, port, folder, num_stages, has_whole_experts, tokens, 
             (sample,) = runner.sample([Draw(0, Sampling(temperature=0))])
             assert sample.token_id == wanted[0].argmax()
     assert sizes == [1, 3, 1]
-    torch.cuda.synchronize()
+    shard.least(0)  # so that neither leaves while the other still exchanges
+    os._exit(0)  # as a rank does: NCCL's teardown waits for ever while graphs hold its calls
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")

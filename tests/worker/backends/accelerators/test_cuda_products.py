@@ -174,7 +174,10 @@ def test_experts_in_any_number_of_rows(gpu, dtype, router, formats, activation):
 
 @pytest.mark.parametrize(
     ("router", "name", "bounds"),
-    [("best two of a group", "floats", (0, 5, 6)), ("weighed inputs", "W8A8", (0, 7))],
+    [
+        ("best two of a group", "floats", (0, 5, 6)),
+        pytest.param("weighed inputs", "W8A8", (0, 7), marks=pytest.mark.slow),
+    ],
 )
 def test_held_experts_yield_their_part_and_zeros_for_the_others(
     gpu, monkeypatch, router, name, bounds

@@ -80,7 +80,7 @@ class DecodeGraphs:
         return layout.views(self._words)
 
     def _capture(self, compute: Callable[[Inputs], Tensor], size: int, pool: object) -> str | None:
-        """Returns what went wrong. A capture exchanges nothing, so no rank waits for this one."""
+        """Returns why it failed, which leaves no rank waiting: a captured exchange does not run."""
         inputs, runtime = self._load(_NOTHING, size), torch.get_device_module(self._device)
         compute(inputs)  # compiling a kernel or starting a library cannot be captured
         self._graphs[size] = runtime.CUDAGraph()
