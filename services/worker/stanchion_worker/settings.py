@@ -120,16 +120,14 @@ class WorkerSettings(PoolingSettings):
     )
     enforce_eager: bool = Field(False, description="never capture device graphs")
 
-    tensor_parallel_size: int = Field(
-        1, ge=1, le=256, description="ranks that split each layer, on all hosts together"
-    )
+    tensor_parallel_size: int = Field(1, ge=1, le=256, description="ranks that split each layer")
     pipeline_parallel_size: int = Field(
         1, ge=1, le=256, description="stages of consecutive layers, each with that many ranks"
     )
     enable_expert_parallel: bool = Field(
         False, description="give each rank some whole experts, instead of a part of every one"
     )
-    nnodes: int = Field(1, ge=1, description="hosts that those ranks are spread over")
+    nnodes: int = Field(1, ge=1, description="hosts that all those ranks are spread over")
     node_rank: int = Field(0, ge=0, description="which of those hosts this is, from 0")
     master_addr: str = Field("", description="an address of host 0 that the other hosts can reach")
     master_port: int = Field(29500, ge=1, le=65535, description="the port there at which they meet")

@@ -54,7 +54,7 @@ def test_flags_win_over_the_file_and_the_file_over_variables(config, monkeypatch
     monkeypatch.setenv("STANCHION_PORT", "1")
     monkeypatch.setenv("STANCHION_CONFIG", config(CLEAN).split()[1])
     settings, _ = served("other --api-key k --enable-prefix-caching -pp 2")
-    assert (settings.model, settings.port, settings.tensor_parallel_size) == ("other", 8123, 4)
+    assert (settings.model, settings.port, settings.num_ranks) == ("other", 8123, 4)
     assert [key.get_secret_value() for key in settings.api_key] == ["k"]
     assert settings.enable_prefix_caching
 
@@ -63,14 +63,14 @@ def test_flags_win_whichever_spelling_the_file_has(config):
     file = config("kv-cache-memory-bytes: 8G\ndp: 4\npp: 2\ntask: embed\nshutdown-timeout: 9")
     flags = "--kv-cache-memory 5 --workers 1 -tp 3 --convert none --drain-timeout 5"
     read, _ = served(f"m {file} {flags}")
-    values = read.kv_cache_memory, read.workers, read.tensor_parallel_size, read.convert
+    values = read.kv_cache_memory, read.workers, read.num_ranks, read.convert
     assert (*values, read.drain_timeout) == (5, 1, 6, "none", 5)
 
 
 def test_flags_win_over_the_entries_that_they_apply_to(config):
     file = config("models: [{model: a, tp: 2}, {model: b, tp: 2, trust-remote-code: true}]")
     _, models = served(f"{file} -pp 2 --no-trust-remote-code")
-    assert [(m.tensor_parallel_size, m.trust_remote_code) for m in models] == [
+    assert [(m.num_ranks, m.trust_remote_code) for m in models] == [
         (4, False),
         (2, False),
     ]

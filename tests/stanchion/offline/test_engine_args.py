@@ -29,6 +29,11 @@ def test_flags_override_the_scripts_defaults_and_become_settings():
     assert (settings.model, settings.max_model_len, settings.runner) == ("other", 64, "pooling")
 
 
+def test_the_ways_to_split_a_model_have_vllms_names():
+    given = {"tensor_parallel_size": 2, "pipeline_parallel_size": 3, "enable_expert_parallel": True}
+    assert read_arguments("m", given).model_dump(include=set(given)) == given
+
+
 def test_a_vector_is_shown_by_its_start_and_its_length(capsys):
     print_embeddings([0.5] * 384)
     assert capsys.readouterr().out == f"Embeddings: [{'0.5000, ' * 4}...] (384 values)\n"

@@ -124,21 +124,21 @@ class AcceleratorBackend(PortableBackend):
         length = min(geometry.max_step_tokens, geometry.context_length)
         rows = list(range(geometry.max_step_tokens))
 
-        def chunk(num_tokens: int) -> Chunk:
+        def chunk(num_tokens: int, keeps_state: bool = True) -> Chunk:
             widths = [-(-num_tokens // size) for size in geometry.layout.block_sizes]
             first, *further = [list(islice(blocks, width)) for width in widths] or [[]]
-            slot = list(islice(blocks, geometry.layout.blocks_per_state))
+            slot = list(islice(blocks, geometry.layout.blocks_per_state if keeps_state else 0))
             writes = (StateWrite(num_tokens, slot),) if slot else ()
             return Chunk(0, num_tokens, first, tuple(further), state_writes=writes)
 
         chunks = [chunk(min(length, len(rows) - first_row)) for first_row in rows[::length]]
+        # Many short chunks hold more states at once than a long one. Any stage may have some.
+        some = [] if self._all_ranks(not geometry.states) else rows[:MAX_BATCH]
+        shorts = [chunk(1, keeps_state=False) for _ in some]
         num_blocks = next(blocks)
         run = self.prepare(model, num_blocks)
-        # Many short chunks hold more states at once than a long one. Any stage may have some.
-        if not self._all_ranks(not geometry.states):
-            short = Chunk(0, 1, chunks[0].block_table, chunks[0].further_tables)
-            some = rows[:MAX_BATCH]
-            run(StepPlan([0] * len(some), [short] * len(some), [], some))
+        if some:
+            run(StepPlan([0] * len(some), shorts, [], some))
         for size in self._rehearsed_sizes(length):
             short = Chunk(0, size, chunks[0].block_table, chunks[0].further_tables)
             run(StepPlan([0] * size, [short], [], rows[:size]))

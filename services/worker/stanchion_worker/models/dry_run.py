@@ -29,6 +29,8 @@ class DryRun:
                     self.num_multiplications += self._hold(each.weight)
                 elif isinstance(each, DeltaRule | StateSpace):  # it decays, grows and is read
                     self.num_multiplications += 3 * each.state_size
+                elif operation == "attention" and isinstance(each, Tensor):
+                    self.operations.add("attention_sinks")
             return lambda *_, **__: None
 
         return note

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from stanchion_shared.errors import StartupError
+from stanchion_worker.models.loading import read_spec
+from stanchion_worker.runner import RunnerOptions
 from tests.architectures import UNSET, YARN, reference_logprobs, with_config
 from tests.quantised import write_msmodelslim
 from tests.worker.backends.stepping import load, logits_of
@@ -78,6 +80,12 @@ def test_int8_weights_stay_close_and_batching_changes_no_bit(folder_of, tmp_path
     errors = (logprobs - expected).abs().mean(1)[: NUM_PICKED if name == "deepseek-v3.2" else None]
     assert 1e-4 < errors.median() < 0.08
     proof.assert_same_bits_on_cpu(folder, **options)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "mixtral", "deepseek-v2"])
+def test_the_self_check_is_told_of_sinks_only_where_there_are_some(folder_of, name):
+    operations = read_spec(RunnerOptions(folder=folder_of(name))).operations
+    assert ("attention_sinks" in operations) == (name == "gpt-oss")
 
 
 def test_an_indexer_that_picks_every_token_changes_the_result_only_after_its_limit(
