@@ -14,7 +14,7 @@ refuse() {
 }
 
 pip() { "$venv/bin/pip" --no-cache-dir --disable-pip-version-check "$@"; }
-install_pinned() { pip install --constraint constraints.txt "$@"; }
+install_pinned() { pip install --constraint constraints.txt ${chosen_torch:-} "$@"; }
 pin() { sed -n "s/^$1==//p" constraints.txt; }
 
 create_venv() {
@@ -29,6 +29,8 @@ install_torch() {
     pip install --no-deps ${1:+--index-url "$1"} "$2" ||
         refuse "cannot install $2 from ${1:-the default index}; name an index that has it in" \
             "TORCH_INDEX_URL, or for the CUDA image in CUDA_TORCH_INDEX_URL"
+    # Or pip would get around a conflict by taking another build of the same release.
+    chosen_torch=torch===$(pip show torch | sed -n 's/^Version: //p')
 }
 
 # Prints the release of CUDA that torch is built for, if any. torch need not be importable yet.
@@ -76,7 +78,7 @@ dependencies/cuda)
     cuda=$(torch_cuda)
     [ -n "$cuda" ] ||
         refuse "this torch is built without CUDA; set CUDA_TORCH_INDEX_URL to an index of CUDA builds"
-    install_pinned torch triton ||
+    install_pinned triton ||
         refuse "cannot install torch's dependencies with Triton $(pin triton), which the tests use;" \
             "if torch requires another, run \`make pin\`"
     install_requirements

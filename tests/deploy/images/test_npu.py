@@ -1,5 +1,6 @@
 """The Ascend image, on a base that has CANN's layout and none of its code."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -69,6 +70,14 @@ def test_it_serves_on_the_cpu_and_exports_spans_beside_the_bases_protobuf(builda
         assert "Paris" in ask(port)
         wait_until(lambda: collector.spans, "a span")
         assert container.stop() == 0
+
+
+def test_with_no_argument_torch_comes_from_the_cpu_index(buildah, base, tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCH_INDEX_URL", raising=False)
+    context = shutil.copytree(buildah.scratch / "context", tmp_path / "context")
+    (context / "docker/install.sh").write_text('#!/bin/sh\necho "from $TORCH_INDEX_URL"; exit 1')
+    with pytest.raises(ProgramError, match=r"from https://download\.pytorch\.org/whl/cpu\n"):
+        buildah.build_folder(context, "unfinished", "--target", "worker-npu", CANN_IMAGE=base)
 
 
 def test_a_cuda_build_of_torch_fails_the_build(buildah, base, tmp_path):
