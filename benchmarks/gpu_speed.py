@@ -1,4 +1,4 @@
-"""The engine's speed on a GPU with random weights, beside the limit that its memory sets."""
+"""The engine's speed on an accelerator with random weights, beside the limit that its memory sets."""
 
 import argparse
 import statistics
@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from benchmarks.random_models import MODELS
+from benchmarks.random_models import MODELS, ON_DEVICE
 from stanchion_shared.wire.sequences import Sampling
-from stanchion_worker.backends.builtin import choose_cuda
+from stanchion_worker.backends.builtin import choose_cuda, choose_npu, find_device
 from tests.harness import builders
 from tests.worker.backends.accelerators import scenarios
 from tests.worker.backends.stepping import random_tokens
@@ -23,21 +23,23 @@ GREEDY, PLAIN, TOP_P = Sampling(temperature=0), Sampling(), Sampling(top_p=0.9)
 DECODING = {"1": (1, GREEDY), "8": (8, PLAIN), "64": (64, PLAIN), "64, top_p": (64, TOP_P)}
 SHORT_PROMPT, LONG_PROMPT = 256, 8192
 STEP_TOKENS = 2048
+CHOOSERS = {"cuda": choose_cuda, "npu": choose_npu}
 
 
 def timed(work):
-    torch.cuda.synchronize()
+    torch.accelerator.synchronize()
     started_at = time.perf_counter()
     work()
-    torch.cuda.synchronize()
+    torch.accelerator.synchronize()
     return time.perf_counter() - started_at
 
 
-def describe_gpu():
+def describe(kind):
     """Its name, and a copy's bytes a second, counting those read and those written."""
-    source, target = torch.ones(2, 2**31, dtype=torch.int8, device="cuda")
+    device = find_device(kind)
+    source, target = torch.ones(2, 2**31, dtype=torch.int8, device=device)
     duration = min(timed(lambda: target.copy_(source)) for _ in range(10))
-    return torch.cuda.get_device_name(), 2 * len(source) / duration
+    return torch.get_device_module(device).get_device_name(), 2 * len(source) / duration
 
 
 def engine_with(runner, batch, prompt_tokens, sampling):
@@ -81,14 +83,14 @@ def decoding_rate(runner, batch, sampling, num_steps):
     return batch * num_steps / duration
 
 
-def load(model):
+def load(model, kind):
     with tempfile.TemporaryDirectory() as name:
-        folder = model.write(Path(name), device := torch.device("cuda"))
-        return scenarios.load_on(choose_cuda, device, folder, max_step_tokens=STEP_TOKENS)
+        folder = model.write(Path(name), device := find_device(kind))
+        return scenarios.load_on(CHOOSERS[kind], device, folder, max_step_tokens=STEP_TOKENS)
 
 
-def measure(model, bandwidth, num_steps):
-    runner = load(model)
+def measure(model, kind, bandwidth, num_steps):
+    runner = load(model, kind)
     assert "by torch" not in runner.traits.arithmetic, runner.traits.arithmetic
     rates = [decoding_rate(runner, *each, num_steps) for each in DECODING.values()]
     share = rates[0] * model.token_bytes / bandwidth
@@ -96,22 +98,24 @@ def measure(model, bandwidth, num_steps):
 
 
 def in_own_process(work, *arguments):
-    """So that all of the GPU's memory is free again afterwards."""
+    """So that all of the device's memory is free again afterwards."""
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         return pool.submit(work, *arguments).result()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--models", nargs="+", choices=MODELS)
+    parser.add_argument("--device", choices=CHOOSERS, default="cuda")
     parser.add_argument("--steps", type=int, default=32, help="in each of three timings")
     arguments = parser.parse_args()
-    gpu, bandwidth = in_own_process(describe_gpu)
-    print(f"{gpu}, where a copy moves {bandwidth / 1e9:.0f} GB/s")
+    kind = arguments.device
+    device_name, bandwidth = in_own_process(describe, kind)
+    print(f"{device_name}, where a copy moves {bandwidth / 1e9:.0f} GB/s")
     print(f"Tokens a second in a prompt of {LONG_PROMPT}, and by batch after {SHORT_PROMPT}")
     print(" " * 18, *(f"{x:>10}" for x in ("prompt", *DECODING, "1 / limit")))
-    for name in arguments.models:
-        figures = in_own_process(measure, MODELS[name], bandwidth, arguments.steps)
+    for name in arguments.models or ON_DEVICE[kind]:
+        figures = in_own_process(measure, MODELS[name], kind, bandwidth, arguments.steps)
         print(f"{name:18}", *(f"{each:>10}" for each in figures))
 
 

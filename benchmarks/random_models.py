@@ -14,6 +14,7 @@ from stanchion_worker.weights import registry
 from stanchion_worker.weights.codes import Factor
 from stanchion_worker.weights.reader import WeightReader
 from stanchion_worker.weights.source import is_router
+from stanchion_worker.weights.w8a8 import W8A8
 from stanchion_worker.weights.weight import Floats
 from tests.worker.weights.random_codes import FORMATS, as_quantised, random_codes
 
@@ -78,7 +79,7 @@ _QWEN_HYBRID = {
 @dataclass
 class RandomModel:
     config: dict
-    format: str | None = None  # of `FORMATS`
+    format: str | None = None  # of `FORMATS`, or "W8A8"
     quantises: str = ".layers."  # the matrices with this in their names
     _bytes: dict = field(default_factory=dict)  # by module
 
@@ -100,7 +101,7 @@ class RandomModel:
                 size = math.prod(shape)
                 if model.format and model.quantises in module and not is_router(f"{module}.weight"):
                     weight = _quantised(model.format, shape, device)
-                    model._bytes[module] = size * weight.bits / 8
+                    model._bytes[module] = size * getattr(weight, "bits", 8) / 8
                     return weight
                 model._bytes[module] = 2 * size
                 return Floats(noise[pick.randrange(largest) :][:size].view(shape))
@@ -117,6 +118,10 @@ class RandomModel:
 
 @lru_cache(8)
 def _quantised(name, shape, device):
+    if name == "W8A8":
+        values = torch.randint(-127, 128, shape, dtype=torch.int8)
+        return W8A8(values, torch.full(shape[:1], 0.02 / 73))
+
     def tiled(values):
         return values.to(device).repeat(-(-shape[0] // _DISTINCT_ROWS), 1)[: shape[0]]
 
@@ -131,8 +136,20 @@ MODELS = {
     "llama-8b-fp8": RandomModel(_LLAMA, "FP8-row"),
     "llama-8b-awq": RandomModel(_LLAMA, "int4-zeros-128"),
     "llama-8b-q4_k": RandomModel(_LLAMA, "Q4_K", quantises=""),
+    "llama-8b-w8a8": RandomModel(_LLAMA, "W8A8"),
     "qwen3-30b-a3b": RandomModel(_QWEN_EXPERTS),
     "gpt-oss-20b": RandomModel(_GPT_OSS, "MXFP4", quantises=".experts."),
     "deepseek-v2-lite": RandomModel(_DEEPSEEK),
+    "deepseek-v2-lite-w8a8": RandomModel(_DEEPSEEK, "W8A8", quantises=".mlp."),
     "qwen3.5-9b": RandomModel(_QWEN_HYBRID),
+}
+ON_DEVICE = {  # by default
+    "cuda": [name for name in MODELS if not name.endswith("w8a8")],
+    "npu": [
+        "llama-8b",
+        "llama-8b-awq",
+        "llama-8b-w8a8",
+        "deepseek-v2-lite",
+        "deepseek-v2-lite-w8a8",
+    ],
 }

@@ -1,24 +1,12 @@
 #!/bin/sh
 # Usage: test-gpu.sh PYTHON [tests] [sanitizer] [speed]
 # Runs from the source tree with that Python's own torch. A part that fails does not stop the rest.
-set -u
-cd "$(dirname "$0")/.."
-python=$1
-shift
-export PYTHONPATH="$PWD:$PWD/shared:$PWD/services/worker:$PWD/build/gpu-site${PYTHONPATH:+:$PYTHONPATH}"
-export PYTHONUNBUFFERED=1 TRITON_INTERPRET=0 HF_HUB_OFFLINE=1
-
-stop() {
-    echo "test-gpu: $1" >&2
-    exit 2
-}
+target=test-gpu known_parts="tests sanitizer speed"
+. "$(dirname "$0")/device-checks.sh"
+export TRITON_INTERPRET=0
 
 "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' ||
     stop "$python has no torch that finds a GPU; name another with PYTHON=..."
-"$python" -c 'import msgspec, pydantic_settings' 2>/dev/null ||
-    "$python" -m pip install --quiet --no-index --find-links build/gpu-wheels \
-        --target build/gpu-site msgspec pydantic-settings ||
-    stop "msgspec or pydantic-settings is missing; run \`make gpu-wheels\` where there is a network, and bring build/gpu-wheels"
 
 tests() {
     "$python" -m pytest -q -m gpu \
@@ -40,13 +28,4 @@ speed() {
     "$python" -m benchmarks.gpu_speed
 }
 
-[ $# -gt 0 ] || set -- tests sanitizer speed
-failed=
-for part in "$@"; do
-    echo "== $part"
-    case $part in
-    tests | sanitizer | speed) "$part" || failed="$failed $part" ;;
-    *) stop "there is no part $part; choose among tests, sanitizer and speed" ;;
-    esac
-done
-[ -z "$failed" ] || stop "failed:$failed"
+run_parts "$@"

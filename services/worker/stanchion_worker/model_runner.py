@@ -56,7 +56,7 @@ class ModelRunner:
                     *(backend.block_bytes, workspace, backend.device, options, weight_bytes),
                     _useful_blocks(pool),
                 )
-                num_blocks = shard.least(num_blocks)
+                num_blocks = shard.least(min(num_blocks, backend.max_blocks))
                 _check_one_sequence_fits(pool, num_blocks)
                 self._run = backend.prepare(model, num_blocks)
                 if spec.check:

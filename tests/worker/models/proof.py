@@ -94,7 +94,7 @@ def stand_in_for(device):
     choose = {"cuda": choose_cuda, "npu": choose_npu}[device]
     with pytest.MonkeyPatch.context() as monkeypatch:
         runtime_stand_in.install(monkeypatch)
-        monkeypatch.setitem(sys.modules, "torch_npu", torch_npu_stand_in)
+        torch_npu_stand_in.install(monkeypatch)
         if device == "cuda":  # it is slow in the interpreter, and would hide a wrong kernel
             monkeypatch.setattr(accelerator, "find_faults", lambda *_: {})
             runtime_stand_in.spare_the_interpreter(monkeypatch)

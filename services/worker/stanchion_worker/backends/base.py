@@ -91,6 +91,10 @@ class Backend(Operations[Rows], Protocol[Rows]):
     def block_bytes(self) -> int: ...
 
     @property
+    def max_blocks(self) -> int:
+        """That its kernels can address."""
+
+    @property
     def float_bytes(self) -> float:
         """What a weight takes that is not kept in its scheme."""
 

@@ -80,10 +80,10 @@ def choose_cuda(options: RunnerOptions, device: torch.device) -> Choice:
 
 
 def choose_npu(options: RunnerOptions, device: torch.device) -> Choice:
-    from stanchion_worker.backends.npu.attention import BLOCK_SIZE
     from stanchion_worker.backends.npu.backend import NpuBackend
+    from stanchion_worker.backends.npu.pages import PAGE_SIZE
 
-    options = dataclasses.replace(options, block_size=options.block_size or BLOCK_SIZE)
+    options = dataclasses.replace(options, block_size=options.block_size or PAGE_SIZE)
     return options, partial(NpuBackend.checked, device=device, options=options)
 
 

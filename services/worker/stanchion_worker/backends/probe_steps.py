@@ -86,12 +86,16 @@ class Steps:
         ]
         yield StepPlan(tokens[:6], chunks, copies, [0, 5])
         # It shows what state that step wrote, and a lone row may have kernels of its own.
-        yield StepPlan(tokens[:1], [_chunk(_NUM_REUSED + 2, 1, forked, forked_end, {})], [], [0])
-        # Those must heed a window too.
-        yield StepPlan(tokens[1:2], [_chunk(length + 1, 1, tables, next_end, {})], [], [0])
-        if tables:  # a long chunk may have a way of its own to a cached prefix
-            half = length // 2
-            yield StepPlan(tokens[half:], [_chunk(half, length - half, tables, end, {})], [], [0])
+        lone = _chunk(_NUM_REUSED + 2, 1, forked, forked_end, {})
+        yield StepPlan(tokens[:1], [lone], [], [0])
+        if not tables:
+            return
+        # So may decoding past a window, and a long chunk after a cached prefix. Their results are
+        # means of many values and so are small, which the lone row's are not.
+        middle = max(length // 2, _NUM_REUSED)  # past the blocks that the two share
+        for start, size in ((length + 1, 1), (middle, length - middle)):
+            chunks = [_chunk(start, size, tables, next_end, {}), lone]
+            yield StepPlan(tokens[: size + 1], chunks, [], [0])
 
 
 def _chunk(

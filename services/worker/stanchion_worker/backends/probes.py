@@ -185,7 +185,9 @@ class Probes(Generic[Rows]):
 
     def _sinks_and_shared_attention(self, layer: int) -> Model[Rows]:
         ops, spec = self._ops, self._geometry.layers[layer]
-        attend = ops.attention(layer, self._random(spec.num_heads) + 2)
+        # A backend may have another kernel for sinks, which a model without them need not pass.
+        has_sinks = "attention_sinks" in (self._geometry.operations or ["attention_sinks"])
+        attend = ops.attention(layer, self._random(spec.num_heads) + 2 if has_sinks else None)
         attend_again = ops.shared_attention(layer)
         queries = self._heads(layer)[:, : spec.num_heads * spec.head_size]
         return self._feed_tables(
@@ -199,10 +201,11 @@ class Probes(Generic[Rows]):
         return table * float((spec.scale * spec.head_size**0.5) ** -0.5)
 
     def _latent_attention(self, layer: int) -> Model[Rows]:
-        spec, size = self._geometry.layers[layer], 16
+        spec = self._geometry.layers[layer]
         rank = spec.latent_size or 0
-        key_up, value_up = (
-            self._matrix(2 * spec.num_heads * size, rank).view(2, -1, size, rank) / 16
+        size = 128 if rank == 512 else 16  # DeepSeek's own, which may have kernels of their own
+        key_up, value_up = self._matrix(2 * spec.num_heads * size, rank).view(2, -1, size, rank) / (
+            4 * size**0.5
         )
         return self._feed_tables(
             self._ops.latent_attention(layer, key_up, value_up),

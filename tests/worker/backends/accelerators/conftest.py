@@ -1,13 +1,13 @@
-"""The cuda tests run in Triton's interpreter, or under `make test-gpu` on the GPU itself."""
+"""The tests run on stand-ins, or under `make test-gpu` and `make test-npu` on the device itself."""
 
 import os
-import sys
+from functools import partial
 
 import pytest
 import torch
 
 from stanchion_worker.backends.cuda import graphs
-from tests.worker.backends.accelerators import runtime_stand_in, torch_npu_stand_in
+from tests.worker.backends.accelerators import runtime_stand_in, scenarios, torch_npu_stand_in
 
 
 def pytest_itemcollected(item):
@@ -54,7 +54,23 @@ def replays(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def npu(stand_in_device):
+def npu(request):
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setitem(sys.modules, "torch_npu", torch_npu_stand_in)
-        yield stand_in_device
+        if scenarios.IS_ON_NPU:
+            count_real_calls(monkeypatch)
+            yield torch.device("npu")
+        else:
+            torch_npu_stand_in.install(monkeypatch)
+            yield request.getfixturevalue("stand_in_device")
+
+
+def count_real_calls(monkeypatch):
+    """Where the stand-in counts its own."""
+    import torch_npu
+
+    def counted(name, operation, *args, **kwargs):
+        torch_npu_stand_in.calls[name] += 1
+        return operation(*args, **kwargs)
+
+    for name in torch_npu_stand_in.OPERATIONS:
+        monkeypatch.setattr(torch_npu, name, partial(counted, name, getattr(torch_npu, name)))

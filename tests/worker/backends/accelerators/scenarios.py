@@ -17,6 +17,8 @@ from tests.worker.rig import Rig
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # The interpreter's bfloat16 arithmetic is wrong.
 CUDA_TYPES = [torch.float16] if IS_INTERPRETED else [torch.float16, torch.bfloat16]
+IS_ON_NPU = bool(os.environ.get("TEST_ON_NPU"))  # as `make test-npu` sets it
+on_the_npu_stand_in = pytest.mark.skipif(IS_ON_NPU, reason="it runs on the stand-in")
 YES, NO = 40, 41
 
 

@@ -41,16 +41,20 @@ def test_tritons_attention_serves_a_window_and_the_transformers_fallback(
 
 
 @pytest.mark.parametrize(
-    ("model_type", "overrides", "is_fused"),
-    [("qwen3", {"rope_parameters": YARN}, True), ("mistral", {"sliding_window": 20}, False)],
+    ("model_type", "overrides"),
+    [
+        ("qwen3", {"rope_parameters": YARN}),
+        ("mistral", {"sliding_window": 20}),
+        ("olmo3", {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}),
+    ],
 )
-def test_ascends_attention_serves_all_but_a_window(
-    npu, tmp_path, caplog, model_type, overrides, is_fused
+def test_ascends_attention_serves_a_window_and_the_transformers_fallback(
+    npu, tmp_path, caplog, model_type, overrides
 ):
-    folder = write_model(tmp_path, model_type, head_dim=128, **SMALL | overrides)
+    folder = write_model(tmp_path, model_type, head_dim=64, **SMALL | overrides)
     runner = scenarios.load_on(choose_npu, npu, folder, **OPTIONS)
     assert not caplog.messages
-    assert ("attention by torch" not in runner.traits.arithmetic) == is_fused
+    assert "by torch" not in runner.traits.arithmetic
     assert errors_against_portable(runner, folder).max() < 0.03
 
 
@@ -67,11 +71,9 @@ def test_deepseek_in_w8a8_runs_on_the_devices_own_product(request, tmp_path, cap
     assert bool(torch_npu_stand_in.calls["npu_quant_matmul"]) == (kind == "npu")
 
 
-@pytest.mark.parametrize(
-    ("kind", "window", "is_fused"), [("gpu", 20, True), ("npu", 0, False), ("npu", 20, False)]
-)
-def test_layers_that_differ_get_the_devices_attention_if_it_can_share_a_pool(
-    request, tmp_path, monkeypatch, caplog, kind, window, is_fused
+@pytest.mark.parametrize(("kind", "window"), [("gpu", 20), ("npu", 0), ("npu", 20)])
+def test_layers_that_differ_get_the_devices_attention_in_one_pool(
+    request, tmp_path, monkeypatch, caplog, kind, window
 ):
     layered_family.install(monkeypatch)
     size = {"size": 128} if kind == "npu" else {}
@@ -80,5 +82,5 @@ def test_layers_that_differ_get_the_devices_attention_if_it_can_share_a_pool(
     choose, device = choose_cuda if kind == "gpu" else choose_npu, request.getfixturevalue(kind)
     runner = scenarios.load_on(choose, device, folder, enforce_eager=True, **OPTIONS)
     assert not caplog.messages
-    assert ("attention by torch" not in runner.traits.arithmetic) == is_fused
+    assert "by torch" not in runner.traits.arithmetic
     assert errors_against_portable(runner, folder).max() < 0.03

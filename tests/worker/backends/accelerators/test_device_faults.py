@@ -1,5 +1,7 @@
 """Sizing an accelerator's pool, running out of its memory, and losing its context."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -28,7 +30,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def load(npu, folder):
-    return lambda: scenarios.load_on(choose_npu, npu, folder, kv_cache_bytes=8 * BLOCK_BYTES)
+    return partial(scenarios.load_on, choose_npu, npu, folder, kv_cache_bytes=8 * BLOCK_BYTES)
 
 
 @pytest.fixture
@@ -74,8 +76,9 @@ def test_the_profiling_step_measures_what_the_largest_step_takes(load, before_sw
     monkeypatch.setattr(torch.cpu, "mem_get_info", lambda _: (GIB - max(taken), GIB))
     monkeypatch.setattr(torch.cpu, "empty_cache", lambda: taken.__init__([0]))
     monkeypatch.setattr("stanchion_worker.model_runner.count_blocks", count_blocks)
-    load()
-    assert workspaces == [512 * MIB - 4 * BLOCK_BYTES]
+    load(enforce_eager=True)
+    load()  # graphs are allowed their rows' share of it
+    assert workspaces == [eager := 512 * MIB - 4 * BLOCK_BYTES, eager + eager * 256 // 512]
 
 
 def test_the_pool_is_what_the_utilization_leaves_beside_weights_and_workspace(folder, monkeypatch):

@@ -25,6 +25,8 @@ WRITERS = {
     for name in names
 }
 DEVICES = ["npu", pytest.param("cuda", marks=pytest.mark.slow)]
+# For a cap, sinks in float16, chunks shorter than a page, and small latents.
+PORTABLE_ON_NPU = {"gemma2", "gpt-oss", "llama4-scout", "deepseek-v2", "deepseek-v3.2"}
 # In float32 no rounding tips a router or an indexer.
 OPTIONS = {"dtype": "float32", "kv_cache_bytes": 2**25, "max_step_tokens": 32}
 
@@ -34,7 +36,7 @@ OPTIONS = {"dtype": "float32", "kv_cache_bytes": 2**25, "max_step_tokens": 32}
 @pytest.mark.parametrize("name", WRITERS)
 def test_float16_is_close_to_the_reference_cold_and_cached(tmp_path, device, name):
     runner = proof.assert_close_on(device, WRITERS[name](tmp_path))
-    has_kernels = device == "cuda" and name != "deepseek-v3.2"
+    has_kernels = device == "cuda" or name not in PORTABLE_ON_NPU
     assert ("attention by torch" not in runner.traits.arithmetic) == has_kernels
 
 

@@ -1,5 +1,6 @@
 """The operations as native kernels, with the portable ones standing in where told to."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import replace
 from functools import partial
@@ -49,6 +50,7 @@ _Recorder = Callable[..., Handle]
 
 class CpuBackend:
     name = "cpu"
+    max_blocks = sys.maxsize
     device = torch.device("cpu")
 
     def __init__(

@@ -9,10 +9,13 @@ from torch import Tensor
 from stanchion_worker.backends.accelerator import AcceleratorBackend
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.draw_tables import read_outcomes
+from stanchion_worker.backends.graphs import MAX_ROWS
 from stanchion_worker.backends.npu import gating, limits, sampler
-from stanchion_worker.backends.npu.attention import FusedAttention
+from stanchion_worker.backends.npu.cache import FusedCache
 from stanchion_worker.backends.npu.experts import scheme_of
+from stanchion_worker.backends.npu.graphs import NpuGraphs
 from stanchion_worker.backends.npu.int8 import QuantMatmul
+from stanchion_worker.backends.npu.latent_attention import can_expand
 from stanchion_worker.backends.npu.products import Products
 from stanchion_worker.backends.portable.experts import route
 from stanchion_worker.backends.transfers import start_download
@@ -26,7 +29,7 @@ from stanchion_worker.operations import (
     Router,
     Unary,
 )
-from stanchion_worker.plan import Draw, DrawFailure, Sample
+from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.weights.quantised import Quantised
 from stanchion_worker.weights.w8a8 import W8A8
 from stanchion_worker.weights.weight import Floats, Weight
@@ -42,11 +45,21 @@ class NpuBackend(AcceleratorBackend):
         {"rms_norm", "swiglu", "attention", "int8_linear", "quantised_linear", "sample"}
         | {"gating", *_EXPERTS.values()}
     )
+    has_whole_attention = True
     _vocab_size = 0  # known once it has sampled
 
     def __init__(self, geometry: Geometry, device: torch.device, fallbacks: Set[str]) -> None:
         super().__init__(geometry, device, fallbacks)
         self._products = Products(self._dtype, device)
+        self._fused = FusedCache(geometry, self._cache_dtype, device, "attention" in self._in_use)
+
+    @property
+    def block_bytes(self) -> int:
+        return self._fused.block_bytes if self._fused.groups else super().block_bytes
+
+    @property
+    def max_blocks(self) -> int:
+        return self._fused.max_blocks if self._fused.groups else super().max_blocks
 
     def embedding(self, table: Weight) -> Callable[[], Tensor]:
         return super().tied_embedding(Projection(table))[0]
@@ -72,6 +85,26 @@ class NpuBackend(AcceleratorBackend):
         project, width = self.linear(gate, up), len(up.weight)
         return lambda x: torch_npu.npu_swiglu(project(x)) if len(x) else x.new_empty(0, width)
 
+    def attention(self, layer: int, sinks: Tensor | None = None) -> Unary[Tensor]:
+        if sinks is not None:
+            self._fused.with_sinks.add(self._geometry.layers[layer])
+        return super().attention(layer, sinks)
+
+    def latent_attention(
+        self, layer: int, key_up: Tensor, value_up: Tensor
+    ) -> Callable[..., Tensor]:
+        if not self._fused.takes(self._geometry.layers[layer]):
+            return super().latent_attention(layer, key_up, value_up)
+        key_up, value_up = self._held(key_up).contiguous(), self._held(value_up).contiguous()
+        self._fused.expands_latents &= can_expand(key_up, value_up, self._cache_dtype)
+
+        def apply(queries: Tensor, latents: Tensor) -> Tensor:
+            storage, index = self._cache.places[layer]
+            attended: Tensor = storage.attend(index, queries, latents, key_up, value_up)
+            return attended
+
+        return apply
+
     def experts(
         self,
         router: Router,
@@ -92,8 +125,31 @@ class NpuBackend(AcceleratorBackend):
         return super().experts(router, listed, activation)
 
     def workspace_bytes(self, model: Callable[[], Tensor]) -> int:
-        self._products.log_notes()  # the model is now built, and is none of the self-check's
-        return super().workspace_bytes(model)
+        # The model is now built, and is none of the self-check's.
+        self._products.log_notes()
+        if self._fused.log_obstacles():
+            self.arithmetic += f", {'some ' if self._fused.groups else ''}attention by torch"
+        profiled = super().workspace_bytes(model)
+        if self._captures_graphs:  # the small pool of the profile has room only for small ones
+            profiled += profiled * MAX_ROWS // max(self._geometry.max_step_tokens, MAX_ROWS)
+        return profiled + self._fused.unprofiled_bytes
+
+    @torch.inference_mode()
+    def prepare(self, model: Callable[[], Tensor], num_blocks: int) -> Callable[[StepPlan], Tensor]:
+        if not (self._geometry.layers or self._geometry.states) and self._shard.is_alone:
+            return super().prepare(model, num_blocks)
+        self.allocate_cache(num_blocks)
+        graphs = self._capture(model, num_blocks)
+
+        @torch.inference_mode()
+        def run(plan: StepPlan) -> Tensor:
+            self._fused.begin(plan)
+            if graphs is not None and graphs.covers(plan):
+                return graphs.replay(plan)
+            self.begin(plan)
+            return model().float() if plan.chunks else torch.empty(0, 0)
+
+        return run
 
     @torch.inference_mode()
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
@@ -104,10 +160,35 @@ class NpuBackend(AcceleratorBackend):
         return read_outcomes(start_download(outcomes)(), draws)
 
     def allocate_cache(self, num_blocks: int, pool: Tensor | None = None) -> None:
-        if "attention" in self._in_use:
-            self._allocate(FusedAttention, num_blocks)
+        if self._fused.groups:
+            self._allocate(self._fused.storage, num_blocks, self._fused.allocate(num_blocks))
         else:
             super().allocate_cache(num_blocks, pool)
+
+    def _capture(self, model: Callable[[], Tensor], num_blocks: int) -> NpuGraphs | None:
+        """What is portable of attention and recurrences depends on more than a step's shape."""
+        geometry = self._geometry
+        is_static = self._fused.groups == geometry.groups and not geometry.states
+        has_room = num_blocks >= len(geometry.groups)
+        if not self._all_ranks(self._captures_graphs and is_static and has_room):
+            return None
+        every_row = torch.arange(MAX_ROWS, device=self.device)
+
+        def compute(token_ids: Tensor) -> Tensor:
+            self._token_ids, self._logit_rows = token_ids, every_row[: len(token_ids)]
+            return model()
+
+        graphs = NpuGraphs(compute, geometry, self._cache.storages, self.device, self._shard)
+        self._captures_graphs = graphs.capture(self._shard)
+        return graphs if self._captures_graphs else None
+
+    def _can_attend(self, geometry: Geometry) -> bool:
+        """The cache decides, group by group."""
+        return True
+
+    def _release_cache(self) -> None:
+        super()._release_cache()
+        self._fused.release()
 
     def _run_largest_step(self, model: Callable[[], Tensor]) -> int:
         num_blocks = super()._run_largest_step(model)

@@ -1,6 +1,7 @@
 """Every operation in plain torch, run eagerly."""
 
 import platform
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -81,6 +82,10 @@ class PortableBackend:
         if not geometry.layout.is_shared:
             return sum(needs)
         return shared_block_bytes([*needs, geometry.state_bytes_per_block])
+
+    @property
+    def max_blocks(self) -> int:
+        return sys.maxsize
 
     @property
     def float_bytes(self) -> int:

@@ -6,12 +6,19 @@ Each asserts the limits documented for Atlas A2 and A3, taking the stricter wher
 
 import importlib
 import pkgutil
+import sys
 
+from tests.worker.backends.accelerators.torch_npu_stand_in.indexing import refuse_gaps
 from tests.worker.backends.accelerators.torch_npu_stand_in.registry import OPERATIONS, calls
 
-__all__ = ["OPERATIONS", "calls"]
+__all__ = ["OPERATIONS", "calls", "install"]
 __version__ = "stand-in"
 
 for module in pkgutil.iter_modules(__path__, f"{__name__}."):
     importlib.import_module(module.name)
 globals().update(OPERATIONS)
+
+
+def install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", sys.modules[__name__])
+    refuse_gaps(monkeypatch)
