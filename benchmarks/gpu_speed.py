@@ -1,4 +1,4 @@
-"""The engine's speed on an accelerator with random weights, beside the limit that its memory sets."""
+"""The engine's speed on an accelerator with random weights, beside its memory's limit."""
 
 import argparse
 import statistics

@@ -44,7 +44,7 @@ GEOMETRY = Geometry(
 
 
 def faults_of(kind, name, change_geometry=lambda geometry: geometry):
-    geometry = replace(GEOMETRY, operations={name})
+    geometry = replace(GEOMETRY, operations={name, "attention_sinks"})
     faults = find_faults(lambda x, _: kind(change_geometry(x), CPU), geometry, LOOSEST_TOLERANCE)
     assert all("differs" in fault for fault in faults.values()), faults
     return set(faults)

@@ -17,7 +17,9 @@ from transformers.models.olmo3 import modeling_olmo3
 from stanchion_shared.errors import StartupError
 from stanchion_worker.checkpoint.model_files import read_json
 from stanchion_worker.checkpoint.overlay import overlaid
+from stanchion_worker.models.loading import read_spec
 from stanchion_worker.plan import Window
+from stanchion_worker.runner import RunnerOptions
 from tests.architectures import (
     UNSET,
     YARN,
@@ -93,6 +95,14 @@ def test_batch_chunks_and_threads_change_no_bit(tmp_path, model_type):
     # Torch rounds an activation otherwise in the values that are left over from whole vectors.
     sizes = MODELS[model_type] | {"intermediate_size": 192}
     proof.assert_same_bits_on_cpu(write_model(tmp_path, model_type, **sizes))
+
+
+@pytest.mark.parametrize("model_type", ["mimo_v2_flash", "gpt2"])
+def test_the_self_check_is_told_of_sinks(tmp_path, model_type):
+    folder = write_unlisted(tmp_path, model_type, **MODELS[model_type])
+    operations = read_spec(RunnerOptions(folder=folder)).operations
+    assert "attention" in operations
+    assert ("attention_sinks" in operations) == (model_type == "mimo_v2_flash")
 
 
 def test_windows_and_a_cap_work_on_an_accelerator(tmp_path):

@@ -15,6 +15,7 @@ from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.backends import kv_format
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.device_errors import check_alive
+from stanchion_worker.backends.draw_tables import DRAWS_AT_ONCE
 from stanchion_worker.backends.portable.backend import PortableBackend
 from stanchion_worker.backends.portable.states import MAX_BATCH
 from stanchion_worker.backends.self_check import find_faults
@@ -27,7 +28,6 @@ log = logging.getLogger(__name__)
 
 # Relative to an output's largest value: a few roundings to the activations' type.
 _TOLERANCES = {torch.bfloat16: 0.03, torch.float16: 0.005, torch.float32: 0.002}
-_PROFILED_DRAWS = 64
 
 
 class AcceleratorBackend(PortableBackend):
@@ -146,7 +146,7 @@ class AcceleratorBackend(PortableBackend):
         if "sample" in self._in_use:
             sampling = Sampling(top_p=0.9, logit_bias={0: 1.0}, num_top_logprobs=1)
             mask = np.full(-(-logits.shape[1] // 32), -1, np.int32)
-            self.sample(logits, [Draw(row, sampling, mask=mask) for row in rows[:_PROFILED_DRAWS]])
+            self.sample(logits, [Draw(row, sampling, mask=mask) for row in rows[:DRAWS_AT_ONCE]])
         return num_blocks
 
     def _return_unused_memory(self) -> None:

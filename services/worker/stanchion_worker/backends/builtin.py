@@ -70,10 +70,16 @@ def choose_cuda(options: RunnerOptions, device: torch.device) -> Choice:
     try:
         from stanchion_worker.backends.cuda.backend import CudaBackend
     except ImportError as error:
+        remedy = "install the release of Triton that torch asks for"
+        if not options.shard.is_alone:  # the others would wait in steps that this rank never runs
+            raise StartupError(
+                f"Triton cannot be loaded ({error}); {remedy}, or give every host "
+                "--backend portable"
+            ) from error
         log.warning(
-            "Triton cannot be loaded (%s), so the portable backend serves, which is slower; "
-            "install the release of Triton that torch asks for",
+            "Triton cannot be loaded (%s), so the portable backend serves, which is slower; %s",
             error,
+            remedy,
         )
         return options, partial(PortableBackend, device=device)
     return options, partial(CudaBackend.checked, device=device, options=options)

@@ -10,6 +10,7 @@ from stanchion_shared.wire.sequences import TokenLogprobs
 from stanchion_worker.backends.draws import NOT_FINITE, NOTHING_ALLOWED
 from stanchion_worker.plan import Draw, DrawFailure, Sample
 
+DRAWS_AT_ONCE = 256  # bounds the temporaries, each as wide as the vocabulary
 # The columns of an outcome. From `TOP` on, the likeliest tokens alternate with their logprobs.
 TOKEN_ID, IS_FINITE, ALLOWS_ANY, LOGPROB, TOP = range(5)
 

@@ -63,7 +63,7 @@ class Graphs(ABC, Generic[Inputs]):
                 raise  # in a step that was run, for which the other ranks may still be waiting
             check_alive(self._device)
             log.warning(
-                "graphs cannot be used (%s), which slows decoding; --enforce-eager skips them",
+                "Graphs cannot be used (%s), which slows decoding; --enforce-eager skips them",
                 summary(error),
             )
             return False

@@ -56,8 +56,14 @@ def watch(monkeypatch, *names):
 def write_deepseek(folder, **changes):
     """DeepSeek-V3 with its own latents and heads, which are all that the fused attention takes."""
     sizes = {
-        "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128,
-        "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 4,
-        "n_routed_experts": 16, "moe_intermediate_size": 64,
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+        "n_routed_experts": 16,
+        "moe_intermediate_size": 64,
     }
     return write_model(folder, "deepseek_v3", **sizes | changes)

@@ -15,7 +15,6 @@ import torch
 from torch.distributed import ProcessGroupGloo
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from triton.runtime.interpreter import InterpretedFunction
 
 NUM_PROCESSORS = 2  # so that a few tiles are split along their context, and many are not
 SHARED_BYTES = 99 * 1024  # for one program; the least of any GPU, that of sm_86 and sm_89
@@ -25,6 +24,8 @@ _interpreter = threading.RLock()  # it patches modules, and keeps the program's 
 
 
 def install(monkeypatch):
+    from triton.runtime.interpreter import InterpretedFunction  # an NPU's machine has none
+
     members = {
         "get_device_name": lambda _: "a stand-in",
         "get_device_properties": lambda _: SimpleNamespace(

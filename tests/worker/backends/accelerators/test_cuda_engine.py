@@ -122,7 +122,7 @@ def test_a_graph_that_ignores_its_step_is_not_used(load, folder, monkeypatch, ca
     monkeypatch.setattr(TritonAttention, "begin", begin_with_stale_tiles)
     rig = scenarios.rig_for(load(max_step_tokens=2), step_tokens=2)
     (warning,) = caplog.messages
-    assert "CUDA graphs cannot be used (the graph for 2 rows differs" in warning
+    assert "Graphs cannot be used (the graph for 2 rows differs" in warning
     attempt_id = rig.run([5, 6], 2, sampling=Sampling(num_top_logprobs=0))
     scenarios.check_against_portable(rig, folder, {attempt_id: [5, 6]}, TOLERANCE)
     assert not replays

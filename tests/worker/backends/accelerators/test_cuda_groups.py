@@ -1,6 +1,7 @@
 """Graphs in a group of ranks: as threads on the stand-in, and as processes over NCCL."""
 
 import os
+import sys
 import threading
 from collections import defaultdict
 from dataclasses import replace
@@ -10,6 +11,7 @@ from functools import partial
 import pytest
 import torch
 
+from stanchion_shared.errors import StartupError
 from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.backends import accelerator
 from stanchion_worker.backends.builtin import choose_cuda
@@ -18,6 +20,8 @@ from stanchion_worker.backends.cuda.backend import CudaBackend
 from stanchion_worker.plan import Chunk, Draw, StepPlan
 from stanchion_worker.ranks import collectives
 from stanchion_worker.ranks.link import LOOPBACK
+from stanchion_worker.runner import RunnerOptions
+from stanchion_worker.shard import Shard
 from tests.architectures import write_model
 from tests.worker.backends.accelerators import scenarios
 from tests.worker.backends.stepping import load, logits_of, random_tokens
@@ -185,3 +189,10 @@ def test_two_gpus_replay_their_exchanges(gpu, tmp_path, layout):
     store = collectives.host_store(LOOPBACK)
     arguments = store.port, folder, *layout, tokens, expected
     torch.multiprocessing.spawn(decode_as_a_rank, arguments, nprocs=2)
+
+
+def test_a_rank_without_triton_refuses_to_start(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "stanchion_worker.backends.cuda.backend", None)
+    options = RunnerOptions(folder=tmp_path, shard=Shard(0, 2, collectives=object()))
+    with pytest.raises(StartupError, match="give every host --backend portable"):
+        choose_cuda(options, torch.device("cpu"))

@@ -55,7 +55,7 @@ def cost_of(tmp_path_factory):
     @cache
     def measure(variant, num_sequences=NUM_SEQUENCES, num_experts=8, pool_bytes=2**20, start=9):
         cost, rows = StepCost(), list(range(num_sequences))
-        options = VARIANTS[variant] | {"enforce_eager": True, "max_step_tokens": 128}
+        options = VARIANTS[variant] | {"enforce_eager": True, "max_step_tokens": 256}
         with proof.stand_in_for("cuda") as load, pytest.MonkeyPatch.context() as monkeypatch:
             monkeypatch.setattr(
                 InterpretedFunction, "run", lambda self, *_, **__: cost.kernel(self.__name__)()
@@ -99,12 +99,11 @@ def test_a_further_sequence_costs_no_call_and_only_its_own_bytes(cost_of, varian
     assert large.largest_bytes <= 5 * small.largest_bytes
 
 
-def test_only_the_sampler_repeats_itself_and_only_for_each_64_draws(cost_of):
-    """That bounds its temporaries, which are as wide as the vocabulary."""
-    small, large = cost_of("indexer"), cost_of("indexer", num_sequences=128)
-    assert (large.calls["pick"], large.synchronisations) == (2, 1)
+def test_a_full_batch_makes_the_calls_of_a_small_one(cost_of):
+    small, full = cost_of("indexer"), cost_of("indexer", num_sequences=256, pool_bytes=2**26)
+    assert (full.calls["pick"], full.synchronisations) == (1, 1)
     for name in ("transform", "score_context", "pick_best", "attend", "route", "multiply_tiles"):
-        assert small.calls[name] == large.calls[name]
+        assert small.calls[name] == full.calls[name]
 
 
 def test_an_indexer_takes_no_more_memory_than_in_the_short_contexts_that_were_profiled(cost_of):

@@ -63,7 +63,7 @@ def test_a_gpu_is_close_to_the_reference_in_any_batch(
 def test_experts_latents_and_states_decode_in_graphs(gpu, tmp_path, caplog, replays, name):
     folder, prompts = WRITERS[name](tmp_path), {}
     runner = scenarios.load_on(choose_cuda, gpu, folder, **OPTIONS | {"max_step_tokens": 4})
-    assert "CUDA graphs" not in caplog.text
+    assert "Graphs cannot" not in caplog.text
     replays.clear()
     rig = scenarios.rig_for(runner, step_tokens=4)
     for seed in range(3):

@@ -1,6 +1,5 @@
 """Triton kernels, and cuBLAS for large products. A step waits for the device once, for tokens."""
 
-import logging
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import replace
 from functools import partial
@@ -16,7 +15,7 @@ from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.cuda import sampler
 from stanchion_worker.backends.cuda.attention import TritonAttention, has_kernels
 from stanchion_worker.backends.cuda.experts import GroupedExperts
-from stanchion_worker.backends.cuda.graphs import CaptureError, DecodeGraphs
+from stanchion_worker.backends.cuda.graphs import DecodeGraphs
 from stanchion_worker.backends.cuda.latents import TransformedLatents, needs_transforms
 from stanchion_worker.backends.cuda.layout import Inputs, Tiling, lay_out
 from stanchion_worker.backends.cuda.matrix import Layout, Matrix, layout_of, shared_format
@@ -25,7 +24,6 @@ from stanchion_worker.backends.cuda.rowwise import SliceNorms, activate
 from stanchion_worker.backends.cuda.run_ahead import RunAhead
 from stanchion_worker.backends.cuda.states import TritonStates, for_kernel, scan_shape
 from stanchion_worker.backends.cuda.tiles import Gpu
-from stanchion_worker.backends.device_errors import check_alive, summary
 from stanchion_worker.backends.draw_tables import TOKEN_ID, read_outcomes
 from stanchion_worker.backends.portable.attention import PagedAttention
 from stanchion_worker.backends.transfers import start_download, upload
@@ -47,8 +45,6 @@ from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.weights.quantised import Quantised
 from stanchion_worker.weights.w8a8 import W8A8
 from stanchion_worker.weights.weight import Floats, Weight
-
-log = logging.getLogger(__name__)
 
 _PRODUCTS = {Floats: "linear", W8A8: "int8_linear", Quantised: "quantised_linear"}
 _RECURRENCES = frozenset({"convolution", "delta_rule", "state_space"})
@@ -247,18 +243,9 @@ class CudaBackend(AcceleratorBackend):
     def _capture(
         self, compute: Callable[[Inputs], Tensor], tilings: Sequence[Tiling]
     ) -> DecodeGraphs | None:
-        try:
-            return DecodeGraphs(compute, self._geometry, tilings, self.device, self._all_ranks)
-        except RuntimeError as error:
-            if not (self._shard.is_alone or isinstance(error, CaptureError)):
-                raise  # in a step that was run, for which the other ranks may still be waiting
-            check_alive(self.device)
-            log.warning(
-                "CUDA graphs cannot be used (%s), which slows decoding; --enforce-eager skips them",
-                summary(error),
-            )
-            self._captures_graphs = False
-            return None
+        graphs = DecodeGraphs(compute, self._geometry, tilings, self.device)
+        self._captures_graphs = graphs.capture(self._shard)
+        return graphs if self._captures_graphs else None
 
 
 def _storage(group: Geometry, *arguments: Any, **options: Any) -> TritonAttention | PagedAttention:

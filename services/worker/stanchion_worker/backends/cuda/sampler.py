@@ -14,6 +14,7 @@ from torch import Tensor
 
 from stanchion_worker.backends.cuda.kernels import sampling as kernels
 from stanchion_worker.backends.draw_tables import (
+    DRAWS_AT_ONCE,
     LOGPROB,
     TOKEN_ID,
     TOP,
@@ -26,7 +27,6 @@ from stanchion_worker.backends.draws import uniform
 from stanchion_worker.backends.transfers import upload
 from stanchion_worker.plan import Draw
 
-_ROWS_AT_ONCE = 64  # bounds the temporaries, each as wide as the vocabulary
 _LEAST_PIECE = 2048
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -35,8 +35,8 @@ def draw_all(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """[draws, columns] in float64, for `read_outcomes`. Every token id is in the vocabulary."""
     num_top = min(max(draw.sampling.num_top_logprobs or 0 for draw in draws), logits.shape[1])
     outcomes = logits.new_zeros(len(draws), TOP + 2 * num_top, dtype=torch.float64)
-    for first in range(0, len(draws), _ROWS_AT_ONCE):
-        batch = slice(first, first + _ROWS_AT_ONCE)
+    for first in range(0, len(draws), DRAWS_AT_ONCE):
+        batch = slice(first, first + DRAWS_AT_ONCE)
         _draw_batch(logits.contiguous(), draws[batch], outcomes[batch])
     return outcomes
 

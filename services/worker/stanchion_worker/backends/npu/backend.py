@@ -46,7 +46,6 @@ class NpuBackend(AcceleratorBackend):
         | {"gating", *_EXPERTS.values()}
     )
     has_whole_attention = True
-    _vocab_size = 0  # known once it has sampled
 
     def __init__(self, geometry: Geometry, device: torch.device, fallbacks: Set[str]) -> None:
         super().__init__(geometry, device, fallbacks)
@@ -155,7 +154,6 @@ class NpuBackend(AcceleratorBackend):
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
         if "sample" not in self._in_use:
             return super().sample(logits.cpu(), draws)
-        self._vocab_size = logits.shape[1]
         outcomes = sampler.draw_all(logits.to(self.device), draws)
         return read_outcomes(start_download(outcomes)(), draws)
 
@@ -189,12 +187,6 @@ class NpuBackend(AcceleratorBackend):
     def _release_cache(self) -> None:
         super()._release_cache()
         self._fused.release()
-
-    def _run_largest_step(self, model: Callable[[], Tensor]) -> int:
-        num_blocks = super()._run_largest_step(model)
-        if self._vocab_size:  # the sampler takes more draws at once than were tried there
-            sampler.rehearse(self._geometry.max_step_tokens, self._vocab_size, self.device)
-        return num_blocks
 
     def _product(self, parts: Sequence[Projection]) -> Linear[Tensor]:
         return self._weight_only(parts) or super()._product(parts)

@@ -16,14 +16,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.backends import draw_tables
 from stanchion_worker.backends.draw_tables import ALLOWS_ANY, IS_FINITE, LOGPROB, TOKEN_ID, TOP
 from stanchion_worker.backends.draws import uniform
 from stanchion_worker.backends.transfers import upload
 from stanchion_worker.plan import Draw
 
-_DRAWS_AT_ONCE = 256  # bounds the temporaries, each as wide as the vocabulary
 _FLOAT = torch.finfo(torch.float32)
 _EXACT_BITS = 24  # of the whole numbers that a float32 holds
 _JUST_BELOW = 1 - 2.0**-22  # a factor that lowers any float32
@@ -33,17 +31,10 @@ def draw_all(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """[draws, columns] for `read_outcomes`. Every token id is in the vocabulary."""
     num_top = min(max(draw.sampling.num_top_logprobs or 0 for draw in draws), logits.shape[1])
     batches = [
-        _draw_batch(logits, draws[first : first + _DRAWS_AT_ONCE], num_top)
-        for first in range(0, len(draws), _DRAWS_AT_ONCE)
+        _draw_batch(logits, draws[first : first + draw_tables.DRAWS_AT_ONCE], num_top)
+        for first in range(0, len(draws), draw_tables.DRAWS_AT_ONCE)
     ]
     return batches[0] if len(batches) == 1 else torch.cat(batches)
-
-
-def rehearse(num_draws: int, vocab_size: int, device: torch.device) -> None:
-    """Takes as much memory as that many draws can."""
-    sampling = Sampling(top_p=0.9, num_top_logprobs=1)
-    draw = Draw(0, sampling, mask=np.full(-(-vocab_size // 32), -1, np.int32))
-    draw_all(torch.zeros(1, vocab_size, device=device), [draw] * min(num_draws, _DRAWS_AT_ONCE))
 
 
 def _draw_batch(logits: Tensor, draws: Sequence[Draw], num_top: int) -> Tensor:

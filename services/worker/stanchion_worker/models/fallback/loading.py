@@ -83,6 +83,8 @@ def read_fallback_spec(options: RunnerOptions, weights: WeightReader) -> ModelSp
     )
     rounding = weights if isinstance(weights, Int4Reader) else None
     needs = _count_weights(model, found, rounding)
+    for index, sinks in enumerate(found.sinks):
+        needs.attention(index, sinks)
     return ModelSpec(
         layers=layers,
         weight_dtype=weights.dtype,
@@ -94,7 +96,7 @@ def read_fallback_spec(options: RunnerOptions, weights: WeightReader) -> ModelSp
         num_looked_up=needs.num_looked_up,
         multiplications_per_token=model.num_parameters(exclude_embeddings=True),
         is_static=False,
-        operations={*needs.operations, "attention", "sample"},
+        operations={*needs.operations, "sample"},
         build=lambda ops: ops.torch_model(
             PagedModel(model, found, ops, rounding), found.vocab_size
         ),
