@@ -79,6 +79,7 @@ class Buildah:
             *("build", "--isolation", "chroot", "--format", "docker", "--layers", "--pull-never"),
             *flags("--volume", [f"{pip_conf}:/etc/pip.conf:ro", *read_only(paths)]),
             *flags("--build-arg", assignments(arguments)),
+            "--force-rm",  # or a build that fails leaves its container mounted
             *(*options, "--tag", f"localhost/{name}", context),
         )
         return f"localhost/{name}"
