@@ -81,6 +81,8 @@ def test_without_a_gpu_the_worker_says_so(buildah, image, gke_volume, has_driver
             container.start()
             assert container.wait() != 0
             assert "no cuda device" in container.log
+            assert "CUDA 13 needs driver 580" in container.log
+            assert has_driver or "Found no NVIDIA driver" in container.log
             assert "Traceback" not in container.log
 
 

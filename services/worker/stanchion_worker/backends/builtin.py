@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 Choice = tuple[RunnerOptions, Callable[[Geometry], Backend[Any]]]
 
 _REMEDIES = {
-    "cuda": "check `nvidia-smi` and install a CUDA build of torch",
+    "cuda": "check `nvidia-smi` and install a CUDA build of torch that suits the driver (CUDA 13 "
+    "needs driver 580; the image takes CUDA_TORCH_INDEX_URL)",
     "npu": "check `npu-smi info`, source CANN's set_env.sh and install stanchion[npu]",
 }
 
@@ -112,6 +113,11 @@ def why_absent(kind: str) -> str | None:
             return summary(error)
     if torch.get_device_module(kind).is_available():
         return None
-    if kind == "cuda" and torch.version.cuda is None:
-        return f"torch {torch.__version__} is built without CUDA"
+    if kind == "cuda":
+        if torch.version.cuda is None:
+            return f"torch {torch.__version__} is built without CUDA"
+        try:
+            torch.get_device_module(kind).init()  # tells a missing driver from one that is too old
+        except RuntimeError as error:
+            return summary(error).partition(". ")[0]
     return "the driver reports none"

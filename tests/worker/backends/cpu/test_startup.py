@@ -11,6 +11,7 @@ from stanchion_shared.errors import StartupError
 from stanchion_shared.process import machine
 from stanchion_worker import _kernels
 from stanchion_worker.backends.base import Geometry
+from stanchion_worker.backends.builtin import find_device
 from stanchion_worker.backends.cpu import startup
 from stanchion_worker.backends.self_check import OPERATIONS
 from stanchion_worker.runner import RunnerOptions
@@ -128,3 +129,14 @@ def test_workers_share_a_quarter_of_free_memory_and_touch_little(tiny, monkeypat
     block_bytes = 16 * 2 * 2 * 2 * 32 * 2
     assert runner.traits.num_blocks * block_bytes == 2**30
     assert psutil.Process().memory_info().rss - before < 2**28
+
+
+def test_a_driver_that_is_too_old_is_named(monkeypatch):
+    def init():
+        raise RuntimeError("The NVIDIA driver is too old (found version 12040). Please update")
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    with pytest.raises(StartupError, match=r"too old \(found version 12040\)\); .* driver 580"):
+        find_device("cuda")
