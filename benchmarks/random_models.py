@@ -100,7 +100,9 @@ class RandomModel:
             def weight(self, module, shape):
                 size = math.prod(shape)
                 if model.format and model.quantises in module and not is_router(f"{module}.weight"):
-                    weight = _quantised(model.format, shape, device)
+                    # The npu backend arranges codes on the host.
+                    where = device if device.type == "cuda" else torch.device("cpu")
+                    weight = _quantised(model.format, shape, where)
                     model._bytes[module] = size * getattr(weight, "bits", 8) / 8
                     return weight
                 model._bytes[module] = 2 * size

@@ -58,7 +58,7 @@ spec:
         {{- end }}
     spec:
       {{- include "stanchion.pod" (list $root $values) | nindent 6 }}
-      {{- if hasKey $env "STANCHION_TENSOR_PARALLEL_SIZE" }}
+      {{- if or (hasKey $env "STANCHION_TENSOR_PARALLEL_SIZE") (hasKey $env "STANCHION_PIPELINE_PARALLEL_SIZE") }}
       shareProcessNamespace: true # the pause container then reaps the ranks of a dead engine
       {{- end }}
       terminationGracePeriodSeconds: {{ add $preStopSeconds $drainSeconds 15 }}

@@ -68,9 +68,14 @@ WORKS = (
         "For [the formats that we have](quantisation.md). Rounding to `fp8` gives 8-bit integers.",
     ),
     Works(
-        """--tensor-parallel-size/-tp= --pipeline-parallel-size/-pp= --enable-expert-parallel/-ep
+        """--tensor-parallel-size/-tp= --pipeline-parallel-size/-pp=
         --nnodes/-n= --node-rank/-r= --master-addr= --master-port=""",
         f"{_SAME} See [Parallelism](parallelism.md).",
+    ),
+    Works(
+        "--enable-expert-parallel/-ep",
+        "Divides [whole experts](parallelism.md#whole-experts) among the ranks of `-tp`, and not "
+        "among the workers of `-dp`.",
     ),
     Works(
         """--config= --host= --port= --uds= --root-path= --ssl-keyfile= --ssl-certfile=

@@ -221,6 +221,7 @@ def test_a_groups_ranks_are_divided_among_its_stages(tmp_path, keys, expected):
         told = ServeSettings(model="m", **given)
         sizes = told.tensor_parallel_size, told.pipeline_parallel_size
         assert (*sizes, told.enable_expert_parallel) == expected
+        assert pod["spec"].get("shareProcessNamespace", False) == (told.num_ranks > 1)
 
 
 def test_the_pods_of_a_group_are_told_of_each_other_and_can_meet(cluster):

@@ -39,6 +39,7 @@ class ModelRunner:
             block_size=_block_size(options),
             context_length=spec.context_length,
             max_step_tokens=options.max_step_tokens,
+            max_logit_rows=options.max_logit_rows,
             is_static=spec.is_static,
             operations=spec.operations,
         )
@@ -90,6 +91,8 @@ class ModelRunner:
             blocks_per_state=pool.blocks_per_state,
             block_bytes=backend.block_bytes,
             has_mtp=spec.relay is not None,
+            max_logit_rows=options.max_logit_rows,
+            runs_ahead=backend.device.type != "cpu" or shard.num_stages > 1,
         )
 
     def forward(self, plan: StepPlan) -> None:

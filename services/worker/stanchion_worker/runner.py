@@ -55,6 +55,7 @@ class RunnerOptions:
     block_size: int | None = None  # None: the backend's own
     max_model_len: int | None = None  # None: the model's own
     max_step_tokens: int = 512  # no plan holds more
+    max_logit_rows: int | None = None  # of a plan, if the runner's traits repeat it
     num_threads: int = 1
     enforce_eager: bool = False
     trust_remote_code: bool = False
@@ -89,6 +90,8 @@ class RunnerTraits:
     blocks_per_state: int = 0  # in the slot of a sequence's recurrent state, if the model has one
     block_bytes: int = 0  # if it is known
     has_mtp: bool = False  # it takes plans with `hidden_rows`
+    max_logit_rows: int | None = None  # of a plan; never fewer than there may be sequences
+    runs_ahead: bool = False  # `forward` may return before a step without logit rows is done
 
     @property
     def resumes_anywhere(self) -> bool:

@@ -26,6 +26,7 @@ _Name = Annotated[str, Field(min_length=1)]
 _MAX_RANKS = 256
 _STEP_TOKENS = 512
 _ACCELERATOR_STEP_TOKENS = 2048
+_SPARE_LOGIT_ROWS = 256  # in a step, for drafts and prompts' logprobs
 
 
 class TokenizerSettings(ServiceSettings):
@@ -120,9 +121,14 @@ class WorkerSettings(PoolingSettings):
     )
     enforce_eager: bool = Field(False, description="never capture device graphs")
 
-    tensor_parallel_size: int = Field(1, ge=1, le=256, description="ranks that split each layer")
+    tensor_parallel_size: int = Field(
+        1, ge=1, le=_MAX_RANKS, description="ranks that split each layer"
+    )
     pipeline_parallel_size: int = Field(
-        1, ge=1, le=256, description="stages of consecutive layers, each with that many ranks"
+        1,
+        ge=1,
+        le=_MAX_RANKS,
+        description="stages of consecutive layers, each with that many ranks",
     )
     enable_expert_parallel: bool = Field(
         False, description="give each rank some whole experts, instead of a part of every one"
@@ -246,6 +252,7 @@ class WorkerSettings(PoolingSettings):
             block_size=self.block_size,
             max_model_len=self.max_model_len,
             max_step_tokens=self.max_step_tokens,
+            max_logit_rows=self.max_num_seqs + _SPARE_LOGIT_ROWS,
             num_threads=self.binding(shard.group_rank).num_threads,
             enforce_eager=self.enforce_eager,
             trust_remote_code=self.trust_remote_code,

@@ -1,5 +1,6 @@
 """Which part of a model one rank holds. No size has to be a multiple of the number of ranks."""
 
+import sys
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
@@ -70,6 +71,13 @@ class Shard:
         """Of what each rank of the whole group gives. They all must ask, in the same order."""
         others = self.pipeline or self.collectives
         return others.minimum(value) if others else value
+
+    def sum_on_host(self, value: int, ranks_per_host: int) -> int:
+        """Over this host's ranks. All ranks of all hosts must ask, as for `least`."""
+        ranks = range(self.num_ranks * self.num_stages)
+        values = [self.least(value if rank == self.group_rank else sys.maxsize) for rank in ranks]
+        first = self.group_rank - self.group_rank % ranks_per_host
+        return sum(values[first : first + ranks_per_host])
 
     def layers(self, num_layers: int, last_cut: int) -> range:
         """This stage's. None begins after `last_cut`, and the first is never the longest."""

@@ -2,6 +2,7 @@
 
 import pytest
 
+from stanchion_worker.backends.graphs import Graphs
 from tests.worker.backends.stepping import load, logits_after_fork, logits_of, random_tokens
 from tests.worker.models.proof import stand_in_for
 from tests.worker.ranks.threaded_group import ThreadedGroup
@@ -17,8 +18,10 @@ OPTIONS = {"dtype": "float16", "max_step_tokens": 2, "kv_cache_bytes": 2**24}
     [("gemma3", 3, 3), ("gemma4-small", 2, 2), ("qwen3.5", 3, 3), ("deepseek_v3", 4, 2)],
 )
 def test_stages_that_differ_run_the_same_steps_and_graphs(
-    folder_of, device, name, num_ranks, num_stages, caplog
+    folder_of, device, name, num_ranks, num_stages, monkeypatch
 ):
+    capture, captured = Graphs.capture, []
+    monkeypatch.setattr(Graphs, "capture", lambda *x: captured.append(ok := capture(*x)) or ok)
     folder = folder_of(name)
     expected = logits_of(load("portable", folder), TOKENS).log_softmax(1)
     with stand_in_for(device) as load_on_device:
@@ -33,4 +36,6 @@ def test_stages_that_differ_run_the_same_steps_and_graphs(
     errors = (logits.log_softmax(1) - expected[3:]).abs().amax(1)
     assert errors.isfinite().all()
     assert errors.median() < 0.05  # a rounding can tip a router
-    assert "graphs cannot be used" not in caplog.text
+    # These tiny models have what Ascend leaves to torch, but for Gemma.
+    has_graphs = device == "cuda" or name in ("gemma3", "gemma4-small")
+    assert captured == [True] * (2 * num_ranks * has_graphs)  # in the profile, and then for good

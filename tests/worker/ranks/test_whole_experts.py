@@ -88,3 +88,10 @@ def test_a_model_without_experts_is_served_as_without_the_flag_and_the_log_says_
     assert caplog.messages == [
         "--enable-expert-parallel has no effect, since the model has no experts"
     ]
+
+
+def test_a_lone_rank_says_that_it_holds_all_experts(folder_of, caplog):
+    folder = folder_of("deepseek_v3")
+    caplog.clear()
+    spec_of(folder, Shard(has_whole_experts=True))
+    assert ["each worker holds all of them" in each for each in caplog.messages] == [True]

@@ -119,10 +119,11 @@ class AcceleratorBackend(PortableBackend):
         del self._cache
 
     def _run_largest_step(self, model: Callable[[], Tensor]) -> int:
-        """Every row yields logits, and is drawn from in the costliest way. Returns its blocks."""
+        """As many rows as may yield logits, drawn from in the costliest way. Returns its blocks."""
         geometry, blocks = self._geometry, count()
         length = min(geometry.max_step_tokens, geometry.context_length)
         rows = list(range(geometry.max_step_tokens))
+        logit_rows = rows[: geometry.max_logit_rows]
 
         def chunk(num_tokens: int, keeps_state: bool = True) -> Chunk:
             widths = [-(-num_tokens // size) for size in geometry.layout.block_sizes]
@@ -141,12 +142,13 @@ class AcceleratorBackend(PortableBackend):
             run(StepPlan([0] * len(some), shorts, [], some))
         for size in self._rehearsed_sizes(length):
             short = Chunk(0, size, chunks[0].block_table, chunks[0].further_tables)
-            run(StepPlan([0] * size, [short], [], rows[:size]))
-        logits = run(StepPlan([0] * len(rows), chunks, [], rows))
+            run(StepPlan([0] * size, [short], [], logit_rows[:size]))
+        logits = run(StepPlan([0] * len(rows), chunks, [], logit_rows))
         if "sample" in self._in_use:
             sampling = Sampling(top_p=0.9, logit_bias={0: 1.0}, num_top_logprobs=1)
             mask = np.full(-(-logits.shape[1] // 32), -1, np.int32)
-            self.sample(logits, [Draw(row, sampling, mask=mask) for row in rows[:DRAWS_AT_ONCE]])
+            drawn = logit_rows[:DRAWS_AT_ONCE]
+            self.sample(logits, [Draw(row, sampling, mask=mask) for row in drawn])
         return num_blocks
 
     def _return_unused_memory(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from stanchion_worker.backends.kv_format import cache_dtype
-from stanchion_worker.backends.pool_layout import PoolLayout, lay_out_stages
+from stanchion_worker.backends.pool_layout import PoolLayout, lay_out
 from stanchion_worker.operations import AttentionSpec, CacheNeeds, LayerGroup, Operations, Rows
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.runner import CacheType
@@ -30,6 +30,7 @@ class Geometry:
     block_size: int = BLOCK_UNIT  # in a shared pool, each group's is a multiple of it
     context_length: int
     max_step_tokens: int
+    max_logit_rows: int | None = None
     # Whether a step's work depends on its shape alone, so that a device may record it as a graph.
     is_static: bool = True
     operations: Set[str] | None = None  # those that the self-check tries; None for all
@@ -45,7 +46,7 @@ class Geometry:
         """One for each stage. Each lists all stages' groups, in the order of their first layers."""
         value_bytes = cache_dtype(self.cache_type, torch.float16).itemsize
         counts = reduce(or_, (Counter(stage.layers) for stage in stages)).items()  # the largest
-        return lay_out_stages(
+        return lay_out(
             [agree(spec.cached_values_per_token) * count * value_bytes for spec, count in counts],
             [[agree(size) * STATE_TYPE.itemsize for size in stage.states] for stage in stages],
             self.block_size,

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from stanchion_shared.errors import StartupError
 from stanchion_worker.runner import DeviceError, StepTooLargeError
 
 
@@ -12,6 +13,8 @@ from stanchion_worker.runner import DeviceError, StepTooLargeError
 def classified_errors(device: torch.device) -> Iterator[None]:
     try:
         yield
+    except (DeviceError, StartupError):  # the device may not answer, and the error says why
+        raise
     except Exception as error:
         check_alive(device)
         # Older releases of torch-npu raise a plain RuntimeError.

@@ -14,6 +14,8 @@ def check_weights_fit(
     num_bytes: int, device: torch.device, options: RunnerOptions, is_quantised: bool = False
 ) -> None:
     free = _free_bytes(device, options)
+    if device.type == "cpu":  # no rank loads until all have told theirs, and so have measured
+        num_bytes = options.shard.sum_on_host(num_bytes, options.num_local_ranks)
     if num_bytes <= free:
         return
     if is_quantised:

@@ -27,12 +27,7 @@ class PoolLayout:
         return len(self.block_sizes) > 1 or bool(self.state_blocks)
 
 
-def lay_out(token_bytes: Sequence[int], state_bytes: Sequence[int], unit: int) -> PoolLayout:
-    (layout,) = lay_out_stages(token_bytes, [state_bytes], unit)
-    return layout
-
-
-def lay_out_stages(
+def lay_out(
     token_bytes: Sequence[int], state_bytes: Sequence[Sequence[int]], unit: int
 ) -> list[PoolLayout]:
     """The smallest blocks that every kind of content fills well. Sizes are multiples of `unit`.

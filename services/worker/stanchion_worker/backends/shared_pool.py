@@ -74,16 +74,6 @@ def copy_blocks(pool: Tensor, copies: Iterable[BlockCopy]) -> None:
         if pool.dim() == 2:
             pool[copy.destination] = pool[copy.source]
         else:
-            rows, first_rows = _rows_by_plane(pool)
+            rows = planes_of(pool).flatten(0, 1).view(torch.int32)
+            first_rows = torch.arange(0, len(rows), len(pool), device=pool.device)
             rows[first_rows + copy.destination] = rows[first_rows + copy.source]
-
-
-def clear_blocks(pool: Tensor, blocks: Tensor) -> None:
-    rows, first_rows = _rows_by_plane(pool)
-    rows[(first_rows + blocks[:, None]).flatten()] = rows.new_zeros(())
-
-
-def _rows_by_plane(pool: Tensor) -> tuple[Tensor, Tensor]:
-    """`[planes * blocks, words]`, and the rows of block 0."""
-    rows = planes_of(pool).flatten(0, 1).view(torch.int32)
-    return rows, torch.arange(0, len(rows), len(pool), device=pool.device)

@@ -103,6 +103,7 @@ def load_pooling_shard(
     options = settings.runner_options(folder, shard)
     claim_part = claim_pool and partial(_claim_part, claim_pool)
     options = replace(options, max_model_len=_length(settings, model), claim_pool=claim_part)
+    options = replace(options, max_logit_rows=None)  # its logits are only hidden states
     return DecoderPooler(model, *_choose_backend(settings, options))
 
 

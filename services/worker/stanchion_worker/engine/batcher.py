@@ -3,6 +3,7 @@
 Interactive sequences are planned as if there were no others. Background ones get what is left.
 """
 
+import sys
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -153,7 +154,7 @@ class Batcher:
         reserve = half if only_short and step.prefills else 0
         for sequence in list(islice(lane.waiting, _MAX_LOOKAHEAD)):
             room = step.allowance.affordable(0) - reserve
-            if room <= 0 or not self._occupancy.may_start(lane):
+            if min(room, self._spare_logit_rows(step)) <= 0 or not self._occupancy.may_start(lane):
                 return
             if sequence.sits_out:
                 continue
@@ -188,7 +189,9 @@ class Batcher:
     def _decode(self, step: Step, sequence: Sequence) -> None:
         """A draft is never worth a preemption."""
         start = sequence.num_computed_tokens
-        draft_ids = sequence.draft_ids[: step.allowance.num_tokens]
+        draft_ids = sequence.draft_ids[
+            : min(step.allowance.num_tokens, self._spare_logit_rows(step))
+        ]
         if draft_ids and self._cache.grow(self.running[sequence], start + 1 + len(draft_ids)):
             step.allowance.spend(start + 1, len(draft_ids))
         else:
@@ -209,7 +212,7 @@ class Batcher:
         num_pending = len(sequence.token_ids) - start
         count = min(num_pending, step.allowance.affordable(start))
         if sequence.prompt_logprobs is not None:
-            count = min(count, _MAX_PROMPT_LOGIT_ROWS)
+            count = min(count, _MAX_PROMPT_LOGIT_ROWS, 1 + self._spare_logit_rows(step))
         if count <= 0 or not (step.decodes if num_pending == 1 else step.prefills):
             return 0
         if count < num_pending:
@@ -217,6 +220,12 @@ class Batcher:
             aligned = count - count % self._traits.resume_alignment
             count = min(max(aligned, self._traits.min_step_tokens), num_pending)
         return count if count <= step.allowance.num_tokens else 0
+
+    def _spare_logit_rows(self, step: Step) -> int:
+        """Beyond one for each running sequence that is not in the step yet."""
+        if (limit := self._traits.max_logit_rows) is None:
+            return sys.maxsize
+        return max(limit - len(step.plan.logit_rows) - len(self.running) + len(step.scheduled), 0)
 
     def _add_chunk(self, step: Step, sequence: Sequence, token_ids: list[int]) -> None:
         plan, start = step.plan, sequence.num_computed_tokens

@@ -46,6 +46,7 @@ class PagedEngine(ABC):
         self._report = Report()
         self._cache_id = card.weights_id  # in the keys of new sequences
         self._num_resets = 0
+        self._unfinished = 0.0, 0.0  # the cost and the seconds of steps that may still be running
 
     def admit(self, attempt: Attempt) -> None:
         self.drop(attempt.id)
@@ -87,7 +88,7 @@ class PagedEngine(ABC):
             self._runner.forward(step.plan)
             commits = self._read(step)
             duration_s = self._clock() - started_at
-            self._budget.observe(step.allowance.spent, duration_s)
+            self._time(step, duration_s)
         except DeviceError:
             raise
         except Exception as error:
@@ -133,6 +134,15 @@ class PagedEngine(ABC):
 
     def _remove(self, sequence: Sequence) -> None:
         self._occupancy.remove(sequence)
+
+    def _time(self, step: Step, duration_s: float) -> None:
+        """A step that nothing has waited for is timed with the next one that is."""
+        cost, seconds = self._unfinished[0] + step.allowance.spent, self._unfinished[1] + duration_s
+        if self._runner.traits.runs_ahead and not step.plan.logit_rows:
+            self._unfinished, cost = (cost, seconds), 0
+        else:
+            self._unfinished = 0.0, 0.0
+        self._budget.observe(cost, seconds)
 
     def _isolate(self, step: Step, error: Exception) -> None:
         """Nothing that the step wrote was committed, so its sequences can simply run again."""

@@ -112,6 +112,11 @@ def family_spec(
     splits_experts = shard.has_whole_experts and shard.num_ranks > 1
     if splits_experts and not has_experts and not shard.group_rank:
         log.warning("--enable-expert-parallel has no effect, since the model has no experts")
+    if shard.has_whole_experts and has_experts and not splits_experts and not shard.group_rank:
+        log.warning(
+            "--enable-expert-parallel divides experts only among the ranks of "
+            "--tensor-parallel-size, so each worker holds all of them; raise that to divide them"
+        )
     return ModelSpec(
         layers=stages[shard.stage].layers,
         states=stages[shard.stage].states,

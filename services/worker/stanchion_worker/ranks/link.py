@@ -35,6 +35,7 @@ _AGREED_SETTINGS = (
     "kv_cache_dtype",
     "block_size",
     "max_model_len",
+    "max_num_seqs",
 )
 
 

@@ -78,7 +78,8 @@ def test_the_profiling_step_measures_what_the_largest_step_takes(load, before_sw
     monkeypatch.setattr("stanchion_worker.model_runner.count_blocks", count_blocks)
     load(enforce_eager=True)
     load()  # graphs are allowed their rows' share of it
-    assert workspaces == [eager := 512 * MIB - 4 * BLOCK_BYTES, eager + eager * 256 // 512]
+    step, clearing = 512 * MIB - 4 * BLOCK_BYTES, 128 * MIB
+    assert workspaces == [step + clearing, step * 3 // 2 + clearing]
 
 
 def test_the_pool_is_what_the_utilization_leaves_beside_weights_and_workspace(folder, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from stanchion_worker.operations import Indexer, Sharpening
-from stanchion_worker.plan import Chunk, StepPlan, Window
+from stanchion_worker.plan import BlockCopy, Chunk, StepPlan, Window
 from tests.worker.backends.accelerators import scenarios
 from tests.worker.backends.accelerators.npu_attention_models import (
     TOLERANCES,
@@ -168,15 +168,39 @@ def test_ragged_steps_that_fork_mid_block_match(npu):
         assert relative_error(runners[0].logits, runners[1].logits) < 0.03
 
 
-def test_a_step_of_the_mtp_layer_clears_no_block(npu):
+@pytest.mark.parametrize(
+    "layers", [[SLIDING, heads(128, 2, 1)], [latents()]], ids=["heads", "latents"]
+)
+@pytest.mark.parametrize("is_copied", [False, True], ids=["in place", "copied"])
+def test_what_a_failed_sequence_wrote_spoils_no_hit_on_its_prefix(npu, layers, is_copied):
+    runner, reference = load_pair(npu, layers)
+    groups = range(len(runner.traits.groups))
+
+    def step(start, end, first_block, copies=()):
+        first, *further = [[first_block + group] for group in groups]
+        chunk = Chunk(start, end - start, first, tuple(further))
+        runner.forward(StepPlan(TOKENS[start:end], [chunk], list(copies), [end - start - 1]))
+
+    step(0, 9, 4)  # so that the blocks to be copied to are known to end in zeros
+    step(0, 40, 0)
+    with torch.inference_mode():
+        for group, storage in enumerate(runner._backend._cache.storages):
+            for tensor in storage._layers[0]:
+                tensor[storage.paging.pages_of_block(group)[0], 39] = torch.nan
+    step(30, 32, 4 * is_copied, [BlockCopy(x, 4 + x, 30) for x in groups if is_copied])
+    assert relative_error(runner.logits, logits_of(reference, TOKENS[:32])[-1:]) < 0.03
+
+
+def test_a_step_of_the_mtp_layer_clears_nothing_and_is_cleared_after(npu):
     runner, _ = load_pair(npu, [heads()])
     logits_of(runner, TOKENS[:9])
-    cache, block = runner._backend._fused, runner._backend._pool[0]
+    cache, ((keys, _),) = runner._backend._fused, runner._backend._cache.storages[0]._layers
     with torch.inference_mode():
-        cache.begin(StepPlan([1], [Chunk(0, 1, [0])], [], [], hidden_rows=[0]))
-        assert block.cpu().any()
-        cache.begin(StepPlan([1], [Chunk(0, 1, [0])], [], []))
-        assert not block.cpu().any()
+        for start, count in ((0, 2), (9, 3)):
+            cache.begin(StepPlan([1] * count, [Chunk(start, count, [0])], [], [], [0] * count))
+        keys[0, 9:12] = 1
+        cache.begin(StepPlan([1], [Chunk(9, 1, [0])], [], []))
+    assert keys[0].cpu().flatten(1).any(1).nonzero().flatten().tolist() == list(range(10))
 
 
 def test_no_tensor_of_the_pool_outgrows_the_operations_limit(npu, monkeypatch):
@@ -185,7 +209,7 @@ def test_no_tensor_of_the_pool_outgrows_the_operations_limit(npu, monkeypatch):
     monkeypatch.setattr(cache, "MAX_TENSOR_BYTES", 2**19)
     runner, _ = load_pair(npu, [heads()])
     ((keys, _),) = runner._backend._cache.storages[0]._layers
-    assert (keys.nbytes, runner.traits.num_blocks) == (2**19, 15)
+    assert (keys.nbytes, runner.traits.num_blocks) == (2**19, 14)
 
 
 def refuse_the_head_size(monkeypatch):

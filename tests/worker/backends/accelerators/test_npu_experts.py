@@ -13,7 +13,7 @@ from stanchion_worker.backends.accelerator import checked_backend
 from stanchion_worker.operations import Activation, ClampedSwiglu, FeedForward, Projection, Router
 from stanchion_worker.weights.w8a8 import W8A8
 from stanchion_worker.weights.weight import Floats
-from tests.worker.backends.accelerators import runtime_stand_in
+from tests.worker.backends.accelerators import runtime_stand_in, scenarios
 from tests.worker.backends.accelerators.npu_parts import (
     HALF_TYPES,
     fused_backend,
@@ -244,6 +244,7 @@ def test_loading_makes_nothing_as_large_as_a_stack_but_the_stacks(npu, scheme):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
+@scenarios.on_the_npu_stand_in
 def test_calls_do_not_grow_and_the_host_reads_nothing(npu, scheme):
     def cost_of(num_rows, number):
         router = make_router(number, held=range(1, number), is_sigmoid=True, normalises=True)

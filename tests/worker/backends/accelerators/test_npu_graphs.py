@@ -1,14 +1,17 @@
 """Decoding in torch-npu's graphs, alone and in groups."""
 
+from contextlib import contextmanager
 from datetime import timedelta
 
 import pytest
 import torch
 
+from stanchion_shared.errors import StartupError
 from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.backends.builtin import choose_npu
 from stanchion_worker.plan import Chunk, StepPlan, Window
 from stanchion_worker.ranks import collectives
+from stanchion_worker.runner import DeviceError
 from tests.worker.backends.accelerators import scenarios
 from tests.worker.backends.accelerators.npu_attention_models import heads, latents, load_pair
 from tests.worker.backends.accelerators.npu_parts import relative_error, write_deepseek
@@ -62,6 +65,25 @@ def test_padded_steps_with_drafts_cross_pages_and_windows(npu, replayed, caplog,
     assert replayed == [3, 6, 8, 2, 1, 9]
 
 
+@pytest.mark.parametrize("layers", [[heads(16, 1, 1)], [latents(1)]], ids=["heads", "latents"])
+def test_the_largest_graph_is_padded_within_the_pool(npu, replayed, caplog, layers):
+    pool = {"kv_cache_bytes": 260 * 128 * 2 * layers[0].cached_values_per_token}
+    runner, _ = load_pair(npu, layers, **GRAPHS | pool | {"max_step_tokens": 256})
+    assert not caplog.messages
+    rows = list(range(193))
+    runner.forward(StepPlan(rows, [Chunk(0, 1, [row]) for row in rows], [], rows))
+    assert replayed[-1] == 193
+    assert runner.logits.isfinite().all()
+
+
+def test_a_context_beyond_the_documented_limit_is_eager(npu, replayed, monkeypatch):
+    monkeypatch.setattr("stanchion_worker.backends.npu.graphs.MAX_LONE_CONTEXT", 2)
+    runner, _ = load_pair(npu, [heads()], **GRAPHS)
+    replayed.clear()
+    logits_of(runner, TOKENS[:4], chunk_size=1)
+    assert replayed == [1, 1]
+
+
 def test_a_step_that_lists_more_pages_than_the_pool_has_is_eager(npu, replayed):
     runners = load_pair(npu, [heads()], kv_cache_bytes=3 * 128 * 2 * 2 * 64 * 2, **GRAPHS)
     for runner in runners:
@@ -108,6 +130,29 @@ def test_graphs_that_fail_are_given_up_once(npu, replayed, monkeypatch, caplog, 
     logits = (logits_of(each, TOKENS[:3], chunk_size=1) for each in (runner, reference))
     assert relative_error(*logits) < 0.03
     assert not replayed
+
+
+@scenarios.on_the_npu_stand_in
+def test_a_capture_that_cannot_be_ended_stops_the_start(npu, monkeypatch):
+    @contextmanager
+    def graph(*_, **__):
+        yield
+        raise RuntimeError("error 207008")
+
+    monkeypatch.setattr("torch_npu.npu.graph", graph)
+    with pytest.raises(StartupError, match=r"207008.*give --enforce-eager"):
+        load_pair(npu, [heads()], **GRAPHS)
+
+
+@scenarios.on_the_npu_stand_in
+def test_nothing_waits_for_a_replay_whose_update_failed(npu, monkeypatch):
+    runner, _ = load_pair(npu, [heads()], **GRAPHS)
+    waits = []
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda: waits.append(True))
+    monkeypatch.setattr("torch_npu.npu.NPUGraph.update", refuse_updates)
+    with pytest.raises(DeviceError, match="207008"):
+        logits_of(runner, TOKENS[:1])
+    assert len(waits) == 1  # before the replay
 
 
 def serve(runner, folder):

@@ -2,21 +2,23 @@
 
 import json
 
-import jsonschema
-import xgrammar
-
-from stanchion_shared.vocabulary.compiled_grammars import pack_grammar, tokenizer_info
 from stanchion_shared.vocabulary.token_bytes import read_vocabulary
 from stanchion_shared.wire.sequences import GrammarSpec, Sampling
 from stanchion_worker.backends.builtin import choose_npu
 from stanchion_worker.checkpoint.assets import read_assets
-from tests.e2e.test_reported_failures import MATH_SCHEMA
 from tests.worker.backends.accelerators import scenarios, torch_npu_stand_in
-from tests.worker.ranks.answers import CLOSING_BIAS, PROMPT, write_w8a8_deepseek
 from tests.worker.ranks.threaded_group import ThreadedGroup
 
 
+@scenarios.on_the_npu_stand_in  # a card's machine may have neither xgrammar nor the tokenizer
 def test_a_w8a8_deepseek_serves_a_strict_schema_beside_a_stream(npu, tmp_path):
+    import jsonschema
+    import xgrammar
+
+    from stanchion_shared.vocabulary.compiled_grammars import pack_grammar, tokenizer_info
+    from tests.e2e.test_reported_failures import MATH_SCHEMA
+    from tests.worker.ranks.answers import CLOSING_BIAS, PROMPT, write_w8a8_deepseek
+
     folder = write_w8a8_deepseek(tmp_path)
     group = ThreadedGroup(
         choose_npu,

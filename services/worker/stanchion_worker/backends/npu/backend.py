@@ -1,5 +1,6 @@
 """torch-npu's fused operations, between torch's own products."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence, Set
 
 import torch
@@ -130,7 +131,9 @@ class NpuBackend(AcceleratorBackend):
             self.arithmetic += f", {'some ' if self._fused.groups else ''}attention by torch"
         profiled = super().workspace_bytes(model)
         if self._captures_graphs:  # the small pool of the profile has room only for small ones
-            profiled += profiled * MAX_ROWS // max(self._geometry.max_step_tokens, MAX_ROWS)
+            geometry = self._geometry
+            num_rows = min(geometry.max_step_tokens, geometry.max_logit_rows or sys.maxsize)
+            profiled += profiled * MAX_ROWS // max(num_rows, MAX_ROWS)
         return profiled + self._fused.unprofiled_bytes
 
     @torch.inference_mode()

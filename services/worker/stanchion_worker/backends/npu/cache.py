@@ -1,9 +1,7 @@
 """The npu backend's cache: which groups of layers are fused, and the memory that they share."""
 
 import logging
-from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +10,7 @@ from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.npu import attention, latent_attention
 from stanchion_worker.backends.npu.attention import FusedAttention
 from stanchion_worker.backends.npu.latent_attention import LATENT_SIZE, ROPE_SIZE, LatentAttention
-from stanchion_worker.backends.npu.pages import PAGE_SIZE, Paging
+from stanchion_worker.backends.npu.pages import PAGE_SIZE, SPARE_BLOCKS, Paging
 from stanchion_worker.backends.npu.planes import (
     MAX_TENSOR_BYTES,
     VALUE_BYTES,
@@ -20,9 +18,10 @@ from stanchion_worker.backends.npu.planes import (
     cut_planes,
     place,
 )
+from stanchion_worker.backends.npu.stale_slots import MAX_CLEARED_BYTES, StaleSlots
 from stanchion_worker.backends.portable.attention import PagedAttention
-from stanchion_worker.backends.shared_pool import clear_blocks, copy_blocks, planar_pool, planes_of
-from stanchion_worker.backends.transfers import upload
+from stanchion_worker.backends.shared_pool import copy_blocks, planar_pool, planes_of
+from stanchion_worker.backends.slots import group_chunks
 from stanchion_worker.operations import AttentionSpec
 from stanchion_worker.plan import StepPlan
 
@@ -40,6 +39,7 @@ class FusedCache:
         self.with_sinks: set[AttentionSpec] = set()
         self.expands_latents = True
         self._pools: list[Tensor] = []
+        self._stale: dict[int, StaleSlots] = {}  # by group
 
     @property
     def groups(self) -> list[Geometry]:
@@ -67,18 +67,18 @@ class FusedCache:
 
     @property
     def max_blocks(self) -> int:
-        """Beside the spare one."""
-        return MAX_TENSOR_BYTES // max(planes.size for planes in self._planes()) - 1
+        return MAX_TENSOR_BYTES // max(planes.size for planes in self._planes()) - SPARE_BLOCKS
 
     @property
     def unprofiled_bytes(self) -> int:
         latents = (group for group in self.groups if group.attention.latent_size)
-        return sum(map(latent_attention.unprofiled_bytes, latents))
+        clearing = MAX_CLEARED_BYTES if self.groups else 0
+        return clearing + sum(map(latent_attention.unprofiled_bytes, latents))
 
     def allocate(self, num_blocks: int) -> Tensor | None:
-        """Returns the pool that other storages may share. It has a spare block at its end."""
+        """Returns the pool that other storages may share."""
         self._pools = [
-            planar_pool(num_blocks + 1, planes.count, planes.size, self._device)
+            planar_pool(num_blocks + SPARE_BLOCKS, planes.count, planes.size, self._device)
             for planes in self._planes()
         ]
         for pool in self._pools:
@@ -86,7 +86,7 @@ class FusedCache:
         return self._pools[0] if len(self._pools) == 1 else None
 
     def release(self) -> None:
-        self._pools = []
+        self._pools, self._stale = [], {}
 
     def storage(
         self,
@@ -98,41 +98,33 @@ class FusedCache:
     ) -> FusedAttention | LatentAttention | PagedAttention:
         if not self.takes(group.layers[0]):
             return PagedAttention(group, num_blocks, dtype, device, pool)
-        paging = partial(Paging, group, num_blocks, device=device)
         if pool is not None:
             tensors, stride = place(group, pool, dtype)
-            pairs = list(zip(tensors[::2], tensors[1::2], strict=True))
-            return FusedAttention(group, pairs, paging(stride, len(tensors[0])))
+            paging = Paging(group, num_blocks, stride, len(tensors[0]), device)
+            self._stale[self._geometry.groups.index(group)] = StaleSlots(paging, [(pool, tensors)])
+            return FusedAttention(
+                group, list(zip(tensors[::2], tensors[1::2], strict=True)), paging
+            )
         latents, ropes = (
-            planes_of(each).view(dtype).view(len(group.layers), -1, PAGE_SIZE, 1, size)
+            planes_of(each).view(dtype).view(len(group.layers), -1, PAGE_SIZE, 1, size).unbind()
             for each, size in zip(self._pools, (LATENT_SIZE, ROPE_SIZE), strict=True)
         )
-        pages = paging(group.block_size // PAGE_SIZE, latents.shape[1])
-        storage = LatentAttention(group, list(zip(latents, ropes, strict=True)), pages)
+        paging = Paging(group, num_blocks, group.block_size // PAGE_SIZE, len(latents[0]), device)
+        self._stale[0] = StaleSlots(paging, list(zip(self._pools, (latents, ropes), strict=True)))
+        storage = LatentAttention(group, list(zip(latents, ropes, strict=True)), paging)
         storage.expands = self.expands_latents
         return storage
 
     def begin(self, plan: StepPlan) -> None:
-        """Makes the plan's copies, and clears the blocks that it starts to fill.
-
-        Nothing promises that a page's unwritten slots are masked before they are multiplied, and
-        a recurrent state or a failed sequence may have left NaN in them. The MTP layer shares the
-        model's blocks, so its steps clear none.
-        """
-        fresh = self._fresh_blocks(plan) if self._pools and plan.hidden_rows is None else []
-        blocks = upload(np.array(fresh), self._device) if fresh else None
+        """Makes the plan's copies, and readies the pages that it writes."""
         for pool in self._pools:
             copy_blocks(pool, plan.copies)
-            if blocks is not None:
-                clear_blocks(pool, blocks)
-
-    def _fresh_blocks(self, plan: StepPlan) -> list[int]:
-        return [
-            block
-            for group, size in enumerate(self._geometry.layout.block_sizes)
-            for x in plan.chunks
-            for block in x.table(group)[-(-x.start // size) : -(-(x.start + x.num_tokens) // size)]
-        ]
+        for group, stale in self._stale.items():
+            chunks = group_chunks(plan.chunks, group)
+            if plan.hidden_rows is None:
+                stale.clear(plan.copies, chunks)
+            else:
+                stale.note(chunks)
 
     def _planes(self) -> list[Planes]:
         """Of each pool. Latents and their rotated parts differ in width, and so have one each."""

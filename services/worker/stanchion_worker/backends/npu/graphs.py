@@ -14,13 +14,16 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from stanchion_shared.errors import StartupError
 from stanchion_worker.backends.base import Geometry
+from stanchion_worker.backends.device_errors import summary
 from stanchion_worker.backends.graphs import MAX_ROWS, Graphs
 from stanchion_worker.backends.npu.input_buffer import InputBuffer
-from stanchion_worker.backends.npu.pages import count_pages
+from stanchion_worker.backends.npu.pages import MAX_LONE_CONTEXT, count_pages
 from stanchion_worker.backends.npu.storage import PagedStorage
 from stanchion_worker.backends.slots import group_chunks
 from stanchion_worker.plan import StepPlan
+from stanchion_worker.runner import DeviceError
 from stanchion_worker.shard import Shard
 
 _LENGTHS = "actual_seq_lengths_kv", "actual_seq_kvlen"  # in the operation's two versions
@@ -49,7 +52,8 @@ class NpuGraphs(Graphs[Inputs]):
 
     def covers(self, plan: StepPlan) -> bool:
         """One call must list all pages. This overlooks windows, in which stages may differ."""
-        if not super().covers(plan):
+        ends = (chunk.start + chunk.num_tokens for chunk in plan.chunks)
+        if not super().covers(plan) or max(ends) > MAX_LONE_CONTEXT:
             return False
         listed = (x.num_tokens * count_pages(x.start + x.num_tokens) for x in plan.chunks)
         return sum(listed) + self._bucket(plan) - len(plan.token_ids) <= self._capacity
@@ -60,7 +64,13 @@ class NpuGraphs(Graphs[Inputs]):
         # The last replay must be over before its attentions are rewritten.
         torch.get_device_module(self._device).synchronize()
         self._graphs[size].replay()
-        self._update(size, inputs)  # while the first layers run
+        try:
+            self._update(size, inputs)  # while the first layers run
+        except RuntimeError as error:
+            raise DeviceError(
+                f"a graph waits for an attention that failed ({summary(error)}); "
+                "--enforce-eager uses no graphs"
+            ) from error
         return self._logits[: len(plan.token_ids)].clone()
 
     def _load(self, plan: StepPlan, size: int) -> Inputs:
@@ -76,14 +86,24 @@ class NpuGraphs(Graphs[Inputs]):
         self._graphs[size], self._callers = torch_npu.npu.NPUGraph(), []
         for index, storage in enumerate(self._storages):
             storage.on_call = partial(self._callers.append, index)
+        failure = None
         try:
-            with torch_npu.npu.graph(
-                self._graphs[size], pool=self._pool, auto_dispatch_capture=True
-            ):
-                yield
+            with torch_npu.npu.graph(self._graphs[size], self._pool, auto_dispatch_capture=True):
+                try:
+                    yield
+                except RuntimeError as error:
+                    failure = error
+        except RuntimeError as error:
+            # torch-npu then stays in its capturing mode, where an eager attention would never end.
+            raise StartupError(
+                f"torch-npu cannot capture a graph ({summary(failure or error)}); "
+                "give --enforce-eager"
+            ) from error
         finally:
             for storage in self._storages:
                 storage.on_call = None
+        if failure:
+            raise failure
 
     def _try_out(self, size: int, inputs: Inputs) -> None:
         """In this order, an update that raises leaves no replay waiting for it."""

@@ -21,6 +21,8 @@ from stanchion_worker.backends.transfers import upload
 from stanchion_worker.plan import Chunk
 
 PAGE_SIZE = 128
+SPARE_BLOCKS = -(-graphs.MAX_ROWS // PAGE_SIZE)  # end the pool, for the rows that pad a graph
+MAX_LONE_CONTEXT = 262_144  # that the documents allow a step of lone tokens
 NO_MASK, CAUSAL, BAND = 0, 3, 4  # values of `sparse_mode`; the last query meets the last key
 
 _MAX_SPANS = 4096
@@ -44,7 +46,7 @@ class Call:
 
 
 class Paging:
-    """Of one group of layers. The pool ends in a spare block, for the rows that pad a graph."""
+    """Of one group of layers."""
 
     def __init__(
         self, geometry: Geometry, num_blocks: int, stride: int, num_pages: int, device: torch.device
@@ -52,11 +54,12 @@ class Paging:
         """Block `b` begins at page `b * stride`, in tensors of `num_pages`."""
         self._window = geometry.attention.window
         self._per_block = geometry.block_size // PAGE_SIZE
-        self._stride, self._spare_page = stride, num_blocks * stride
+        self._stride = stride
+        self._spare_blocks = list(range(num_blocks, num_blocks + SPARE_BLOCKS))
         self.capacity = num_pages  # that a call may list; a shared one may count for each span
-        self._device = device
+        self.device = device
         self._slots = InputBuffer((geometry.max_step_tokens,), torch.int32, device)
-        shape = graphs.MAX_ROWS, count_pages(geometry.context_length)
+        shape = graphs.MAX_ROWS, count_pages(min(geometry.context_length, MAX_LONE_CONTEXT))
         self._graph_table = torch.zeros(shape, dtype=torch.int32, device=device)
 
     def pages(self, chunk: Chunk, first: int, end: int) -> list[int]:
@@ -67,17 +70,19 @@ class Paging:
         places = (divmod(number, self._per_block) for number in numbers)
         return [chunk.block_table[index] * self._stride + page for index, page in places]
 
+    def pages_of_block(self, block: int) -> range:
+        return range(block * self._stride, block * self._stride + self._per_block)
+
     def slots(self, chunks: list[Chunk], num_rows: int) -> Tensor:
         slots: list[int] = []
-        for chunk in chunks:
+        padding = Chunk(0, num_rows - sum(x.num_tokens for x in chunks), self._spare_blocks)
+        for chunk in (*chunks, padding):
             start, end = chunk.start, chunk.start + chunk.num_tokens
             pages, first = self.pages(chunk, start, end), start // PAGE_SIZE
             for position in range(start, end):
                 slots.append(
                     pages[position // PAGE_SIZE - first] * PAGE_SIZE + position % PAGE_SIZE
                 )
-        first_spare = self._spare_page * PAGE_SIZE
-        slots += range(first_spare, first_spare + num_rows - len(slots))
         return self._slots.load(torch.tensor(slots, dtype=torch.int32))
 
     def spans(self, chunks: Iterable[Chunk], max_rows: int) -> Iterator[Span]:
@@ -97,14 +102,14 @@ class Paging:
         for group in self._within_limits(spans):
             ends = list(accumulate(span.num_rows for span in group))
             rows = slice(first_row, first_row := first_row + ends[-1])
-            yield Call(rows, ends, [x.length for x in group], upload(_table(group), self._device))
+            yield Call(rows, ends, [x.length for x in group], upload(_table(group), self.device))
 
     def graph_call(self, chunks: list[Chunk], num_rows: int) -> Call:
         """Every row is a span, so that only the lengths and the table's values ever differ."""
         spans = list(self.spans(chunks, 1))
-        spans += [Span(1, 1, [self._spare_page])] * (num_rows - len(spans))
+        spans += [Span(1, 1, [self._spare_blocks[0] * self._stride])] * (num_rows - len(spans))
         listed, table = _table(spans), self._graph_table[:num_rows]
-        table[:, : listed.shape[1]].copy_(upload(listed, self._device))
+        table[:, : listed.shape[1]].copy_(upload(listed, self.device))
         ends = list(range(1, num_rows + 1))
         return Call(slice(num_rows), ends, [span.length for span in spans], table)
 
