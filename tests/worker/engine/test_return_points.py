@@ -209,7 +209,7 @@ def num_held_at_once(groups, block_bytes):
 
 def test_gemma_3_holds_three_times_as_many_long_sequences_as_with_full_layers():
     layer_bytes = 2 * 256 * 2
-    local, full = lay_out([22 * layer_bytes, 4 * layer_bytes], [], 16).block_sizes
+    local, full = lay_out([22 * layer_bytes, 4 * layer_bytes], [[]], 16)[0].block_sizes
     windowed = GroupShape(local, Window(512)), GroupShape(full)
     with_windows = num_held_at_once(windowed, local * 22 * layer_bytes)
     assert with_windows >= 3 * num_held_at_once((GroupShape(16),), 16 * 26 * layer_bytes) >= 6
