@@ -35,7 +35,7 @@ def cost_of(npu, tmp_path_factory):
         folder = write_deepseek(tmp_path_factory.mktemp("cost"), n_routed_experts=num_experts)
         if variant == "W8A8":
             folder = write_msmodelslim(folder, tmp_path_factory.mktemp("cost") / "int8")
-        options = {"enforce_eager": True, "max_step_tokens": 64, "kv_cache_bytes": pool_bytes}
+        options = {"enforce_eager": True, "max_step_tokens": 256, "kv_cache_bytes": pool_bytes}
         with pytest.MonkeyPatch.context() as monkeypatch:
             monkeypatch.setattr(accelerator, "find_faults", lambda *_: {})
             return scenarios.load_on(choose_npu, npu, folder, **options | VARIANTS[variant])
@@ -77,7 +77,7 @@ def test_nothing_grows_with_the_pool(cost_of, variant):
 
 @fused_variants
 def test_a_further_sequence_costs_no_call_and_only_its_own_bytes(cost_of, variant):
-    small, large = cost_of(variant), cost_of(variant, num_sequences=5 * NUM_SEQUENCES)
+    small, large = cost_of(variant), cost_of(variant, 32 * NUM_SEQUENCES, pool_bytes=2**27)
     assert (small.calls, small.synchronisations) == (large.calls, large.synchronisations)
     for name in ("uploaded_bytes", "downloaded_bytes", "copied_bytes", "largest_bytes"):
-        assert getattr(large, name) <= 5 * getattr(small, name)
+        assert getattr(large, name) <= 32 * getattr(small, name)
