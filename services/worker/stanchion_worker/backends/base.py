@@ -9,7 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
-from stanchion_worker.backends.kv_format import cache_dtype
+from stanchion_worker.backends.kv_format import cache_dtype, token_bytes
 from stanchion_worker.backends.pool_layout import PoolLayout, lay_out
 from stanchion_worker.operations import AttentionSpec, CacheNeeds, LayerGroup, Operations, Rows
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
@@ -69,6 +69,13 @@ class Geometry:
     def state_bytes_per_block(self) -> int:
         ends = (self.state_place(state)[1] + size for state, size in enumerate(self.states))
         return max(ends, default=0) * STATE_TYPE.itemsize
+
+    def block_needs(self, dtype: torch.dtype) -> list[int]:
+        """The bytes of a block that each group would fill, in this type, and then the states."""
+        paged = (
+            x.block_size * len(x.layers) * token_bytes(x.attention, dtype) for x in self.groups
+        )
+        return [*paged, self.state_bytes_per_block]
 
     @property
     def attention(self) -> LayerGroup:

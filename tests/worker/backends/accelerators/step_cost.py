@@ -6,12 +6,19 @@ values, and leave it when the host takes a tensor's.
 
 from collections import Counter
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from stanchion_worker.shard import Shard
+
+# The first of two ranks with whole experts, whose exchanges cost nothing.
+_EXCHANGES = SimpleNamespace(sum=lambda x: x, gather=lambda x: x.expand(2, *x.shape), minimum=int)
+HALF_OF_THE_EXPERTS = Shard(0, 2, _EXCHANGES, has_whole_experts=True)
 
 # The host waits for these: it reads a value, or the result's shape depends on values.
 _WAITS = {"_local_scalar_dense", "equal", "nonzero", "bincount", "masked_select", "_unique2"}
@@ -85,6 +92,13 @@ class StepCost:
             self.copied_bytes += result.nbytes
         elif name in _SCATTERS:
             self.copied_bytes += given[-1].nbytes
+
+
+def assert_same_cost(small, large):
+    assert small.calls == large.calls
+    for name in ("synchronisations", "uploaded_bytes", "downloaded_bytes", "copied_bytes"):
+        assert getattr(small, name) == getattr(large, name)
+    assert small.largest_bytes == large.largest_bytes
 
 
 class _Operations(TorchDispatchMode):

@@ -1,18 +1,20 @@
 """What a decoding step and its draws ask of the device, in DeepSeek-V3's layout. No kernel runs."""
 
 from functools import cache
-from types import SimpleNamespace
 
 import pytest
 from triton.runtime.interpreter import InterpretedFunction
 
 from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.plan import Chunk, Draw, StepPlan
-from stanchion_worker.shard import Shard
 from tests.architectures import write_model
 from tests.quantised import write_msmodelslim
 from tests.worker.backends.accelerators import scenarios
-from tests.worker.backends.accelerators.step_cost import StepCost
+from tests.worker.backends.accelerators.step_cost import (
+    HALF_OF_THE_EXPERTS,
+    StepCost,
+    assert_same_cost,
+)
 from tests.worker.models import proof
 from tests.worker.models.families.tiny_experts import write_variant
 from tests.worker.weights import random_scheme
@@ -20,13 +22,11 @@ from tests.worker.weights import random_scheme
 pytestmark = pytest.mark.skipif(not scenarios.IS_INTERPRETED, reason="it runs on the stand-in")
 NUM_SEQUENCES = 8
 SAMPLING = Sampling(temperature=0.6, top_p=0.95)
-# The first of two ranks, whose exchanges cost nothing.
-_EXCHANGES = SimpleNamespace(sum=lambda x: x, gather=lambda x: x.expand(2, *x.shape), minimum=int)
 VARIANTS = {
     "floats": {},
     "FP8": {},
     "W8A8": {},
-    "held experts": {"shard": Shard(0, 2, _EXCHANGES, has_whole_experts=True)},
+    "held experts": {"shard": HALF_OF_THE_EXPERTS},
     "indexer": {},
     "8-bit cache": {"kv_cache_dtype": "fp8"},
 }
@@ -82,11 +82,7 @@ def test_the_host_waits_once_and_the_kernels_serve(cost_of, variant):
 @every_variant
 @pytest.mark.parametrize("larger", [{"num_experts": 32}, {"pool_bytes": 2**26}], ids=str)
 def test_nothing_grows_with_the_experts_or_the_pool(cost_of, variant, larger):
-    small, large = cost_of(variant), cost_of(variant, **larger)
-    assert small.calls == large.calls
-    for name in ("synchronisations", "uploaded_bytes", "downloaded_bytes", "copied_bytes"):
-        assert getattr(small, name) == getattr(large, name)
-    assert small.largest_bytes == large.largest_bytes
+    assert_same_cost(cost_of(variant), cost_of(variant, **larger))
 
 
 @every_variant

@@ -1,7 +1,6 @@
 """What a decoding step and its draws ask of an Ascend card, in DeepSeek-V3's layout."""
 
 from functools import cache
-from types import SimpleNamespace
 
 import pytest
 
@@ -9,20 +8,21 @@ from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.backends import accelerator
 from stanchion_worker.backends.builtin import choose_npu
 from stanchion_worker.plan import Chunk, Draw, StepPlan
-from stanchion_worker.shard import Shard
 from tests.quantised import write_msmodelslim
 from tests.worker.backends.accelerators import scenarios
 from tests.worker.backends.accelerators.npu_parts import write_deepseek
-from tests.worker.backends.accelerators.step_cost import StepCost
+from tests.worker.backends.accelerators.step_cost import (
+    HALF_OF_THE_EXPERTS,
+    StepCost,
+    assert_same_cost,
+)
 
 pytestmark = scenarios.on_the_npu_stand_in
 NUM_SEQUENCES = 8
 SAMPLING = Sampling(temperature=0.6, top_p=0.95)
-# The first of two ranks, whose exchanges cost nothing.
-_EXCHANGES = SimpleNamespace(sum=lambda x: x, gather=lambda x: x.expand(2, *x.shape), minimum=int)
 VARIANTS = {
     "floats": {},
-    "W8A8": {"shard": Shard(0, 2, _EXCHANGES, has_whole_experts=True)},
+    "W8A8": {"shard": HALF_OF_THE_EXPERTS},
     "portable attention": {"block_size": 16},
 }
 fused_variants = pytest.mark.parametrize("variant", ["floats", "W8A8"])
@@ -56,13 +56,6 @@ def test_the_host_waits_once_and_the_fused_operations_serve(cost_of, variant):
     cost = cost_of(variant)
     assert cost.synchronisations == 1
     assert cost.calls["npu_fused_infer_attention_score_v2"] == cost.calls["npu_grouped_matmul"] == 2
-
-
-def assert_same_cost(small, large):
-    assert small.calls == large.calls
-    for name in ("synchronisations", "uploaded_bytes", "downloaded_bytes", "copied_bytes"):
-        assert getattr(small, name) == getattr(large, name)
-    assert small.largest_bytes == large.largest_bytes
 
 
 @fused_variants

@@ -5,7 +5,6 @@ import logging
 import torch
 from torch import Tensor
 
-from stanchion_worker.backends import kv_format
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.npu import attention, latent_attention
 from stanchion_worker.backends.npu.attention import FusedAttention
@@ -128,19 +127,11 @@ class FusedCache:
 
     def _planes(self) -> list[Planes]:
         """Of each pool. Latents and their rotated parts differ in width, and so have one each."""
-        geometry, fused = self._geometry, self.groups
-        if not fused:
-            return []
+        fused = self.groups
         if fused[0].attention.latent_size:
             count, per_value = len(fused[0].layers), fused[0].block_size * VALUE_BYTES
             return [Planes(count, size * per_value) for size in (LATENT_SIZE, ROPE_SIZE)]
-        needs = (
-            group.block_size
-            * len(group.layers)
-            * kv_format.token_bytes(group.attention, self._dtype)
-            for group in geometry.groups
-        )
-        return [cut_planes(fused, max(*needs, geometry.state_bytes_per_block))]
+        return [cut_planes(fused, max(self._geometry.block_needs(self._dtype)))]
 
     def _wrong_option(self) -> str | None:
         if (size := self._geometry.block_size) % PAGE_SIZE:

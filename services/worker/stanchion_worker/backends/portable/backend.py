@@ -74,14 +74,8 @@ class PortableBackend:
 
     @property
     def block_bytes(self) -> int:
-        geometry, dtype = self._geometry, self._cache_dtype
-        needs = [
-            group.block_size * len(group.layers) * kv_format.token_bytes(group.attention, dtype)
-            for group in geometry.groups
-        ]
-        if not geometry.layout.is_shared:
-            return sum(needs)
-        return shared_block_bytes([*needs, geometry.state_bytes_per_block])
+        needs = self._geometry.block_needs(self._cache_dtype)
+        return shared_block_bytes(needs) if self._geometry.layout.is_shared else sum(needs)
 
     @property
     def max_blocks(self) -> int:
