@@ -170,7 +170,7 @@ IGNORED = (
     Ignored(
         """--enable-chunked-prefill --async-scheduling --enable-prompt-tokens-details
         --enable-request-id-headers --enable-server-load-tracking --enable-offline-docs
-        --enable-ssl-refresh --exclude-tools-when-tool-choice-none --language-model-only
+        --enable-ssl-refresh --exclude-tools-when-tool-choice-none
         --sse-keep-alive-interval= --enable-fault-tolerance --fault-tolerance-config=
         *--enable-reasoning""",
         "Always on.",
@@ -245,22 +245,22 @@ IGNORED = (
         "Replicas are independent. On several hosts they are [a fleet](running.md#a-fleet).",
     ),
     Ignored(
-        """--limit-mm-per-prompt= --allowed-local-media-path= --allowed-media-domains+
-        --media-io-kwargs= --mm-processor-kwargs= --mm-processor-cache-gb= --mm-hasher-algorithm=
+        """--allowed-local-media-path=
+        --media-io-kwargs= --mm-processor-cache-gb= --mm-hasher-algorithm=
         --mm-processor-cache-type= --mm-shm-cache-max-object-size-mb= --mm-encoder-tp-mode=
         --mm-encoder-attn-backend= --mm-encoder-attn-dtype= --mm-encoder-fp8-scale-path=
         --mm-encoder-fp8-scale-save-path= --mm-encoder-fp8-scale-save-margin= --mm-tensor-ipc=
         --mm-processor-device= --mm-ipc-gpu-memory-gb= --mm-device-do-normalize --enable-mm-embeds
         --interleave-mm-strings --skip-mm-profiling --video-pruning-rate= --video-pruning-method=
         --disable-chunked-mm-input --trust-request-mm-kwargs *--disable-mm-preprocessor-cache""",
-        "Only text is served. A request with an image or audio gets a 400.",
+        "They tune how vLLM handles media. A local file, a video or embeddings get a 400.",
     ),
     Ignored(
-        """--enable-lora --max-loras= --max-lora-rank= --lora-dtype= --max-cpu-loras=
+        """--lora-dtype= --max-cpu-loras=
         --fully-sharded-loras --lora-target-modules+ --specialize-active-lora
         --enable-tower-connector-lora --enable-mixed-moe-lora-format --enable-moe-shared-loras
         --max-lora-cls-labels= *--lora-extra-vocab-size=""",
-        "They only make room for adapters. A request to load one gets a 400.",
+        "An adapter is computed on every layer that it names, or refused.",
     ),
     Ignored(
         """--enable-sleep-mode --sleep-mode-offload-cudagraph --sleep-preserve-parameter-names+
@@ -289,7 +289,7 @@ IGNORED = (
 
 REFUSED = (
     Refused(
-        "--lora-modules+ --default-mm-loras= *--prompt-adapters+",
+        "--default-mm-loras= *--prompt-adapters+",
         "Merge the adapter into the weights, and serve those.",
     ),
     Refused(

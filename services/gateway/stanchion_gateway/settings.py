@@ -138,6 +138,14 @@ class GatewaySettings(ServiceSettings, ChatFlags):
     max_logprobs: int = Field(20, ge=0, description="most alternatives reported for each token")
     max_tools: int = Field(512, ge=0, description="most tools in a request")
 
+    allowed_media_domains: Annotated[list[str], NoDecode] = Field(
+        [], description="hosts from which images may be fetched; by default only data URLs work"
+    )
+    media_fetch_timeout: float = Field(10, gt=0, description="seconds that such a fetch may take")
+    max_image_bytes: int = Field(32 * 2**20, ge=1, description="largest image file")
+    max_audio_bytes: int = Field(2**30, ge=1, description="largest audio file")
+    max_audio_seconds: int = Field(4 * 3600, ge=1, description="longest audio in one request")
+
     chat_flags_by_model: Annotated[dict[str, ChatFlags], NoDecode] = Field(
         {},
         description="JSON that gives models parsers and template variables of their own, such as "
@@ -217,6 +225,7 @@ class GatewaySettings(ServiceSettings, ChatFlags):
         "allowed_origins",
         "allowed_methods",
         "allowed_headers",
+        "allowed_media_domains",
         mode="before",
     )
     @classmethod

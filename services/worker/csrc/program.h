@@ -23,6 +23,9 @@ struct Step {
     std::vector<Blocks> tables;  // by group
     Blocks state = {};           // empty for zeros
     std::vector<StateWrite> state_writes = {};
+    int adapter = 0;                                // 0 for none
+    std::vector<std::vector<int>> rope_places = {};  // by axis; empty for the tokens' positions
+    std::vector<std::pair<int, int>> two_way_runs = {};
   };
   struct BlockCopy {
     int source;

@@ -6,7 +6,9 @@ last micro-batch, whose logits are the step's, and the others get the prompts' e
 
 from bisect import bisect_left
 
-from stanchion_worker.plan import Chunk, StepPlan
+from msgspec.structs import replace
+
+from stanchion_worker.plan import StepPlan
 
 _MAX_COUNT = 4  # in a full step. Each reads all weights anew
 _MIN_TOKENS = 64
@@ -16,7 +18,7 @@ def cut(plan: StepPlan, max_step_tokens: int) -> list[StepPlan]:
     """For a model without recurrent states, which would need a slot at every cut."""
     num_tokens = len(plan.token_ids)
     count = num_tokens // max(max_step_tokens // _MAX_COUNT, _MIN_TOKENS)
-    if count < 2:
+    if count < 2 or plan.images:
         return [plan]
     size, spans = num_tokens // count, _spans(plan)
     # Only a token that comes before its chunk's first logit row can go ahead.
@@ -62,8 +64,12 @@ def _plan_of(whole: StepPlan, spans: list[range], part: list[tuple[int, range]])
     plan = StepPlan([], [], [], [])
     for index, rows in part:
         chunk, shift = whole.chunks[index], len(plan.token_ids) - rows.start
-        start = chunk.start + rows.start - spans[index].start
+        first = rows.start - spans[index].start
+        own = replace(chunk, start=chunk.start + first, num_tokens=len(rows))
+        if chunk.rope_places:
+            time, height, width = (axis[first : first + len(rows)] for axis in chunk.rope_places)
+            own = replace(own, rope_places=(time, height, width))
         plan.token_ids.extend(whole.token_ids[rows.start : rows.stop])
-        plan.chunks.append(Chunk(start, len(rows), chunk.block_table, chunk.further_tables))
+        plan.chunks.append(own)
         plan.logit_rows.extend(row + shift for row in _logit_rows(whole, rows))
     return plan

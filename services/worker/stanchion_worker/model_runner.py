@@ -69,7 +69,7 @@ class ModelRunner:
             ) from error
         self._max_step_tokens = options.max_step_tokens
         self._logits = _NO_LOGITS
-        self._relay = spec.relay
+        self._relay, self._begin_step = spec.relay, spec.begin_step
         self._is_first_stage = shard.stage == 0
         # The MTP layer is given the hidden states of a whole step.
         self._cuts_steps = shard.num_stages > 1 and not (pool.blocks_per_state or spec.relay)
@@ -102,6 +102,8 @@ class ModelRunner:
             plan = StepPlan([], [], plan.copies, [])
         if self._relay:
             self._relay.begin(plan.hidden_rows)
+        if self._begin_step:
+            self._begin_step(plan)
         plan = self._pool.own_part(plan)
         *ahead, last = cut(plan, self._max_step_tokens) if self._cuts_steps else [plan]
         with classified_errors(self._backend.device):
@@ -117,6 +119,11 @@ class ModelRunner:
             samples = self._backend.sample(self._logits, draws) if draws else []
             _rank_given_tokens(self._logits, draws, samples)
             return samples
+
+    def store(self, layer: int, block_table: list[int], keys_and_values: torch.Tensor) -> None:
+        """See `Backend.store`."""
+        with classified_errors(self._backend.device):
+            self._backend.store(layer, block_table, keys_and_values)
 
     @property
     def logits(self) -> torch.Tensor:

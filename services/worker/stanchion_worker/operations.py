@@ -113,6 +113,12 @@ class AttentionSpec:
     # latent is also its value.
     latent_size: int | None = None
     indexer: Indexer | None = None  # only beside a latent
+    # For each frequency, which of a chunk's `rope_places` it turns by. Empty heeds none of them.
+    rope_axes: tuple[int, ...] = ()
+    sees_ahead: bool = False  # within a chunk's `two_way_runs`. A window limits only the past
+    # If given this is cross-attention, without rope: every query sees this many entries, which
+    # `Backend.store` has written. It is applied by `shared_attention`.
+    cross_length: int | None = None
 
     @property
     def scale(self) -> float:

@@ -33,6 +33,13 @@ class StateWrite(msgspec.Struct, frozen=True):
     slot: list[int]  # blocks that nothing else in the step reads or writes
 
 
+class ImageRows(msgspec.Struct, frozen=True):
+    """What a vision tower gives some of a step's tokens, in place of their embeddings."""
+
+    rows: list[int]  # ascending indices into `StepPlan.token_ids`
+    values: bytes  # float32, [rows, the tower's width]
+
+
 class Chunk(msgspec.Struct, frozen=True):
     """Consecutive tokens of one sequence, which attend to all that precedes them.
 
@@ -48,6 +55,12 @@ class Chunk(msgspec.Struct, frozen=True):
     # again. None at position 0, where the state is zeros.
     state: list[int] | None = None
     state_writes: tuple[StateWrite, ...] = ()  # by ascending `end`
+    adapter: int = 0  # the slot of its LoRA adapter, from 1
+    # For each of rope's three axes, each token's place. None stands for its position on all.
+    rope_places: tuple[list[int], list[int], list[int]] | None = None
+    # Runs of positions, as (start, end), whose tokens see all of their run. None ends after the
+    # chunk does. Only layers that `see_ahead` heed them.
+    two_way_runs: tuple[tuple[int, int], ...] = ()
 
     def table(self, group: int) -> list[int]:
         return self.further_tables[group - 1] if group else self.block_table
@@ -68,6 +81,7 @@ class StepPlan(msgspec.Struct, frozen=True):
     # is the successor of its position's, and goes with this row of the hidden states that were
     # kept last: all of a step of the model's, or the logit rows of such a step, if it had any.
     hidden_rows: list[int] | None = None
+    images: list[ImageRows] = []
 
 
 @dataclass(slots=True)

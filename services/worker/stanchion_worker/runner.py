@@ -60,6 +60,9 @@ class RunnerOptions:
     enforce_eager: bool = False
     trust_remote_code: bool = False
     loads_mtp: bool = False  # the checkpoint's multi-token prediction layer is wanted too
+    max_loras: int = 0  # how many adapters one step may use
+    max_lora_rank: int | None = None  # None: the backend's own
+    takes_images: bool = False  # the model is to be built for a vision tower's rows
     shard: Shard = WHOLE  # always the whole for a plug-in
 
 
@@ -69,6 +72,7 @@ class GroupShape:
 
     block_size: int
     window: Window | None = None
+    cross_length: int | None = None  # it holds so many rows of an encoder's output, not tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +95,7 @@ class RunnerTraits:
     block_bytes: int = 0  # if it is known
     has_mtp: bool = False  # it takes plans with `hidden_rows`
     max_logit_rows: int | None = None  # of a plan; never fewer than there may be sequences
+    max_loras: int = 0  # if any, it is an `AdapterRunner` with so many slots
     runs_ahead: bool = False  # `forward` may return before a step without logit rows is done
 
     @property

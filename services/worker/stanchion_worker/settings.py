@@ -176,6 +176,24 @@ class WorkerSettings(PoolingSettings):
         300, gt=0, description="seconds after which a step is stuck and the engine is replaced"
     )
 
+    enable_lora: bool = Field(False, description="serve LoRA adapters beside the model")
+    lora_modules: Annotated[dict[_Name, _Name], NoDecode] = Field(
+        {}, description="adapters to serve from the start, each as NAME=FOLDER or NAME=REPOSITORY"
+    )
+    max_loras: int = Field(8, ge=1, le=256, description="most adapters in one step; others wait")
+    max_lora_rank: int | None = Field(
+        None, ge=1, le=1024, description="highest rank of an adapter; by default the backend's"
+    )
+
+    language_model_only: bool = Field(False, description="leave the vision tower out")
+    limit_mm_per_prompt: _JsonObject = Field(
+        {}, description='JSON with the most images in a prompt, such as {"image": 4}'
+    )
+    mm_processor_kwargs: _JsonObject = Field(
+        {}, description='JSON with settings of the image processor, such as {"max_pixels": 1000000}'
+    )
+    max_image_pixels: int = Field(2**26, ge=1, description="largest image, before it is resized")
+
     @property
     def served_name(self) -> str:
         return self.served_model_name[0] if self.served_model_name else self.model
@@ -257,6 +275,8 @@ class WorkerSettings(PoolingSettings):
             enforce_eager=self.enforce_eager,
             trust_remote_code=self.trust_remote_code,
             loads_mtp=self.loads_mtp,
+            max_loras=self.max_loras if self.enable_lora or self.lora_modules else 0,
+            max_lora_rank=self.max_lora_rank,
             shard=replace(shard, has_whole_experts=self.enable_expert_parallel),
         )
 

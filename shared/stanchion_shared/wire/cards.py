@@ -5,6 +5,10 @@ from typing import Any, Literal
 
 import msgspec
 
+from stanchion_shared.wire.adapters import Adapter
+from stanchion_shared.wire.images import ImageTraits
+from stanchion_shared.wire.speech import SpeechTraits
+
 
 class ModelAssets(msgspec.Struct, frozen=True):
     """All that is needed to turn text into a model's tokens and back."""
@@ -68,11 +72,15 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     max_output_tokens: int | None = None  # the operator's limit, whatever a request asks for
     features: frozenset[str] = frozenset()
     xgrammar_version: str
-    assets_id: str  # `ModelAssets.digest()`
+    assets_id: str  # `ModelAssets.digest()`, joined with that of any image processor
     weights_id: str  # a sequence resumes only on equal weights and assets
     fingerprint: str  # equal fingerprints give equal arithmetic
     backend: str
     encoder: EncoderTraits | None = None  # None: the model generates text
+    adapters: dict[str, Adapter] = {}  # those of --lora-modules, by name
+    images: ImageTraits | None = None
+    why_no_images: str = ""  # with the remedy, if the checkpoint has a tower that is not in use
+    speech: SpeechTraits | None = None  # if given, it generates only from audio
 
     @property
     def pool_tokens(self) -> int:

@@ -9,8 +9,10 @@ from typing import Literal
 import msgspec
 
 from stanchion_shared.errors import Problem
+from stanchion_shared.wire.adapters import Adapter
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.hashing import PrefixKey
+from stanchion_shared.wire.images import ImageLayout
 from stanchion_shared.wire.sequences import FinishReason, GrammarSpec, SequenceSpec, TokenLogprobs
 
 Role = Literal["gateway", "scheduler", "worker", "grammar"]
@@ -107,7 +109,9 @@ class Attempt(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         return len(self.spec.prompt_ids) + len(self.output_ids)
 
     def prefix_key(self, weights_id: str = "") -> PrefixKey:
-        return PrefixKey(self.model, self.spec.cache_salt, weights_id)
+        spec = self.spec
+        adapter, audio = (each.digest if each else "" for each in (spec.adapter, spec.audio))
+        return PrefixKey(self.model, spec.cache_salt, weights_id, adapter, audio)
 
     def can_run_on(self, card: Card) -> bool:
         return (
@@ -217,6 +221,7 @@ class LoadReport(_Message):
     boot_id: str
     load: Load
     assigned: dict[str, int]  # by scheduler, the last serial number that `load` includes
+    adapters: frozenset[str] = frozenset()  # the digests of those that it has in memory
 
 
 class CacheEvent(_Message):
@@ -266,6 +271,38 @@ class CheckAnswer(_Message):
 
 class AnswerChecked(_Message):
     violation: str | None = None
+
+
+class FetchMedia(_Message):
+    """Worker to the gateway of an attempt that names this digest."""
+
+    digest: str
+
+
+class Media(_Message):
+    data: bytes
+
+
+class DescribeImage(_Message):
+    """Gateway to a worker with these assets, which refuses a file that it cannot take."""
+
+    assets_id: str
+    digest: str
+    data: bytes
+
+
+class ImageDescribed(_Message):
+    layout: ImageLayout
+
+
+class CheckAdapter(_Message):
+    """Gateway to a worker: read this folder or repository, and refuse it if it does not fit."""
+
+    source: str
+
+
+class AdapterChecked(_Message):
+    adapter: Adapter
 
 
 class FetchMetrics(_Message):
@@ -318,6 +355,12 @@ Message = (
     | CompiledGrammar
     | CheckAnswer
     | AnswerChecked
+    | FetchMedia
+    | Media
+    | DescribeImage
+    | ImageDescribed
+    | CheckAdapter
+    | AdapterChecked
     | FetchMetrics
     | MetricsPage
     | FetchUsage

@@ -4,6 +4,10 @@ from typing import Literal
 
 import msgspec
 
+from stanchion_shared.wire.adapters import ADAPTERS, Adapter
+from stanchion_shared.wire.images import IMAGES, ImageSpan
+from stanchion_shared.wire.speech import SPEECH, Audio
+
 FinishReason = Literal["stop", "length"]
 GrammarKind = Literal["json_schema", "json_object", "regex", "choice", "ebnf", "structural_tag"]
 
@@ -88,6 +92,21 @@ class SequenceSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     allowed_token_ids: tuple[int, ...] = ()  # empty allows all
     bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the answer must not hold
     thinking_budget: ThinkingBudget | None = None
+    adapter: Adapter | None = None
+    images: tuple[ImageSpan, ...] = ()  # in the prompt's order
+    audio: Audio | None = None
+
+    def only_prompt(self) -> "SequenceSpec":
+        """Leaves the same prefix in the cache, and generates nothing."""
+        return SequenceSpec(
+            self.prompt_ids,
+            max_tokens=0,
+            cache_salt=self.cache_salt,
+            next_turn_start=self.next_turn_start,
+            adapter=self.adapter,
+            images=self.images,
+            audio=self.audio,
+        )
 
     @property
     def has_token_limits(self) -> bool:
@@ -100,6 +119,9 @@ class SequenceSpec(msgspec.Struct, frozen=True, omit_defaults=True):
             POOLING: self.pooling is not None,
             ANSWER_START: bool(self.answer_start),
             TOKEN_LIMITS: self.has_token_limits,
+            ADAPTERS: self.adapter is not None,
+            IMAGES: bool(self.images),
+            SPEECH: self.audio is not None,
         }
         return frozenset(feature for feature, is_needed in needed.items() if is_needed)
 

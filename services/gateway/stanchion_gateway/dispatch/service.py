@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 from stanchion_gateway.dispatch.attempt_spans import AttemptSpans
@@ -122,6 +122,10 @@ class GatewayService(Service):
                 self._ledger.on_failed(message)
             case messages.Quarantine():
                 self._quarantine.add(message.digest)
+            case messages.FetchMedia():
+                holders = (x.media for x in self._ledger.requests if message.digest in x.media)
+                if media := next(holders, None):  # if not, the worker is about to drop its attempt
+                    self.bus.answer(envelope, messages.Media(media[message.digest]))
             case messages.FetchUsage():
                 self.bus.answer(envelope, messages.UsageReport(self.usage.rows()))
 
@@ -209,11 +213,12 @@ class GatewayService(Service):
         tenant: str,
         is_background: bool,
         resumed: Sequence[Update] = (),
+        media: Mapping[str, bytes] | None = None,
     ) -> Generation:
         """Returns once the specs' one grammar has compiled, and they are admitted."""
         if any(self._quarantine.holds(card.model, spec) for spec in specs):
             raise RequestError(QUARANTINED)
-        new_request = partial(Request, id_, card, tenant, time.monotonic())
+        new_request = partial(Request, id_, card, tenant, time.monotonic(), media=media or {})
         request = new_request(AttemptSpans(self.tracer, "attempt"), is_background)
         warm_up = new_request(AttemptSpans(self.tracer, "warm-up"), is_background, is_warm_up=True)
         generation = Generation(self._ledger, request, warm_up)
@@ -313,13 +318,7 @@ class GatewayService(Service):
         def start_warm_up() -> None:
             prompts = {tuple(s.prompt_ids): s for s in specs if s.num_prompt_logprobs is None}
             if prompts and not warm_up.is_background:  # bulk work has no wait worth hiding
-                only_prompts = [
-                    SequenceSpec(
-                        s.prompt_ids, 0, cache_salt=s.cache_salt, next_turn_start=s.next_turn_start
-                    )
-                    for s in prompts.values()
-                ]
-                self._ledger.open(warm_up, only_prompts)
+                self._ledger.open(warm_up, [spec.only_prompt() for spec in prompts.values()])
                 warm_ups.extend(warm_up.sequences.values())
 
         timer = asyncio.get_running_loop().call_later(_WARM_UP_AFTER_S, start_warm_up)

@@ -1,5 +1,6 @@
 """A request and its sequences, as the gateway tracks them across attempts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from stanchion_gateway.dispatch.attempt_spans import AttemptSpans
@@ -41,6 +42,7 @@ class Request:
     spans: AttemptSpans
     is_background: bool = False
     is_warm_up: bool = False  # only fills the cache while a grammar compiles
+    media: Mapping[str, bytes] = field(default_factory=dict)  # by digest, for its workers to fetch
     mailbox: Mailbox = field(default_factory=Mailbox)
     sequences: dict[int, "SequenceState"] = field(default_factory=dict)  # the unfinished, by index
     is_admitted: bool = False

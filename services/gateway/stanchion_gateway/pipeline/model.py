@@ -12,7 +12,9 @@ from stanchion_gateway.text.codec import Codec
 from stanchion_shared.dialects.description import Dialect
 from stanchion_shared.dialects.known import PLAIN_DIALECT
 from stanchion_shared.errors import RequestError, bad_request
+from stanchion_shared.wire.adapters import Adapter
 from stanchion_shared.wire.cards import Card, EncoderTraits
+from stanchion_shared.wire.speech import SpeechTraits
 
 _RANDOM_SEEDS = Seeds(None)
 _WORDS = {
@@ -21,6 +23,7 @@ _WORDS = {
     "classify": "classify texts",
     "score": "score or rerank texts",
     "pool": "pool texts into vectors",
+    "transcribe": "transcribe speech",
 }
 
 
@@ -30,6 +33,13 @@ class Model:
     codec: Codec
     settings: GatewaySettings
     seeds: Seeds = _RANDOM_SEEDS
+    adapter: Adapter | None = None
+    adapter_name: str = ""
+
+    @property
+    def name(self) -> str:
+        """As a reply gives it."""
+        return self.adapter_name or self.card.model
 
     def dialect(self, template_name: str = "default") -> Dialect:
         own = self.codec.dialects.get(template_name, PLAIN_DIALECT)
@@ -41,8 +51,13 @@ class Model:
         return hashlib.sha256(msgspec.json.encode(salts)).hexdigest()[:32] if any(salts) else ""
 
     def require_generator(self) -> None:
-        if self.card.encoder is not None:
+        if self.card.encoder or self.card.speech:
             raise self._refusal("generate")
+
+    def require_speech(self) -> SpeechTraits:
+        if self.card.speech is None:
+            raise self._refusal("transcribe")
+        return self.card.speech
 
     def require_encoder(self, work: str) -> EncoderTraits:
         if (traits := self.card.encoder) is None:
@@ -58,7 +73,9 @@ class Model:
         return traits
 
     def _refusal(self, work: str) -> RequestError:
-        if (traits := self.card.encoder) is None:
+        if self.card.speech:
+            nature = "a speech model; use /v1/audio/transcriptions"
+        elif (traits := self.card.encoder) is None:
             nature = "a text generation model; use /v1/chat/completions or /v1/completions"
         elif traits.task == "embed":
             nature = "an embedding model; use /v1/embeddings"

@@ -84,6 +84,7 @@ def plan_generation(model: Model, task: GenerationTask, caller: Caller) -> Plan:
         next_turn_start=next_turn_start,
         allowed_token_ids=allowed_token_ids(codec, task),
         bad_words=bad_word_ids(codec, task),
+        adapter=model.adapter,
     )
     if task.min_tokens and len(common.stop_token_ids) >= codec.vocabulary.num_tokens:
         raise bad_field("min_tokens", "cannot be met: stop_token_ids holds every token")

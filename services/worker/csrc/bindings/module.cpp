@@ -17,6 +17,11 @@ Step::Chunk read_chunk(nb::handle given) {
   for (nb::handle write : given.attr("state_writes")) {
     chunk.state_writes.push_back({field<int>(write, "end"), field<Step::Blocks>(write, "slot")});
   }
+  chunk.adapter = field<int>(given, "adapter");
+  if (nb::object places = given.attr("rope_places"); !places.is_none()) {
+    chunk.rope_places = nb::cast<std::vector<std::vector<int>>>(places);
+  }
+  chunk.two_way_runs = field<std::vector<std::pair<int, int>>>(given, "two_way_runs");
   return chunk;
 }
 

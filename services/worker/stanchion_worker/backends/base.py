@@ -114,6 +114,9 @@ class Backend(Operations[Rows], Protocol[Rows]):
     ) -> Callable[[StepPlan], torch.Tensor]:
         """Allocates the cache. The result runs a checked plan and returns the model's output."""
 
+    def store(self, layer: int, block_table: list[int], keys_and_values: torch.Tensor) -> None:
+        """Between steps, fills a cross-attention layer's blocks. Takes float32, side by side."""
+
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Sample | DrawFailure]: ...
 
 

@@ -18,13 +18,23 @@ def check_plan(plan: StepPlan, traits: RunnerTraits, max_step_tokens: int) -> No
     if any(first >= second for first, second in pairwise(plan.logit_rows)):
         raise ValueError(f"logit rows must ascend, got {plan.logit_rows}")
     block_sizes = [group.block_size for group in traits.groups] or [traits.block_size]
+    cross_lengths = [group.cross_length for group in traits.groups] or [None]
+    for image in plan.images:
+        _check_range("image row", image.rows, num_tokens)
     for chunk in plan.chunks:
         end = chunk.start + chunk.num_tokens
         if not 0 <= chunk.start < end <= traits.context_length:
             raise ValueError(
                 f"positions must be in [0, {traits.context_length}), got [{chunk.start}, {end})"
             )
-        _check_tables(chunk, block_sizes, traits.num_blocks)
+        _check_tables(chunk, block_sizes, cross_lengths, traits.num_blocks)
+        _check_range("adapter slot", (chunk.adapter,), traits.max_loras + 1)
+        for axis in chunk.rope_places or ():
+            if len(axis) != chunk.num_tokens:
+                raise ValueError(f"{chunk.num_tokens} tokens need a place each, got {len(axis)}")
+            _check_range("place", axis, traits.context_length)
+        for run in chunk.two_way_runs:
+            _check_range("end of a two-way run", run, end + 1)
     if plan.hidden_rows is None:
         _check_states(plan.chunks, traits)
     elif not traits.has_mtp:
@@ -48,13 +58,15 @@ def check_draw(draw: Draw, num_rows: int, vocab_size: int) -> None:
         raise ValueError(f"a mask must have shape ({num_words},), got {draw.mask.shape}")
 
 
-def _check_tables(chunk: Chunk, block_sizes: list[int], num_blocks: int) -> None:
+def _check_tables(
+    chunk: Chunk, block_sizes: list[int], cross_lengths: list[int | None], num_blocks: int
+) -> None:
     tables, end = (chunk.block_table, *chunk.further_tables), chunk.start + chunk.num_tokens
     if len(tables) != len(block_sizes):
         raise ValueError(f"a chunk needs {len(block_sizes)} block tables, got {len(tables)}")
-    for table, size in zip(tables, block_sizes, strict=True):
-        if len(table) * size < end:
-            raise ValueError(f"{len(table)} blocks of {size} cannot hold {end} tokens")
+    for table, size, cross_length in zip(tables, block_sizes, cross_lengths, strict=True):
+        if len(table) * size < (length := cross_length or end):
+            raise ValueError(f"{len(table)} blocks of {size} cannot hold {length} tokens")
         _check_range("block", table, num_blocks)
 
 

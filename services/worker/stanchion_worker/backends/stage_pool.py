@@ -7,6 +7,8 @@ and its backend is told only of the groups and states that the stage has.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.operations import CacheNeeds
 from stanchion_worker.plan import BlockCopy, Chunk, StateWrite, StepPlan
@@ -21,7 +23,7 @@ class StagePool:
         layout = layouts[shard.stage]
         specs = list(dict.fromkeys(spec for stage in stages for spec in stage.layers))
         sizes = zip(layout.block_sizes, specs, strict=True)
-        self.groups = tuple(GroupShape(size, spec.window) for size, spec in sizes)  # the model's
+        self.groups = tuple(GroupShape(n, x.window, x.cross_length) for n, x in sizes)  # all
         self.blocks_per_state = max(each.blocks_per_state for each in layouts)
 
         self._own_groups = [specs.index(spec) for spec in dict.fromkeys(geometry.layers)]
@@ -41,12 +43,13 @@ class StagePool:
             (size,) = self._layout.block_sizes
             copies = [BlockCopy(x.source, x.destination, min(x.num_tokens, size)) for x in copies]
         chunks = [self._own_chunk(chunk) for chunk in plan.chunks]
-        return StepPlan(plan.token_ids, chunks, copies, plan.logit_rows, plan.hidden_rows)
+        return structs.replace(plan, chunks=chunks, copies=copies)
 
     def _own_chunk(self, chunk: Chunk) -> Chunk:
         first, *further = [chunk.table(group) for group in self._own_groups] or [[]]
+        chunk = structs.replace(chunk, block_table=first, further_tables=tuple(further))
         if not (count := self._layout.blocks_per_state):
-            return Chunk(chunk.start, chunk.num_tokens, first, tuple(further))
+            return structs.replace(chunk, state=None, state_writes=())
         state = chunk.state and chunk.state[:count]
         writes = tuple(StateWrite(x.end, x.slot[:count]) for x in chunk.state_writes)
-        return Chunk(chunk.start, chunk.num_tokens, first, tuple(further), state, writes)
+        return structs.replace(chunk, state=state, state_writes=writes)

@@ -37,6 +37,7 @@ class ModelSpec:
     build: Callable[[Operations[Any]], Callable[[], Any]]
     # Is given what runs a step on the built model, and refuses the model if its logits are wrong.
     check: Callable[[Callable[[StepPlan], torch.Tensor]], None] | None = None
+    begin_step: Callable[[StepPlan], None] | None = None  # is given each plan before it is run
     relay: HiddenRelay | None = None  # if the model is built with its MTP layer
 
     def weight_bytes(self, float_bytes: float) -> int:

@@ -119,7 +119,7 @@ class MessagesWriter(Writer):
             "id": self.id,
             "type": "message",
             "role": "assistant",
-            "model": self.plan.model.card.model,
+            "model": self.plan.model.name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

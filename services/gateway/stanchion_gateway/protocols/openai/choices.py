@@ -103,7 +103,7 @@ class ChoicesWriter(Writer):
             "id": self.id,
             "object": kind,
             "created": self.created,
-            "model": card.model,
+            "model": self.plan.model.name,
             "system_fingerprint": "+".join(sorted(self._fingerprints)) or card.fingerprint,
         }
 

@@ -214,7 +214,7 @@ class ResponsesWriter(Writer):
             "object": "response",
             "created_at": self.created,
             "completed_at": self._completed_at,
-            "model": self.plan.model.card.model,
+            "model": self.plan.model.name,
             "status": self._status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,

@@ -326,6 +326,12 @@ class CpuBackend:
 
         return run
 
+    def store(self, layer: int, block_table: list[int], keys_and_values: Tensor) -> None:
+        if "attention" in self._fallbacks:
+            self._portable.store(layer, block_table, keys_and_values)
+        else:
+            self._cache.store(layer, block_table, keys_and_values)
+
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
         if "sample" in self._fallbacks:
             return self._portable.sample(logits, draws)

@@ -275,6 +275,10 @@ class PortableBackend:
 
         return run
 
+    def store(self, layer: int, block_table: list[int], keys_and_values: Tensor) -> None:
+        storage, index = self._cache.places[layer]
+        storage.store(index, block_table, keys_and_values.to(self.device, self._dtype))
+
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
         return [sample_row(logits[draw.row].numpy(), draw) for draw in draws]
 
