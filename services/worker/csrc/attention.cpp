@@ -34,6 +34,7 @@ void PagedAttention::begin(const Step& step) {
     for (const Step::BlockCopy& copy : step.copies) cache_->copy(copy, processor_->threads);
   }
   page_offsets_.clear();
+  visible_ends_.clear();
   tiles_.clear();
   int row = 0;
   for (const Step::Chunk& chunk : step.chunks) {
@@ -47,15 +48,19 @@ void PagedAttention::begin(const Step& step) {
 void PagedAttention::add_chunk(const Step::Chunk& chunk, int first_row) {
   const int end = chunk.start + chunk.num_tokens, block_pages = shape_.block_size / kPageTokens;
   const int first_page = first_visible(chunk.start) / kPageTokens;
-  for (int position = chunk.start; position < end;) {
-    int stop = std::min({end, position + kTileTokens, round_up(position + 1, kSpanTokens)});
-    int page = first_visible(position) / kPageTokens;
-    tiles_.push_back({first_row + position - chunk.start, stop - position, position, page,
-                      page_offsets_.size() + page - first_page});
-    position = stop;
+  for (int position = chunk.start; position < end; ++position) {
+    const int sight = visible_end(chunk, position), page = first_visible(position) / kPageTokens;
+    if (position == chunk.start || tiles_.back().num_tokens == kTileTokens ||
+        sight > tiles_.back().end_span() * kSpanTokens) {
+      tiles_.push_back({first_row + position - chunk.start, 0, position, sight, page,
+                        page_offsets_.size() + page - first_page});
+    }
+    ++tiles_.back().num_tokens;
+    tiles_.back().visible_end = sight;
+    visible_ends_.push_back(sight);
   }
   const Step::Blocks& table = table_of(chunk);
-  for (int page = first_page; page * kPageTokens < end; ++page) {
+  for (int page = first_page; page * kPageTokens < visible_end(chunk, end - 1); ++page) {
     page_offsets_.push_back(cache_->page_offset(table.at(page / block_pages), page % block_pages));
   }
 }
@@ -102,6 +107,27 @@ void PagedAttention::store(int layer, const Rows& qkv) {
   }
   processor_->threads.run(int(tiles_.size()) * shape_.num_kv_heads, [&](int task, int thread) {
     store(layer, qkv, tiles_[task % tiles_.size()], int(task / tiles_.size()), thread);
+  });
+}
+
+void PagedAttention::fill(int layer, const Step::Blocks& table, const float* rows, int num_rows,
+                          int width) {
+  if (!cache_) throw std::logic_error("the cache has not been allocated");
+  const int size = shape_.head_size, num_heads = shape_.num_kv_heads;
+  const int block_pages = shape_.block_size / kPageTokens;
+  require_layer(layer);
+  require(num_rows == cross_length_ && width == 2 * num_heads * size,
+          "cross-attention takes the keys and values of all its entries, side by side");
+  require(int(table.size()) * shape_.block_size >= num_rows, "the blocks must hold every entry");
+  processor_->threads.run(ceil_div(num_rows, kPageTokens), [&](int page, int) {
+    const size_t offset = cache_->page_offset(table[page / block_pages], page % block_pages);
+    for (int row = page * kPageTokens; row < std::min((page + 1) * kPageTokens, num_rows); ++row) {
+      for (int head = 0; head < num_heads; ++head) {
+        const float* key = rows + size_t(row) * width + head * size;
+        kernels().store(key, key + num_heads * size, size, cache_->head_base(layer, head) + offset,
+                        row % kPageTokens);
+      }
+    }
   });
 }
 
@@ -179,7 +205,7 @@ std::byte* PagedAttention::attend(int layer, const Rows& queries, size_t task_in
     span + 1 < task.end_span ? list_pages(layer, task, span + 1, next_pages)
                              : list_pages(layer, next_task, next_task.first_span, next_pages);
     Interval visible[kTileTokens];
-    list_visible(tile.position, tile.num_tokens, span, visible);
+    list_visible(tile.position, tile.num_tokens, span, visible, &visible_ends_[tile.first_row]);
     kernels().attend({
         .queries = prepared,
         .num_rows = num_rows,
@@ -209,6 +235,7 @@ void PagedAttention::finish(const Task& task, const std::byte* partials, const f
 SharedOperation attention(std::shared_ptr<PagedAttention> shared, int layer,
                           std::vector<float> sinks) {
   shared->require_layer(layer);
+  require(!shared->is_cross(), "a step only reads the cache of cross-attention");
   if (sinks.empty()) sinks.assign(shared->num_heads(), kNoSink);
   require(int(sinks.size()) == shared->num_heads(), "attention needs one sink per head, or none");
   for (float& sink : sinks) sink *= std::numbers::log2e_v<float>;

@@ -18,21 +18,24 @@ class PagedAttention final : public GroupStorage {
   void begin(const Step& step) override;
 
   void store(int layer, const Rows& qkv);
+  // Of cross-attention, between steps. A row has one entry's keys, and then its values.
+  void fill(int layer, const Step::Blocks& table, const float* rows, int num_rows, int width);
   // A row starts with its queries. `sinks` has one score for each head, for powers of two.
   void attend(int layer, const Rows& queries, const std::vector<float>& sinks, Rows& out);
 
  private:
-  // Consecutive tokens of one chunk, whose positions lie in one span.
+  // Consecutive tokens of one chunk, whose sight ends in one span.
   struct Tile {
     int first_row;
     int num_tokens;
     int position;
+    int visible_end;    // of its last token
     int first_page;     // the first that its window reaches into
     size_t page_table;  // where that one is in `page_offsets_`
 
     int first_span() const { return first_page / kSpanPages; }
-    int end_span() const { return position / kSpanTokens + 1; }
-    int num_pages() const { return ceil_div(position + num_tokens, kPageTokens); }
+    int end_span() const { return ceil_div(visible_end, kSpanTokens); }
+    int num_pages() const { return ceil_div(visible_end, kPageTokens); }
   };
 
   struct Task {
@@ -58,6 +61,7 @@ class PagedAttention final : public GroupStorage {
   std::optional<KvCache> cache_;
 
   std::vector<size_t> page_offsets_;
+  std::vector<int> visible_ends_;  // by row
   std::vector<Tile> tiles_;
   std::vector<Task> tasks_;
   bool spans_are_tasks_ = false;

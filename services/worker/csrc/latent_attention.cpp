@@ -25,6 +25,7 @@ PagedLatents::PagedLatents(SharedProcessor processor, const LayerGroup& group,
       format_(processor_->kernels, shape_.format, shape_.head_size) {
   require(std::min({shape_.num_layers, shape_.block_size, num_heads_, latent_size()}) > 0,
           "latent attention needs heads and a latent");
+  require(!group.sees_ahead && !is_cross(), "latent attention is causal");
   if (!indexer) return;
   require(!group.window, "an indexer cannot pick within a window");
   require(rope_size() <= indexer->head_size, "rope cannot turn more than an indexer's dimensions");

@@ -32,6 +32,9 @@ struct LayerGroup {
   std::optional<float> score_cap = {};
   std::optional<Sharpening> sharpening = {};
   std::optional<Window> window = {};
+  std::vector<int> rope_axes = {};
+  bool sees_ahead = false;
+  std::optional<int> cross_length = {};
   int table = 0;                // which of a chunk's block tables is this group's
   bool rounds_weights = false;  // see `SpanAttention`
 };
@@ -56,6 +59,7 @@ class GroupStorage {
   const CacheShape& shape() const { return shape_; }
   int num_heads() const { return num_heads_; }
   int rope_size() const { return rotations_.rope_size(); }
+  bool is_cross() const { return cross_length_.has_value(); }
   void require_layer(int layer) const {
     require(0 <= layer && layer < shape_.num_layers, "the cache has no such layer");
   }
@@ -69,8 +73,12 @@ class GroupStorage {
 
   const Step::Blocks& table_of(const Step::Chunk& chunk) const { return chunk.tables.at(table_); }
   int first_visible(int position) const;
-  // The slots of a span that each of these consecutive tokens sees.
-  void list_visible(int position, int num_tokens, int span, Interval* visible) const;
+  // One past the last entry that a token sees. It never falls along a chunk.
+  int visible_end(const Step::Chunk& chunk, int position) const;
+  // The slots of a span that each of these consecutive tokens sees. Without their `visible_end`s,
+  // each sees up to itself.
+  void list_visible(int position, int num_tokens, int span, Interval* visible,
+                    const int* ends = nullptr) const;
 
   const AttentionKernels& kernels() const {
     return attention_kernels(processor_->kernels, shape_.format);
@@ -82,6 +90,7 @@ class GroupStorage {
   int num_heads_;
   float score_cap_;  // like the scales, for powers of two; 0 for none
   bool rounds_weights_;
+  std::optional<int> cross_length_;
   bool owns_pool_ = false;
   Rotations rotations_;        // by row
   std::vector<float> scales_;  // by row, of its scores
@@ -91,6 +100,8 @@ class GroupStorage {
   float rope_gain_;
   std::optional<Sharpening> sharpening_;
   std::optional<Window> window_;
+  std::vector<int> rope_axes_;
+  bool sees_ahead_;
   int table_;
 };
 

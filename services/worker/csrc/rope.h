@@ -17,10 +17,15 @@ class Rotations {
 
   void clear() { count_ = 0; }
   void append(int position) {
+    append_each([=](size_t) { return position; });
+  }
+  // `place_of` is given the index of each frequency.
+  template <class PlaceOf>
+  void append_each(PlaceOf place_of) {
     const size_t half = frequencies_.size(), first = count_++ * 2 * half;
     values_.resize(first + 2 * half);
     for (size_t i = 0; i < half; ++i) {
-      double angle = float(position) * frequencies_[i];
+      double angle = float(place_of(i)) * frequencies_[i];
       values_[first + i] = float(std::cos(angle));
       values_[first + half + i] = float(std::sin(angle));
     }

@@ -15,6 +15,9 @@ LayerGroup read_group(nb::handle given, int table, int block_size, Format format
       .rope_gain = field<float>(given, "rope_gain"),
       .custom_scale = field<std::optional<float>>(given, "custom_scale"),
       .score_cap = field<std::optional<float>>(given, "score_cap"),
+      .rope_axes = field<std::vector<int>>(given, "rope_axes"),
+      .sees_ahead = field<bool>(given, "sees_ahead"),
+      .cross_length = field<std::optional<int>>(given, "cross_length"),
       .table = table,
   };
   if (nb::object x = given.attr("sharpening"); !x.is_none()) {
@@ -40,6 +43,11 @@ std::shared_ptr<GroupStorage> group_storage(SharedProcessor processor, nb::handl
   return std::make_shared<PagedLatents>(processor, group, indexer);
 }
 
+void fill(PagedAttention& storage, int layer, const Step::Blocks& table,
+          const nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>& rows) {
+  storage.fill(layer, table, rows.data(), int(rows.shape(0)), int(rows.shape(1)));
+}
+
 auto view_of(SharedPool& pool) {
   return nb::ndarray<nb::numpy, uint8_t>(
       pool.block(0), {size_t(pool.num_blocks()), pool.block_bytes()}, nb::find(pool));
@@ -60,7 +68,8 @@ void bind_cache(nb::module_& module) {
       .def("allocate", &GroupStorage::allocate, "num_blocks"_a)
       .def("place_in", &GroupStorage::place_in, "pool"_a)
       .def("begin", &GroupStorage::begin, "step"_a, WithoutGil());
-  nb::class_<PagedAttention, GroupStorage>(module, "PagedAttention");
+  nb::class_<PagedAttention, GroupStorage>(module, "PagedAttention")
+      .def("fill", fill, "layer"_a, "block_table"_a, "rows"_a, WithoutGil());
   nb::class_<PagedLatents, GroupStorage>(module, "PagedLatents");
   module.def("group_storage", group_storage);
 }

@@ -3,8 +3,8 @@
 // Order: keys are cut into spans at multiples of `kSpanTokens` of their position. Within a span a
 //        score sums over ascending dimensions, an output over ascending positions, and the total
 //        weight lane by lane. Each span yields a `Partial`, and those merge in ascending order.
-//        All of that is fixed by the query's position alone, whatever the chunk or the batch.
-// Slots beyond a query's position or behind its window may hold anything: their scores are
+//        All of that is fixed by what the query sees, whatever the chunk or the batch.
+// Slots beyond a query's sight or behind its window may hold anything: their scores are
 // replaced, not multiplied away, and their values are never read as floats.
 #pragma once
 

@@ -3,8 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count, islice
+from typing import Any
 
-from stanchion_worker.backends.base import Geometry
+import torch
+from msgspec import structs
+
+from stanchion_worker.backends.base import Backend, Geometry
 from stanchion_worker.backends.pool_layout import PoolLayout
 from stanchion_worker.operations import AttentionSpec
 from stanchion_worker.plan import BlockCopy, Chunk, StateWrite, StepPlan, Window
@@ -20,6 +24,7 @@ _FIXED_WINDOW = 128  # like real ones, a whole number of Ascend's pages
 _PERIOD = 50
 _NUM_PICKED = 60
 _SCORE_CAP = 2.0
+_CROSS_LENGTH = 300  # it ends inside a page, and beyond the long prompt
 _OTHER_STATE = 48  # values, which lie before those under test
 
 
@@ -50,6 +55,7 @@ def _shortened(spec: AttentionSpec, index: int) -> AttentionSpec:
         score_cap=spec.score_cap and _SCORE_CAP + index,
         sharpening=spec.sharpening and replace(spec.sharpening, period=_PERIOD + index),
         indexer=spec.indexer and replace(spec.indexer, num_picked=_NUM_PICKED + index),
+        cross_length=spec.cross_length and _CROSS_LENGTH + index,
     )
 
 
@@ -60,28 +66,49 @@ def _short_window(window: Window, index: int) -> Window:
 class Steps:
     """A prompt; its next token, beside a sequence that reuses a prefix mid-block; and so on."""
 
-    def __init__(self, layout: PoolLayout, length: int) -> None:
-        blocks, self._length, self._block_sizes = count(), length, layout.block_sizes
+    def __init__(self, geometry: Geometry, length: int) -> None:
+        if isinstance(geometry, PoolLayout):  # SHIM
+            plain = dict(num_kv_heads=1, head_size=16, rope_frequencies=())
+            specs = [AttentionSpec(num_heads=i, **plain) for i in range(len(geometry.block_sizes))]
+            geometry = type("G", (), {"layout": geometry, "layers": specs})
+        blocks, layout = count(), geometry.layout
+        self._length, self._block_sizes, self._layers = length, layout.block_sizes, geometry.layers
+        self._specs = list(dict.fromkeys(geometry.layers))
         self._tables = [
-            list(islice(blocks, (length + 1) // x + 1))[::-1] for x in layout.block_sizes
+            list(islice(blocks, (spec.cross_length or length + 1) // size + 1))[::-1]
+            for spec, size in zip(self._specs, layout.block_sizes, strict=True)
         ]
         self._spares = [next(blocks) for _ in layout.block_sizes]
         self._slots = [list(islice(blocks, layout.blocks_per_state)) for _ in range(4)]
         self.num_blocks = next(blocks)
+
+    def store(self, backend: Backend[Any]) -> None:
+        """Fills the layers of cross-attention, alike on every backend."""
+        generator = torch.Generator().manual_seed(0)
+        for layer, spec in enumerate(self._layers):
+            if spec.cross_length:
+                shape = spec.cross_length, spec.cached_values_per_token
+                # Around 1, since a mean of so many values around 0 would magnify any rounding.
+                entries = torch.randn(shape, generator=generator) + 1
+                backend.store(layer, self._tables[self._specs.index(spec)], entries)
 
     def __iter__(self) -> Iterator[StepPlan]:
         length, tables = self._length, self._tables
         tokens = [7 * position % VOCAB_SIZE for position in range(length)]
         snapshot, end, next_end, forked_end = self._slots
         prompt = _chunk(0, length, tables, None, {_NUM_REUSED: snapshot, length: end})
-        yield StepPlan(tokens, [prompt], [], [0, length - 1])
+        yield StepPlan(tokens, [self._pictured(prompt)], [], [0, length - 1])
         forked, copies = [], []
-        for size, table, spare in zip(self._block_sizes, tables, self._spares, strict=True):
+        groups = zip(self._specs, self._block_sizes, tables, self._spares, strict=True)
+        for spec, size, table, spare in groups:
+            if spec.cross_length:
+                forked.append(table)
+                continue
             num_shared, num_copied = divmod(_NUM_REUSED, size)
             forked.append([*table[:num_shared], spare])
             copies.append(BlockCopy(table[num_shared], spare, num_copied))
         chunks = [
-            _chunk(length, 1, tables, end, {length + 1: next_end}),
+            self._pictured(_chunk(length, 1, tables, end, {length + 1: next_end})),
             _chunk(_NUM_REUSED, 5, forked, snapshot, {_NUM_REUSED + 2: forked_end}),
         ]
         yield StepPlan(tokens[:6], chunks, copies, [0, 5])
@@ -94,8 +121,20 @@ class Steps:
         # means of many values and so are small, which the lone row's are not.
         middle = max(length // 2, _NUM_REUSED)  # past the blocks that the two share
         for start, size in ((length + 1, 1), (middle, length - middle)):
-            chunks = [_chunk(start, size, tables, next_end, {}), lone]
+            chunks = [self._pictured(_chunk(start, size, tables, next_end, {})), lone]
             yield StepPlan(tokens[: size + 1], chunks, [], [0])
+
+    def _pictured(self, chunk: Chunk) -> Chunk:
+        """With what images give it, if a layer heeds that. The last chunk begins inside a run."""
+        positions = range(chunk.start, chunk.start + chunk.num_tokens)
+        if any(spec.rope_axes for spec in self._specs):
+            time, height, width = ([p // 2 + p % n for p in positions] for n in (1, 3, 7))
+            chunk = structs.replace(chunk, rope_places=(time, height, width))
+        if any(spec.sees_ahead for spec in self._specs):
+            runs = (2, 9), (self._length // 2 - 4, self._length - 3)
+            own = tuple((start, end) for start, end in runs if end - 1 in positions)
+            chunk = structs.replace(chunk, two_way_runs=own)
+        return chunk
 
 
 def _chunk(

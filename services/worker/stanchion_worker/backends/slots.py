@@ -1,10 +1,31 @@
 """Where a step's tokens are: their positions, and their slots in a pool of blocks end to end."""
 
+from msgspec.structs import replace
+
 from stanchion_worker.plan import Chunk
 
 
 def positions_of(chunks: list[Chunk]) -> list[int]:
     return [p for chunk in chunks for p in range(chunk.start, chunk.start + chunk.num_tokens)]
+
+
+def places_of(chunks: list[Chunk]) -> list[list[int]]:
+    """For each of rope's axes, every token's place."""
+    axes: list[list[int]] = [[], [], []]
+    for chunk in chunks:
+        own = chunk.rope_places or [range(chunk.start, chunk.start + chunk.num_tokens)] * len(axes)
+        for axis, places in zip(axes, own, strict=True):
+            axis += places
+    return axes
+
+
+def visible_ends(chunk: Chunk) -> list[int]:
+    """For each token, one past the last position that it sees in a layer that sees ahead."""
+    ends = list(range(chunk.start + 1, chunk.start + chunk.num_tokens + 1))
+    for start, end in chunk.two_way_runs:
+        for position in range(max(start, chunk.start), end):
+            ends[position - chunk.start] = end
+    return ends
 
 
 def slots_of(chunks: list[Chunk], block_size: int) -> list[int]:
@@ -24,4 +45,4 @@ def group_chunks(chunks: list[Chunk], group: int) -> list[Chunk]:
     """As a group's storage sees them: with its own table as the only one."""
     if not group:
         return chunks
-    return [Chunk(chunk.start, chunk.num_tokens, chunk.table(group)) for chunk in chunks]
+    return [replace(chunk, block_table=chunk.table(group), further_tables=()) for chunk in chunks]

@@ -64,6 +64,10 @@ class Cache:
             state.place_in(self._pool)
         return torch.from_numpy(self._pool.view())
 
+    def store(self, layer: int, block_table: list[int], keys_and_values: Tensor) -> None:
+        storage, index = self.places[layer]
+        storage.fill(index, block_table, keys_and_values.contiguous().numpy())
+
     def begin(self, step: _kernels.Step) -> None:
         if self._pool:
             self._pool.copy_blocks(step)

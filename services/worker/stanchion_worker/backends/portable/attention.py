@@ -12,9 +12,15 @@ from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.portable.activations import capped
 from stanchion_worker.backends.portable.rope import Rotation
 from stanchion_worker.backends.shared_pool import Region, copy_blocks, planar_pool
-from stanchion_worker.backends.slots import blocks_of, positions_of, slots_of
+from stanchion_worker.backends.slots import (
+    blocks_of,
+    places_of,
+    positions_of,
+    slots_of,
+    visible_ends,
+)
 from stanchion_worker.operations import Sharpening
-from stanchion_worker.plan import StepPlan
+from stanchion_worker.plan import Chunk, StepPlan
 
 # Torch may hold all of a call's scores, and the pool is sized from a step with short contexts.
 _MAX_SCORES = 2**26
@@ -68,25 +74,25 @@ class PagedAttention:
 
     def begin(self, plan: StepPlan) -> None:
         """Makes the plan's copies, and works out what all layers share."""
-        size, window = self._block_size, self._spec.window
+        spec = self._spec
         copy_blocks(self._pool, plan.copies)
         self._contexts: list[_Context] = []
         row = 0
         for chunk in plan.chunks:
-            first, end = window.start(chunk.start) if window else 0, chunk.start + chunk.num_tokens
-            positions = torch.arange(first, end, device=self._device)
-            blocks = self._integers(blocks_of(chunk, size)[first // size :])
-            visible = positions <= positions[-chunk.num_tokens :, None]
-            if window:
-                starts = self._integers([window.start(own) for own in range(chunk.start, end)])
-                visible &= positions >= starts[:, None]
-            slots = slice(first % size, first % size + end - first)
-            self._contexts.append(_Context(slice(row, row + len(visible)), blocks, slots, visible))
+            self._contexts.append(self._context(chunk, slice(row, row + chunk.num_tokens)))
             row += chunk.num_tokens
-        new_slots = self._integers(slots_of(plan.chunks, size))
-        self._new_slots = new_slots // size, new_slots % size
-        self._positions = self._integers(positions_of(plan.chunks))
-        self._rotate = Rotation(self._positions, self._spec.rope_frequencies)
+        if not spec.cross_length:
+            self._aim_at(plan.chunks)
+        self._positions = places = self._integers(positions_of(plan.chunks))
+        if spec.rope_axes and any(chunk.rope_places for chunk in plan.chunks):
+            places = torch.tensor(places_of(plan.chunks))[list(spec.rope_axes)].T.to(self._device)
+        self._rotate = Rotation(places, spec.rope_frequencies)
+
+    def store(self, layer: int, block_table: list[int], keys_and_values: Tensor) -> None:
+        count = len(keys_and_values)
+        keys, values = keys_and_values.reshape(count, 2, self._spec.num_kv_heads, -1).unbind(1)
+        self._aim_at([Chunk(0, count, block_table)])
+        self._write(layer, self._spread(keys, torch.float32), values)
 
     def __call__(self, layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
         spec = self._spec
@@ -132,6 +138,29 @@ class PagedAttention:
                 # Values as wide as the keys let torch use a kernel that never holds all the scores.
                 outputs.append(self._mix(queries[rows], keys, keys, visible))
         return torch.cat([self._spread(mixed, mixed.dtype)[..., :size] for mixed in outputs])
+
+    def _context(self, chunk: Chunk, rows: slice) -> _Context:
+        spec, size, window = self._spec, self._block_size, self._spec.window
+        if length := spec.cross_length:
+            blocks = self._integers(chunk.block_table[: -(-length // size)])
+            visible = blocks.new_ones(chunk.num_tokens, length, dtype=torch.bool)
+            return _Context(rows, blocks, slice(length), visible)
+        first, end = window.start(chunk.start) if window else 0, chunk.start + chunk.num_tokens
+        positions = torch.arange(first, end, device=self._device)
+        blocks = self._integers(blocks_of(chunk, size)[first // size :])
+        if spec.sees_ahead and chunk.two_way_runs:
+            visible = positions < self._integers(visible_ends(chunk))[:, None]
+        else:
+            visible = positions <= positions[-chunk.num_tokens :, None]
+        if window:
+            starts = self._integers([window.start(own) for own in range(chunk.start, end)])
+            visible &= positions >= starts[:, None]
+        return _Context(rows, blocks, slice(first % size, first % size + end - first), visible)
+
+    def _aim_at(self, chunks: list[Chunk]) -> None:
+        """Writes go to these tokens' slots."""
+        slots = self._integers(slots_of(chunks, self._block_size))
+        self._new_slots = slots // self._block_size, slots % self._block_size
 
     def _prepared(self, queries: Tensor) -> Tensor:
         spec = self._spec

@@ -8,7 +8,9 @@ from torch import Tensor
 
 class Rotation:
     def __init__(self, positions: Tensor, frequencies: Sequence[float]) -> None:
-        angles = positions[:, None, None] * positions.float().new_tensor(frequencies)
+        """`positions` is `[tokens]`, or `[tokens, frequencies]`."""
+        places = positions[:, None, None] if positions.dim() == 1 else positions[:, None]
+        angles = places * positions.float().new_tensor(frequencies)
         self._cos, self._sin = angles.cos(), angles.sin()
 
     def __call__(self, heads: Tensor, first: int = 0, gain: float = 1.0) -> Tensor:
