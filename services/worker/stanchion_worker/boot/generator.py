@@ -5,15 +5,20 @@ import importlib
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import get_args
 
+from msgspec import structs
+
 from stanchion_shared.errors import StartupError
 from stanchion_shared.wire.cards import Card, ModelAssets
+from stanchion_shared.wire.images import IMAGES
 from stanchion_shared.wire.sequences import ANSWER_START, TOKEN_LIMITS
 from stanchion_worker.boot import numa
+from stanchion_worker.boot.vision import Vision, wants_images
 from stanchion_worker.cache.assembly import pool_limit
 from stanchion_worker.checkpoint import generation_config, model_files
 from stanchion_worker.checkpoint.assets import read_assets
@@ -43,15 +48,27 @@ def load_model(
     boot_id: str,
     report_failure: Callable[[str], None] = log.error,
     adjust: Adjustment = lambda options: options,
+    vision: Vision | None = None,
 ) -> tuple[Runner, Card, ModelAssets]:
-    """`report_failure` is told why another rank could not load, just before the process exits."""
-    started_at = time.monotonic()
+    """`report_failure` is told why another rank could not load, just before the process exits.
+
+    `vision` has its tower afterwards.
+    """
+    started_at, vision = time.monotonic(), vision or Vision(settings, folder)
     if settings.hf_overrides and settings.backend in _BUILTIN_BACKENDS:
         from stanchion_worker.models.config_keys import check_overrides  # loads torch
 
         check_overrides(folder, settings.hf_overrides, pooling=None)
-    runner = _load_runner(settings, folder, report_failure, adjust)
-    traits = runner.traits
+    runner = _load_runner(settings, folder, report_failure, lambda x: vision.load(adjust(x)))
+    if settings.chat_template is None and vision.chat_template:
+        settings = settings.model_copy(update={"chat_template": vision.chat_template})
+    card, assets = describe_model(settings, folder, boot_id, runner.traits, started_at)
+    return runner, _with_vision(card, vision), assets
+
+
+def describe_model(
+    settings: WorkerSettings, folder: Path, boot_id: str, traits: RunnerTraits, started_at: float
+) -> tuple[Card, ModelAssets]:
     _check_traits(traits, settings)
     assets = read_assets(folder, traits.vocab_size, settings.chat_template)
     assets_id, weights_id = assets.digest(), model_files.identify_weights(folder)
@@ -85,7 +102,19 @@ def load_model(
             "length to %s; --kv-cache-memory enlarges it",
             *(f"{card.context_length:,}", f"{card.max_sequence_tokens:,}"),
         )
-    return runner, card, assets
+    return card, assets
+
+
+def _with_vision(card: Card, vision: Vision) -> Card:
+    if vision.traits is None:
+        return structs.replace(card, why_no_images=vision.why_no_images)
+    return structs.replace(
+        card,
+        images=vision.traits,
+        features=card.features | {IMAGES},
+        assets_id=digest_of(card.assets_id, vision.processor_digest),
+        fingerprint=digest_of(card.fingerprint, vision.processor_digest, vision.arithmetic)[:16],
+    )
 
 
 def checked_pool_limit(traits: RunnerTraits, max_step_tokens: int) -> int:
@@ -108,7 +137,9 @@ def load_shard(
     adjust: Adjustment = lambda options: options,
 ) -> Runner:
     numa.bind(settings, shard.group_rank)
-    return find_backend(settings.backend)(adjust(settings.runner_options(folder, shard)))
+    options = settings.runner_options(folder, shard)
+    options = replace(options, takes_images=wants_images(settings, folder))
+    return find_backend(settings.backend)(adjust(options))
 
 
 def _load_runner(

@@ -5,7 +5,7 @@ from typing import Any
 
 _TOWER = re.compile(
     r"(model\.)?(language_model\.)?"
-    r"(visual|vision_tower|vision_model|audio_tower|multi_modal_projector"
+    r"(visual|vision_tower|vision_model|audio_tower|multi_modal_projector|connector"
     r"|embed_vision|embed_audio)\."
 )
 OUTER_SETTINGS = ("tie_word_embeddings", "quantization_config", "compression_config")

@@ -20,20 +20,32 @@ class _Definition(msgspec.Struct):
     added_tokens: list[dict[str, Any]] = []
 
 
+def read_added_tokens(folder: Path, tokenizer_json: str | None = None) -> list[dict[str, Any]]:
+    path = folder / "tokenizer.json"
+    try:
+        return msgspec.json.decode(tokenizer_json or read_text(path), type=_Definition).added_tokens
+    except msgspec.DecodeError:
+        return list(read_json(path).get("added_tokens", []))  # its error gives the line
+
+
+def read_special_tokens(folder: Path) -> dict[str, str]:
+    """By their roles, such as `eos_token`."""
+    older, newer = (
+        read_json(folder / name) for name in ("special_tokens_map.json", "tokenizer_config.json")
+    )
+    return {
+        name: token["content"] if isinstance(token, dict) else token
+        for name, token in (older | newer).items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+
+
 def assets_around(
     tokenizer_json: str, folder: Path, vocab_size: int, chat_template: str | None
 ) -> ModelAssets:
-    try:
-        added_tokens = msgspec.json.decode(tokenizer_json, type=_Definition).added_tokens
-    except msgspec.DecodeError:
-        # Its error gives the line.
-        added_tokens = read_json(folder / "tokenizer.json").get("added_tokens", [])
+    added_tokens = read_added_tokens(folder, tokenizer_json)
     settings = read_json(folder / "tokenizer_config.json")
-    special_tokens = {
-        name: token["content"] if isinstance(token, dict) else token
-        for name, token in (read_json(folder / "special_tokens_map.json") | settings).items()
-        if name.endswith("_token") and isinstance(token, str | dict)
-    }
+    special_tokens = read_special_tokens(folder)
     eos_ids = [t["id"] for t in added_tokens if t["content"] == special_tokens.get("eos_token")]
     config = read_json(folder / "config.json")
     for fields in (read_json(folder / "generation_config.json"), config, text_settings(config)):
@@ -44,14 +56,14 @@ def assets_around(
         tokenizer_json=tokenizer_json,
         vocab_size=vocab_size,
         eos_token_ids=tuple(sorted({id_ for id_ in eos_ids if 0 <= id_ < vocab_size})),
-        chat_templates=_chat_templates(folder, settings, chat_template),
+        chat_templates=read_chat_templates(folder, chat_template),
         special_tokens=special_tokens,
         response_template=json.dumps(response_template) if response_template else "",
     )
     return msgspec.structs.replace(assets, markers=find_markers(assets, added_tokens))
 
 
-def _chat_templates(folder: Path, settings: dict[str, Any], override: str | None) -> dict[str, str]:
+def read_chat_templates(folder: Path, override: str | None = None) -> dict[str, str]:
     if override is not None:
         if "{{" in override or "{%" in override:
             return {"default": override}
@@ -63,6 +75,7 @@ def _chat_templates(folder: Path, settings: dict[str, Any], override: str | None
         files["default"] = folder / "chat_template.jinja"
     if files:
         return {name: read_text(path) for name, path in files.items()}
+    settings = read_json(folder / "tokenizer_config.json")
     # Without one of the tokenizer's, that of the processor which came with a tower serves.
     owner = settings if settings.get("chat_template") else read_json(folder / "chat_template.json")
     listed = owner.get("chat_template") or []

@@ -6,7 +6,8 @@ from typing import Annotated, ClassVar
 import msgspec
 
 from stanchion_shared.errors import StartupError
-from stanchion_worker.models.rope import RopeParameters, rope_frequencies
+from stanchion_worker.models.image_feed import ImageFeed
+from stanchion_worker.models.rope import RopeParameters, interleaved_axes, rope_frequencies
 from stanchion_worker.models.scope import Scope
 from stanchion_worker.models.stages import Layers, Stage
 from stanchion_worker.models.sublayer import Sublayer, chain, sublayer
@@ -29,6 +30,9 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
     NORM_OFFSET: ClassVar[float] = 0  # added to the stored weight of a norm
     HAS_PARTIAL_ROPE: ClassVar[bool] = False  # whether its code heeds `partial_rotary_factor`
     HAS_MTP: ClassVar[bool] = False  # whether its checkpoints may hold an `mtp_layer`
+    # If its rope has axes for an image's rows and columns, the default `mrope_section`.
+    MROPE_SECTION: ClassVar[tuple[int, int, int] | None] = None
+    DEEPSTACK: ClassVar[tuple[int, ...]] = ()  # likewise `deepstack_visual_indexes`, if it has any
 
     vocab_size: Size
     hidden_size: Size
@@ -50,6 +54,7 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
     original_max_position_embeddings: Size | None = None
     layer_types: list[str] | None = None
     served_length: int = 0  # not config.json's: the context, which the loader fills in
+    image_feed: ImageFeed | None = None  # likewise, if the model is to take images
 
     @classmethod
     def for_model_type(cls, name: object) -> type["Decoder"]:
@@ -101,9 +106,16 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
         return scope.shard.layers(self.num_hidden_layers, self.last_cut)
 
     def sublayers(self, scope: Scope[Rows]) -> list[Sublayer[Rows]]:
-        indices = self.own_layers(scope)
-        layers = (self.layer(scope.child(f"model.layers.{index}"), index) for index in indices)
-        return [each for layer in layers for each in layer]
+        sublayers = []
+        for index in self.own_layers(scope):
+            sublayers += self.layer(scope.child(f"model.layers.{index}"), index)
+            if self.image_feed and index < self.image_feed.num_deep_layers:
+                sublayers.append(self.image_feed.addition(scope.ops, index))
+        return sublayers
+
+    def with_images(self, scope: Scope[Rows]) -> Unary[Rows]:
+        """Puts a tower's rows among the embeddings, once those are scaled."""
+        return scope.ops.collective(self.image_feed.place) if self.image_feed else lambda x: x
 
     def layers(self, scope: Scope[Rows]) -> Layers[Rows]:
         """This stage's. Those of the last yield only the logit rows."""
@@ -123,8 +135,8 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
             return self.stage(scope).run_later
         lookup = embed or scope.embedding(_EMBEDDING, (self.vocab_size, self.hidden_size))
         scale, stage = scope.scale(self.embedding_scale), self.stage(scope)
-        norm = self.norm(scope, "model.norm")
-        return lambda: norm(stage.run_first(scale(lookup())))
+        norm, with_images = self.norm(scope, "model.norm"), self.with_images(scope)
+        return lambda: norm(stage.run_first(with_images(scale(lookup()))))
 
     def build(self, scope: Scope[Rows]) -> Callable[[], Rows]:
         """The first stage's result computes the logits of the current step."""
@@ -176,11 +188,14 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
         is_whole = 2 * len(frequencies) == size
         if is_whole and rope.gain != 1:
             scale = (scale or size**-0.5) * rope.gain
+        section = self.image_feed and self.MROPE_SECTION
+        section = section and (rope.mrope_section or section)
         return AttentionSpec(
             num_heads=heads,
             num_kv_heads=kv_heads,
             head_size=size,
             rope_frequencies=frequencies,
+            rope_axes=interleaved_axes(section, len(frequencies)) if section else (),
             rope_gain=1.0 if is_whole else rope.gain,
             custom_scale=scale,
             window=Window(window) if window else None,
@@ -213,6 +228,9 @@ class Decoder(msgspec.Struct, frozen=True, kw_only=True):
         stated = (each or unstated for each in (self.rope_parameters, self.rope_scaling))
         saved, added = (each.full_attention or each for each in stated)
         rope = saved if added == unstated else added
+        rope = msgspec.structs.replace(
+            rope, mrope_section=rope.mrope_section or saved.mrope_section
+        )
         if rope.partial_rotary_factor is None:
             rope = msgspec.structs.replace(rope, partial_rotary_factor=saved.partial_rotary_factor)
         return self.completed(rope, saved.rope_theta or self.rope_theta)

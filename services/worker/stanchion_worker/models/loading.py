@@ -18,6 +18,7 @@ from stanchion_worker.models.decoder import Decoder
 from stanchion_worker.models.dry_run import DryRun
 from stanchion_worker.models.families import DECODERS
 from stanchion_worker.models.hidden_relay import HiddenRelay
+from stanchion_worker.models.image_feed import ImageFeed
 from stanchion_worker.models.mtp import build_with_mtp
 from stanchion_worker.models.rope import RopeParameters
 from stanchion_worker.models.scope import Scope
@@ -38,6 +39,14 @@ _OUTPUT_MATRIX = re.compile(r"lm_head\.(weight|qweight|weight_packed)")
 
 class _Config(msgspec.Struct):
     architectures: list[str] | None = None
+
+
+class _Tower(msgspec.Struct):
+    deepstack_visual_indexes: list[int] | None = None
+
+
+class _WithTower(msgspec.Struct):
+    vision_config: _Tower | None = None
 
 
 def read_family(folder: Path, architecture: str | None = None) -> Decoder | None:
@@ -72,6 +81,8 @@ def read_spec(options: RunnerOptions) -> ModelSpec:
         from stanchion_worker.models.fallback.loading import read_fallback_spec
 
         return read_fallback_spec(options, weights)
+    if options.takes_images:
+        family = msgspec.structs.replace(family, image_feed=_image_feed(options.folder, family))
     if options.loads_mtp:
         relay = HiddenRelay()
         spec = family_spec(options, family, partial(build_with_mtp, relay))
@@ -80,6 +91,14 @@ def read_spec(options: RunnerOptions) -> ModelSpec:
         spec = family_spec(options, family, type(family).build)
     head_weights = len(options.shard.part(family.vocab_size)) * family.hidden_size
     return replace(spec, multiplications_per_token=spec.multiplications_per_token - head_weights)
+
+
+def _image_feed(folder: Path, family: Decoder) -> ImageFeed:
+    if not family.DEEPSTACK:
+        return ImageFeed(family.hidden_size)
+    tower = read_as(folder / "config.json", _WithTower, _REMEDY).vision_config or _Tower()
+    stated = tower.deepstack_visual_indexes
+    return ImageFeed(family.hidden_size, len(family.DEEPSTACK if stated is None else stated))
 
 
 def family_spec(
@@ -136,6 +155,7 @@ def family_spec(
         is_static=True,
         operations={*needs.operations, "sample"},
         build=lambda ops: build(family, Scope(ops, weights, shard)),
+        begin_step=family.image_feed.begin if family.image_feed else None,
     )
 
 

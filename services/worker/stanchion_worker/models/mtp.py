@@ -36,10 +36,11 @@ def build_with_mtp(relay: HiddenRelay, family: Decoder, scope: Scope[Rows]) -> C
     merge, mtp_norm = _merge(family, scope, modules), family.norm(scope, modules.last_norm)
     mtp_layer = chain(family.mtp_layer(scope.child(modules.layer)), ops.logit_rows)
     keep, recall = ops.collective(relay.keep), ops.given_rows(relay.recall, family.hidden_size)
+    with_images = family.with_images(scope)
     hidden_states = ops.either(
         lambda: relay.is_mtp_step,
         lambda: keep(mtp_norm(mtp_layer(merge(embed(), recall())))),
-        lambda: ops.logit_rows(keep(norm(stage.run_first(embed())))),
+        lambda: ops.logit_rows(keep(norm(stage.run_first(with_images(embed()))))),
     )
     return lambda: head(hidden_states())
 

@@ -30,6 +30,7 @@ class RopeParameters(msgspec.Struct, frozen=True):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     llama_4_scaling_beta: float | None = None  # Mistral 3's
+    mrope_section: tuple[int, int, int] | None = None  # Qwen's: the pairs of each axis of an image
     # Long rope's: what each pair's frequency is divided by
     short_factor: tuple[float, ...] = ()
     long_factor: tuple[float, ...] = ()
@@ -116,6 +117,11 @@ def rope_frequencies(rope: RopeParameters, head_size: int) -> tuple[float, ...]:
                 "llama3, yarn, longrope or proportional rope"
             )
     return tuple(frequencies.tolist())
+
+
+def interleaved_axes(section: tuple[int, int, int], num_pairs: int) -> tuple[int, ...]:
+    """Time, height and width take the pairs in turn, and time also all that the others leave."""
+    return tuple(pair % 3 if pair // 3 < section[pair % 3] else 0 for pair in range(num_pairs))
 
 
 def _pair_factors(rope: RopeParameters, num_pairs: int) -> torch.Tensor:

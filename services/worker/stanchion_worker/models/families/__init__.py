@@ -12,6 +12,7 @@ DECODERS = {  # by the first of `architectures` in config.json
     "Glm4MoeForCausalLM": f"{__name__}.glm:Glm4Moe",
     "GptOssForCausalLM": f"{__name__}.gpt_oss:GptOss",
     "GraniteMoeHybridForCausalLM": f"{__name__}.granite:GraniteHybrid",
+    "Idefics3ForConditionalGeneration": f"{__name__}.smolvlm:SmolVLM",
     "Lfm2ForCausalLM": f"{__name__}.lfm2:Lfm2",
     "Lfm2MoeForCausalLM": f"{__name__}.lfm2:Lfm2Moe",
     "Llama4ForCausalLM": f"{__name__}.llama4:Llama4",
@@ -34,6 +35,7 @@ DECODERS = {  # by the first of `architectures` in config.json
     "Qwen3_5ForConditionalGeneration": f"{__name__}.qwen_hybrid:Qwen35",
     "Qwen3_5MoeForCausalLM": f"{__name__}.qwen_hybrid:Qwen35Moe",
     "Qwen3_5MoeForConditionalGeneration": f"{__name__}.qwen_hybrid:Qwen35Moe",
+    "SmolVLMForConditionalGeneration": f"{__name__}.smolvlm:SmolVLM",
 }
 ENCODERS = {  # by `model_type`
     "bert": f"{__name__}.bert:Bert",

@@ -107,8 +107,7 @@ class _Deepseek(DeepseekMoe, frozen=True):
         order = torch.cat(
             [rows[:, :first], rows[:, first::2], rows[:, first + 1 :: 2]], 1
         ).flatten()
-        bias = None if projection.bias is None else projection.bias[order]
-        return replace(projection, weight=projection.weight.part(order), bias=bias)
+        return projection.reordered(order)
 
 
 class DeepseekV2(_Deepseek, frozen=True):

@@ -92,7 +92,8 @@ class Gemma3(Gemma2, frozen=True):
         return self.completed(stated or RopeParameters(), self.rope_local_base_freq)
 
     def attention(self, scope: Scope[Rows], index: int) -> Attention[Rows]:
-        return grouped_attention(scope, self, self._spec(index), head_norm="each")
+        spec = replace(self._spec(index), sees_ahead=self.image_feed is not None)
+        return grouped_attention(scope, self, spec, head_norm="each")
 
 
 def refuse_bidirectional() -> NoReturn:

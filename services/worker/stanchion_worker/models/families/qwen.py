@@ -1,5 +1,7 @@
 """Qwen2 adds biases to Llama, Qwen3 a norm on each query and key, and Qwen3-MoE experts."""
 
+from typing import ClassVar
+
 from stanchion_worker.models.attention import grouped_attention
 from stanchion_worker.models.decoder import Attention, Count, Size
 from stanchion_worker.models.families.llama import Llama
@@ -33,6 +35,9 @@ class Qwen3(Qwen2, frozen=True):
 class Qwen3VL(Qwen3, frozen=True):
     """Its rope has an axis each for time, height and width, and for text they are all the same."""
 
+    MROPE_SECTION: ClassVar[tuple[int, int, int] | None] = (24, 20, 20)
+    DEEPSTACK: ClassVar[tuple[int, ...]] = (8, 16, 24)
+
     rope_theta: float = 500_000.0
 
 
@@ -63,6 +68,9 @@ class Qwen3Moe(Qwen3, frozen=True):
 
 
 class Qwen3VLMoe(Qwen3Moe, frozen=True):
+    MROPE_SECTION: ClassVar[tuple[int, int, int] | None] = Qwen3VL.MROPE_SECTION
+    DEEPSTACK: ClassVar[tuple[int, ...]] = Qwen3VL.DEEPSTACK
+
     rope_theta: float = 500_000.0
     num_key_value_heads: Size | None = 16
     num_experts: Count = 60

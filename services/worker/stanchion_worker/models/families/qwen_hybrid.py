@@ -23,6 +23,7 @@ class Qwen35(Llama, frozen=True, kw_only=True):
     NORM_OFFSET: ClassVar[float] = 1
     HAS_PARTIAL_ROPE: ClassVar[bool] = True
     HAS_MTP: ClassVar[bool] = True
+    MROPE_SECTION: ClassVar[tuple[int, int, int] | None] = (11, 11, 10)
     HAS_FUSED_DELTA_NET: ClassVar[bool] = False
 
     num_key_value_heads: Size | None = 4
