@@ -26,6 +26,7 @@ from stanchion_gateway.pipeline.metering import Meter
 from stanchion_gateway.pipeline.observation import Observer
 from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_gateway.settings import GatewaySettings
+from stanchion_gateway.storage.cell import StoredCell
 from stanchion_gateway.storage.choice import open_storage
 from stanchion_shared.bus import Bus
 from stanchion_shared.hints import Hints
@@ -52,7 +53,10 @@ async def serve_api(
     behind: Sequence[Service] = (),
 ) -> None:
     """`host` and `behind` are the workers and the other services, if this process has them."""
-    gateway, keyring = GatewayService(bus, settings), Keyring.of(settings)
+    storage = open_storage(bus, settings)
+    # With the workers in this process, a restart goes back to the flags, as it does for models.
+    adapters = None if host else StoredCell(storage, "adapters.loaded")
+    gateway, keyring = GatewayService(bus, settings, adapters), Keyring.of(settings)
     tls = ServerTls(settings) if settings.ssl_certfile else None
     scheme = "https" if tls else "http"
     url = f"{scheme}://localhost" if settings.uds else url_of(listener, scheme)
@@ -70,7 +74,6 @@ async def serve_api(
             stack.push_async_callback(serve_probes(gateway, whole_page, settings).stop)
         if access_log := AccessLog(settings.access_log) if settings.access_log else None:
             stack.callback(access_log.close)
-        storage = open_storage(bus, settings)
         stack.push_async_callback(storage.close)
         refreshes = [tls.refresh] if tls else []
         if settings.keys_file:
@@ -80,7 +83,8 @@ async def serve_api(
             refreshes.append(named_keys.refresh)
 
         archive = Archive(storage, settings.max_stored_bytes)
-        pipeline = Pipeline(gateway, settings, Meter(keyring, hints, gateway.usage))
+        meter = Meter(keyring, hints, gateway.usage)
+        pipeline = Pipeline(gateway, settings, meter, archive.read_file)
         if host:
             host.pipeline = pipeline
         observer = Observer(gateway.tracer, gateway.registry, access_log)

@@ -14,9 +14,11 @@ from stanchion_shared.errors import RequestError, bad_request
 Body = dict[str, Any]
 Params = TypeVar("Params")
 
+PICTURES = "multi_modal_data"  # in a body, and no part of its JSON
+
 # An answer that ignored one of these would look like a real one.
 _UNREAD_PROMPT_KEYS = {
-    "multi_modal_data": "a prompt is text or token ids",
+    "multi_modal_data": "only generate() takes images",
     "prompt_embeds": "a prompt is text or token ids",
     "encoder_prompt": "models with an encoder and a decoder are not served",
     "token_type_ids": "give a pair of texts to score()",
@@ -60,6 +62,26 @@ def read_prompt(prompt: Any) -> tuple[Any, Body]:
         refuse_if_set(key, prompt.get(key), advice)
     fields = {"cache_salt": prompt["cache_salt"]} if "cache_salt" in prompt else {}
     return prompt.get("prompt_token_ids", prompt.get("prompt")), fields
+
+
+def read_generator_prompt(prompt: Any) -> Body:
+    """Its pictures stay as they are, under `PICTURES`."""
+    media = prompt.get("multi_modal_data") if isinstance(prompt, Mapping) else None
+    if media is None:
+        text, fields = read_prompt(prompt)
+        return fields | {"prompt": text}
+    if not isinstance(media, Mapping):
+        raise TypeError('multi_modal_data must be a dict, such as {"image": picture}.')
+    for kind in media.keys() - {"image"}:
+        refuse_if_set(f"multi_modal_data[{kind!r}]", media[kind], 'a prompt takes only "image"')
+    refuse_processor_kwargs(prompt)
+    text, fields = read_prompt({**prompt, "multi_modal_data": None})
+    return fields | {"prompt": text, PICTURES: media.get("image")}
+
+
+def refuse_processor_kwargs(given: Mapping[str, Any]) -> None:
+    advice = "give them as LLM(mm_processor_kwargs=...)"
+    refuse_if_set("mm_processor_kwargs in a call", given.get("mm_processor_kwargs"), advice)
 
 
 def pair_fields(query: Any, document: Any) -> Body:

@@ -19,7 +19,7 @@ Output = TypeVar("Output", bound=RequestOutput | PoolingRequestOutput[Any])
 Result = TypeVar("Result")
 
 CALLER = Caller(is_background=True)  # so that no prompt fails for having waited
-_PROMPT_FIELDS = ("messages", "prompt", "input", "text_1", "text_2")
+_PROMPT_FIELDS = ("model", "messages", "prompt", "input", "text_1", "text_2")
 _MAX_GRAMMAR_TRIES = 3  # the service is ours, so by then the grammar is what brings it down
 
 

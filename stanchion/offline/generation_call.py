@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from stanchion.offline.bodies import (
+    PICTURES,
     Body,
     as_received,
     checked,
@@ -15,6 +17,7 @@ from stanchion.offline.bodies import (
     tokenization_fields,
 )
 from stanchion.offline.bulk_call import CALLER, BulkCall
+from stanchion.offline.given_images import PictureFiles
 from stanchion.outputs import CompletionOutput, Logprob, RequestOutput
 from stanchion.sampling_params import SamplingParams
 from stanchion_gateway.batches.pacing import BUSY_STATUSES
@@ -23,17 +26,20 @@ from stanchion_gateway.pipeline.events import Usage
 from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.pipeline.plan import NEUTRAL_SAMPLING, Plan, plan_generation
 from stanchion_gateway.pipeline.stages import Pipeline, offload
-from stanchion_gateway.pipeline.tasks import Chat
+from stanchion_gateway.pipeline.tasks import Chat, GenerationTask
 from stanchion_gateway.protocols.chat import ChatRequest
 from stanchion_gateway.protocols.completions import CompletionRequest
 from stanchion_gateway.protocols.openai.logprobs import ranked
 from stanchion_gateway.protocols.shapes import validate
 from stanchion_gateway.text.codec import Codec
 from stanchion_shared.errors import Problem
+from stanchion_shared.wire.adapters import NamedAdapter
 from stanchion_shared.wire.cards import Card
 from stanchion_shared.wire.sequences import TokenLogprobs
 
 _QUEUE_FULL = frozenset({429})
+# They guard a server from its clients. A photo as PNG, which is our doing, can pass them.
+_NO_BYTE_LIMITS = {"max_image_bytes": 2**31, "max_body_bytes": 2**40}
 
 
 def default_params(card: Card) -> SamplingParams:
@@ -66,15 +72,25 @@ def sampling_fields(
 
 class GenerationCall(BulkCall[RequestOutput]):
     def __init__(
-        self, pipeline: Pipeline, model: Model, bodies: list[Body], texts: list[str | None]
+        self,
+        pipeline: Pipeline,
+        model: Model,
+        bodies: list[Body],
+        texts: list[str | None],
+        adapters: list[NamedAdapter | None],
     ) -> None:
         """`texts` are what the outputs give as their prompts. A chat's is what was rendered."""
+        for body, adapter in zip(bodies, adapters, strict=True):
+            body["model"] = adapter.name if adapter else None  # so that they run together
+        model = replace(model, settings=model.settings.model_copy(update=_NO_BYTE_LIMITS))
         super().__init__(pipeline, model, bodies)
+        self._adapters = adapters
+        self._pictures = PictureFiles()
         self._texts = texts
         self._turn = asyncio.Lock()  # first come first served, so the queue keeps our order
 
     async def _answer(self, position: int) -> RequestOutput:
-        planning = asyncio.get_running_loop().run_in_executor(None, self._plan, position)
+        planning = asyncio.create_task(self._plan(position))
 
         async def run_plan() -> tuple[list[Delta], Usage]:
             async with AsyncExitStack() as stack:
@@ -108,16 +124,23 @@ class GenerationCall(BulkCall[RequestOutput]):
         answer = CompletionOutput(0, "", [], "error")
         return RequestOutput(str(position), self._texts[position], [], [answer], error=problem)
 
-    def _plan(self, position: int) -> Plan:
+    async def _plan(self, position: int) -> Plan:
+        model = self._model.with_adapter(self._adapters[position])
+        task = await asyncio.to_thread(self._task, self.bodies[position])
+        task = await self._pipeline.load_images(model, task, CALLER)
+        return await asyncio.to_thread(plan_generation, model, task, CALLER)
+
+    def _task(self, given: Body) -> GenerationTask:
         settings = self._model.settings
-        body = as_received(self.bodies[position], settings)
-        request: ChatRequest | CompletionRequest
-        if "messages" in body:
-            request = validate(ChatRequest, body)
-        else:
-            require_one_prompt(body["prompt"], "prompt")
-            request = validate(CompletionRequest, body)
-        return plan_generation(self._model, request.translate(settings.max_json_depth).task, CALLER)
+        if "messages" in given:
+            messages = self._pictures.with_urls(given["messages"])
+            body = as_received(given | {"messages": messages}, settings)
+            return validate(ChatRequest, body).translate(settings.max_json_depth).task
+        body = as_received(given | {PICTURES: None}, settings)
+        require_one_prompt(body["prompt"], "prompt")
+        task = validate(CompletionRequest, body).translate(settings.max_json_depth).task
+        pictures = given.get(PICTURES)
+        return task if pictures is None else replace(task, images=self._pictures.images(pictures))
 
 
 def _completion_output(answer: Delta, codec: Codec) -> CompletionOutput:

@@ -26,4 +26,4 @@ def with_template(model: Model, assets: ModelAssets, template: str) -> Model:
             f"This chat_template has the model write {', '.join(unknown)}, which its own does not; "
             "give it as LLM(chat_template=...)."
         )
-    return replace(model, codec=Codec(changed))
+    return replace(model, codec=Codec(changed, images=model.card.images))

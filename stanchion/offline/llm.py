@@ -14,6 +14,7 @@ from stanchion.offline.arguments import read_arguments
 from stanchion.offline.bulk_call import BulkCall, Output
 from stanchion.offline.engine_args import EngineArgs
 from stanchion.offline.generation_call import GenerationCall, default_params, sampling_fields
+from stanchion.offline.given_adapters import ForAdapters, listed_requests, read_adapters
 from stanchion.offline.given_template import with_template
 from stanchion.offline.local_fleet import FleetThread
 from stanchion.offline.pooling_call import PoolingCall, pooling_fields
@@ -33,6 +34,7 @@ from stanchion.outputs import (
 )
 from stanchion.pooling_params import PoolingParams
 from stanchion.sampling_params import SamplingParams
+from stanchion_shared.wire.adapters import NamedAdapter
 from stanchion_shared.wire.cards import Card
 
 log = logging.getLogger(__name__)
@@ -92,6 +94,7 @@ class LLM:
         sampling_params: ForSampling = None,
         *,
         use_tqdm: Bar = True,
+        lora_request: ForAdapters = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **vllm_only: Any,
     ) -> list[RequestOutput]:
@@ -100,17 +103,20 @@ class LLM:
         listed = bodies.listed_prompts(prompts)
         options = sampling_fields(self._model, sampling_params, len(listed), tokenization_kwargs)
         requests = [
-            fields | own | {"prompt": prompt}
-            for fields, (prompt, own) in zip(options, map(bodies.read_prompt, listed), strict=True)
+            fields | bodies.read_generator_prompt(prompt)
+            for fields, prompt in zip(options, listed, strict=True)
         ]
         texts = [bodies.text_of(prompt) for prompt in listed]
-        return self._run(GenerationCall(self._pipeline, self._model, requests, texts), use_tqdm)
+        adapters = self._adapters(lora_request, len(listed))
+        call = GenerationCall(self._pipeline, self._model, requests, texts, adapters)
+        return self._run(call, use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Iterable[Conversation],
         sampling_params: ForSampling = None,
         use_tqdm: Bar = True,
+        lora_request: ForAdapters = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
@@ -124,7 +130,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answers one conversation or several, through the model's chat template."""
         self._begin("chat", vllm_only)
-        if chat_template_content_format not in ("auto", "string"):
+        as_parts = ["openai"] if self._model.card.images else []  # its template takes them anyway
+        if chat_template_content_format not in ("auto", "string", *as_parts):
             raise ValueError(
                 f"chat_template_content_format={chat_template_content_format!r} is not supported; "
                 "leave it out, since a template gets each message's content as one string."
@@ -144,7 +151,8 @@ class LLM:
             logprobs = {"logprobs": num_top is not None, "top_logprobs": num_top}
             requests.append(fields | shared | logprobs | {"messages": chat})
         model = self._model if chat_template is None else self._with_template(chat_template)
-        call = GenerationCall(self._pipeline, model, requests, [None] * len(listed))
+        adapters = self._adapters(lora_request, len(listed))
+        call = GenerationCall(self._pipeline, model, requests, [None] * len(listed), adapters)
         return self._run(call, use_tqdm)
 
     def encode(
@@ -232,12 +240,23 @@ class LLM:
         if not self._finalizer.alive:
             raise RuntimeError("This LLM has been closed; make a new one.")
         check_arguments(method, vllm_only)
+        if self._model.card.images:
+            bodies.refuse_processor_kwargs(vllm_only)
+        if self._model.card.speech:
+            raise ValueError(
+                f"{self._model.name} is a speech model; run `stanchion serve` with it, and use "
+                "/v1/audio/transcriptions."
+            )
         if method not in (methods := _methods_of(card := self._model.card)):
             remedy = "" if card.encoder else ', or load it with runner="pooling"'
             raise ValueError(
                 f"{card.model} is not a model for {method}(); call "
                 f"{' or '.join(f'{each}()' for each in methods)}{remedy}."
             )
+
+    def _adapters(self, given: ForAdapters, num_prompts: int) -> list[NamedAdapter | None]:
+        requests, loader = listed_requests(given, num_prompts), self._pipeline.fleet.adapter_loader
+        return self._thread.run(read_adapters(loader, self._model.card.model, requests))
 
     def _run(self, call: BulkCall[Output], bar: Bar) -> list[Output]:
         with Progress(len(call.bodies), bar=bar) as progress:

@@ -1,24 +1,25 @@
 """Keeps an output file to the answers of one input and one model."""
 
 from collections.abc import AsyncIterable
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from stanchion_gateway.batches.lines import CustomId, Line, RequestLine
+from stanchion_gateway.pipeline.model import ADAPTER_MARK
 from stanchion_shared.errors import StartupError
 
 
 class _Body(msgspec.Struct):
     model: str
+    system_fingerprint: str | None = None
 
 
 class Provenance:
-    """With a `local_model`, all answers must be that one's.
+    """With a `local_model`, all answers must be that one's, or its adapters'.
 
     A server may have several, and may change at any time. There, the lines that ask for the same
-    model, or for none, must all be answered by the same one.
+    model, or for none, must all be answered by the same one. So must those for an adapter.
     """
 
     def __init__(self, source: Path, output: Path, local_model: str | None) -> None:
@@ -47,17 +48,21 @@ class Provenance:
             raise StartupError(
                 f"{fault} in {self._output}; delete that answer, or choose another output file"
             )
-        if (author := _model_of(body)) is None:
+        try:
+            answer = msgspec.json.decode(body, type=_Body)
+        except msgspec.ValidationError:
             return
+        digest = (answer.system_fingerprint or "").partition(ADAPTER_MARK)[2]
+        author = f"{answer.model} (adapter {digest})" if digest else answer.model
         earlier = self.authors.setdefault(self._asked[result_id], author)
-        if earlier != (model := self._local_model or author):
+        if digest:
+            if earlier != author:
+                raise StartupError(
+                    f"{self._output} holds answers from {earlier}, not {author}; choose another "
+                    "output file, or serve the earlier adapter"
+                )
+        elif earlier != (model := self._local_model or author):
             raise StartupError(
                 f"{self._output} holds answers from {earlier}, not {model}; choose another output "
                 "file, or if they are one model, give that name as --served-model-name"
             )
-
-
-def _model_of(body: bytes | msgspec.Raw) -> str | None:
-    with suppress(msgspec.ValidationError):
-        return msgspec.json.decode(body, type=_Body).model
-    return None

@@ -6,8 +6,8 @@ from typing import Any
 
 # Of every method of `LLM`. None marks one that is ignored.
 _CALL_ARGUMENTS = {
-    "lora_request": "merge the adapter into the model, and load that",
-    "mm_processor_kwargs": None,  # a prompt with media is refused
+    "lora_request": "only generate() and chat() take an adapter",
+    "mm_processor_kwargs": None,  # a model that takes images refuses them
     "priority": None,  # a call returns all its outputs at once
 }
 

@@ -201,12 +201,18 @@ class FakeFleet:
     def loads(self):
         return {MODEL: Load(num_running=2, num_waiting=3, num_pending_tokens=40)}
 
-    async def model(self, name, allowed=None):
+    def adapters(self, allowed=None):
+        return {}
+
+    async def find(self, name, allowed=None, pins=None):
         if name not in (None, MODEL):
             raise RequestError(Problem(404, "model_not_found", "No such model.", "model"))
-        return self.served
+        return *self.served, None
 
-    async def generate(self, card, specs, request_id, tenant, is_background, resumed=()):
+    async def generate(
+        self, card, specs, request_id, tenant, is_background, resumed=(), media=None
+    ):
+        self.media = media
         # As the bus will, refuse what a message cannot carry.
         self.specs = msgspec.msgpack.decode(msgspec.msgpack.encode(specs), type=list[SequenceSpec])
         self.tenant, self.is_background = tenant, is_background

@@ -14,6 +14,8 @@ _UNCACHED_WEIGHT = 4
 # Without it an idle fleet sends everything to the few workers that hold a common system prompt,
 # whose caches then turn over while the others stay empty.
 _CHURN_WEIGHT = 1.0
+_ADAPTER_TOKENS = 256  # uncached ones that cost as much as reading an adapter
+_AUDIO_TOKENS = 1500  # likewise, as encoding a window of audio
 _MAX_BACKLOG_STEPS = 8  # more waits in the scheduler, where it is fair and can still go anywhere
 _MIN_BACKLOG_SEQUENCES = 4  # one long prompt must not keep out the short ones that can pass it
 # What background work leaves free on a worker, interactive requests can take without preempting it.
@@ -29,6 +31,7 @@ class _Assignment:
     num_tokens: int
     is_suspect: bool
     is_background: bool
+    adapter: str | None  # its digest
 
 
 @dataclass(slots=True)
@@ -52,6 +55,7 @@ class WorkerView:
     interactive: _Work = field(default_factory=_Work)
     num_used_blocks: int = 0
     num_suspects: int = 0
+    adapters: frozenset[str] = frozenset()  # the digests of those that it holds, or is about to
     last_serial: int = 0
     churn: float = 0.0  # how many times its cache was lately filled, times the placer's scale
     unconfirmed: deque[_Assignment] = field(default_factory=deque)
@@ -80,6 +84,8 @@ class WorkerView:
             work.num_waiting += 1
             work.num_pending_tokens += assignment.num_tokens
         self.num_suspects += assignment.is_suspect
+        if assignment.adapter and assignment.adapter not in self.adapters:
+            self.adapters |= {assignment.adapter}
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +115,13 @@ class Placer:
     def add(self, worker_id: str, card: Card) -> None:
         self.workers[worker_id] = WorkerView(worker_id, card)
 
-    def report(self, worker_id: str, load: Load, confirmed_serial: int) -> None:
+    def report(
+        self,
+        worker_id: str,
+        load: Load,
+        confirmed_serial: int,
+        adapters: frozenset[str] = frozenset(),
+    ) -> None:
         worker = self.workers[worker_id]
         deadline = self._clock() - _UNCONFIRMED_S
         while worker.unconfirmed and (
@@ -126,6 +138,7 @@ class Placer:
         )
         worker.num_used_blocks = load.num_used_blocks
         worker.num_suspects = load.num_suspects
+        worker.adapters = adapters
         for assignment in worker.unconfirmed:
             worker.count(assignment)
 
@@ -134,10 +147,13 @@ class Placer:
 
     def place(self, attempt: Attempt, matches: Mapping[str, int]) -> Placement | None:
         """`matches` gives, by boot id, how many of the attempt's routing hashes a worker has."""
-        num_tokens = attempt.num_tokens
+        num_tokens, hashed_tokens = attempt.num_tokens, ROUTING_TOKENS
+        if attempt.spec.audio:  # its one hash stands for the window
+            num_tokens, hashed_tokens = num_tokens + _AUDIO_TOKENS, _AUDIO_TOKENS
+        adapter = attempt.spec.adapter.digest if attempt.spec.adapter else None
         churn_cost = _CHURN_WEIGHT * num_tokens / self._churn_scale
         uncached = {
-            boot_id: max(num_tokens - ROUTING_TOKENS * count, 1)
+            boot_id: max(num_tokens - hashed_tokens * count, 1)
             for boot_id, count in matches.items()
         }
 
@@ -150,6 +166,8 @@ class Placer:
                 + _UNCACHED_WEIGHT * uncached.get(worker.card.boot_id, num_tokens)
                 + churn_cost * worker.churn
             )
+            if adapter and adapter not in worker.adapters:
+                cost += _UNCACHED_WEIGHT * _ADAPTER_TOKENS
             return worker.id != attempt.preferred_worker, cost, worker.last_serial
 
         # Ranking every worker costs less than asking every one whether it can take the attempt.
@@ -159,7 +177,7 @@ class Placer:
         worker.last_serial = serial = self._next_serial()
         num_uncached = uncached.get(worker.card.boot_id, num_tokens)
         assignment = _Assignment(
-            serial, self._clock(), num_uncached, attempt.is_suspect, attempt.is_background
+            serial, self._clock(), num_uncached, attempt.is_suspect, attempt.is_background, adapter
         )
         worker.unconfirmed.append(assignment)
         worker.count(assignment)

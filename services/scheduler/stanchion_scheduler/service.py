@@ -17,7 +17,7 @@ from stanchion_shared.hints import Hints
 from stanchion_shared.service.base import Service
 from stanchion_shared.service.holdings import Holder
 from stanchion_shared.telemetry.tracing import Headers
-from stanchion_shared.wire.hashing import routing_hashes
+from stanchion_shared.wire.hashing import routing_hashes, with_images
 from stanchion_shared.wire.messages import (
     Assign,
     AttemptId,
@@ -114,7 +114,8 @@ class SchedulerService(Service):
         beat = self.roster.get(report.worker)
         if beat and beat.card and beat.card.boot_id == report.boot_id and beat.state == "ready":
             confirmed_serial = report.assigned.get(self.id, 0)
-            self._placers[beat.card.model].report(report.worker, report.load, confirmed_serial)
+            placer = self._placers[beat.card.model]
+            placer.report(report.worker, report.load, confirmed_serial, report.adapters)
             if self._held:
                 self._can_place.set()
 
@@ -196,10 +197,12 @@ class SchedulerService(Service):
 
 
 def _hashes(entry: Waiting) -> list[bytes]:
-    if (pooling := entry.attempt.spec.pooling) and not pooling.is_cached:
+    attempt, spec = entry.attempt, entry.attempt.spec
+    if spec.pooling and not spec.pooling.is_cached:
         return []  # an encoder caches nothing
+    if spec.audio:  # beside hearing the window, its prompt costs nothing
+        return [attempt.prefix_key().root_hash()]
     if entry.hashes is None:
-        attempt = entry.attempt
-        token_ids = attempt.spec.prompt_ids + attempt.output_ids
+        token_ids = with_images(spec.prompt_ids, spec.images) + attempt.output_ids
         entry.hashes = routing_hashes(attempt.prefix_key(), token_ids)
     return entry.hashes

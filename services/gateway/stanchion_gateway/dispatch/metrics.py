@@ -9,7 +9,9 @@ from functools import cache
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.registry import Collector
 
-from stanchion_gateway.dispatch.tracking import SequenceState
+from stanchion_gateway.dispatch.loaded_adapters import Adapters
+from stanchion_gateway.dispatch.tracking import Request, SequenceState
+from stanchion_shared.wire.cards import Card
 from stanchion_shared.wire.messages import Heartbeat, Load, Traffic
 
 log = logging.getLogger(__name__)
@@ -69,6 +71,12 @@ class TrafficMetrics:
         self._usage = gauge("kv_cache_usage_perc", "Share of blocks held by sequences, 0 to 1")
         pools, labels = "The workers' pools together; always 1", ("block_size", "num_gpu_blocks")
         self._cache_config = gauge("cache_config_info", pools, *labels)
+        self._adapters = Gauge(
+            "vllm:lora_requests_info",
+            "The adapters that this gateway's sequences use; the time of this sample",
+            ["max_lora", "running_lora_adapters", "waiting_lora_adapters"],
+            registry=registry,
+        )
         self._workers = Gauge("stanchion_workers", "Workers ready", _LABELS, registry=registry)
         self.paused = Gauge(
             "stanchion_paused_requests", "Requests waiting for a slow reader", registry=registry
@@ -160,6 +168,20 @@ class TrafficMetrics:
                 _log_traffic(model, tally, load, usage, now - self._logged_at)
         if is_due:
             self._logged_at = now
+
+    def observe_adapters(
+        self, adapters: Adapters, cards: Sequence[Card], requests: Iterable[Request]
+    ) -> None:
+        self._adapters.clear()
+        if not (max_loras := max((card.max_loras for card in cards), default=0)):
+            return
+        sequences = (each for request in requests for each in request.sequences.values())
+        uses = {(s.spec.adapter, bool(s.output_ids)) for s in sequences if s.spec.adapter}
+        running, waiting = (
+            ",".join(n for n, each in sorted(adapters.items()) if (each.adapter, has_begun) in uses)
+            for has_begun in (True, False)
+        )
+        self._adapters.labels(max_loras, running, waiting).set_to_current_time()
 
     def _observe(self, model: str, histogram: str, value: float) -> None:
         self._labelled(self._histograms[histogram], model).observe(value)

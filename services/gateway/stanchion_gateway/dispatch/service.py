@@ -7,9 +7,12 @@ from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from functools import partial
 
+from stanchion_gateway.dispatch.adapter_loading import AdapterLoader
+from stanchion_gateway.dispatch.adapter_pins import AdapterPins
 from stanchion_gateway.dispatch.attempt_spans import AttemptSpans
 from stanchion_gateway.dispatch.catalogue import Catalogue, stopped, total_load
 from stanchion_gateway.dispatch.failover import Ledger
+from stanchion_gateway.dispatch.loaded_adapters import Adapters, Cell, LoadedAdapters
 from stanchion_gateway.dispatch.mailbox import Update
 from stanchion_gateway.dispatch.metrics import TrafficMetrics
 from stanchion_gateway.dispatch.quarantine import QUARANTINED, QuarantineList, request_digest
@@ -22,6 +25,7 @@ from stanchion_shared.service.base import Service
 from stanchion_shared.service.questions import ask_each, compile_grammar, fetch_assets
 from stanchion_shared.service.roster import TICK_S
 from stanchion_shared.wire import messages
+from stanchion_shared.wire.adapters import NamedAdapter
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import Heartbeat
 from stanchion_shared.wire.sequences import GrammarSpec, SequenceSpec
@@ -79,10 +83,15 @@ class GatewayService(Service):
     role = "gateway"
     watches = ("worker", "scheduler", "grammar", "gateway")
 
-    def __init__(self, bus: Bus, settings: GatewaySettings) -> None:
+    def __init__(self, bus: Bus, settings: GatewaySettings, cell: Cell | None = None) -> None:
+        """`cell` is where the gateways of a fleet keep the adapters that admins have loaded."""
         super().__init__(bus)
         self._queue_timeout_s = settings.queue_timeout
         self._catalogue = Catalogue(self.clock, settings.expected_models)
+        self._loaded = LoadedAdapters(cell)
+        self.adapter_loader = AdapterLoader(
+            self, self._catalogue, self._loaded, settings.queue_timeout
+        )
         self.usage = UsageTable()
         self._awaited = set(settings.await_models)
         self._compiling = Counter[str]()  # by model, the requests that the ledger has yet to hold
@@ -95,6 +104,7 @@ class GatewayService(Service):
 
     async def start(self) -> None:
         await super().start()
+        self.spawn(self.adapter_loader.reread_forever())
         self.enter("ready")
 
     async def stop(self) -> None:
@@ -126,6 +136,8 @@ class GatewayService(Service):
                 holders = (x.media for x in self._ledger.requests if message.digest in x.media)
                 if media := next(holders, None):  # if not, the worker is about to drop its attempt
                     self.bus.answer(envelope, messages.Media(media[message.digest]))
+            case messages.RereadAdapters():
+                self.spawn(self.adapter_loader.confirm(envelope))
             case messages.FetchUsage():
                 self.bus.answer(envelope, messages.UsageReport(self.usage.rows()))
 
@@ -148,6 +160,7 @@ class GatewayService(Service):
         for request in list(self._ledger.requests):
             self._count_waiting(request)
         self._metrics.observe_fleet(self.loads(), self.roster.members("worker"))
+        self._metrics.observe_adapters(self.adapters(), self.cards(), self._ledger.requests)
         self._metrics.paused.set(sum(r.mailbox.is_full for r in self._ledger.requests))
 
     # For the pipeline and the status routes.
@@ -171,6 +184,9 @@ class GatewayService(Service):
         cards = self._catalogue.cards
         return [cards[model] for model in self.offered(allowed) if model in cards]
 
+    def adapters(self, allowed: Collection[str] | None = None) -> Adapters:
+        return self._catalogue.adapters(self._loaded.changes, allowed)
+
     def members(self) -> list[Heartbeat]:
         return [member for role in self.watches for member in self.roster.members(role)]
 
@@ -189,21 +205,30 @@ class GatewayService(Service):
             for model in self._catalogue.cards
         }
 
-    async def model(
-        self, name: str | None, allowed: Collection[str] | None = None
-    ) -> tuple[Card, ModelAssets]:
+    async def model(self, name: str | None) -> tuple[Card, ModelAssets]:
+        return (await self.find(name))[:2]
+
+    async def find(
+        self,
+        name: str | None,
+        allowed: Collection[str] | None = None,
+        pins: AdapterPins | None = None,
+    ) -> tuple[Card, ModelAssets, NamedAdapter | None]:
         """None names the only model. Waits while a worker loads; an unknown name is a 404."""
         waited_s = 0.0
         while True:
-            model = self._catalogue.resolve(name, allowed, self._has_heard_all)
+            model, adapter = self._resolve(name, allowed, pins)
             card = self._catalogue.cards.get(model) if model else None
             fetch = self._assets.get(card.assets_id) if card else None
             if card and fetch and fetch.done() and not fetch.cancelled():
-                return card, fetch.result()
+                if adapter and pins and await pins.pin(adapter) != adapter:
+                    continue  # the name has meant another for this work
+                return card, fetch.result(), adapter
             if waited_s > self._queue_timeout_s or self.state == "stopped":
                 raise self._no_worker()
             await asyncio.sleep(_POLL_S)
-            waited_s += 0.0 if model in self._catalogue.loading else _POLL_S
+            is_loading = model in self._catalogue.loading or self._is_loading_adapter(name)
+            waited_s += 0.0 if is_loading else _POLL_S
 
     async def generate(
         self,
@@ -283,6 +308,26 @@ class GatewayService(Service):
         return self.clock() > 2 * TICK_S
 
     # Models.
+
+    def _resolve(
+        self, name: str | None, allowed: Collection[str] | None, pins: AdapterPins | None
+    ) -> tuple[str | None, NamedAdapter | None]:
+        """The model is None if it may yet come."""
+        catalogue, may_use = self._catalogue, allowed is None or name in allowed
+        adapter = pins.get(name) if pins and name and may_use else None
+        if adapter is None and (name is None or not catalogue.is_model(name)):
+            adapters = self.adapters(allowed)
+            if name and may_use and not self._loaded.is_known:
+                return None, None
+            if (adapter := adapters.get(name or "")) is None:
+                is_sure = self._has_heard_all and not (may_use and self._is_loading_adapter(name))
+                return catalogue.resolve(name, allowed, is_sure, adapters), None
+        if adapter:
+            name, allowed = adapter.base, None
+        return catalogue.resolve(name, allowed, self._has_heard_all), adapter
+
+    def _is_loading_adapter(self, name: str | None) -> bool:
+        return name is not None and self._catalogue.is_loading_adapter(name, self._loaded.changes)
 
     def _update_catalogue(self) -> None:
         self._catalogue.update(self.roster.members("worker"))

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from stanchion_gateway.dispatch.service import GatewayService
 from stanchion_gateway.http.access import require_admin
+from stanchion_gateway.http.adapter_routes import adapter_routes
 from stanchion_gateway.http.body import json_response, read_body
 from stanchion_gateway.http.openapi import takes
 from stanchion_gateway.json_input import parse_json
@@ -38,6 +39,7 @@ class LoadModelRequest(BaseModel):
 
 def admin_routes(fleet: GatewayService, keyring: Keyring, host: ModelHost | None) -> APIRouter:
     router = APIRouter(tags=["Admin"])
+    router.include_router(adapter_routes(fleet, keyring))
 
     def require_host(http: Request) -> ModelHost:
         require_admin(http, keyring)

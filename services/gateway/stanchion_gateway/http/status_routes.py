@@ -16,6 +16,7 @@ from stanchion_shared import __version__
 from stanchion_shared.errors import Problem, RequestError
 from stanchion_shared.service.metrics_page import CONTENT_TYPE, RenderMetrics
 from stanchion_shared.service.probes import Probes
+from stanchion_shared.wire.cards import Card
 from stanchion_shared.wire.messages import Heartbeat
 
 
@@ -26,19 +27,27 @@ def status_routes(
     started, (html, headers) = int(time.time()), assemble_page()
 
     def described_models(http: Request) -> dict[str, Json]:
-        """By each of their names."""
+        """By each of their names, and then the adapters."""
         allowed = key_of(http).models
         aliases = fleet.offered(allowed)
-        return {
-            name: {
-                "id": name,
-                "object": "model",
-                "created": started,
-                "owned_by": "stanchion",
-                "max_model_len": card.max_sequence_tokens,
-            }
+        models = {
+            name: described(name, card)
             for card in fleet.cards(allowed)
             for name in (card.model, *aliases[card.model])
+        }
+        bases = {card.model: card for card in fleet.cards()}
+        for name, each in sorted(fleet.adapters(allowed).items()):
+            origin = {"root": each.adapter.source, "parent": each.base}
+            models[name] = described(name, bases[each.base]) | origin
+        return models
+
+    def described(name: str, card: Card) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "stanchion",
+            "max_model_len": card.max_sequence_tokens,
         }
 
     probes = Probes("gateway", fleet, render_metrics, _as_error)
@@ -68,7 +77,10 @@ def status_routes(
     async def describe_fleet(http: Request) -> Response:
         """Every service that is alive, with each worker's load and each gateway's totals."""
         key = key_of(http)
-        cards, members = fleet.cards(key.models), fleet.members()
+        cards, members = {card.model: card for card in fleet.cards(key.models)}, fleet.members()
+        bases = {card.model: card for card in fleet.cards()}
+        adapters = {name: bases[each.base] for name, each in fleet.adapters(key.models).items()}
+        named = cards | adapters
         if key.models is not None:
             shown = {None, *fleet.offered(key.models)}
             members = [member for member in members if member.model in shown]
@@ -76,8 +88,9 @@ def status_routes(
             {
                 "version": __version__,
                 "missing": fleet.missing(),
-                "models": sorted(card.model for card in cards),
-                "tasks": {c.model: c.encoder.task if c.encoder else "generate" for c in cards},
+                "models": [*sorted(cards), *sorted(adapters)],
+                "tasks": {name: _task(card) for name, card in named.items()},
+                "max_images": {n: c.images.max_per_prompt for n, c in named.items() if c.images},
                 "services": [_member(member) for member in members],
                 "is_admin": key.is_admin,
             }
@@ -115,6 +128,10 @@ def status_routes(
         raise RequestError(Problem(404, "model_not_found", message, "model"))
 
     return router
+
+
+def _task(card: Card) -> str:
+    return card.encoder.task if card.encoder else "transcribe" if card.speech else "generate"
 
 
 def _member(member: Heartbeat) -> Json:

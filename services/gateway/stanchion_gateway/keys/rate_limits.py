@@ -36,9 +36,11 @@ class RateLimits:
         self._bulk_turns = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._bulk_answers: dict[str, int] = {}  # by name, the tokens that the next may have
 
-    async def admit(self, key: Key, num_tokens: int) -> Verdict:
+    async def admit(self, key: Key, num_tokens: int, *, pays: bool = True) -> Verdict:
         if not (draws := _draws(key, num_tokens, lambda _, amount: amount)):
             return Verdict({})
+        if not pays:
+            draws = {unit: draw._replace(amount=0) for unit, draw in draws.items()}
         is_granted, levels = await self._draw(draws)
         headers = _headers(draws, levels)
         if is_granted:
@@ -46,7 +48,7 @@ class RateLimits:
         waits = _waits(draws, levels)
         unit = max(waits, key=waits.__getitem__)
         limit = f"The key {key.name} may use {draws[unit].per_minute} {unit} a minute"
-        if draws[unit].amount > draws[unit].per_minute:
+        if draws[unit].needed > draws[unit].per_minute:
             message = f"{limit}, and this prompt has {num_tokens}; shorten it."
             problem = Problem(429, "rate_limit_exceeded", message)
             return Verdict(headers | {"x-should-retry": "false"}, problem)

@@ -1,7 +1,7 @@
 """A served model as every stage sees it, and its refusal of what it cannot do."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -12,9 +12,11 @@ from stanchion_gateway.text.codec import Codec
 from stanchion_shared.dialects.description import Dialect
 from stanchion_shared.dialects.known import PLAIN_DIALECT
 from stanchion_shared.errors import RequestError, bad_request
-from stanchion_shared.wire.adapters import Adapter
+from stanchion_shared.wire.adapters import Adapter, NamedAdapter
 from stanchion_shared.wire.cards import Card, EncoderTraits
 from stanchion_shared.wire.speech import SpeechTraits
+
+ADAPTER_MARK = "-lora-"  # in a fingerprint, before the start of the adapter's digest
 
 _RANDOM_SEEDS = Seeds(None)
 _WORDS = {
@@ -41,6 +43,20 @@ class Model:
         """As a reply gives it."""
         return self.adapter_name or self.card.model
 
+    @property
+    def named_adapter(self) -> NamedAdapter | None:
+        return self.adapter and NamedAdapter(self.name, self.card.model, self.adapter)
+
+    def with_adapter(self, named: NamedAdapter | None) -> "Model":
+        return replace(self, adapter=named.adapter, adapter_name=named.name) if named else self
+
+    def fingerprint(self, of_workers: str = "") -> str:
+        """As a reply gives it. Replacing an adapter changes it, as replacing weights does."""
+        fingerprint = of_workers or self.card.fingerprint
+        return (
+            fingerprint + ADAPTER_MARK + self.adapter.digest[:12] if self.adapter else fingerprint
+        )
+
     def dialect(self, template_name: str = "default") -> Dialect:
         own = self.codec.dialects.get(template_name, PLAIN_DIALECT)
         return with_flags(own, self.settings.tool_call_parser, self.settings.reasoning_parser)
@@ -55,12 +71,12 @@ class Model:
             raise self._refusal("generate")
 
     def require_speech(self) -> SpeechTraits:
-        if self.card.speech is None:
+        if self.card.speech is None or self.adapter:
             raise self._refusal("transcribe")
         return self.card.speech
 
     def require_encoder(self, work: str) -> EncoderTraits:
-        if (traits := self.card.encoder) is None:
+        if (traits := self.card.encoder) is None or self.adapter:
             raise self._refusal(work)
         is_able = {
             "embed": traits.task == "embed",
@@ -73,7 +89,9 @@ class Model:
         return traits
 
     def _refusal(self, work: str) -> RequestError:
-        if self.card.speech:
+        if self.adapter:
+            nature = f"an adapter of {self.card.model}, and adapters only generate text"
+        elif self.card.speech:
             nature = "a speech model; use /v1/audio/transcriptions"
         elif (traits := self.card.encoder) is None:
             nature = "a text generation model; use /v1/chat/completions or /v1/completions"
@@ -83,5 +101,5 @@ class Model:
             nature = "a reranking model; use /v1/rerank or /v1/score"
         else:
             nature = f"a classifier with {traits.width} labels; use /classify"
-        message = f"The model {self.card.model} cannot {_WORDS[work]}. It is {nature}."
+        message = f"The model {self.name} cannot {_WORDS[work]}. It is {nature}."
         return bad_request(message, param="model", code="unsupported_task")

@@ -1,0 +1,1 @@
+"""LoRA adapters in the offline API, at vLLM's import path."""
