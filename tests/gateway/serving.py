@@ -98,8 +98,8 @@ def serve(folder=Path(os.devnull), hints=None, fleet=None, **fields):
     """Without a folder, nothing can be stored. Gateways share what they are both given."""
     fleet, settings = fleet or FakeFleet(), GatewaySettings(**fields)
     keyring, hints = Keyring.of(settings), hints or MemoryHints()
-    pipeline = Pipeline(fleet, settings, Meter(keyring, hints, fleet.usage))
     archive = Archive(FolderStorage(folder), settings.max_stored_bytes)
+    pipeline = Pipeline(fleet, settings, Meter(keyring, hints, fleet.usage), archive.read_file)
     observer = Observer(Tracer("gateway", fleet.id), CollectorRegistry())
     stores = hints, archive.storage, archive.quota
     conversations = Conversations(pipeline, observer, *stores)

@@ -211,6 +211,17 @@ class GatewaySettings(ServiceSettings, ChatFlags):
             raise ValueError("must be a path such as /llm, without a host or a query")
         return f"/{path.strip('/')}".rstrip("/")
 
+    @field_validator("allowed_media_domains")
+    @classmethod
+    def _tidy_hosts(cls, hosts: list[str]) -> list[str]:
+        """As a URL's host is sent: in ASCII and lower case, and without brackets."""
+        tidy = [host.strip("[]").encode("idna").decode().lower() for host in hosts]
+        if not all(re.fullmatch(r"[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:.]*", host) for host in tidy):
+            raise ValueError(
+                "must be hosts such as images.example.com, without a scheme, port or *"
+            )
+        return tidy
+
     @field_validator("chat_flags_by_model", mode="before")
     @classmethod
     def _read_json(cls, given: object) -> object:

@@ -117,6 +117,7 @@ class ContentFormat(msgspec.Struct, frozen=True):
 class TemplateTraits(msgspec.Struct, frozen=True):
     """What a template can be given. The rest has to be written into the messages' text."""
 
+    needs_parts: bool = False  # it writes no content that is a string
     has_system_role: bool = True
     takes_later_system: bool = True  # a system message that is not the first of the chat
     keeps_system_in_place: bool = True  # and does not move such a one to the head
@@ -127,6 +128,7 @@ class TemplateTraits(msgspec.Struct, frozen=True):
     needs_descriptions: bool = False  # it fails on a tool that has only a name
     renders_calls: bool = False
     renders_results: bool = False
+    takes_result_parts: bool = False  # a result's content as a list, such as one with an image
     wants_text_arguments: bool = False
     takes_text_arguments: bool = True  # at least, as for a call that was cut short
     keeps_text_arguments: bool = False  # it writes text just where it would write their JSON

@@ -58,6 +58,12 @@ def with_reasoning(message: Plain, reasoning: str, place: str) -> Plain:
     return message | {"content": [{"type": "thinking", "thinking": reasoning}, *text]}
 
 
+def as_parts(message: Plain) -> Plain:
+    if not isinstance(content := message["content"], str):
+        return message
+    return message | {"content": [{"type": "text", "text": content}]}
+
+
 class Prober:
     """Finds the template's traits, and from then on renders as they demand."""
 
@@ -65,6 +71,8 @@ class Prober:
         self._template = template
         self.traits = TemplateTraits()
         self.refusal = ""  # the first
+        self._has_tools = False
+        self._find_content_form()
         self._has_tools = True
         self._find_tool_traits()
         self._find_history_traits()
@@ -74,10 +82,9 @@ class Prober:
         """Empty if the template refuses."""
         tools = [_tool(name) for name in NAMES] if self._has_tools else None
         given = dict.fromkeys(THINKING_SWITCHES, thinks) | tool_variables(tools, self.traits)
+        given["messages"] = list(map(as_parts, messages) if self.traits.needs_parts else messages)
         try:
-            text = self._template.render(
-                given | {"messages": list(messages)} | variables, _MAX_STEPS
-            )
+            text = self._template.render(given | variables, _MAX_STEPS)
         except TemplateRefusal as refusal:
             self.refusal = self.refusal or str(refusal)[:200]
             return ""
@@ -108,6 +115,11 @@ class Prober:
 
     def _set(self, **traits: Any) -> None:
         self.traits = replace(self.traits, **traits)
+
+    def _find_content_form(self) -> None:
+        if QUESTION not in self.render(_USER):
+            self._set(needs_parts=_is_written(QUESTION, self.render(as_parts(_USER))))
+        self.refusal = ""
 
     def _find_tool_traits(self) -> None:
         if not self.render(_USER):
@@ -154,6 +166,10 @@ class Prober:
         # A template that writes any role as it is given was not trained on this one.
         is_known = has_calls or "tool" in self._template.source
         self._set(renders_results=is_known and RESULT in self.reply(*self._call_and_result()))
+        if self.traits.renders_results:
+            refusal, (call, result) = self.refusal, self._call_and_result()
+            self._set(takes_result_parts=_is_written(RESULT, self.reply(call, as_parts(result))))
+            self.refusal = refusal
         self._find_reasoning_place()
         if has_calls:
             self._set(
@@ -190,10 +206,16 @@ class Prober:
         for place in (*_REASONING_FIELDS, "parts"):
             self._set(reasoning_place=place)
             for content, calls in turns:
-                text = self.reply(self.assistant(content, calls, thought=THOUGHT))
-                if THOUGHT in text and f"'{THOUGHT}'" not in text and f'"{THOUGHT}"' not in text:
+                if _is_written(
+                    THOUGHT, self.reply(self.assistant(content, calls, thought=THOUGHT))
+                ):
                     return
         self._set(reasoning_place=None)
+
+
+def _is_written(word: str, text: str) -> bool:
+    """And not just printed with the list or the object that holds it."""
+    return word in text and f"'{word}'" not in text and f'"{word}"' not in text
 
 
 def _tool(name: str) -> Plain:

@@ -61,6 +61,13 @@ class Archive:
             raise self.files.not_found(file_id)
         return file
 
+    async def read_file(self, tenant: str, file_id: str, max_bytes: int) -> bytes | None:
+        """None if it has more."""
+        file = await self.visible_file(tenant, file_id)
+        if (file.num_bytes or 0) > max_bytes:
+            return None
+        return b"".join([piece async for piece in self.read_content(file)])
+
     async def delete_file(self, file: File) -> None:
         for key in await self.unfinished(file.tenant):
             if (found := await self.batches.find(*key)) is None or (batch := found[0]).has_ended:

@@ -13,6 +13,7 @@ from itertools import islice
 import msgspec
 
 from stanchion_gateway.batches.json_values import UNCLOSED_ARRAY, Value, ValueFinder
+from stanchion_gateway.dispatch.adapter_pins import AdapterPins
 from stanchion_gateway.json_input import DEFAULT_MAX_VALUES, parse_json
 from stanchion_gateway.pipeline.stages import offload
 from stanchion_gateway.protocols.adapter import INLINE_BYTES
@@ -50,6 +51,7 @@ class RequestLine(_Placed):
     url: str
     body: bytes
     model: object
+    pins: AdapterPins | None = None  # those of its batch
 
     @property
     def id(self) -> str:

@@ -9,6 +9,7 @@ from stanchion_gateway.batches.usage import TokenCounts
 from stanchion_gateway.storage.quota import Charge
 from stanchion_gateway.storage.records import Record, now
 from stanchion_shared.errors import Problem
+from stanchion_shared.wire.adapters import NamedAdapter
 
 Status = Literal[
     "validating",
@@ -48,7 +49,8 @@ class Batch(Record, kw_only=True):
     expires_at: int
     metadata: dict[str, str] | None = None
     models: list[str] = msgspec.field(default_factory=list)  # served when it was accepted
-    aliases: list[str] = msgspec.field(default_factory=list)  # their other names
+    aliases: list[str] = msgspec.field(default_factory=list)  # their other names, and adapters'
+    adapters: dict[str, NamedAdapter] = msgspec.field(default_factory=dict)  # that it has used
     output_ttl_s: int
     # Chosen in advance, so that writing the files a second time replaces the first.
     output_file_id: str = msgspec.field(default_factory=File.new_id)

@@ -37,7 +37,7 @@ async def answer_line(
     pipeline: Pipeline, tenant: str, line: RequestLine, conversations: Conversations | None = None
 ) -> Reply:
     """What the line's endpoint would reply to its body, as background work."""
-    endpoint, caller = BY_PATH[line.url], Caller(tenant, is_background=True)
+    endpoint, caller = BY_PATH[line.url], Caller(tenant, is_background=True, pins=line.pins)
     try:
         if conversations:
             work = await conversations.read_line(endpoint, line.body, caller)

@@ -8,17 +8,21 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
 from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.batches.job import BatchJob
 from stanchion_gateway.batches.lines import RequestLine
 from stanchion_gateway.batches.records import Batch
+from stanchion_gateway.dispatch.adapter_pins import AdapterPins
 from stanchion_gateway.protocols.adapter import Reply
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_gateway.storage.base import ConflictError
 from stanchion_gateway.storage.upkeep import EXPIRY_S, repeat
 from stanchion_shared.errors import RequestError
 from stanchion_shared.wire import subjects
+from stanchion_shared.wire.adapters import NamedAdapter
 
 log = logging.getLogger(__name__)
 
@@ -101,10 +105,19 @@ class BatchRunner:
             self._stalled.discard(key)
         return reply
 
+    async def _save_pin(self, batch: Batch, found: NamedAdapter) -> NamedAdapter:
+        def pin(stored: Batch) -> None:
+            stored.adapters.setdefault(found.name, found)
+
+        stored = await self._archive.batches.update(batch.tenant, batch.id, pin)
+        return stored.adapters[found.name]
+
     async def _run(self, batch: Batch) -> None:
         asking = asyncio.Lock()
+        pins = AdapterPins(batch.adapters.values(), partial(self._save_pin, batch))
 
         async def post(line: RequestLine) -> Reply:
+            line = replace(line, pins=pins)
             # The server may since have been given another model, or a second one.
             if not line.names_model and len(batch.models) == 1:
                 line = line.addressed_to(batch.models[0])

@@ -8,12 +8,14 @@ import msgspec
 
 from stanchion_gateway.conversations.commit_log import Commit, CommitLog, Tokens
 from stanchion_gateway.conversations.stored import StoredResponse, StoredResponses
+from stanchion_gateway.dispatch.adapter_pins import AdapterPins
 from stanchion_gateway.pipeline.events import Run
+from stanchion_gateway.pipeline.image_choice import attach_images
 from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.pipeline.observation import Observer, current_observation
 from stanchion_gateway.pipeline.plan import plan_generation
 from stanchion_gateway.pipeline.stages import Pipeline
-from stanchion_gateway.pipeline.tasks import Caller
+from stanchion_gateway.pipeline.tasks import Caller, LoadedImage
 from stanchion_gateway.protocols.adapter import Json
 from stanchion_gateway.protocols.errors import INTERNAL_ERROR
 from stanchion_gateway.protocols.responses.event_stream import split_events
@@ -24,6 +26,8 @@ from stanchion_gateway.storage.base import ConflictError
 from stanchion_gateway.storage.documents import unpack
 from stanchion_gateway.storage.records import now
 from stanchion_shared.errors import Problem, RequestError
+from stanchion_shared.wire.adapters import NamedAdapter
+from stanchion_shared.wire.images import ImageSpan
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +52,9 @@ class Order(msgspec.Struct):
     seed: int
     gives_way: bool
     trace_headers: dict[str, str]
+    adapter: NamedAdapter | None = None  # what `model` meant
+    images: dict[int, LoadedImage] = {}  # a URL or an upload may not give the same file again
+    image_spans: tuple[ImageSpan, ...] = ()
 
 
 class BackgroundJob:
@@ -109,7 +116,8 @@ class BackgroundJob:
     async def _generate(self, order: Order) -> None:
         earlier = [commit.tokens for commit in self._log.commits if commit.tokens]
         await self._require_claim()
-        model = await self._pipeline.model(order.model, Caller(self._record.tenant))
+        pins = AdapterPins([order.adapter] if order.adapter else [])
+        model = await self._pipeline.model(order.model, Caller(self._record.tenant, pins=pins))
         self._require_same(model, order, earlier)
         writer = await asyncio.to_thread(self._plan, model, order, await self._read("input"))
         resumed = [tokens.update() for tokens in earlier]
@@ -131,15 +139,19 @@ class BackgroundJob:
         body = order.request | {"input": unpack(packed_input, list[Json]), "seed": order.seed}
         request, record = validate(ResponsesRequest, body), self._record
         task, toolbox = request.task(model.settings.max_json_depth, History(earlier=()))
+        task = attach_images(model, task, order.images)
         plan = plan_generation(model, task, Caller(record.tenant, order.gives_way))
-        spec = msgspec.structs.replace(plan.specs[0], prompt_ids=order.prompt_ids)
+        spec = msgspec.structs.replace(
+            plan.specs[0], prompt_ids=order.prompt_ids, images=order.image_spans
+        )
         kept = Kept(record.id, record.created_at)
         return ResponsesWriter(request, toolbox, replace(plan, specs=[spec]), kept)
 
     def _require_same(self, model: Model, order: Order, earlier: list[Tokens]) -> None:
         cards = [model.card, *(each.card for each in self._pipeline.fleet.members() if each.card)]
         has_weights = not earlier or any(earlier[0].weights_id == each.weights_id for each in cards)
-        if model.card.assets_id != order.assets_id or not has_weights:
+        is_same = (model.card.assets_id, model.named_adapter) == (order.assets_id, order.adapter)
+        if not (is_same and has_weights):
             raise RequestError(_MODEL_CHANGED)
 
     async def _require_claim(self) -> None:

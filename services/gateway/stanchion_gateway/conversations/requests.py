@@ -154,12 +154,15 @@ class Conversations:
         writer = ResponsesWriter(turn.request, turn.toolbox, plan, kept)
         order = Order(
             request=turn.fields,
-            model=card.model,
+            model=plan.model.name,
+            adapter=plan.model.named_adapter,
             assets_id=card.assets_id,
             prompt_ids=spec.prompt_ids,
             seed=spec.sampling.seed,
             gives_way=caller.is_background,
             trace_headers=dict(current_headers() or {}),
+            images=dict(plan.task.loaded_images),
+            image_spans=spec.images,
         )
         documents = await asyncio.to_thread(
             lambda: {

@@ -10,6 +10,7 @@ import msgspec
 
 from stanchion_gateway.dialects.layout import Layout, layout_after, openings_unlike_json
 from stanchion_gateway.pipeline.flat_tools import flatten_tools
+from stanchion_gateway.pipeline.image_prompt import PromptImages, text_of, with_image_parts
 from stanchion_gateway.pipeline.prompt_limits import PromptLimits
 from stanchion_gateway.pipeline.tasks import Chat, GenerationTask, Message, PromptTask
 from stanchion_gateway.pipeline.tool_choice import offer_calls
@@ -22,9 +23,10 @@ from stanchion_shared.dialects.analysis import as_generic
 from stanchion_shared.dialects.chat_template import ChatTemplate, TemplateRefusal
 from stanchion_shared.dialects.markup import before_any
 from stanchion_shared.dialects.notation import JSON
-from stanchion_shared.dialects.probes import THINKING_SWITCHES, tool_variables
+from stanchion_shared.dialects.probes import THINKING_SWITCHES, as_parts, tool_variables
 from stanchion_shared.errors import RequestError, bad_request
 from stanchion_shared.prefixes import common_length
+from stanchion_shared.wire.images import ImageSpan
 
 _PUNCTUATION = re.compile(r"[^\w\s]")
 _NEXT_TURN = [{"role": "assistant", "content": "~"}, {"role": "user", "content": "~"}]
@@ -38,6 +40,7 @@ class ChatPrompt(NamedTuple):
     layout: Layout
     num_transient: int | None = None  # how many of its last tokens the chat's next turn will lack
     ignored: tuple[str, ...] = ()
+    images: tuple[ImageSpan, ...] = ()
 
 
 class _RefusedError(RequestError):
@@ -103,6 +106,10 @@ def _encode_chat(task: PromptTask, chat: Chat, limits: PromptLimits) -> ChatProm
         max_depth=settings.max_json_depth,
         mark=controls.alias,
     )
+    variables["messages"], in_order = with_image_parts(
+        limits.model, variables["messages"], dialect.traits, task.loaded_images
+    )
+    images = PromptImages(limits.model, in_order, param)
     try:
         text = _render(controls, template, chat, variables, param)
     except RequestError:
@@ -110,20 +117,31 @@ def _encode_chat(task: PromptTask, chat: Chat, limits: PromptLimits) -> ChatProm
             raise
         variables |= tool_variables(flatten_tools(variables["tools"]), dialect.traits)
         text = _render(controls, template, chat, variables, param)
-    prompt_ids = codec.tokenizer.encode_aliased(
-        limits.readable(text), add_special_tokens=task.add_special_tokens
-    )
+    _require_each_image_once(images, text)
+    prompt_ids, spans = images.encode(limits.readable(text), task.add_special_tokens)
     codec.check_token_ids(prompt_ids, param)
     continued = None
     if chat.ending == "continued":
-        continued = controls.unalias(_text_of(variables["messages"][-1]))
+        continued = controls.unalias(text_of(variables["messages"][-1]))
     layout = layout_after(controls.unalias(text[-_END_CHARACTERS:]), continued, dialect, calls)
     _refuse_long_calls(layout, task.n if isinstance(task, GenerationTask) else 1, param)
     if limits.model.card.resumes_anywhere or chat.ending != "new_turn":
-        return ChatPrompt(prompt_ids, layout)
-    return ChatPrompt(
-        prompt_ids, layout, _num_transient(codec.tokenizer, template, variables, text)
-    )
+        return ChatPrompt(prompt_ids, layout, images=spans)
+    next_turn = list(map(as_parts, _NEXT_TURN)) if dialect.traits.needs_parts else _NEXT_TURN
+    later = variables | {"messages": [*variables["messages"], *next_turn]}
+    num_transient = _num_transient(codec.tokenizer, template, later, text, images)
+    return ChatPrompt(prompt_ids, layout, num_transient, images=spans)
+
+
+def _require_each_image_once(images: PromptImages, text: str) -> None:
+    if images.images and (num_written := images.count_in(text)) != len(images.images):
+        fault = "drops" if num_written < len(images.images) else "repeats"
+        message = (
+            f"The model's chat template {fault} images: it wrote {num_written} for the "
+            f"{len(images.images)} of these messages. Put them in a user's message, or start the "
+            "worker with a --chat-template that writes each once."
+        )
+        raise bad_request(message, param=images.param)
 
 
 def _refuse_long_calls(layout: Layout, num_choices: int, param: str) -> None:
@@ -137,14 +155,18 @@ def _refuse_long_calls(layout: Layout, num_choices: int, param: str) -> None:
 
 
 def _num_transient(
-    tokenizer: Tokenizer, template: ChatTemplate, variables: dict[str, Any], text: str
+    tokenizer: Tokenizer,
+    template: ChatTemplate,
+    later: dict[str, Any],
+    text: str,
+    images: PromptImages,
 ) -> int | None:
     """Renders a next turn to see. A template may drop the answer's header, or earlier thinking."""
-    later = variables | {"messages": [*variables["messages"], *_NEXT_TURN]}
     try:
         later_text = render_aliased(tokenizer.controls, template.render, later)
     except TemplateRefusal:
         return None
+    text, later_text = images.expand(text), images.expand(later_text)
     start = max(common_length(text, later_text, len(text)) - _LEAD_CHARACTERS, 0)
     tail, later_tail = [
         tokenizer.encode_aliased(each[start:], add_special_tokens=False)
@@ -170,12 +192,6 @@ def _template_name(codec: Codec, param: str, *, has_tools: bool) -> str:
             code="no_chat_template",
         )
     return name
-
-
-def _text_of(message: dict[str, Any]) -> str:
-    """Its thinking may have been made a part of its content."""
-    content = message["content"] or ""
-    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
 
 def _plain(message: Message) -> dict[str, Any]:
@@ -243,9 +259,12 @@ def _render_open(template: ChatTemplate, variables: dict[str, Any]) -> str:
     """Renders up to the end of the last message's content, leaving its turn open."""
     mark = secrets.token_hex(12)
     *earlier, final = variables["messages"]
-    content: str | list[dict[str, str]] = f"{_text_of(final)}{mark} "
-    if isinstance(final["content"], list):
-        content = [final["content"][0], {"type": "text", "text": str(content)}]
+    if isinstance(content := final["content"] or "", str):
+        content += f"{mark} "
+    elif content[-1]["type"] == "text":
+        content = [*content[:-1], {"type": "text", "text": f"{content[-1]['text']}{mark} "}]
+    else:
+        content = [*content, {"type": "text", "text": f"{mark} "}]
     marked = [*earlier, final | {"content": content}]
     before, found, after = template.render(variables | {"messages": marked}).rpartition(mark)
     if not found:

@@ -1,5 +1,6 @@
 """Turns a task into the sequences that will answer it. Call it off the event loop."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from stanchion_gateway.pipeline.tasks import Caller, Chat, GenerationTask
 from stanchion_gateway.pipeline.token_limits import allowed_token_ids, bad_word_ids, thinking_budget
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_shared.errors import Problem, bad_request
+from stanchion_shared.wire.hashing import with_images
 from stanchion_shared.wire.sequences import Sampling, SequenceSpec
 
 # What a model may have defaults for.
@@ -47,6 +49,11 @@ class Plan:
         """A prompt counts once, however many choices it has."""
         return sum(len(spec.prompt_ids) for spec in self.specs[:: self.task.n])
 
+    @property
+    def media(self) -> Mapping[str, bytes]:
+        """By digest, the files that a worker may ask for."""
+        return {image.digest: image.data for image in self.task.loaded_images.values()}
+
     def blame_grammar(self, problem: Problem) -> Problem:
         """The grammar service knows a field only as a label within a grammar, which it quotes."""
         if problem.status != 400 or problem.param is not None or self.specs[0].grammar is None:
@@ -62,7 +69,7 @@ def plan_generation(model: Model, task: GenerationTask, caller: Caller) -> Plan:
     _check_limits(task, model.settings)
     most, codec = _max_tokens(model, task), model.codec
     most = min(most, model.card.max_output_tokens or most)
-    prompts, layout, next_turn_start, ignored = fit_prompts(model, task, most)
+    prompts, layout, next_turn_start, ignored, images = fit_prompts(model, task, most)
     layout = constrain(layout, task.constraint)
     grammar = layout_grammar(layout)
 
@@ -85,6 +92,7 @@ def plan_generation(model: Model, task: GenerationTask, caller: Caller) -> Plan:
         allowed_token_ids=allowed_token_ids(codec, task),
         bad_words=bad_word_ids(codec, task),
         adapter=model.adapter,
+        images=images,
     )
     if task.min_tokens and len(common.stop_token_ids) >= codec.vocabulary.num_tokens:
         raise bad_field("min_tokens", "cannot be met: stop_token_ids holds every token")
@@ -93,7 +101,8 @@ def plan_generation(model: Model, task: GenerationTask, caller: Caller) -> Plan:
     for prompt_ids in prompts:
         max_tokens = min(most, model.card.max_sequence_tokens - len(prompt_ids))
         # Without a seed each prompt draws its own, or equal prompts would get equal answers.
-        seed = model.seeds.draw(caller.tenant, prompt_ids) if task.seed is None else task.seed
+        if (seed := task.seed) is None:
+            seed = model.seeds.draw(caller.tenant, with_images(prompt_ids, images))
         first = replace(
             common,
             prompt_ids=prompt_ids,

@@ -7,12 +7,19 @@ from typing import NamedTuple
 from stanchion_gateway.dialects.layout import Layout
 from stanchion_gateway.field_errors import bad_field, unsupported_field
 from stanchion_gateway.pipeline.chat_prompt import ChatPrompt, encode_chat
+from stanchion_gateway.pipeline.image_prompt import (
+    PromptImages,
+    TokensAndSpans,
+    cut_between_images,
+    images_in,
+)
 from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.pipeline.prompt_limits import PromptLimits
 from stanchion_gateway.pipeline.tasks import Chat, GenerationTask, Message, Prompt, PromptTask
 from stanchion_gateway.pipeline.truncation import drop_old_turns
 from stanchion_gateway.text.fill_in import FillIn
 from stanchion_shared.errors import RequestError
+from stanchion_shared.wire.images import ImageSpan
 
 
 class Prompts(NamedTuple):
@@ -20,6 +27,7 @@ class Prompts(NamedTuple):
     layout: Layout = Layout()
     next_turn_start: int | None = None  # of a chat, as in `SequenceSpec`
     ignored: tuple[str, ...] = ()
+    images: tuple[ImageSpan, ...] = ()  # of the only prompt
 
 
 def fit_prompts(model: Model, task: GenerationTask, max_tokens: int) -> Prompts:
@@ -31,9 +39,10 @@ def fit_prompts(model: Model, task: GenerationTask, max_tokens: int) -> Prompts:
             encoded = _encode_latest_turns(task, task.prompt, limits, max_tokens)
         else:
             encoded = encode_chat(task, task.prompt, limits)
-        prompt_ids, num_transient = limits.fit(encoded.token_ids, max_tokens), encoded.num_transient
-        num_kept = None if num_transient is None else max(len(prompt_ids) - num_transient, 0)
-        return Prompts([prompt_ids], encoded.layout, num_kept, encoded.ignored)
+        return _fit_one(encoded, limits, max_tokens)
+    if task.loaded_images:
+        token_ids, spans = _encode_with_images(task, task.prompt, limits)
+        return _fit_one(ChatPrompt(token_ids, Layout(), images=spans), limits, max_tokens)
     if task.suffix:
         before, after = _around_prefix(task, replace(limits, param="suffix", truncate_to=None))
         return Prompts([_filled(each, before, after, limits, max_tokens) for each in task.prompt])
@@ -45,6 +54,33 @@ def fit_prompts(model: Model, task: GenerationTask, max_tokens: int) -> Prompts:
         prompts.append(limits.fit(prompt_ids, max_tokens))
         model.codec.check_token_ids(prompt_ids, param)
     return Prompts(prompts)
+
+
+def _fit_one(encoded: ChatPrompt, limits: PromptLimits, max_tokens: int) -> Prompts:
+    num_fitting = len(limits.fit(encoded.token_ids, max_tokens))
+    prompt_ids, spans = cut_between_images(encoded.token_ids, encoded.images, num_fitting)
+    if not prompt_ids:
+        raise bad_field("truncate_prompt_tokens", "keeps only a part of an image; raise it")
+    ignored, num_transient = encoded.ignored, encoded.num_transient
+    if num_cut := len(encoded.images) - len(spans):
+        ignored += (f"{num_cut} of the first images, which truncate_prompt_tokens cut.",)
+    num_kept = None if num_transient is None else max(len(prompt_ids) - num_transient, 0)
+    return Prompts([prompt_ids], encoded.layout, num_kept, ignored, spans)
+
+
+def _encode_with_images(
+    task: PromptTask, prompts: list[Prompt], limits: PromptLimits
+) -> TokensAndSpans:
+    if len(prompts) != 1 or (isinstance(task, GenerationTask) and task.suffix):
+        raise bad_field(limits.param, "has images, and so must be one prompt without a suffix")
+    in_order = [task.loaded_images[index] for index in range(len(task.images))]
+    images, codec = PromptImages(limits.model, in_order, limits.param), limits.model.codec
+    if isinstance(prompt := prompts[0], list):
+        codec.check_token_ids(prompt, limits.param)
+        return images.expand_ids(prompt)
+    text = codec.tokenizer.controls.alias(prompt)
+    images.require_placeholders(images.count_in(text))
+    return images.encode(limits.readable(text), task.add_special_tokens)
 
 
 def _encode_latest_turns(
@@ -66,6 +102,9 @@ def _encode_latest_turns(
         fits=lambda messages: fitted(messages) is not None,
         count_tokens=lambda text: len(limits.model.codec.encode_inner(text, keeps_text=True)),
         stride=limits.model.card.max_sequence_tokens // 4,
+        count_image_tokens=lambda text: sum(
+            image.layout.num_rows for image in images_in(text, task.loaded_images)
+        ),
     )
     encoded = encode_chat(task, chat._replace(messages=kept), limits)
     if num_dropped := len(chat.messages) - len(kept):
@@ -79,6 +118,8 @@ def encode_prompt(model: Model, task: PromptTask) -> list[int]:
     limits = PromptLimits(model, task.names.prompt)
     if isinstance(task.prompt, Chat):
         return encode_chat(task, task.prompt, limits).token_ids
+    if task.loaded_images:
+        return _encode_with_images(task, task.prompt, limits)[0]
     [prompt] = task.prompt
     if isinstance(prompt, str):
         return _encode_text(task, prompt, limits)

@@ -23,8 +23,12 @@ class PromptLimits:
         fewest_tokens = num_messages
         if num_characters > _ALWAYS_COUNTED_CHARACTERS:
             fewest_tokens = max(fewest_tokens, num_characters // self.model.codec.max_token_bytes)
-        if fewest_tokens > self.model.card.context_length and not self.truncate_to:
-            raise self._too_long(f"at least {fewest_tokens}")
+        if not self.truncate_to:
+            self.refuse_at_least(fewest_tokens)
+
+    def refuse_at_least(self, num_tokens: int) -> None:
+        if num_tokens > self.model.card.context_length:
+            raise self._too_long(f"at least {num_tokens}")
 
     def readable(self, text: str) -> str:
         """The part of a text that is worth tokenizing: all of it, or the end that may be kept."""

@@ -11,12 +11,14 @@ from typing import TypeVar
 
 import numpy as np
 
+from stanchion_gateway.dispatch.image_layouts import ImageLayouts
 from stanchion_gateway.dispatch.mailbox import Update
 from stanchion_gateway.dispatch.service import GatewayService
 from stanchion_gateway.dispatch.usage import UsageTable
 from stanchion_gateway.keys.keyring import Keyring
 from stanchion_gateway.pipeline.encoder_plan import Encoded, is_quick, plan_encoding
 from stanchion_gateway.pipeline.events import NO_USAGE, Run, Usage, warning_of
+from stanchion_gateway.pipeline.image_loading import ImageLoader, ReadFile
 from stanchion_gateway.pipeline.metering import Meter
 from stanchion_gateway.pipeline.model import Model
 from stanchion_gateway.pipeline.observation import current_observation, serving
@@ -38,7 +40,11 @@ class Pipeline:
     """Whatever a task still has running is freed when it ends, on cancellation too."""
 
     def __init__(
-        self, fleet: GatewayService, settings: GatewaySettings, meter: Meter | None = None
+        self,
+        fleet: GatewayService,
+        settings: GatewaySettings,
+        meter: Meter | None = None,
+        read_file: ReadFile | None = None,
     ) -> None:
         """Without a meter, every caller may do anything."""
         self.fleet = fleet
@@ -46,23 +52,41 @@ class Pipeline:
         self.meter = meter or Meter(Keyring({}, is_open=True), MemoryHints(), UsageTable())
         self.chat_flags = dict(settings.chat_flags_by_model)
         self._codecs = Codecs()
+        layouts = ImageLayouts(fleet, settings.queue_timeout)
+        self._images = ImageLoader(layouts, self.meter, read_file)
         self._seeds = Seeds(settings.seed)
 
     async def model(self, name: str | None, caller: Caller | None = None) -> Model:
         allowed = self.meter.allowed_models(caller) if caller else None
-        card, assets = await self.fleet.model(name or None, allowed)
-        codec = await self._codecs.get(card.assets_id, assets)
+        pins = caller.pins if caller else None
+        card, assets, adapter = await self.fleet.find(name or None, allowed, pins)
+        codec = await self._codecs.get(card, assets)
         settings = self.settings
         if own := self.chat_flags.get(card.model):
             settings = settings.model_copy(update=own.model_dump(exclude_unset=True))
-        return Model(card, codec, settings, self._seeds)
+        return Model(card, codec, settings, self._seeds).with_adapter(adapter)
 
-    async def tokenize(self, task: PromptTask, caller: Caller) -> tuple[Model, list[int]]:
+    async def tokenize(
+        self, task: PromptTask, caller: Caller
+    ) -> tuple[Model, list[int], Sequence[str]]:
+        """With what was left out of the prompt."""
         model = await self.model(task.model, caller)
-        return model, await asyncio.to_thread(encode_prompt, model, task)
+        if task.images:
+            task = await self._images.load(model, task, caller, must_fit=False)
+        return model, await asyncio.to_thread(encode_prompt, model, task), task.ignored
+
+    async def load_images(
+        self, model: Model, task: GenerationTask, caller: Caller
+    ) -> GenerationTask:
+        """The task as `plan_generation` takes it."""
+        if not task.images:
+            return task
+        is_cut = bool(task.truncate_prompt_tokens) or task.drops_old_turns
+        return await self._images.load(model, task, caller, must_fit=not is_cut)
 
     async def plan(self, task: GenerationTask, caller: Caller) -> Plan:
         model = await self.model(task.model, caller)
+        task = await self.load_images(model, task, caller)
         return await asyncio.to_thread(plan_generation, model, task, caller)
 
     @asynccontextmanager
@@ -73,7 +97,7 @@ class Pipeline:
         """
         card, grammar = plan.model.card, plan.specs[0].grammar
         caller = Caller(plan.caller.tenant)  # who is waiting, even if the work may
-        bill = await self.meter.admit(caller, card.model, plan.num_prompt_tokens)
+        bill = await self.meter.admit(caller, plan.model.name, plan.num_prompt_tokens)
         try:
             with _blaming_grammar(plan):
                 dropped = await self.fleet.compile(grammar, card) if grammar else ()
@@ -86,9 +110,7 @@ class Pipeline:
     async def start(self, plan: Plan, request_id: str) -> AsyncIterator[Run]:
         """As `run`, within the limits of the caller's key."""
         most = sum(spec.max_tokens for spec in plan.specs)
-        bill = await self.meter.admit(
-            plan.caller, plan.model.card.model, plan.num_prompt_tokens, most
-        )
+        bill = await self.meter.admit(plan.caller, plan.model.name, plan.num_prompt_tokens, most)
         run = None
         try:
             async with self.run(plan, request_id) as run:
@@ -110,7 +132,7 @@ class Pipeline:
                 log.warning("%s", plan.warning)
             with _blaming_grammar(plan):
                 generation = await self.fleet.generate(
-                    plan.model.card, plan.specs, request_id, *plan.caller, resumed
+                    plan.model.card, plan.specs, request_id, *plan.caller[:2], resumed, plan.media
                 )
             with closing(generation):
                 current_observation().run = run = Run(self.fleet, plan, generation)
@@ -123,7 +145,9 @@ class Pipeline:
         bill = await self.meter.admit(caller, plan.card.model, plan.num_tokens)
         try:
             with serving(plan, request_id):
-                generation = await self.fleet.generate(plan.card, plan.specs, request_id, *caller)
+                generation = await self.fleet.generate(
+                    plan.card, plan.specs, request_id, *caller[:2]
+                )
                 bill.usage = Usage(plan.num_tokens, 0, 0, 0)
                 with closing(generation):
                     while not generation.is_finished:

@@ -1,19 +1,33 @@
 """What can be asked of a model, in no protocol's terms."""
 
+import re
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from stanchion_gateway.dialects.layout import Constraint
+from stanchion_gateway.dispatch.adapter_pins import AdapterPins
+from stanchion_shared.wire.images import ImageLayout
 
 Prompt = str | list[int]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 PoolingWork = Literal["embed", "classify", "pool"]
 
+# Keeps an image's place in a message's text, however that is joined to others. No client sees one.
+_MARK_PREFIX = f"<image-{secrets.token_hex(12)}:"
+IMAGE_MARK = re.compile(rf"{_MARK_PREFIX}(\d+)>")
+
+
+def image_mark(index: int) -> str:
+    """Of one of a task's `images`."""
+    return f"{_MARK_PREFIX}{index}>"
+
 
 class Caller(NamedTuple):
     tenant: str = ""  # an opaque name for the API key; empty if the server has no keys
     is_background: bool = False  # its work gives way to others', and may wait without limit
+    pins: AdapterPins | None = None  # of stored work
 
 
 class FieldNames(NamedTuple):
@@ -51,10 +65,27 @@ class ToolCall(NamedTuple):
     arguments: str | dict[str, Any]
 
 
+class FileId(NamedTuple):
+    id: str  # of an upload
+
+
+class Image(NamedTuple):
+    param: str  # the field that holds it
+    source: str | bytes | FileId  # a URL, or the file itself
+    kind: str = "image"  # as its protocol calls it
+    is_needed: bool = True  # otherwise a note may take its place, where it cannot be shown
+
+
+class LoadedImage(NamedTuple):
+    digest: str
+    data: bytes
+    layout: ImageLayout
+
+
 @dataclass(slots=True)
 class Message:
     role: Role
-    content: str = ""
+    content: str = ""  # with a mark for each image, on a line of its own
     name: str | None = None
     reasoning: str | None = None
     calls: list[ToolCall] = field(default_factory=list)
@@ -84,6 +115,9 @@ class PromptTask:
     constraint: Constraint | None = None
     names: FieldNames = field(default_factory=FieldNames)
     ignored: Sequence[str] = ()  # a sentence on each thing of the request that was left out
+    # A chat has their marks. Any other prompt is the only one, and has the model's placeholders.
+    images: Sequence[Image] = ()
+    loaded_images: Mapping[int, LoadedImage] = field(default_factory=dict)  # by index, if shown
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import pairwise, takewhile
 
-from stanchion_gateway.pipeline.tasks import Message
+from stanchion_gateway.pipeline.tasks import IMAGE_MARK, Message
 
 _MARKUP_TOKENS = 16  # roughly what a template puts around a message or a call
 _SAMPLE_CHARACTERS = 200
@@ -20,6 +20,7 @@ def drop_old_turns(
     fits: Callable[[list[Message]], bool],
     count_tokens: Callable[[str], int],
     stride: int,
+    count_image_tokens: Callable[[str], int] = lambda _: 0,
 ) -> list[Message]:
     """The shortest form, if none fits. `stride` is the tokens between two usual cuts."""
     num_leading = len(list(takewhile(lambda each: each.role in ("system", "developer"), messages)))
@@ -37,6 +38,7 @@ def drop_old_turns(
     possible, usual, size = _starts_of_turns(messages, num_leading + 1), [], 0
     for before, start in pairwise([num_leading, *possible]):
         size += sum(_num_tokens(message, count_tokens) for message in messages[before:start])
+        size += sum(count_image_tokens(message.content) for message in messages[before:start])
         if size >= stride:
             usual.append(start)
             size = 0
@@ -58,8 +60,8 @@ def _starts_of_turns(messages: Sequence[Message], first: int) -> list[int]:
 
 def _num_tokens(message: Message, count_tokens: Callable[[str], int]) -> int:
     """An estimate from the start of each text, since most of them may be dropped unread."""
-    total = 0
-    for text in (message.content, *(str(call.arguments) for call in message.calls)):
+    total, content = 0, IMAGE_MARK.sub("", message.content)  # which differs between gateways
+    for text in (content, *(str(call.arguments) for call in message.calls)):
         sample = text[:_SAMPLE_CHARACTERS]
         total += _MARKUP_TOKENS + (count_tokens(sample) * len(text) // len(sample) if text else 0)
     return total

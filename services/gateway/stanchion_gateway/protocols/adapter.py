@@ -114,9 +114,9 @@ class Tokenize(NamedTuple):
     write: Callable[[Model, list[int]], Json]
 
     async def reply(self, pipeline: Pipeline, caller: Caller) -> Reply:
-        model, ids = await pipeline.tokenize(self.task, caller)
+        model, ids, ignored = await pipeline.tokenize(self.task, caller)
         body = await offload(lambda: encode(self.write(model, ids)), len(ids) > _INLINE_VALUES)
-        return Reply(200, "", body, list_ignored(self.task.ignored))
+        return Reply(200, "", body, list_ignored(ignored))
 
 
 Work = Generate | Encode | Tokenize  # a task, with the way back into its protocol

@@ -30,6 +30,7 @@ class ChatRequest(ChatOptions, Conversation):
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             names=self.field_names(),
             ignored=left_out.notes,
+            images=left_out.images,
         )
         return Generate(task, partial(ChatWriter, self))
 

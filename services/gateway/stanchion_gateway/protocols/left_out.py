@@ -1,15 +1,18 @@
 """What a request offers or hints at, and the model cannot use.
 
-An agent sends such things on every turn, so refusing one would end its conversation.
+An agent sends such things on every turn, so refusing one would end its conversation. Images are set
+aside here too, since only the pipeline knows whether the model takes them.
 """
 
 from stanchion_gateway.field_errors import bad_field
+from stanchion_gateway.pipeline.tasks import Image, image_mark
 from stanchion_shared.errors import RequestError, bad_request
 
 
 class LeftOut:
     def __init__(self) -> None:
         self._notes: dict[str, None] = {}
+        self.images: list[Image] = []
 
     @property
     def notes(self) -> list[str]:
@@ -29,14 +32,19 @@ class LeftOut:
 
     def media(self, kind: str) -> str:
         """Returns what the model reads in its place, so that it does not guess at the content."""
-        self.add(f"content of type {kind[:40]!r}", "since the model reads only text")
-        return f"[Content of type {kind[:40]} was left out, because you can read only text.]"
+        self.add(f"content of type {kind[:40]!r}", "which the model cannot read")
+        return f"[Content of type {kind[:40]} was left out, because you cannot read it.]"
+
+    def image(self, image: Image) -> str:
+        """Returns the mark that keeps its place."""
+        self.images.append(image)
+        return image_mark(len(self.images) - 1)
 
 
 def unreadable_media(kind: str, param: str) -> RequestError:
     return bad_request(
-        f"{param} has the type {kind[:40]!r}, but image, audio, video and file input are not "
-        "supported; send text parts only.",
+        f"{param} has the type {kind[:40]!r}, which is not supported there; send text, or "
+        "images in this API's own form.",
         param=param,
         code="unsupported_parameter",
     )

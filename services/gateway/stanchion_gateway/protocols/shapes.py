@@ -40,6 +40,7 @@ Schema = dict[str, Any] | bool
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 
 _UNLIMITED: tuple[object, ...] = (-1, [])  # how other servers' clients ask for no limit
+_URL_SECRETS = re.compile(r'(://)(?:[^\s"]*@)?([^\s"?]*)[^\s"]*')  # a password, and a signature
 _MAPS = ("logit_bias", "metadata")  # their keys are data, and no part of a field's name
 
 
@@ -147,5 +148,5 @@ def _locate(details: ErrorDetails, body: Any) -> list[str | int]:
 
 
 def _show(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, default=str)
+    text = _URL_SECRETS.sub(r"\1\2", json.dumps(value, ensure_ascii=False, default=str)[:4096])
     return text if len(text) <= 60 else f"{text[:57]}..."

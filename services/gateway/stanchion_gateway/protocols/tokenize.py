@@ -40,6 +40,7 @@ class TokenizeChatRequest(_TokenizeRequest, Conversation):
             constraint=self.constraint(max_depth) if is_shown else None,
             names=self.field_names(),
             ignored=left_out.notes,
+            images=left_out.images,
         )
         return Tokenize(task, self._write)
 

@@ -11,7 +11,8 @@ from stanchion_shared.dialects.chat_template import ChatTemplate
 from stanchion_shared.errors import bad_request
 from stanchion_shared.process.heap import release_free_memory
 from stanchion_shared.vocabulary.token_bytes import COMMON_MARKERS, read_vocabulary
-from stanchion_shared.wire.cards import ModelAssets
+from stanchion_shared.wire.cards import Card, ModelAssets
+from stanchion_shared.wire.images import ImageTraits
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +21,9 @@ _LEADS = ("\n", "\u2603")  # of which one at least makes no token together with 
 
 
 class Codec:
-    def __init__(self, assets: ModelAssets) -> None:
-        self.tokenizer = Tokenizer(assets.tokenizer_json)
+    def __init__(self, assets: ModelAssets, images: ImageTraits | None = None) -> None:
+        image_tokens = (images.placeholder, images.token_id) if images else ()
+        self.tokenizer = Tokenizer(assets.tokenizer_json, image_tokens)
         self.vocabulary = read_vocabulary(assets)
         self.eos_token_ids = assets.eos_token_ids
         self.templates = {
@@ -101,20 +103,20 @@ class Codecs:
     """Builds each model's codec once, off the event loop, and keeps the recently used ones."""
 
     def __init__(self) -> None:
-        self._builds: dict[str, asyncio.Future[Codec]] = {}
+        self._builds: dict[tuple[str, ImageTraits | None], asyncio.Future[Codec]] = {}
 
-    async def get(self, assets_id: str, assets: ModelAssets) -> Codec:
-        build = self._builds.pop(assets_id, None)
+    async def get(self, card: Card, assets: ModelAssets) -> Codec:
+        build = self._builds.pop(key := (card.assets_id, card.images), None)
         if build is None or (build.done() and build.exception()):
-            build = asyncio.get_running_loop().run_in_executor(None, _build, assets)
-        self._builds[assets_id] = build
+            build = asyncio.get_running_loop().run_in_executor(None, _build, assets, card.images)
+        self._builds[key] = build
         if len(self._builds) > _MAX_CACHED_CODECS:
             del self._builds[next(iter(self._builds))]
         return await asyncio.shield(build)  # one client's leaving must not fail the others
 
 
-def _build(assets: ModelAssets) -> Codec:
-    codec = Codec(assets)
+def _build(assets: ModelAssets, images: ImageTraits | None) -> Codec:
+    codec = Codec(assets, images)
     for name, dialect in codec.dialects.items():
         level = logging.WARNING if dialect.problem else logging.INFO
         found = summary(dialect)

@@ -1,6 +1,7 @@
 """Turns text into token ids, keeping what a client wrote apart from what a template wrote."""
 
 import re
+from collections.abc import Collection
 from functools import cached_property
 
 import msgspec
@@ -19,16 +20,20 @@ _SEAM_TOKENS = 256  # more than cutting a text in two can add
 
 
 class Tokenizer:
-    def __init__(self, tokenizer_json: str) -> None:
+    def __init__(self, tokenizer_json: str, image_tokens: Collection[str | int] = ()) -> None:
+        """`image_tokens`, as texts or ids, are control tokens even if they are not marked so."""
         self._json = tokenizer_json
         self._tokenizer = _load(tokenizer_json)
         probe = self._tokenizer.encode("a")
         self._start_id: int | None = probe.ids[0] if probe.special_tokens_mask[:1] == [1] else None
         controls = [
             token
-            for token in self._tokenizer.get_added_tokens_decoder().values()
-            if (token.special or _CONTROL_FORM.fullmatch(token.content))
-            and token.content not in _THINKING_TAGS
+            for token_id, token in self._tokenizer.get_added_tokens_decoder().items()
+            if token.special
+            or _CONTROL_FORM.fullmatch(token.content)
+            or token.content in image_tokens
+            or token_id in image_tokens
+            if token.content not in _THINKING_TAGS
         ]
         self.controls = ControlText([token.content for token in controls])
         # Then other text, such as one in capitals or full-width forms, can become one too.

@@ -1,14 +1,15 @@
 """Anthropic's messages and their content blocks, and the neutral messages that they make."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from stanchion_gateway.field_errors import bad_field
-from stanchion_gateway.pipeline.tasks import Message, ToolCall
+from stanchion_gateway.pipeline.data_url import is_data_url
+from stanchion_gateway.pipeline.tasks import FileId, Image, Message, ToolCall
 from stanchion_gateway.protocols.left_out import LeftOut, unreadable_media
 from stanchion_gateway.protocols.messages.tool_list import ToolDefinition
 from stanchion_gateway.protocols.opaque_thinking import decode_thinking
@@ -18,13 +19,21 @@ from stanchion_gateway.protocols.shapes import FAIL_FAST, Shape, absent, require
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
 # The calls and results of tools that Anthropic runs, and its notes to itself.
 _HOSTED = re.compile(r"\w+_tool_(use|result|listing)|redacted_thinking|container_upload|fallback")
-_MEDIA = ("image", "document", "audio", "video", "browser_state")
+_MEDIA = ("document", "audio", "video", "browser_state")
 
 
 class Source(Shape):
     type: str = ""
     data: str = ""
+    url: str = ""
+    file_id: str = ""
     content: "Content" = ""
+
+    @property
+    def image_source(self) -> str | FileId:
+        if self.data:
+            return self.data if is_data_url(self.data) else f"data:;base64,{self.data}"
+        return FileId(self.file_id) if self.file_id else self.url
 
 
 class ChangedTool(Shape):
@@ -141,15 +150,13 @@ def _results_and_question(
             call_id = required(block.tool_use_id, f"{param}.tool_use_id")
             yield Message("tool", f"Error: {text}" if block.is_error else text, call_id=call_id)
     has_results = len(rest) < len(blocks)  # beside which a client may put what a tool returned
-    for param, block in rest:
-        if param in asked and not has_results and _is_media(block):
-            raise unreadable_media(block.type, param)
-    if (text := _joined(rest, left_out)) or not has_results:
+    if (text := _joined(rest, left_out, () if has_results else asked)) or not has_results:
         yield Message("user", text)
 
 
-def _joined(blocks: list[_Placed], left_out: LeftOut) -> str:
-    return "\n".join(filter(None, (_text(block, param, left_out) for param, block in blocks)))
+def _joined(blocks: list[_Placed], left_out: LeftOut, needed: Container[str] = ()) -> str:
+    texts = (_text(block, param, left_out, param in needed) for param, block in blocks)
+    return "\n".join(filter(None, texts))
 
 
 def _is_media(block: Block) -> bool:
@@ -157,10 +164,15 @@ def _is_media(block: Block) -> bool:
     return block.type in _MEDIA and not is_text
 
 
-def _text(block: Block, param: str, left_out: LeftOut) -> str:
+def _text(block: Block, param: str, left_out: LeftOut, is_needed: bool = False) -> str:
     if block.type == "text":
         return required(block.text, f"{param}.text")
+    if block.type == "image":
+        source = block.source if isinstance(block.source, str) else block.source.image_source
+        return left_out.image(Image(param, source, block.type, is_needed))
     if _is_media(block):
+        if is_needed:
+            raise unreadable_media(block.type, param)
         return left_out.media(block.type)
     if _HOSTED.fullmatch(block.type):
         left_out.history(block.type)

@@ -98,6 +98,7 @@ class _Prompted(ChatOptions):
             max_tokens=max_tokens,
             names=_NAMES._replace(of_tools=fields),
             ignored=left_out.notes,
+            images=left_out.images,
         )
         if self.thinking and self.thinking.budget_tokens is not None:
             task = replace(task, thinking_token_budget=self.thinking.budget_tokens)

@@ -98,13 +98,12 @@ class ChoicesWriter(Writer):
         return b"data: " + encode(self._head(self.chunk_object))[:-1] + b',"choices":['
 
     def _head(self, kind: str) -> Json:
-        card = self.plan.model.card
         return {
             "id": self.id,
             "object": kind,
             "created": self.created,
             "model": self.plan.model.name,
-            "system_fingerprint": "+".join(sorted(self._fingerprints)) or card.fingerprint,
+            "system_fingerprint": self.plan.model.fingerprint("+".join(sorted(self._fingerprints))),
         }
 
     @staticmethod

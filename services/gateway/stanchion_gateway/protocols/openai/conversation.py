@@ -33,12 +33,24 @@ _FUNCTIONS_NAMES = _CHAT_NAMES._replace(
 )
 _MAX_TURNS_OF_IMAGES = 64
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "refusal")
+_IMAGE_PARTS = ("image_url", "input_image")
+
+
+class ImageUrl(Shape):
+    url: str = ""
 
 
 class ContentPart(Shape):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    image_url: str | ImageUrl = ""
+    file_id: str = ""
+
+    @property
+    def image_source(self) -> str | tasks.FileId:
+        url = self.image_url if isinstance(self.image_url, str) else self.image_url.url
+        return tasks.FileId(self.file_id) if self.file_id and not url else url
 
 
 # Text is tried first and alone, since trying it as a part takes a hundred times as long.
@@ -81,7 +93,7 @@ class ToolCall(_ByType):
 
 
 class Message(Shape):
-    unsupported: ClassVar[Refusals] = {"images": "only text is read"}
+    unsupported: ClassVar[Refusals] = {"images": "send parts of type image_url in content"}
 
     role: Literal[tasks.Role, "function"]
     content: Content | None = None
@@ -93,11 +105,14 @@ class Message(Shape):
     tool_call_id: str | None = None
     function_call: FunctionCall | None = None
 
-    def neutral(self, param: str, function_call_id: str, left_out: LeftOut | None) -> tasks.Message:
+    def neutral(
+        self, param: str, function_call_id: str, left_out: LeftOut, is_needed: bool
+    ) -> tasks.Message:
         """The older form of a call and its result has no id, though templates want one."""
         if self.content is None and self.role not in ("assistant", "function"):
             raise missing_field(f"{param}.content")
-        content = content_text(self.content or self.refusal or "", f"{param}.content", left_out)
+        given = self.content or self.refusal or ""
+        content = content_text(given, f"{param}.content", left_out, is_needed=is_needed)
         if self.role == "function":
             return tasks.Message("tool", content, self.name, call_id=function_call_id)
         calls = [each.neutral() for each in self.tool_calls]
@@ -221,7 +236,7 @@ class Conversation(ConstraintFields, TemplateOptions):
             num_function_calls += message.function_call is not None
             is_result = message.role in ("tool", "function") or follows_result(messages)
             param, call_id = f"messages[{index}]", f"call_{num_function_calls}"
-            messages.append(message.neutral(param, call_id, left_out if is_result else None))
+            messages.append(message.neutral(param, call_id, left_out, is_needed=not is_result))
         if self.functions or isinstance(self.function_call, FunctionName):
             functions = [function.neutral() for function in self.functions]
             return self._chat(messages, functions, self._function_choice())
@@ -251,7 +266,7 @@ class ChatOptions(GenerationRequest, TemplateOptions):
         "audio": "only text is generated",
         "chat_template": "start the worker with --chat-template",
         "echo": "use /v1/completions",
-        "mm_processor_kwargs": "image, audio and video input are not served",
+        "mm_processor_kwargs": "start the worker with --mm-processor-kwargs",
         "modalities": Unsupported("only text is generated", (["text"],)),
         "web_search_options": Unsupported(
             "offer a search function in tools", counts_when_empty=True
@@ -275,18 +290,23 @@ def follows_result(messages: list[tasks.Message]) -> bool:
     return next((role for role in roles if role != "user"), None) == "tool"
 
 
-def content_text(content: Content, param: str, left_out: LeftOut | None) -> str:
-    """A part that is no text is refused, unless there is `left_out` to note it in."""
+def content_text(
+    content: Content, param: str, left_out: LeftOut, *, is_needed: bool = False
+) -> str:
+    """A part that the model cannot read is left out, or refused if the content `is_needed`."""
     if isinstance(content, str):
         return content
-    return "\n".join(_text(part, f"{param}[{i}]", left_out) for i, part in enumerate(content))
+    texts = (_text(part, f"{param}[{i}]", left_out, is_needed) for i, part in enumerate(content))
+    return "\n".join(texts)
 
 
-def _text(part: ContentPart | str, param: str, left_out: LeftOut | None) -> str:
+def _text(part: ContentPart | str, param: str, left_out: LeftOut, is_needed: bool) -> str:
     if isinstance(part, str):
         return part
+    if part.type in _IMAGE_PARTS:
+        return left_out.image(tasks.Image(param, part.image_source, part.type, is_needed))
     if part.type not in _TEXT_PARTS:
-        if left_out is None:
+        if is_needed:
             raise unreadable_media(part.type, param)
         return left_out.media(part.type)
     text = part.refusal if part.type == "refusal" else part.text

@@ -83,14 +83,14 @@ class GenerationRequest(_SamplingFields, _TaskFields, ConstraintFields, ModelReq
         ),
         **dict.fromkeys(("choice", "choices"), "use structured_outputs.choice"),
         **dict.fromkeys(("stop_regex", "stop_words"), "use stop"),
-        **dict.fromkeys(("image_data", "images"), "only text is read"),
+        **dict.fromkeys(("image_data", "images"), "send a chat with parts of type image_url"),
         "best_of": Unsupported("ask for n choices with logprobs and pick one", (1,)),
         "guided_whitespace_pattern": "whitespace in JSON is always bounded",
         "logits_processors": "use logit_bias or structured_outputs",
         "logprob_token_ids": (
             "ask for the likeliest tokens with logprobs, or score a text with echo"
         ),
-        "lora_request": "merge the LoRA adapter into the model and serve that",
+        "lora_request": "give the name of the adapter as the model",
         "max_length": "use max_tokens, which does not count the prompt",
         "prompt_embeds": "send text or token ids",
         "text": "use response_format, or send this request to /v1/responses",

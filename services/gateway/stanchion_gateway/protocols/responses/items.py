@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from stanchion_gateway.field_errors import bad_field
 from stanchion_gateway.pipeline.tasks import Message, Role, ToolCall
-from stanchion_gateway.protocols.left_out import LeftOut
+from stanchion_gateway.protocols.left_out import LeftOut, unreadable_media
 from stanchion_gateway.protocols.opaque_thinking import decode_thinking
 from stanchion_gateway.protocols.openai import custom_tools
 from stanchion_gateway.protocols.openai.conversation import Content, content_text, follows_result
@@ -78,9 +78,10 @@ def read_items(
     for index, (param, item) in enumerate(items):
         # An answer cannot do without its question.
         is_question = index == last_user and not follows_result(messages)
-        text = content_text(
-            item.content or "", f"{param}.content", None if is_question else left_out
-        )
+        if item.type in ("message", "agent_message"):
+            text = content_text(
+                item.content or "", f"{param}.content", left_out, is_needed=is_question
+            )
         if item.type in ("tool_search_output", "additional_tools"):
             toolbox.add(item.tools, f"{param}.tools", may_repeat=True)
         if item.type in _RESULTS:
@@ -88,8 +89,8 @@ def read_items(
         elif item.type in _CALLS:
             turn(_CALLING).calls.append(_call(item, param))
         elif item.type == "reasoning":
-            answer, text = turn(_THINKING), text or decode_thinking(item.encrypted_content)
-            answer.reasoning = _joined(answer.reasoning, text)
+            answer = turn(_THINKING)
+            answer.reasoning = _joined(answer.reasoning, _thinking(item, param, left_out))
         elif item.type == "agent_message":
             messages.append(Message("user", text))
         elif _is_hosted(item.type):
@@ -109,6 +110,14 @@ def read_items(
 
 def _joined(*texts: str | None) -> str:
     return "\n".join(filter(None, texts))
+
+
+def _thinking(item: InputItem, param: str, left_out: LeftOut) -> str:
+    num_images = len(left_out.images)
+    text = content_text(item.content or "", f"{param}.content", left_out)
+    if images := left_out.images[num_images:]:
+        raise unreadable_media(images[0].kind, images[0].param)
+    return text or decode_thinking(item.encrypted_content)
 
 
 def _call(item: InputItem, param: str) -> ToolCall:

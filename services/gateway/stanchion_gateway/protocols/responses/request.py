@@ -120,6 +120,7 @@ class ResponsesRequest(ChatOptions):
             logprobs=self.top_logprobs or (0 if wants_logprobs else None),
             names=_NAMES._replace(of_tools=toolbox.fields),
             ignored=left_out.notes,
+            images=left_out.images,
             drops_old_turns=self.truncation == "auto",
         )
         return task, toolbox

@@ -224,6 +224,8 @@ class ResponsesWriter(Writer):
             "text": {"format": self._text_format()},
             "store": self._is_kept,
         }
+        if self.plan.model.adapter:  # its name alone does not tell which
+            response["system_fingerprint"] = self.plan.model.fingerprint()
         return response | {"usage": _usage(usage)} if usage else response
 
     def _text_format(self) -> Json:
