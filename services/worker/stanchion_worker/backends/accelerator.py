@@ -74,6 +74,10 @@ class AcceleratorBackend(PortableBackend):
         self._need_whole_attention()
         return super().shared_attention(layer)
 
+    @torch.inference_mode()
+    def store(self, layer: int, block_table: list[int], keys_and_values: Tensor) -> None:
+        super().store(layer, block_table, keys_and_values)
+
     def workspace_bytes(self, model: Callable[[], Tensor]) -> int:
         """Runs the largest step on a small cache, and sees what the device gets back after it.
 
@@ -125,12 +129,21 @@ class AcceleratorBackend(PortableBackend):
         rows = list(range(geometry.max_step_tokens))
         logit_rows = rows[: geometry.max_logit_rows]
 
+        def table(num_tokens: int, block_size: int) -> list[int]:
+            return list(islice(blocks, -(-num_tokens // block_size)))
+
+        sizes = {group.layers[0]: group.block_size for group in geometry.groups}
+        cross_tables = {
+            x: table(x.cross_length, size) for x, size in sizes.items() if x.cross_length
+        }
+        adapter = min(geometry.max_loras, 1)  # an empty slot costs as much as a full one
+
         def chunk(num_tokens: int, keeps_state: bool = True) -> Chunk:
-            widths = [-(-num_tokens // size) for size in geometry.layout.block_sizes]
-            first, *further = [list(islice(blocks, width)) for width in widths] or [[]]
+            tables = [cross_tables.get(x) or table(num_tokens, size) for x, size in sizes.items()]
+            first, *further = tables or [[]]
             slot = list(islice(blocks, geometry.layout.blocks_per_state if keeps_state else 0))
             writes = (StateWrite(num_tokens, slot),) if slot else ()
-            return Chunk(0, num_tokens, first, tuple(further), state_writes=writes)
+            return Chunk(0, num_tokens, first, tuple(further), state_writes=writes, adapter=adapter)
 
         chunks = [chunk(min(length, len(rows) - first_row)) for first_row in rows[::length]]
         # Many short chunks hold more states at once than a long one. Any stage may have some.
@@ -138,6 +151,10 @@ class AcceleratorBackend(PortableBackend):
         shorts = [chunk(1, keeps_state=False) for _ in some]
         num_blocks = next(blocks)
         run = self.prepare(model, num_blocks)
+        for layer, spec in enumerate(geometry.layers):
+            if spec.cross_length:
+                entries = torch.zeros(spec.cross_length, spec.cached_values_per_token)
+                self.store(layer, cross_tables[spec], entries)
         if some:
             run(StepPlan([0] * len(some), shorts, [], some))
         for size in self._rehearsed_sizes(length):

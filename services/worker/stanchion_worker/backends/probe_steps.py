@@ -67,10 +67,6 @@ class Steps:
     """A prompt; its next token, beside a sequence that reuses a prefix mid-block; and so on."""
 
     def __init__(self, geometry: Geometry, length: int) -> None:
-        if isinstance(geometry, PoolLayout):  # SHIM
-            plain = dict(num_kv_heads=1, head_size=16, rope_frequencies=())
-            specs = [AttentionSpec(num_heads=i, **plain) for i in range(len(geometry.block_sizes))]
-            geometry = type("G", (), {"layout": geometry, "layers": specs})
         blocks, layout = count(), geometry.layout
         self._length, self._block_sizes, self._layers = length, layout.block_sizes, geometry.layers
         self._specs = list(dict.fromkeys(geometry.layers))

@@ -9,6 +9,11 @@ def positions_of(chunks: list[Chunk]) -> list[int]:
     return [p for chunk in chunks for p in range(chunk.start, chunk.start + chunk.num_tokens)]
 
 
+def adapters_of(chunks: list[Chunk]) -> list[int]:
+    """Every token's adapter slot."""
+    return [chunk.adapter for chunk in chunks for _ in range(chunk.num_tokens)]
+
+
 def places_of(chunks: list[Chunk]) -> list[list[int]]:
     """For each of rope's axes, every token's place."""
     axes: list[list[int]] = [[], [], []]
@@ -19,12 +24,17 @@ def places_of(chunks: list[Chunk]) -> list[list[int]]:
     return axes
 
 
+def open_runs(chunk: Chunk) -> list[tuple[int, int]]:
+    """The parts of its two-way runs that lie in the chunk, if a token there sees a later one."""
+    parts = ((max(start, chunk.start), end) for start, end in chunk.two_way_runs)
+    return [(start, end) for start, end in parts if end - start > 1]
+
+
 def visible_ends(chunk: Chunk) -> list[int]:
     """For each token, one past the last position that it sees in a layer that sees ahead."""
     ends = list(range(chunk.start + 1, chunk.start + chunk.num_tokens + 1))
-    for start, end in chunk.two_way_runs:
-        for position in range(max(start, chunk.start), end):
-            ends[position - chunk.start] = end
+    for start, end in open_runs(chunk):
+        ends[start - chunk.start : end - chunk.start] = [end] * (end - start)
     return ends
 
 

@@ -64,6 +64,21 @@ def npu(request):
             yield request.getfixturevalue("stand_in_device")
 
 
+@pytest.fixture
+def replayed(npu, monkeypatch):
+    """The rows of each step that a graph has served."""
+    from stanchion_worker.backends.npu.graphs import NpuGraphs
+
+    replay, seen = NpuGraphs.replay, []
+
+    def watched(self, plan):
+        seen.append(len(plan.token_ids))
+        return replay(self, plan)
+
+    monkeypatch.setattr(NpuGraphs, "replay", watched)
+    return seen
+
+
 def count_real_calls(monkeypatch):
     """Where the stand-in counts its own."""
     import torch_npu

@@ -35,8 +35,10 @@ def latents(num_heads=2, **fields):
     return heads(576, num_heads, 1, 64, latent_size=512, custom_scale=192**-0.5, **fields)
 
 
-def load_pair(device, layers, dtype=torch.bfloat16, *, traits=(), head_size=128, **options):
-    """On the npu backend, and on the portable one in float32.
+def load_pair(
+    device, layers, dtype=torch.bfloat16, *, traits=(), head_size=128, choose=choose_npu, **options
+):
+    """On an accelerator, and on the portable one in float32.
 
     `traits` may have "sinks", "shared" for layers that are attended to twice, and "state".
     """
@@ -56,7 +58,7 @@ def load_pair(device, layers, dtype=torch.bfloat16, *, traits=(), head_size=128,
     given = RunnerOptions(folder=Path(), **defaults | options)
     plain = replace(given, block_size=128, kv_cache_dtype="auto", kv_cache_bytes=2**26)
     return (
-        ModelRunner(*choose_npu(given, device), spec),
+        ModelRunner(*choose(given, device), spec),
         ModelRunner(plain, partial(PortableBackend, device=CPU), spec),
     )
 
@@ -77,6 +79,9 @@ def _build(layers, dtype, traits, head_size, ops):
             matrices = (random(spec.num_heads, head_size, 512) / 16 for _ in ("keys", "values"))
             attend = ops.latent_attention(index, *matrices)
             parts.append(fed(attend, spec.num_heads * (head_size + 64), 576))
+            continue
+        if spec.cross_length:
+            parts.append(fed(ops.shared_attention(index), spec.num_heads * spec.head_size))
             continue
         sinks = random(spec.num_heads) + 2 if "sinks" in traits else None
         width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size

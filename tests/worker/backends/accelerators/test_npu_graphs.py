@@ -23,21 +23,6 @@ TOKENS = random_tokens(270)
 GRAPHS = {"enforce_eager": False, "max_step_tokens": 16}
 
 
-@pytest.fixture
-def replayed(npu, monkeypatch):
-    """The rows of each step that a graph has served."""
-    from stanchion_worker.backends.npu.graphs import NpuGraphs
-
-    replay, seen = NpuGraphs.replay, []
-
-    def watched(self, plan):
-        seen.append(len(plan.token_ids))
-        return replay(self, plan)
-
-    monkeypatch.setattr(NpuGraphs, "replay", watched)
-    return seen
-
-
 @pytest.mark.parametrize(
     ("layers", "traits"),
     [

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 import triton
 from torch import Tensor
@@ -14,8 +15,10 @@ from stanchion_worker.backends.cuda.attention_tiles import AttentionTile, attent
 from stanchion_worker.backends.cuda.kernels import attention as kernels
 from stanchion_worker.backends.cuda.layout import GroupInputs, Tiling
 from stanchion_worker.backends.cuda.tiles import Gpu
-from stanchion_worker.backends.portable.attention import sharpening_gains
-from stanchion_worker.plan import BlockCopy
+from stanchion_worker.backends.portable.attention import saturated, sharpening_gains
+from stanchion_worker.backends.slots import slots_of
+from stanchion_worker.backends.transfers import upload
+from stanchion_worker.plan import BlockCopy, Chunk
 
 _MAX_HEAD_SIZE = 512
 _MAX_SPLITS = 32
@@ -52,6 +55,7 @@ class TritonAttention:
         as_read = replace(spec, latent_size=spec.latent_size and self._value_size)
         self._narrow, self._wide = attention_tiles(as_read, value_bytes, self._gpu)
         self._frequencies = torch.tensor(spec.rope_frequencies, device=device)
+        self._axes = torch.tensor(spec.rope_axes, dtype=torch.long, device=device)
         self._no_sinks = torch.full([spec.num_heads], -torch.inf, device=device)
         num_kinds = 1 if spec.latent_size else 2  # keys and values
         shape = spec.num_layers, num_kinds, self._block_size, spec.num_kv_heads
@@ -80,7 +84,7 @@ class TritonAttention:
         return Tiling(
             group=group,
             block_size=self._block_size,
-            window=self._spec.window,
+            spec=self._spec,
             narrow_tokens=self._narrow.num_tokens,
             wide_tokens=self._wide.num_tokens,
         )
@@ -92,10 +96,33 @@ class TritonAttention:
                     slots = blocks.narrow(3, 0, copy.num_tokens)
                     slots[copy.destination] = slots[copy.source]
 
+    def clear(self, block: int) -> None:
+        for blocks in (self._cache, self._scales):
+            if blocks is not None:
+                blocks[block] = 0
+
+    def store(self, layer: int, block_table: list[int], keys_and_values: Tensor) -> None:
+        """In torch, since it is done once for all of a sequence's steps."""
+        spec, count, size = self._spec, len(keys_and_values), self._block_size
+        slots = upload(np.array(slots_of([Chunk(0, count, block_table)], size)), self._cache.device)
+        place = slots // size, layer, slice(None), slots % size
+        heads = keys_and_values.reshape(count, 2, spec.num_kv_heads, spec.head_size)
+        if self._scales is None:
+            self._cache[place] = saturated(heads, self._cache.dtype)
+            return
+        keys = kv_format.spread(heads[:, 0], kv_format.spread_width(spec))
+        entries = torch.stack([keys, heads[:, 1].float()], dim=1).flatten(1)
+        codes, scales = kv_format.to_codes(entries, spec.head_size)
+        self._cache[place] = codes.view_as(heads)
+        self._scales[place] = scales.view(count, 2, spec.num_kv_heads, 1)
+
     def begin(self, inputs: GroupInputs) -> None:
         """Works out what all layers share, on the device, so that it can be captured."""
         self._inputs = inputs
-        angles = inputs.positions[:, None] * self._frequencies
+        places = inputs.positions[:, None]
+        if self._spec.rope_axes:
+            places = inputs.places.view(-1, len(places)).T.index_select(1, self._axes)
+        angles = places * self._frequencies
         self._gains = self._rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
         if self._spec.sharpening:
             self._gains = sharpening_gains(self._spec.sharpening, inputs.positions)
@@ -201,6 +228,7 @@ class TritonAttention:
     ) -> None:
         """`picks` are lists of slots, to which the tiles then refer instead of to tables."""
         tables = self._inputs.tables if picks is None else picks
+        ends = self._inputs.visible_ends if len(self._inputs.visible_ends) else None
         spec, num_tiles = self._spec, len(tiles) // 4
         num_groups, tail = spec.num_heads // tile.num_heads, spec.head_size - self._value_size
         num_programs = num_tiles * num_groups
@@ -217,7 +245,7 @@ class TritonAttention:
             "PADDED_SIZE": self._padded_size,
         }
         kernels.attend[num_programs, num_splits](
-            *(*operands, tiles, tables, output, sums, scales, num_splits),
+            *(*operands, ends, tiles, tables, output, sums, scales, num_splits),
             SCALE=math.log2(math.e) * spec.scale,
             CAP=math.log2(math.e) * (spec.score_cap or 0),
             WINDOW=spec.window.size if spec.window else 0,

@@ -26,6 +26,7 @@ from stanchion_worker.backends.cuda.states import TritonStates, for_kernel, scan
 from stanchion_worker.backends.cuda.tiles import Gpu
 from stanchion_worker.backends.draw_tables import TOKEN_ID, read_outcomes
 from stanchion_worker.backends.portable.attention import PagedAttention
+from stanchion_worker.backends.portable.low_rank import HostAdapter
 from stanchion_worker.backends.transfers import start_download, upload
 from stanchion_worker.operations import (
     Activation,
@@ -85,12 +86,6 @@ class CudaBackend(AcceleratorBackend):
     def linear(self, *parts: Projection) -> Linear[Tensor]:
         return self._own_product([parts]) if self._multiplies(parts) else super().linear(*parts)
 
-    def swiglu(self, gate: Projection, up: Projection) -> Unary[Tensor]:
-        if "swiglu" not in self._in_use:
-            return super().swiglu(gate, up)
-        project = self.linear(gate, up)
-        return lambda x: activate("silu", True, project(x))
-
     def activation(self, kind: Activation, is_gated: bool = False) -> Unary[Tensor]:
         if "activation" not in self._in_use:
             return super().activation(kind, is_gated)
@@ -149,6 +144,7 @@ class CudaBackend(AcceleratorBackend):
         def compute(inputs: Inputs) -> Tensor:
             self._token_ids, self._logit_rows = inputs.token_ids, inputs.logit_rows
             self._step_positions = inputs.positions
+            self._adapter_slots = inputs.adapter_slots if len(inputs.adapter_slots) else None
             if has_states:
                 self._own_states.begin(inputs.states)
             for storage, group_inputs in zip(own.values(), inputs.groups, strict=True):
@@ -157,6 +153,9 @@ class CudaBackend(AcceleratorBackend):
 
         # Portable attention's work depends on the contexts' lengths.
         captures = self._captures_graphs and not portable_groups and num_blocks >= len(own)
+        for group, storage in own.items():
+            if captures and geometry.groups[group].attention.cross_length:
+                storage.clear(group)  # which the check of a graph reads
         graphs = self._capture(compute, tilings) if self._all_ranks(captures) else None
 
         def run(plan: StepPlan) -> Tensor:
@@ -179,6 +178,14 @@ class CudaBackend(AcceleratorBackend):
         self._run_ahead = RunAhead(run, graphs, tilings, geometry.context_length)
         return torch.inference_mode()(self._run_ahead.run)
 
+    def place_adapter(self, slot: int, adapter: HostAdapter) -> None:
+        self._forget_guess()
+        super().place_adapter(slot, adapter)
+
+    def store(self, layer: int, block_table: list[int], keys_and_values: Tensor) -> None:
+        self._forget_guess()
+        super().store(layer, block_table, keys_and_values)
+
     @torch.inference_mode()
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
         if "sample" not in self._in_use:
@@ -191,6 +198,15 @@ class CudaBackend(AcceleratorBackend):
         if self._run_ahead is not None:
             self._run_ahead.learn(outcomes[:, TOKEN_ID].astype(int).tolist())
         return read_outcomes(outcomes, draws)
+
+    def _forget_guess(self) -> None:
+        if self._run_ahead is not None:
+            self._run_ahead.forget()
+
+    def _swiglu_activation(self) -> Unary[Tensor]:
+        if "swiglu" not in self._in_use:
+            return super()._swiglu_activation()
+        return partial(activate, "silu", True)
 
     def _positions(self) -> Tensor:
         return self._step_positions.long() if self._geometry.layers else super()._positions()

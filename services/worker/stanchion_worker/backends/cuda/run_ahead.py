@@ -65,10 +65,7 @@ class RunAhead:
         rows = [draw.row for draw in draws if draw.given_token_id is None]
         if len(draws) != len(self._chunks) or rows != list(range(len(draws))):
             return
-        chunks = [
-            Chunk(x.start + 1, 1, list(x.block_table), tuple(map(list, x.further_tables)))
-            for x in self._chunks
-        ]
+        chunks = [_successor(chunk) for chunk in self._chunks]
         if any(chunk.start >= self._capacity(chunk) for chunk in chunks):
             return
         plan = StepPlan([0] * len(chunks), chunks, [], rows)
@@ -80,19 +77,23 @@ class RunAhead:
         if self._guess is not None:
             self._guess.token_ids = token_ids
 
+    def forget(self) -> None:
+        """Something that a step reads has changed, which its plan does not show."""
+        self._guess = None
+
     def _guessed_rows(self, guess: _Guess, plan: StepPlan) -> list[int] | None:
-        """Equal tokens at equal positions over equal blocks, with no step between: equal logits."""
+        """Equal tokens, places, adapters and blocks, with no step between: equal logits."""
         if plan.copies or not guess.token_ids:
             return None
         tables = [self._live_blocks(chunk) for chunk in guess.chunks]
-        row_by_block = {own[0][-1]: row for row, own in enumerate(tables)}
+        row_by_ends = {_last_blocks(own): row for row, own in enumerate(tables)}
         rows = []
         for chunk, token_id in zip(plan.chunks, plan.token_ids, strict=True):
             own = self._live_blocks(chunk)
-            if (row := row_by_block.get(own[0][-1])) is None:
+            if (row := row_by_ends.get(_last_blocks(own))) is None:
                 return None
-            guessed = guess.token_ids[row], guess.chunks[row].start, tables[row]
-            if (token_id, chunk.start, own) != guessed:
+            guessed = guess.token_ids[row], _setting(guess.chunks[row]), tables[row]
+            if (token_id, _setting(chunk), own) != guessed:
                 return None
             rows.append(row)
         return rows
@@ -101,5 +102,28 @@ class RunAhead:
         return [tiling.live_blocks(chunk)[1] for tiling in self._tilings]
 
     def _capacity(self, chunk: Chunk) -> int:
-        covered = (len(chunk.table(x.group)) * x.block_size for x in self._tilings)
-        return min(*covered, self._context_length)
+        written = (x for x in self._tilings if not x.spec.cross_length)
+        return min(
+            [self._context_length, *(len(chunk.table(x.group)) * x.block_size for x in written)]
+        )
+
+
+def _successor(chunk: Chunk) -> Chunk:
+    """Of a lone token. The tables are copied, since their owner goes on changing them."""
+    places = None
+    if chunk.rope_places:
+        (time,), (height,), (width,) = chunk.rope_places
+        places = [time + 1], [height + 1], [width + 1]
+    first, *further = map(list, (chunk.block_table, *chunk.further_tables))
+    return Chunk(
+        chunk.start + 1, 1, first, tuple(further), adapter=chunk.adapter, rope_places=places
+    )
+
+
+def _setting(chunk: Chunk) -> tuple[object, ...]:
+    """Of a lone token, which ends any two-way run that it is in."""
+    return chunk.start, chunk.adapter, chunk.rope_places
+
+
+def _last_blocks(tables: list[list[int]]) -> tuple[int, ...]:
+    return tuple(table[-1] for table in tables)

@@ -1,6 +1,10 @@
-"""Paged attention by torch-npu: one operation for prompts, cached prefixes and decoding alike."""
+"""Paged attention by torch-npu: one operation for prompts, cached prefixes and decoding alike.
+
+Its masks are causal, so the rows of a two-way run are computed again in torch, on the same pages.
+"""
 
 import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +13,8 @@ from torch import Tensor
 
 from stanchion_worker.backends.npu.pages import BAND, CAUSAL, PAGE_SIZE, Call
 from stanchion_worker.backends.npu.storage import PagedStorage, joined
+from stanchion_worker.backends.portable.attention import Context, context_of, mix
+from stanchion_worker.backends.slots import open_runs
 from stanchion_worker.operations import AttentionSpec
 from stanchion_worker.plan import Chunk
 
@@ -22,6 +28,8 @@ _MAX_CACHE_WIDTH = 65_535
 
 
 class FusedAttention(PagedStorage):
+    _runs: Sequence[Context] = ()
+
     def __call__(self, layer: int, qkv: Tensor, sinks: Tensor | None = None) -> Tensor:
         spec = self._spec
         queries, keys, values = qkv.view(len(qkv), -1, spec.head_size).split_with_sizes(
@@ -35,10 +43,39 @@ class FusedAttention(PagedStorage):
         heads = queries.view(len(queries), self._spec.num_heads, self._spec.head_size)
         heads = self._as_cached(self._rope.queries(heads))
         outputs = [self._call(call, layer, heads[call.rows], sinks) for call in self._calls]
-        return joined(outputs).flatten(1).to(queries.dtype)
+        output = joined(outputs)
+        for run in self._runs:
+            keys, values = (
+                cache.index_select(0, run.blocks).flatten(0, 1)[run.slots]
+                for cache in self._layers[layer]
+            )
+            for rows, visible in run.parts(self._spec.num_heads):
+                output[rows] = mix(self._spec, heads[rows], keys, values, visible, sinks)
+        return output.flatten(1).to(queries.dtype)
+
+    def store(self, layer: int, block_table: list[int], keys_and_values: Tensor) -> None:
+        count = len(keys_and_values)
+        self._slots = self.paging.slots([Chunk(0, count, block_table)])
+        heads = keys_and_values.reshape(count, 2, self._spec.num_kv_heads, self._spec.head_size)
+        self._write(layer, *heads.unbind(1))
+
+    def begin_padded(self, chunks: list[Chunk], num_rows: int) -> list[int]:
+        self._runs = ()
+        return super().begin_padded(chunks, num_rows)
 
     def _plan_calls(self, chunks: list[Chunk]) -> None:
         self._calls = list(self.paging.calls(self.paging.spans(chunks, sys.maxsize)))
+        self._runs = list(self._two_way_contexts(chunks)) if self._spec.sees_ahead else ()
+
+    def _two_way_contexts(self, chunks: list[Chunk]) -> Iterator[Context]:
+        row = 0
+        for chunk in chunks:
+            for start, end in open_runs(chunk):
+                pages = self.paging.pages(chunk, 0, end)
+                run = Chunk(start, end - start, pages, two_way_runs=((start, end),))
+                first_row = row + start - chunk.start
+                yield context_of(self._spec, run, first_row, PAGE_SIZE, self.paging.device)
+            row += chunk.num_tokens
 
     def _call(self, call: Call, layer: int, queries: Tensor, sinks: Tensor | None) -> Tensor:
         spec, caches = self._spec, [cache.flatten(2) for cache in self._layers[layer]]

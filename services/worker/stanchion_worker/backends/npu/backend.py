@@ -14,7 +14,7 @@ from stanchion_worker.backends.graphs import MAX_ROWS
 from stanchion_worker.backends.npu import gating, limits, sampler
 from stanchion_worker.backends.npu.cache import FusedCache
 from stanchion_worker.backends.npu.experts import scheme_of
-from stanchion_worker.backends.npu.graphs import NpuGraphs
+from stanchion_worker.backends.npu.graphs import Inputs, NpuGraphs
 from stanchion_worker.backends.npu.int8 import QuantMatmul
 from stanchion_worker.backends.npu.latent_attention import can_expand
 from stanchion_worker.backends.npu.products import Products
@@ -47,6 +47,7 @@ class NpuBackend(AcceleratorBackend):
         | {"gating", *_EXPERTS.values()}
     )
     has_whole_attention = True
+    _graph_positions: Tensor | None = None  # while graphs are captured
 
     def __init__(self, geometry: Geometry, device: torch.device, fallbacks: Set[str]) -> None:
         super().__init__(geometry, device, fallbacks)
@@ -78,12 +79,6 @@ class NpuBackend(AcceleratorBackend):
             return super().rms_norm(weight, epsilon)
         gamma = self._held(weight)
         return lambda x: torch_npu.npu_rms_norm(x, gamma, epsilon=epsilon)[0] if len(x) else x
-
-    def swiglu(self, gate: Projection, up: Projection) -> Unary[Tensor]:
-        if "swiglu" not in self._in_use:
-            return super().swiglu(gate, up)
-        project, width = self.linear(gate, up), len(up.weight)
-        return lambda x: torch_npu.npu_swiglu(project(x)) if len(x) else x.new_empty(0, width)
 
     def attention(self, layer: int, sinks: Tensor | None = None) -> Unary[Tensor]:
         if sinks is not None:
@@ -154,6 +149,11 @@ class NpuBackend(AcceleratorBackend):
         return run
 
     @torch.inference_mode()
+    def store(self, layer: int, block_table: list[int], keys_and_values: Tensor) -> None:
+        self._fused.begin_store(layer, block_table)
+        super().store(layer, block_table, keys_and_values)
+
+    @torch.inference_mode()
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
         if "sample" not in self._in_use:
             return super().sample(logits.cpu(), draws)
@@ -175,13 +175,23 @@ class NpuBackend(AcceleratorBackend):
             return None
         every_row = torch.arange(MAX_ROWS, device=self.device)
 
-        def compute(token_ids: Tensor) -> Tensor:
-            self._token_ids, self._logit_rows = token_ids, every_row[: len(token_ids)]
+        def compute(inputs: Inputs) -> Tensor:
+            self._token_ids, self._logit_rows = inputs.token_ids, every_row[: len(inputs.token_ids)]
+            self._graph_positions, self._adapter_slots = inputs.positions, inputs.adapter_slots
             return model()
 
         graphs = NpuGraphs(compute, geometry, self._cache.storages, self.device, self._shard)
         self._captures_graphs = graphs.capture(self._shard)
+        self._graph_positions = None
         return graphs if self._captures_graphs else None
+
+    def _swiglu_activation(self) -> Unary[Tensor]:
+        if "swiglu" not in self._in_use:
+            return super()._swiglu_activation()
+        return lambda x: torch_npu.npu_swiglu(x) if len(x) else x.new_empty(0, x.shape[1] // 2)
+
+    def _positions(self) -> Tensor:
+        return super()._positions() if self._graph_positions is None else self._graph_positions
 
     def _can_attend(self, geometry: Geometry) -> bool:
         """The cache decides, group by group."""

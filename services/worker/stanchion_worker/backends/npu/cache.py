@@ -22,7 +22,7 @@ from stanchion_worker.backends.portable.attention import PagedAttention
 from stanchion_worker.backends.shared_pool import copy_blocks, planar_pool, planes_of
 from stanchion_worker.backends.slots import group_chunks
 from stanchion_worker.operations import AttentionSpec
-from stanchion_worker.plan import StepPlan
+from stanchion_worker.plan import Chunk, StepPlan
 
 log = logging.getLogger(__name__)
 
@@ -119,11 +119,20 @@ class FusedCache:
         for pool in self._pools:
             copy_blocks(pool, plan.copies)
         for group, stale in self._stale.items():
+            if self._geometry.groups[group].layers[0].cross_length:
+                continue
             chunks = group_chunks(plan.chunks, group)
             if plan.hidden_rows is None:
                 stale.clear(plan.copies, chunks)
             else:
                 stale.note(chunks)
+
+    def begin_store(self, layer: int, block_table: list[int]) -> None:
+        """Readies the pages of cross-attention, which no step writes."""
+        spec, groups = self._geometry.layers[layer], self._geometry.groups
+        for group, stale in self._stale.items():
+            if spec.cross_length and groups[group].layers[0] == spec:
+                stale.clear([], [Chunk(0, spec.cross_length, block_table)])
 
     def _planes(self) -> list[Planes]:
         """Of each pool. Latents and their rotated parts differ in width, and so have one each."""

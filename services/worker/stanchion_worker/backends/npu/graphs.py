@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch_npu
@@ -17,37 +17,45 @@ from torch import Tensor
 from stanchion_shared.errors import StartupError
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.device_errors import summary
-from stanchion_worker.backends.graphs import MAX_ROWS, Graphs
+from stanchion_worker.backends.graphs import MAX_ROWS, Bucket, Graphs
 from stanchion_worker.backends.npu.input_buffer import InputBuffer
 from stanchion_worker.backends.npu.pages import MAX_LONE_CONTEXT, count_pages
 from stanchion_worker.backends.npu.storage import PagedStorage
-from stanchion_worker.backends.slots import group_chunks
+from stanchion_worker.backends.slots import adapters_of, group_chunks, open_runs, positions_of
 from stanchion_worker.plan import StepPlan
 from stanchion_worker.runner import DeviceError
 from stanchion_worker.shard import Shard
 
 _LENGTHS = "actual_seq_lengths_kv", "actual_seq_kvlen"  # in the operation's two versions
 
-Inputs = tuple[Tensor, list[list[int]]]  # token ids, and each storage's lengths
+
+class Inputs(NamedTuple):
+    token_ids: Tensor
+    positions: Tensor
+    adapter_slots: Tensor | None
+    lengths: list[list[int]]  # of the contexts, by storage
 
 
 class NpuGraphs(Graphs[Inputs]):
     def __init__(
         self,
-        compute: Callable[[Tensor], Tensor],
+        compute: Callable[[Inputs], Tensor],
         geometry: Geometry,
         storages: Sequence[PagedStorage],
         device: torch.device,
         shard: Shard,
     ) -> None:
-        """`compute` takes the token ids, and gives the logits of every row."""
+        """`compute` gives the logits of every row."""
         own = min((storage.paging.capacity for storage in storages), default=sys.maxsize)
         self._capacity = shard.least(own)
-        super().__init__(lambda inputs: compute(inputs[0]), geometry, device, self._capacity)
+        self._cross_length = max((x.cross_length or 1 for x in geometry.layers), default=1)
+        # In a graph's check two rows list all pages of cross-attention, and the others one each.
+        max_rows = max(self._capacity - 2 * (count_pages(self._cross_length) - 1), 1)
+        super().__init__(compute, geometry, device, max_rows)
         self._storages = storages
-        self._token_ids = InputBuffer((MAX_ROWS,), torch.long, device)
+        self._words = InputBuffer((3 * MAX_ROWS,), torch.long, device)  # the tensors of `Inputs`
         self._pool = torch_npu.npu.graph_pool_handle()
-        self._graphs: dict[int, Any] = {}
+        self._graphs: dict[Bucket, Any] = {}
         self._callers: list[int] = []  # for each attention of a step, its storage's index
 
     def covers(self, plan: StepPlan) -> bool:
@@ -55,17 +63,22 @@ class NpuGraphs(Graphs[Inputs]):
         ends = (chunk.start + chunk.num_tokens for chunk in plan.chunks)
         if not super().covers(plan) or max(ends) > MAX_LONE_CONTEXT:
             return False
-        listed = (x.num_tokens * count_pages(x.start + x.num_tokens) for x in plan.chunks)
-        return sum(listed) + self._bucket(plan) - len(plan.token_ids) <= self._capacity
+        if any(map(open_runs, plan.chunks)):
+            return False
+        listed = (
+            x.num_tokens * count_pages(max(x.start + x.num_tokens, self._cross_length))
+            for x in plan.chunks
+        )
+        return sum(listed) + self._bucket(plan).num_rows - len(plan.token_ids) <= self._capacity
 
     def replay(self, plan: StepPlan) -> Tensor:
-        size = self._bucket(plan)
-        inputs = self._load(plan, size)
+        bucket = self._bucket(plan)
+        inputs = self._load(plan, bucket)
         # The last replay must be over before its attentions are rewritten.
         torch.get_device_module(self._device).synchronize()
-        self._graphs[size].replay()
+        self._graphs[bucket].replay()
         try:
-            self._update(size, inputs)  # while the first layers run
+            self._update(bucket, inputs)  # while the first layers run
         except RuntimeError as error:
             raise DeviceError(
                 f"a graph waits for an attention that failed ({summary(error)}); "
@@ -73,22 +86,25 @@ class NpuGraphs(Graphs[Inputs]):
             ) from error
         return self._logits[: len(plan.token_ids)].clone()
 
-    def _load(self, plan: StepPlan, size: int) -> Inputs:
-        padded = plan.token_ids + [0] * (size - len(plan.token_ids))
+    def _load(self, plan: StepPlan, bucket: Bucket) -> Inputs:
+        zeros = [0] * (bucket.num_rows - len(plan.token_ids))
+        parts = plan.token_ids, positions_of(plan.chunks), adapters_of(plan.chunks)
+        words = self._words.load(torch.tensor([x for part in parts for x in part + zeros]))
+        token_ids, positions, adapter_slots = words.chunk(len(parts))
         lengths = [
-            storage.begin_padded(group_chunks(plan.chunks, group), size)
+            storage.begin_padded(group_chunks(plan.chunks, group), bucket.num_rows)
             for group, storage in enumerate(self._storages)
         ]
-        return self._token_ids.load(torch.tensor(padded)), lengths
+        return Inputs(token_ids, positions, adapter_slots if bucket.has_adapters else None, lengths)
 
     @contextmanager
-    def _recording(self, size: int) -> Iterator[None]:
-        self._graphs[size], self._callers = torch_npu.npu.NPUGraph(), []
+    def _recording(self, bucket: Bucket) -> Iterator[None]:
+        self._graphs[bucket], self._callers = torch_npu.npu.NPUGraph(), []
         for index, storage in enumerate(self._storages):
             storage.on_call = partial(self._callers.append, index)
         failure = None
         try:
-            with torch_npu.npu.graph(self._graphs[size], self._pool, auto_dispatch_capture=True):
+            with torch_npu.npu.graph(self._graphs[bucket], self._pool, auto_dispatch_capture=True):
                 try:
                     yield
                 except RuntimeError as error:
@@ -105,13 +121,13 @@ class NpuGraphs(Graphs[Inputs]):
         if failure:
             raise failure
 
-    def _try_out(self, size: int, inputs: Inputs) -> None:
+    def _try_out(self, bucket: Bucket, inputs: Inputs) -> None:
         """In this order, an update that raises leaves no replay waiting for it."""
         torch.get_device_module(self._device).synchronize()
-        self._update(size, inputs)
-        self._graphs[size].replay()
+        self._update(bucket, inputs)
+        self._graphs[bucket].replay()
 
-    def _update(self, size: int, inputs: Inputs) -> None:
+    def _update(self, bucket: Bucket, inputs: Inputs) -> None:
         if self._callers:
-            by_storage = [dict.fromkeys(_LENGTHS, lengths) for lengths in inputs[1]]
-            self._graphs[size].update([by_storage[index] for index in self._callers])
+            by_storage = [dict.fromkeys(_LENGTHS, lengths) for lengths in inputs.lengths]
+            self._graphs[bucket].update([by_storage[index] for index in self._callers])

@@ -52,14 +52,19 @@ class Paging:
         self, geometry: Geometry, num_blocks: int, stride: int, num_pages: int, device: torch.device
     ) -> None:
         """Block `b` begins at page `b * stride`, in tensors of `num_pages`."""
-        self._window = geometry.attention.window
+        self._window, self._cross_length = (
+            geometry.attention.window,
+            geometry.attention.cross_length,
+        )
         self._per_block = geometry.block_size // PAGE_SIZE
         self._stride = stride
         self._spare_blocks = list(range(num_blocks, num_blocks + SPARE_BLOCKS))
         self.capacity = num_pages  # that a call may list; a shared one may count for each span
         self.device = device
-        self._slots = InputBuffer((geometry.max_step_tokens,), torch.int32, device)
-        shape = graphs.MAX_ROWS, count_pages(min(geometry.context_length, MAX_LONE_CONTEXT))
+        most_written = self._cross_length or geometry.max_step_tokens
+        self._slots = InputBuffer((most_written,), torch.int32, device)
+        longest = self._cross_length or min(geometry.context_length, MAX_LONE_CONTEXT)
+        shape = graphs.MAX_ROWS, count_pages(longest)
         self._graph_table = torch.zeros(shape, dtype=torch.int32, device=device)
 
     def pages(self, chunk: Chunk, first: int, end: int) -> list[int]:
@@ -73,10 +78,12 @@ class Paging:
     def pages_of_block(self, block: int) -> range:
         return range(block * self._stride, block * self._stride + self._per_block)
 
-    def slots(self, chunks: list[Chunk], num_rows: int) -> Tensor:
+    def padded(self, chunks: list[Chunk], num_rows: int) -> list[Chunk]:
+        return [*chunks, Chunk(0, num_rows - sum(x.num_tokens for x in chunks), self._spare_blocks)]
+
+    def slots(self, chunks: list[Chunk]) -> Tensor:
         slots: list[int] = []
-        padding = Chunk(0, num_rows - sum(x.num_tokens for x in chunks), self._spare_blocks)
-        for chunk in (*chunks, padding):
+        for chunk in chunks:
             start, end = chunk.start, chunk.start + chunk.num_tokens
             pages, first = self.pages(chunk, start, end), start // PAGE_SIZE
             for position in range(start, end):
@@ -89,6 +96,9 @@ class Paging:
         """Pages that a window has left are not listed: they may hold any bytes."""
         window = self._window
         for chunk in chunks:
+            if length := self._cross_length:  # a lone row counts as the last token, and sees all
+                yield from [Span(1, length, self.pages(chunk, 0, length))] * chunk.num_tokens
+                continue
             end = chunk.start + chunk.num_tokens
             cuts = {*range(chunk.start, end, max_rows), end}
             if window and window.is_fixed:

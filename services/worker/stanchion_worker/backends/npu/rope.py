@@ -7,6 +7,9 @@ from torch import Tensor
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.npu.input_buffer import InputBuffer
 from stanchion_worker.backends.portable.attention import sharpening_gains
+from stanchion_worker.backends.portable.rope import Rotation, rope_places
+from stanchion_worker.backends.slots import positions_of
+from stanchion_worker.plan import Chunk
 
 
 class Rope:
@@ -17,16 +20,15 @@ class Rope:
         self._buffers = [InputBuffer((rows, 1, self._size), dtype, device) for _ in ("cos", "sin")]
         self._gain_buffer = InputBuffer((rows, 1, 1), torch.float32, device)
 
-    def begin(self, positions: Tensor) -> None:
-        """`positions` are on the host."""
+    def begin(self, chunks: list[Chunk]) -> None:
         if self._size:
-            halves = self._spec.rope_table(positions)[:, None].chunk(2, dim=2)
+            rotation = Rotation(rope_places(self._spec, chunks), self._spec.rope_frequencies)
             self._cos, self._sin = (
                 buffer.load(half.repeat(1, 1, 2))[None]
-                for buffer, half in zip(self._buffers, halves, strict=True)
+                for buffer, half in zip(self._buffers, (rotation.cos, rotation.sin), strict=True)
             )
         if sharpening := self._spec.sharpening:
-            gains = sharpening_gains(sharpening, positions)
+            gains = sharpening_gains(sharpening, torch.tensor(positions_of(chunks)))
             self._gains = self._gain_buffer.load(gains[:, None, None])
 
     def keys(self, heads: Tensor, gain: float = 1.0) -> Tensor:

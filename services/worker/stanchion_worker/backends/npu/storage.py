@@ -10,7 +10,6 @@ from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.npu.pages import Call, Paging, causal_mask
 from stanchion_worker.backends.npu.rope import Rope
 from stanchion_worker.backends.portable.attention import saturated
-from stanchion_worker.backends.slots import positions_of
 from stanchion_worker.plan import Chunk, StepPlan
 
 
@@ -48,9 +47,10 @@ class PagedStorage:
         raise NotImplementedError
 
     def _begin_rows(self, chunks: list[Chunk], num_rows: int) -> None:
-        positions = positions_of(chunks)
-        self._rope.begin(torch.tensor(positions + [0] * (num_rows - len(positions))))
-        self._slots = self.paging.slots(chunks, num_rows)
+        padded = self.paging.padded(chunks, num_rows)
+        self._rope.begin(padded)
+        if not self._spec.cross_length:
+            self._slots = self.paging.slots(padded)
 
     def _write(self, layer: int, first: Tensor, second: Tensor) -> None:
         torch_npu.npu_scatter_pa_kv_cache(

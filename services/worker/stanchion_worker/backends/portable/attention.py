@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,16 +11,15 @@ from torch.nn import functional
 from stanchion_worker.backends import kv_format
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.portable.activations import capped
-from stanchion_worker.backends.portable.rope import Rotation
+from stanchion_worker.backends.portable.rope import Rotation, rope_places
 from stanchion_worker.backends.shared_pool import Region, copy_blocks, planar_pool
 from stanchion_worker.backends.slots import (
     blocks_of,
-    places_of,
     positions_of,
     slots_of,
     visible_ends,
 )
-from stanchion_worker.operations import Sharpening
+from stanchion_worker.operations import AttentionSpec, Sharpening
 from stanchion_worker.plan import Chunk, StepPlan
 
 # Torch may hold all of a call's scores, and the pool is sized from a step with short contexts.
@@ -27,7 +27,7 @@ _MAX_SCORES = 2**26
 
 
 @dataclass(frozen=True)
-class _Context:
+class Context:
     rows: slice  # of the step
     blocks: Tensor
     slots: slice  # of those blocks: from the first visible one to the last that is written
@@ -76,16 +76,15 @@ class PagedAttention:
         """Makes the plan's copies, and works out what all layers share."""
         spec = self._spec
         copy_blocks(self._pool, plan.copies)
-        self._contexts: list[_Context] = []
+        self._contexts: list[Context] = []
         row = 0
         for chunk in plan.chunks:
-            self._contexts.append(self._context(chunk, slice(row, row + chunk.num_tokens)))
+            self._contexts.append(context_of(spec, chunk, row, self._block_size, self._device))
             row += chunk.num_tokens
         if not spec.cross_length:
             self._aim_at(plan.chunks)
-        self._positions = places = self._integers(positions_of(plan.chunks))
-        if spec.rope_axes and any(chunk.rope_places for chunk in plan.chunks):
-            places = torch.tensor(places_of(plan.chunks))[list(spec.rope_axes)].T.to(self._device)
+        self._positions = self._integers(positions_of(plan.chunks))
+        places = rope_places(spec, plan.chunks).to(self._device)
         self._rotate = Rotation(places, spec.rope_frequencies)
 
     def store(self, layer: int, block_table: list[int], keys_and_values: Tensor) -> None:
@@ -110,7 +109,7 @@ class PagedAttention:
             entries = self._read(layer, context, queries.dtype)
             keys, values = entries.view(len(entries), 2, spec.num_kv_heads, -1).unbind(1)
             for rows, visible in context.parts(spec.num_heads):
-                outputs.append(self._mix(queries[rows], keys, values, visible, sinks))
+                outputs.append(mix(spec, queries[rows], keys, values, visible, sinks))
         return torch.cat(outputs).flatten(1)
 
     def attend_to_latents(
@@ -136,26 +135,8 @@ class PagedAttention:
                     merits = scores.mul_(weights[rows, :, None]).sum(1)
                     visible = _best(merits, visible, indexer.num_picked)
                 # Values as wide as the keys let torch use a kernel that never holds all the scores.
-                outputs.append(self._mix(queries[rows], keys, keys, visible))
+                outputs.append(mix(spec, queries[rows], keys, keys, visible))
         return torch.cat([self._spread(mixed, mixed.dtype)[..., :size] for mixed in outputs])
-
-    def _context(self, chunk: Chunk, rows: slice) -> _Context:
-        spec, size, window = self._spec, self._block_size, self._spec.window
-        if length := spec.cross_length:
-            blocks = self._integers(chunk.block_table[: -(-length // size)])
-            visible = blocks.new_ones(chunk.num_tokens, length, dtype=torch.bool)
-            return _Context(rows, blocks, slice(length), visible)
-        first, end = window.start(chunk.start) if window else 0, chunk.start + chunk.num_tokens
-        positions = torch.arange(first, end, device=self._device)
-        blocks = self._integers(blocks_of(chunk, size)[first // size :])
-        if spec.sees_ahead and chunk.two_way_runs:
-            visible = positions < self._integers(visible_ends(chunk))[:, None]
-        else:
-            visible = positions <= positions[-chunk.num_tokens :, None]
-        if window:
-            starts = self._integers([window.start(own) for own in range(chunk.start, end)])
-            visible &= positions >= starts[:, None]
-        return _Context(rows, blocks, slice(first % size, first % size + end - first), visible)
 
     def _aim_at(self, chunks: list[Chunk]) -> None:
         """Writes go to these tokens' slots."""
@@ -187,7 +168,7 @@ class PagedAttention:
             self._scales[layer].write(blocks, scales, slots)
         self._entries[layer].write(blocks, entries, slots)
 
-    def _read(self, layer: int, context: _Context, dtype: torch.dtype) -> Tensor:
+    def _read(self, layer: int, context: Context, dtype: torch.dtype) -> Tensor:
         entries = context.gather(self._entries[layer])
         if not self._scales:
             return entries.to(dtype)
@@ -200,39 +181,63 @@ class PagedAttention:
         keys = kv_format.from_codes(entries[:, size:], scales[:, count:], group)
         return saturated(torch.cat([latents, keys], dim=1), dtype)
 
-    def _mix(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        visible: Tensor,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
-        """The first three and the result are [tokens, heads, head_size].
-
-        A group's queries pass as rows of one head, or torch may copy the keys for each of them.
-        """
-        (num_rows, num_heads, _), num_kv_heads, spec = queries.shape, keys.shape[1], self._spec
-        group = num_heads // num_kv_heads
-        queries = queries.transpose(0, 1).reshape(1, num_kv_heads, group * num_rows, -1)
-        keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
-        visible = visible.repeat(group, 1)
-        if sinks is None and spec.score_cap is None:
-            mixed = functional.scaled_dot_product_attention(
-                queries, keys, values, attn_mask=visible, scale=spec.scale
-            )
-        else:
-            scores = (queries.float() * spec.scale) @ keys.float().mT
-            if spec.score_cap is not None:
-                scores = capped(spec.score_cap, scores)
-            totals = scores.masked_fill_(~visible, -torch.inf).logsumexp(3, keepdim=True)
-            if sinks is not None:
-                totals = totals.logaddexp(sinks.repeat_interleave(num_rows).view_as(totals))
-            mixed = scores.sub_(totals).exp_().to(values.dtype) @ values
-        return mixed.reshape(num_heads, num_rows, -1).transpose(0, 1)
-
     def _integers(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self._device)
+
+
+def context_of(
+    spec: AttentionSpec, chunk: Chunk, first_row: int, block_size: int, device: torch.device
+) -> Context:
+    integers = partial(torch.tensor, dtype=torch.long, device=device)
+    rows, window = slice(first_row, first_row + chunk.num_tokens), spec.window
+    if length := spec.cross_length:
+        blocks = integers(chunk.block_table[: -(-length // block_size)])
+        visible = blocks.new_ones(chunk.num_tokens, length, dtype=torch.bool)
+        return Context(rows, blocks, slice(length), visible)
+    first, end = window.start(chunk.start) if window else 0, chunk.start + chunk.num_tokens
+    positions = torch.arange(first, end, device=device)
+    if spec.sees_ahead and chunk.two_way_runs:
+        visible = positions < integers(visible_ends(chunk))[:, None]
+    else:
+        visible = positions <= positions[-chunk.num_tokens :, None]
+    if window:
+        starts = integers([window.start(own) for own in range(chunk.start, end)])
+        visible &= positions >= starts[:, None]
+    num_stale, offset = divmod(first, block_size)
+    blocks = integers(blocks_of(chunk, block_size)[num_stale:])
+    return Context(rows, blocks, slice(offset, offset + end - first), visible)
+
+
+def mix(
+    spec: AttentionSpec,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Queries, keys, values and the result are [tokens, heads, head_size].
+
+    A group's queries pass as rows of one head, or torch may copy the keys for each of them.
+    """
+    (num_rows, num_heads, _), num_kv_heads = queries.shape, keys.shape[1]
+    group = num_heads // num_kv_heads
+    queries = queries.transpose(0, 1).reshape(1, num_kv_heads, group * num_rows, -1)
+    keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
+    visible = visible.repeat(group, 1)
+    if sinks is None and spec.score_cap is None:
+        mixed = functional.scaled_dot_product_attention(
+            queries, keys, values, attn_mask=visible, scale=spec.scale
+        )
+    else:
+        scores = (queries.float() * spec.scale) @ keys.float().mT
+        if spec.score_cap is not None:
+            scores = capped(spec.score_cap, scores)
+        totals = scores.masked_fill_(~visible, -torch.inf).logsumexp(3, keepdim=True)
+        if sinks is not None:
+            totals = totals.logaddexp(sinks.repeat_interleave(num_rows).view_as(totals))
+        mixed = scores.sub_(totals).exp_().to(values.dtype) @ values
+    return mixed.reshape(num_heads, num_rows, -1).transpose(0, 1)
 
 
 def _best(merits: Tensor, visible: Tensor, count: int) -> Tensor:

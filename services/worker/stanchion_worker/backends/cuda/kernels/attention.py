@@ -195,6 +195,7 @@ def attend(
     key_scales,  # [blocks, BLOCK_SIZE, KV_HEADS, ENTRY_SCALES] if the keys are int8, else None
     value_scales,  # the same, of the values
     sinks,  # [GROUPS * GROUP]; -inf for none
+    visible_ends,  # [rows]: one past the last position that each sees; None if that is its own
     tiles,  # [tiles, 4]: first row, number of tokens, first position, offset into `tables`
     tables,  # block tables, end to end, without their entries before a window
     output,  # [rows, GROUPS * GROUP, HEAD_SIZE]; written if there is one split
@@ -225,8 +226,8 @@ def attend(
 
     A tile is consecutive tokens of one sequence. Its lanes are token-major pairs of a token and a
     query head of the group, so the group reads its keys once. Keys are taken KEYS at a time in
-    order of position, under a running softmax. No slot is read that is past the tile's last token
-    or before the window of its first.
+    order of position, under a running softmax. No slot is read that is past what the tile's last
+    token sees, or before the window of its first.
     """
     HAS_RUNS: tl.constexpr = values is None and SCALE_STRIDE > 0  # each with a scale of its own
     # The last tiles of a chunk see most keys, so they start first.
@@ -250,13 +251,18 @@ def attend(
         is_tail = tail < HEAD_SIZE + TAIL
         query_tail = tl.load(own + tail, mask=is_lane[:, None] & is_tail, other=0.0)
 
+    if visible_ends is None:
+        latest, tile_end = start + token, start + num_tokens
+    else:
+        latest = tl.load(visible_ends + first_row + token, mask=is_lane, other=0) - 1
+        tile_end = tl.max(latest, axis=0) + 1
     lowest = 0
     if WINDOW:
         earliest = _window_start(start + token, WINDOW, IS_FIXED)
         lowest = _window_start(start, WINDOW, IS_FIXED)
-    span = tl.cdiv(start + num_tokens - lowest, num_splits * KEYS) * KEYS
+    span = tl.cdiv(tile_end - lowest, num_splits * KEYS) * KEYS
     begin = lowest + split * span
-    end = tl.minimum(begin + span, start + num_tokens)
+    end = tl.minimum(begin + span, tile_end)
     sink = tl.load(sinks + group * GROUP + lanes % GROUP)
     sink = tl.where(split == 0, sink * _LOG2_E, float("-inf"))
     # Finite, so that a lane that sees no key in this split gets weights of 0 rather than NaN.
@@ -300,7 +306,7 @@ def attend(
             scores *= key_scale[None, :]
         if CAP > 0:
             scores = (2 * tl.sigmoid(scores * (2 / CAP)) - 1) * CAP  # tanh
-        is_visible = is_key[None, :] & (positions[None, :] <= start + token[:, None])
+        is_visible = is_key[None, :] & (positions[None, :] <= latest[:, None])
         if WINDOW:
             is_visible &= positions[None, :] >= earliest[:, None]
         scores = tl.where(is_visible, scores, float("-inf"))

@@ -1,0 +1,28 @@
+"""Rope's axes, two-way runs and cross-attention on Ascend, eagerly and in graphs."""
+
+import pytest
+
+from tests.worker.backends.accelerators.media_steps import (
+    HEARING,
+    SEEING,
+    SIZES,
+    Pair,
+    listen,
+    look_at_images,
+)
+from tests.worker.backends.accelerators.npu_attention_models import load_pair
+
+
+@pytest.mark.parametrize(
+    ("layers", "scenario", "wanted"),
+    [(SEEING, look_at_images, [3]), (HEARING, listen, [3, 1])],
+    ids=["images", "speech"],
+)
+def test_attention_stays_fused_and_decodes_in_graphs(
+    npu, replayed, caplog, layers, scenario, wanted
+):
+    pair = Pair(load_pair(npu, layers, enforce_eager=False, **SIZES), 0.03)
+    assert not caplog.messages
+    replayed.clear()
+    scenario(pair)
+    assert replayed == wanted
