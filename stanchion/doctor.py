@@ -22,6 +22,7 @@ from stanchion_shared.process.framing import receive_frame
 from stanchion_shared.process.topology import topology_at_start
 from stanchion_shared.service.connections import open_bus, open_hints
 from stanchion_shared.wire.findings import Finding
+from stanchion_shared.wire.speech import SpeechTraits
 from stanchion_worker.runner import Device
 from stanchion_worker.settings import TokenizerSettings
 
@@ -74,6 +75,7 @@ def _examine_model(model: str, settings: DoctorSettings) -> list[Finding]:
     from stanchion_worker.checkpoint.model_files import read_text
     from stanchion_worker.checkpoint.other_tokenizer import locate_served_tokenizer
     from stanchion_worker.checkpoint.tokenizer_files import assets_around
+    from stanchion_worker.speech.whisper_config import is_speech, read_config, read_traits
 
     try:
         folder = locate_served_tokenizer(model, settings)
@@ -81,6 +83,10 @@ def _examine_model(model: str, settings: DoctorSettings) -> list[Finding]:
             if (folder / WORD_LIST).exists():
                 return [Finding("model", f"{model} has only a word list, and so does not chat")]
             raise StartupError(f"{model} has no tokenizer.json; name one with --tokenizer")
+        if is_speech(folder):
+            return [
+                Finding("model", _describe_speech(model, read_traits(folder, read_config(folder))))
+            ]
         assets = assets_around(read_text(path), folder, _ANY_VOCAB_SIZE, settings.chat_template)
         vocabulary = read_vocabulary(
             msgspec.structs.replace(assets, vocab_size=count_tokens(assets))
@@ -98,6 +104,13 @@ def _examine_model(model: str, settings: DoctorSettings) -> list[Finding]:
         for subject, text in summary(dialect).items():
             findings.append(Finding(subject, text, subject == "calls" and bool(dialect.problem)))
     return findings
+
+
+def _describe_speech(model: str, traits: SpeechTraits) -> str:
+    if not traits.language_ids:
+        return f"{model} transcribes English speech, and does not chat"
+    count = len(traits.language_ids)
+    return f"{model} transcribes speech in {count} languages, and does not chat"
 
 
 def _versions() -> list[str]:

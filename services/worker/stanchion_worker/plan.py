@@ -96,6 +96,9 @@ class Draw:
     prompt_ids: Set[int] = frozenset()  # given only with a repetition penalty
     output_counts: Mapping[int, int] = field(default_factory=dict)  # given only with penalties
     given_token_id: int | None = None  # draw nothing, and report this token's logprobs
+    # Only for a speech model, and with a mask. If the allowed tokens from this one on are together
+    # likelier than any other that is allowed, one of them is drawn.
+    first_timestamp_id: int | None = None
 
 
 @dataclass(slots=True)

@@ -17,10 +17,22 @@ class SpeechTraits(msgspec.Struct, frozen=True):
     no_speech_id: int | None
     language_ids: dict[str, int]  # by code, such as "en"; empty if it knows only English
     task_ids: dict[str, int]  # "transcribe" and "translate"; likewise
+    default_language: str | None = None  # the code of one that it was tuned for
+    suppressed_ids: tuple[int, ...] = ()  # in all of a transcript
+    first_suppressed_ids: tuple[int, ...] = ()  # as its first token
+    max_first_timestamp: int | None = None  # counted from that of 0 s
+
+
+class AudioWindow(msgspec.Struct, frozen=True):
+    """In MessagePack, these are the bytes that a worker fetches."""
+
+    samples: bytes  # mono little-endian int16 at the model's rate; no more than a window holds
+    # Of a file that is longer than a window. Whisper then pads the features, and not the samples.
+    is_excerpt: bool = False
 
 
 class Audio(msgspec.Struct, frozen=True, omit_defaults=True):
-    digest: str  # `media_digest` of the window, as mono little-endian int16 at the model's rate
+    digest: str  # `media_digest` of its `AudioWindow`
     # With a transcript the model's own rules apply: some tokens are suppressed, and timestamps
     # come in order and in pairs. Without, as in detecting the language, any token may be drawn.
     is_transcribed: bool = True

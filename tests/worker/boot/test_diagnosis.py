@@ -4,9 +4,11 @@ import os
 import subprocess
 import sys
 
+from stanchion.doctor import DoctorSettings, _examine_model
 from tests.gateway.fake_fleet import MODEL
 from tests.gateway.tool_templates import TEMPLATES
 from tests.harness.servers import Nats, Redis, free_port
+from tests.worker.speech.tiny_whisper import write_whisper
 
 NO_CANN = 'raise ImportError("libhccl.so: cannot open shared object file")'
 
@@ -97,3 +99,9 @@ def test_models_dialect_is_shown(tmp_path):
     assert status == 0
     assert "<function=NAME>" in fine["calls"]
     assert fine["thinking"] == "'<think>' to '</think>'"
+
+
+def test_a_speech_model_is_not_offered_a_chat_template(tmp_path):
+    (finding,) = _examine_model(str(write_whisper(tmp_path)), DoctorSettings())
+    assert finding.text.endswith("transcribes speech in 2 languages, and does not chat")
+    assert not finding.is_problem

@@ -10,23 +10,31 @@ import numpy as np
 from stanchion_shared.errors import Problem, RequestError
 from stanchion_shared.wire.messages import Output
 from stanchion_shared.wire.sequences import FinishReason, Sampling, SequenceSpec
+from stanchion_shared.wire.speech import SpeechTraits
 from stanchion_worker.constraints.masks import Masks, allow_all_but, allowed_among, pack, unpack
 from stanchion_worker.engine.batcher import ScheduledChunk
 from stanchion_worker.engine.sequence import Sequence
 from stanchion_worker.engine.thinking_budget import ThinkingLimit
 from stanchion_worker.engine.token_limits import TokenLimits, allows_none
+from stanchion_worker.engine.transcript_rules import TranscriptRules
 from stanchion_worker.plan import Draw, DrawFailure, Sample, TokenMask
 
 
 class DrawRules:
     def __init__(
-        self, num_tokens: int, vocab_size: int, eos_ids: tuple[int, ...], max_sequence_tokens: int
+        self,
+        num_tokens: int,
+        vocab_size: int,
+        eos_ids: tuple[int, ...],
+        max_sequence_tokens: int,
+        speech: SpeechTraits | None = None,
     ) -> None:
-        self._num_tokens = num_tokens
+        self._num_tokens = vocab_size if speech else num_tokens  # a tokenizer may omit timestamps
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
         self._max_sequence_tokens = max_sequence_tokens
         self._mask_without = lru_cache(maxsize=64)(self._make_mask)
+        self._transcript = speech and TranscriptRules(speech, vocab_size, eos_ids)
 
     def limits_of(self, sequence: Sequence, thinking: ThinkingLimit | None) -> TokenLimits:
         spec = sequence.attempt.spec
@@ -66,6 +74,13 @@ class DrawRules:
                 mask: TokenMask | None = self._with_stop_tokens(masks.rows[offset], spec, position)
             else:
                 mask = self._plain_mask(spec, position)
+            first_timestamp_id = None
+            if self._transcript and spec.audio and spec.audio.is_transcribed:
+                before = sequence.token_ids[len(spec.prompt_ids) :] + sequence.draft_ids[:offset]
+                own = self._transcript.mask(before, spec.audio.has_timestamps)
+                mask = own if mask is None else mask & own
+                if spec.audio.has_timestamps:
+                    first_timestamp_id = self._transcript.first_timestamp_id
             if limits := sequence.limits:
                 mask = limits.narrow(mask, sequence.draft_ids[:offset])
                 if allows_none(mask):
@@ -75,6 +90,7 @@ class DrawRules:
             draw = Draw(
                 row, spec.sampling, spec.choice, position, mask, sequence.prompt_id_set, counts
             )
+            draw.first_timestamp_id = first_timestamp_id
             if masks is not None and (call_choice := masks.call_choices.get(offset)):
                 free = _limited(call_choice.free, sequence, offset, otherwise=mask)
                 answer = _limited(call_choice.answer, sequence, offset, otherwise=mask)

@@ -1,0 +1,1 @@
+"""Whisper: its description, its features, its encoder and its decoder."""
