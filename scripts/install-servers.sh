@@ -1,10 +1,10 @@
 #!/bin/sh
-# Installs nats-server and redis-server, which the tests run, from the system's packages.
+# Installs the programs that the tests run from the system's packages. espeak-ng speaks for Whisper.
 set -eu
 
 has() { command -v "$1" >/dev/null; }
 
-if has nats-server && has redis-server; then
+if has nats-server && has redis-server && has espeak-ng; then
     exit 0
 fi
 
@@ -13,10 +13,10 @@ sudo=
 
 if has apt-get; then
     $sudo apt-get update -qq
-    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq nats-server redis-server
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq nats-server redis-server espeak-ng
 elif has brew; then
-    brew install nats-server redis
+    brew install nats-server redis espeak-ng
 else
-    echo "Install nats-server and redis-server with your package manager, then try again." >&2
+    echo "Install nats-server, redis-server and espeak-ng from your packages, then try again." >&2
     exit 1
 fi

@@ -30,9 +30,12 @@ async def announce(gateway: GatewayService, url: str, settings: GatewaySettings)
 
 
 def _curl(card: Card, url: str, settings: GatewaySettings) -> str:
-    route, body = _first_request(card)
     socket = f" --unix-socket {shlex.quote(str(settings.uds))}" if settings.uds else ""
     key = ' -H "Authorization: Bearer $API_KEY"' if settings.has_keys else ""
+    if card.speech:
+        fields = f"--form-string {shlex.quote(f'model={card.model}')} -F file=@speech.wav"
+        return f"curl{socket} {url}/v1/audio/transcriptions{key} {fields}"
+    route, body = _first_request(card)
     data = shlex.quote(json.dumps({"model": card.model, **body}))
     return f"curl{socket} {url}{route} -H 'Content-Type: application/json'{key} -d {data}"
 

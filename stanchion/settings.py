@@ -28,7 +28,7 @@ _MACHINE_FIELDS = {
     *("device", "backend", "threads", "workers", "spread_workers", "numa_bind", "dtype"),
     *("enforce_eager", "max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_memory"),
     *("gpu_memory_utilization", "enable_prefix_caching", "speculation", "step_timeout"),
-    *("download_dir", "trust_remote_code"),
+    *("download_dir", "trust_remote_code", "max_image_pixels"),
 }
 
 

@@ -1,7 +1,7 @@
 """A least-recently-used cache that is bounded in bytes."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 Value = TypeVar("Value")
@@ -14,6 +14,9 @@ class ByteCache(Generic[Value]):
         self._max_bytes = max_bytes
         self._num_bytes = 0
         self._entries: OrderedDict[str, tuple[Value, int]] = OrderedDict()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
 
     def get(self, key: str) -> Value | None:
         if key not in self._entries:

@@ -11,6 +11,7 @@ class LayeredRunner(FakeRunner):
         super().__init__(traits=traits)
         self.blocks = {}  # id -> (whose it is, its content by offset)
         self.wrong_reads = []
+        self.paged = [group for group in traits.groups if not group.cross_length]
 
     def forward(self, plan):
         self._misbehave(plan.token_ids)
@@ -26,7 +27,7 @@ class LayeredRunner(FakeRunner):
                 previous, token_id = digest, next(tokens)
                 digest += hash((digest, token_id))
                 digests.append((digest, token_id))
-                for group in range(len(self.traits.groups)):
+                for group in range(len(self.paged)):
                     self._write(*self._place(chunk, group, position), (previous, digest))
                 for index, block_id in enumerate(slots.get(position + 1, ())):
                     self._write(block_id, ("state", index), 0, digest)
@@ -44,7 +45,7 @@ class LayeredRunner(FakeRunner):
             state = [self._read(x, ("state", i), 0) for i, x in enumerate(chunk.state or ())]
             if state != [digest] * self.traits.blocks_per_state * bool(chunk.start):
                 self.wrong_reads.append((chunk, "state"))
-        for group, shape in enumerate(self.traits.groups):
+        for group, shape in enumerate(self.paged):
             first, expected = shape.window.start(chunk.start) if shape.window else 0, digest
             for position in reversed(range(first, chunk.start)):
                 entry = self._read(*self._place(chunk, group, position))

@@ -42,6 +42,7 @@ class Rig:
             pool_limit=pool_limit(traits, step_tokens),
             max_step_tokens=step_tokens,
             max_num_sequences=num_seats,
+            **options.pop("card", {}),
         )
         self._woken = threading.Event()
         library = GrammarLibrary(
@@ -75,8 +76,11 @@ class Rig:
         self.hashes = (self.hashes | set(self.report.added_hashes)) - set(
             self.report.removed_hashes
         )
-        if self.report.num_held and not has_computed:
+        if self.report.num_held and not has_computed and self._awaits_threads():
             self._woken.wait(0.05)  # spinning would keep the GIL from the mask threads
+
+    def _awaits_threads(self):
+        return True
 
     def finish(self):
         self.step()

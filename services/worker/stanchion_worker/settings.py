@@ -15,6 +15,7 @@ from stanchion_shared.process.binding import Binding, choose_binding
 from stanchion_shared.process.topology import topology_at_start
 from stanchion_shared.settings import ServiceSettings
 from stanchion_worker import spellings
+from stanchion_worker.lora_module import LoraModule, read_modules
 from stanchion_worker.runner import CacheType, Device, Quantization, RunnerOptions, WeightType
 from stanchion_worker.shard import WHOLE, Shard
 from stanchion_worker.speculative_config import SpeculativeConfig
@@ -177,8 +178,8 @@ class WorkerSettings(PoolingSettings):
     )
 
     enable_lora: bool = Field(False, description="serve LoRA adapters beside the model")
-    lora_modules: Annotated[dict[_Name, _Name], NoDecode] = Field(
-        {}, description="adapters to serve from the start, each as NAME=FOLDER or NAME=REPOSITORY"
+    lora_modules: Annotated[list[LoraModule], NoDecode, BeforeValidator(read_modules)] = Field(
+        [], description="adapters to serve from the start, each as NAME=FOLDER or NAME=REPOSITORY"
     )
     max_loras: int = Field(8, ge=1, le=256, description="most adapters in one step; others wait")
     max_lora_rank: int | None = Field(
@@ -286,6 +287,7 @@ class WorkerSettings(PoolingSettings):
     _read_length = field_validator("max_model_len", mode="before")(spellings.context_length)
     _read_step = field_validator("max_num_batched_tokens", mode="before")(spellings.count)
     _read_cache_type = field_validator("kv_cache_dtype", mode="before")(spellings.cache_type)
+    _read_limits = field_validator("limit_mm_per_prompt", mode="before")(spellings.media_limits)
     _round_block_size = field_validator("block_size")(spellings.whole_blocks)
 
     @field_validator("speculative_config", mode="before")
@@ -299,6 +301,16 @@ class WorkerSettings(PoolingSettings):
     @classmethod
     def _follow_torchrun(cls, given: dict[str, Any]) -> dict[str, Any]:
         return host_defaults(given, os.environ) | given
+
+    @model_validator(mode="after")
+    def _check_adapter_names(self) -> Self:
+        for module in self.lora_modules:
+            if module.name in (self.served_name, *self.aliases):
+                raise StartupError(
+                    f"--lora-modules names an adapter {module.name!r}, as the model is called; "
+                    "choose another name"
+                )
+        return self
 
     @model_validator(mode="after")
     def _check_hosts(self) -> Self:

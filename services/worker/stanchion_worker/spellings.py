@@ -83,6 +83,13 @@ def json_object(given: object) -> object:
         raise _invalid(f"must hold only what JSON can ({error})") from None
 
 
+def media_limits(given: object) -> object:
+    """Before vLLM took JSON here, it took `image=4,video=0`."""
+    if isinstance(given, str) and re.fullmatch(r"\w+=\d+(,\w+=\d+)*", given):
+        return {kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", given)}
+    return given
+
+
 def weight_type(given: object) -> object:
     name = str(given).removeprefix("torch.")  # the offline API may be given a `torch.dtype`
     return _WEIGHT_TYPES.get(name, name)

@@ -78,6 +78,7 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     backend: str
     encoder: EncoderTraits | None = None  # None: the model generates text
     adapters: dict[str, Adapter] = {}  # those of --lora-modules, by name
+    max_loras: int = 0  # how many adapters one step may use
     images: ImageTraits | None = None
     why_no_images: str = ""  # with the remedy, if the checkpoint has a tower that is not in use
     speech: SpeechTraits | None = None  # if given, it generates only from audio

@@ -60,6 +60,7 @@ class KeyUsage(msgspec.Struct):
     cached_tokens: int = 0
     generated_tokens: int = 0
     rate_limited: int = 0
+    audio_seconds: int = 0
 
 
 class Heartbeat(_Message):
@@ -75,6 +76,7 @@ class Heartbeat(_Message):
     queues: dict[str, Load] = {}  # a scheduler's, by model
     traffic: Traffic | None = None  # a gateway's
     aliases: tuple[str, ...] = ()  # further names by which a worker's model is called
+    adapter_names: tuple[str, ...] = ()  # of a worker's --lora-modules, known before its card is
 
 
 # A sequence's way out.
@@ -305,6 +307,14 @@ class AdapterChecked(_Message):
     adapter: Adapter
 
 
+class RereadAdapters(_Message):
+    """Gateway to gateway: an admin has loaded or unloaded one."""
+
+
+class AdaptersReread(_Message):
+    pass
+
+
 class FetchMetrics(_Message):
     pass
 
@@ -361,6 +371,8 @@ Message = (
     | ImageDescribed
     | CheckAdapter
     | AdapterChecked
+    | RereadAdapters
+    | AdaptersReread
     | FetchMetrics
     | MetricsPage
     | FetchUsage

@@ -14,27 +14,35 @@ import queue
 import socket
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn, assert_never, get_args
 
 import msgspec
 
-from stanchion_shared.errors import StartupError
+from stanchion_shared.errors import Problem, RequestError, StartupError
 from stanchion_shared.process.children import link_to_parent
 from stanchion_shared.process.framing import frame, read_frame
 from stanchion_shared.process.imports import collector_paused
 from stanchion_shared.telemetry.logs import configure_logging
 from stanchion_shared.vocabulary.xgrammar_import import import_xgrammar
+from stanchion_shared.wire.adapters import Adapter
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import AttemptId
 from stanchion_worker.boot.generator import load_model, with_device
+from stanchion_worker.boot.lora_modules import open_library, refuse_modules
 from stanchion_worker.boot.numa import with_worker_index
 from stanchion_worker.boot.proposers import draft_limits, load_proposer, locate_draft
+from stanchion_worker.boot.speech import is_speech, load_speech
+from stanchion_worker.boot.vision import Vision
 from stanchion_worker.checkpoint.overlay import errors_naming_originals
 from stanchion_worker.checkpoint.served_folder import locate_served
 from stanchion_worker.constraints.library import GrammarLibrary
+from stanchion_worker.engine.adapter_library import AdapterLibrary
 from stanchion_worker.engine.commands import (
+    AdapterRead,
     Admit,
     Boot,
     Booted,
@@ -44,12 +52,17 @@ from stanchion_worker.engine.commands import (
     Event,
     GrammarFetched,
     GrammarWanted,
+    MediaFetched,
+    MediaWanted,
     PoolAnswer,
     PoolWanted,
+    ReadAdapter,
     ResetCache,
     RunningAlone,
 )
 from stanchion_worker.engine.generation import Engine
+from stanchion_worker.engine.media_encoding import AudioEncoding, ImageEncoding, MediaEncoding
+from stanchion_worker.engine.media_queue import MediaQueue
 from stanchion_worker.engine.paged_engine import PagedEngine
 from stanchion_worker.engine.pooling import EncoderEngine
 from stanchion_worker.models.pooling_model import is_pooling
@@ -70,6 +83,9 @@ class StepLoop:
         self._inbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()  # None only wakes
         self._num_commands = 0
         self._warm_ups: list[Callable[[], None]] = []
+        self._media: MediaQueue | None = None
+        self._adapters: AdapterLibrary | None = None
+        self._sending = threading.Lock()
         self._claim_pool = self._ask_for_pool if boot.claims_pool else None
         settings = WorkerSettings.model_validate_json(boot.settings_json)
         configure_logging(settings, "engine")
@@ -84,7 +100,8 @@ class StepLoop:
         settings = with_worker_index(with_device(settings))
         self._engine: PagedEngine | EncoderEngine
         with errors_naming_originals(folder):
-            if is_pooling(folder, settings):
+            if not is_speech(folder) and is_pooling(folder, settings):
+                refuse_modules(settings, f"{settings.model} pools")
                 if settings.drafting:
                     raise StartupError(
                         f"{settings.model} pools, and writes no tokens to guess; leave out "
@@ -100,7 +117,7 @@ class StepLoop:
             else:
                 self._engine, card, assets = self._load_generator(settings, folder, boot.boot_id)
         gc.freeze()  # or every full collection would walk all that torch has imported
-        self._send(Booted(card, assets))
+        self._send(Booted(card, assets, str(folder)))
 
     def _load_generator(
         self, settings: WorkerSettings, folder: Path, boot_id: str
@@ -111,7 +128,19 @@ class StepLoop:
             options = replace(options, claim_pool=self._claim_pool)
             return draft.leave_room(options) if draft else options
 
-        runner, card, assets = load_model(settings, folder, boot_id, self._announce_failure, adjust)
+        encoding: MediaEncoding | None
+        if is_speech(folder):
+            runner, card, assets, encoder = load_speech(settings, folder, boot_id, adjust)
+            encoding = AudioEncoding(encoder)
+        else:
+            vision = Vision(settings, folder)
+            runner, card, assets = load_model(
+                settings, folder, boot_id, self._announce_failure, adjust, vision
+            )
+            encoding = ImageEncoding(vision.tower) if vision.tower else None
+        if encoding:
+            self._media = MediaQueue(encoding, lambda *wanted: self._send(MediaWanted(*wanted)))
+        self._adapters, card = open_library(settings, runner, card, self._wake)
         self._grammars = GrammarLibrary(
             card,
             assets,
@@ -128,6 +157,8 @@ class StepLoop:
             speculates=settings.speculation,
             proposer=load_proposer(settings, draft, runner, assets),
             draft_limits=draft_limits(settings.drafting),
+            adapters=self._adapters,
+            media=self._media,
             on_suspect=self._announce_suspect,
         )
         return engine, card, assets
@@ -178,6 +209,13 @@ class StepLoop:
             case GrammarFetched():
                 _load_xgrammar()
                 self._grammars.provide(command.key, command.blob, command.problem)
+            case MediaFetched():
+                assert self._media
+                self._media.provide(command.attempt, command.digest, command.data, command.problem)
+            case ReadAdapter():
+                assert self._adapters
+                answer = partial(self._announce_adapter, command.source)
+                self._adapters.check(command.source).add_done_callback(answer)
             case ResetCache():
                 if isinstance(self._engine, PagedEngine):
                     self._engine.reset_cache()
@@ -191,11 +229,22 @@ class StepLoop:
     def _announce_suspect(self, attempt_id: AttemptId) -> None:
         self._send(RunningAlone(attempt_id))
 
+    def _announce_adapter(self, source: str, read: Future[Adapter]) -> None:
+        try:
+            self._send(AdapterRead(source, read.result()))
+        except RequestError as error:
+            self._send(AdapterRead(source, problem=error.problem))
+        except Exception as error:
+            log.exception("An adapter could not be read")
+            message = f"The worker could not read the adapter ({type(error).__name__})"
+            self._send(AdapterRead(source, problem=Problem(500, "computation_failed", message)))
+
     def _announce_failure(self, reason: str) -> None:
         self._send(BootFailed(reason))
 
     def _send(self, event: Event) -> None:
-        self._connection.sendall(frame(event))
+        with self._sending:
+            self._connection.sendall(frame(event))
 
     def _read_commands(self) -> None:
         decode = msgspec.msgpack.Decoder(Command).decode

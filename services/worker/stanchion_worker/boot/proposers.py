@@ -93,6 +93,7 @@ def _load_draft_model(
     """Whole, and in the first rank's process."""
     options = replace(
         settings.runner_options(draft.folder),
+        max_loras=0,
         dtype="auto",
         quantization=_quantization(draft.config, target),
         kv_cache_dtype="auto",

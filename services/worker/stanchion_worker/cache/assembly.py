@@ -3,6 +3,7 @@
 from bisect import bisect_right
 
 from stanchion_worker.cache.block_pool import BlockPool
+from stanchion_worker.cache.cross_group import CrossGroup
 from stanchion_worker.cache.hash_journal import HashJournal
 from stanchion_worker.cache.kv_cache import KVCache
 from stanchion_worker.cache.paged_group import PagedGroup
@@ -30,7 +31,9 @@ def build_cache(
         for x in _shapes(traits)
     ]
     interval = None if traits.resumes_anywhere else _return_interval(traits)
-    return KVCache(pool, groups, states, traits.resume_alignment, reuses_prefixes, interval)
+    size = _cross_blocks(traits)
+    cross = CrossGroup(pool, journal, size, reuses_prefixes) if size else None
+    return KVCache(pool, groups, states, traits.resume_alignment, reuses_prefixes, interval, cross)
 
 
 def pool_limit(traits: RunnerTraits, max_step_tokens: int) -> int:
@@ -38,13 +41,18 @@ def pool_limit(traits: RunnerTraits, max_step_tokens: int) -> int:
     groups = build_cache(traits, max_step_tokens, HashJournal()).groups
     return bisect_right(
         range(1, traits.context_length + 1),
-        traits.num_blocks - MAX_SLOTS_NEEDED * traits.blocks_per_state,
+        traits.num_blocks - MAX_SLOTS_NEEDED * traits.blocks_per_state - _cross_blocks(traits),
         key=lambda num_tokens: sum(group.max_blocks(num_tokens) for group in groups),
     )
 
 
 def _shapes(traits: RunnerTraits) -> tuple[GroupShape, ...]:
-    return traits.groups or (GroupShape(traits.block_size),)
+    """Of the groups that keep tokens."""
+    return tuple(x for x in traits.groups if not x.cross_length) or (GroupShape(traits.block_size),)
+
+
+def _cross_blocks(traits: RunnerTraits) -> int:
+    return sum(-(-x.cross_length // x.block_size) for x in traits.groups if x.cross_length)
 
 
 def _return_interval(traits: RunnerTraits) -> int:

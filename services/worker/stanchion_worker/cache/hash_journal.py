@@ -49,6 +49,15 @@ class HashJournal:
         self._groups.append(GroupHashes(self._changed, settle))
         return self._groups[-1]
 
+    def add(self, key: PrefixKey, routing_hash: bytes) -> None:
+        """One that stands for no tokens, and so needs nothing of the groups."""
+        for group in self._groups:
+            group.add(key, routing_hash)
+
+    def remove(self, key: PrefixKey, routing_hash: bytes) -> None:
+        for group in self._groups:
+            group.remove(key, routing_hash)
+
     def restart(self, weights_id: str) -> None:
         """Takes back every hash, and from now on heeds only the keys with this unused id."""
         for group in self._groups:

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from stanchion_shared.wire.hashing import PrefixKey
 from stanchion_worker.cache.block_pool import BlockPool
+from stanchion_worker.cache.cross_group import CrossGroup, CrossTable
 from stanchion_worker.cache.paged_group import PagedGroup, PagedTable
 from stanchion_worker.cache.return_points import ReturnPoints
 from stanchion_worker.cache.state_group import StateGroup, StateTable
@@ -46,14 +47,19 @@ class Allocation:
     parting: int  # where the tokens leave all that is cached, whether or not it can resume there
     capacity: int = 0  # in tokens
     awaits_copy: bool = False
+    cross: CrossTable | None = None
 
     @property
     def tables(self) -> Sequence[GroupTable]:
+        if self.cross:
+            return [*self.paged, self.cross]
         return [self.state, *self.paged] if self.state else self.paged
 
     def chunk(self, start: int, end: int, num_known_tokens: int) -> Chunk:
         """Tokens beyond the known ones are a draft."""
         first, *further = [table.ids for table in self.paged]
+        if self.cross:
+            further.append(self.cross.ids)
         if self.state is None:
             return Chunk(start, end - start, first, tuple(further))
         # A step may be committed short of its end: after a late mask, or a draft that went wrong.
@@ -70,6 +76,7 @@ class KVCache:
     alignment: int = 1  # a hit is a multiple of this
     reuses_prefixes: bool = True
     return_interval: int | None = None  # None: every group resumes at any token
+    cross: CrossGroup | None = None  # never beside states. Its table is a chunk's last
 
     def match(
         self,
@@ -84,7 +91,8 @@ class KVCache:
             paged = [group.match(key, token_ids, limit) for group in self.groups]
             state = self.states.match(key, token_ids, limit) if self.states else None
             parting = max(parting, *(table.num_matched_tokens for table in paged))
-            hit = Allocation(paged, state, returns, 0, parting)
+            cross = self.cross.match(key, limit) if self.cross else None
+            hit = Allocation(paged, state, returns, 0, parting, cross=cross)
             lengths = {table.num_cached_tokens for table in hit.tables}
             hit.num_cached_tokens = limit = min(lengths) // self.alignment * self.alignment
             if lengths == {limit}:

@@ -7,6 +7,8 @@ import sys
 from dataclasses import dataclass, field
 from itertools import islice
 
+from msgspec.structs import replace
+
 from stanchion_worker.cache.kv_cache import KVCache
 from stanchion_worker.engine.preemption import Lane, Occupancy
 from stanchion_worker.engine.sequence import Sequence
@@ -59,7 +61,9 @@ class Batcher:
     def retry_smaller(self, step: Step) -> bool:
         """Takes back a step that failed, and halves those to come. False if none can be smaller."""
         num_tokens, least = len(step.plan.token_ids), self._traits.min_step_tokens
-        if num_tokens <= least:
+        first = step.plan.chunks[0]
+        is_one_run = any(end - max(x, first.start) == num_tokens for x, end in first.two_way_runs)
+        if num_tokens <= least or is_one_run:
             return False
         self._budget.token_limit = max(num_tokens // 2, least)
         # A copy may not have been made, and its source may be gone by now.
@@ -133,10 +137,13 @@ class Batcher:
         return self._schedule_alone(suspect, step) or self._schedule(interactive)
 
     def _schedule_alone(self, sequence: Sequence, step: Step) -> Step | None:
-        """None only for a background sequence, whose room interactive ones have or wait for."""
+        """None if it needs an encoder first, or is in the background and others need its room."""
         occupancy = self._occupancy
         while sequence not in self.running:
-            if occupancy.start(sequence, occupancy.match(sequence), step.plan.copies):
+            hit = occupancy.match(sequence)
+            if not self._chunk_length(step, sequence, hit.num_cached_tokens):
+                return None
+            if occupancy.start(sequence, hit, step.plan.copies):
                 break
             if not occupancy.preempt(sequence):
                 return None
@@ -144,7 +151,7 @@ class Batcher:
             if not occupancy.preempt(sequence, spares_needy=True):
                 return None
         self._prefill(step, sequence)
-        return step
+        return step if step.scheduled else None
 
     def _admit(self, step: Step, lane: Lane, *, only_short: bool) -> None:
         """Short prompts may pass a long one in progress, but leave it half of the step."""
@@ -152,11 +159,11 @@ class Batcher:
             return
         half = max(step.allowance.affordable(0) // 2, self._traits.min_step_tokens)
         reserve = half if only_short and step.prefills else 0
-        for sequence in list(islice(lane.waiting, _MAX_LOOKAHEAD)):
+        for sequence in list(islice(self._occupancy.candidates(lane), _MAX_LOOKAHEAD)):
             room = step.allowance.affordable(0) - reserve
             if min(room, self._spare_logit_rows(step)) <= 0 or not self._occupancy.may_start(lane):
                 return
-            if sequence.sits_out:
+            if self._occupancy.lacks_slot(sequence):  # the last has just been taken
                 continue
             if only_short and sequence.num_turns_to_skip:
                 sequence.num_turns_to_skip -= 1
@@ -202,7 +209,7 @@ class Batcher:
 
     def _prefill(self, step: Step, sequence: Sequence) -> None:
         start = sequence.num_computed_tokens
-        count = self._chunk_length(step, sequence, start)
+        count = 0 if sequence.sits_out else self._chunk_length(step, sequence, start)
         if count and self._cache.grow(self.running[sequence], start + count):
             step.allowance.spend(start, count)
             self._add_chunk(step, sequence, sequence.token_ids[start : start + count])
@@ -219,7 +226,14 @@ class Batcher:
             # The shortest chunk may cost more than is left: only the number of tokens is a limit.
             aligned = count - count % self._traits.resume_alignment
             count = min(max(aligned, self._traits.min_step_tokens), num_pending)
-        return count if count <= step.allowance.num_tokens else 0
+        if count > step.allowance.num_tokens:
+            return 0
+        if images := sequence.images:
+            images.look_ahead(start)
+            # An image that must be whole may have an empty step, whatever the limit has sunk to.
+            room = step.allowance.num_tokens if step.scheduled else self._budget.max_tokens
+            return images.chunk_end(start, start + count, start + room) - start
+        return count
 
     def _spare_logit_rows(self, step: Step) -> int:
         """Beyond one for each running sequence that is not in the step yet."""
@@ -231,8 +245,14 @@ class Batcher:
         plan, start = step.plan, sequence.num_computed_tokens
         first_row, offset = len(plan.logit_rows), len(plan.token_ids) - start
         end = start + len(token_ids)
+        chunk = self.running[sequence].chunk(start, end, len(sequence.token_ids))
+        if sequence.adapter:
+            chunk = replace(chunk, adapter=sequence.adapter_slot)
+        if images := sequence.images:
+            chunk = images.describe(chunk)
+            plan.images.extend(images.rows(start, end, len(plan.token_ids)))
         plan.token_ids.extend(token_ids)
-        plan.chunks.append(self.running[sequence].chunk(start, end, len(sequence.token_ids)))
+        plan.chunks.append(chunk)
         plan.logit_rows.extend(range(offset + max(start, sequence.first_logit_index), offset + end))
         step.scheduled.append(ScheduledChunk(sequence, end, range(first_row, len(plan.logit_rows))))
 

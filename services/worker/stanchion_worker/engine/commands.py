@@ -5,6 +5,7 @@ import logging
 import msgspec
 
 from stanchion_shared.errors import Problem, RequestError
+from stanchion_shared.wire.adapters import Adapter
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import Attempt, AttemptId, Output
 from stanchion_shared.wire.sequences import GrammarSpec
@@ -48,7 +49,18 @@ class ResetCache(_Message):
     pass
 
 
-Command = Admit | Drop | GrammarFetched | ResetCache
+class MediaFetched(_Message):
+    attempt: AttemptId
+    digest: str
+    data: bytes = b""  # audio as it came, or what the processor made of an image
+    problem: Problem | None = None
+
+
+class ReadAdapter(_Message):
+    source: str
+
+
+Command = Admit | Drop | GrammarFetched | ResetCache | MediaFetched | ReadAdapter
 
 
 class PoolWanted(_Message):
@@ -58,6 +70,7 @@ class PoolWanted(_Message):
 class Booted(_Message):
     card: Card
     assets: ModelAssets
+    folder: str = ""  # that is served
 
 
 class BootFailed(_Message):
@@ -67,6 +80,17 @@ class BootFailed(_Message):
 class GrammarWanted(_Message):
     key: str
     spec: GrammarSpec
+
+
+class MediaWanted(_Message):
+    attempt: AttemptId
+    digest: str
+
+
+class AdapterRead(_Message):
+    source: str  # as it was asked for
+    adapter: Adapter | None = None
+    problem: Problem | None = None
 
 
 class RunningAlone(_Message):
@@ -91,6 +115,7 @@ class Report(_Message):
     num_commands: int = 0  # handled since boot
     num_drafted_tokens: int = 0  # verified since the last report
     num_accepted_tokens: int = 0  # of those
+    adapters: frozenset[str] = frozenset()  # the digests of those in memory
 
     def fail(self, attempt: Attempt, error: Exception) -> None:
         extra = {"request_id": attempt.request_id}
@@ -104,4 +129,13 @@ class Report(_Message):
         self.failures.append((attempt.id, problem))
 
 
-Event = PoolWanted | Booted | BootFailed | GrammarWanted | RunningAlone | Report
+Event = (
+    PoolWanted
+    | Booted
+    | BootFailed
+    | GrammarWanted
+    | MediaWanted
+    | AdapterRead
+    | RunningAlone
+    | Report
+)

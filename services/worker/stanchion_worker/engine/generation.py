@@ -8,16 +8,20 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import takewhile
 
-from stanchion_shared.errors import RequestError
+from stanchion_shared.errors import RequestError, bad_request
 from stanchion_shared.vocabulary.token_bytes import count_tokens
 from stanchion_shared.wire.cards import Card, ModelAssets
 from stanchion_shared.wire.messages import AttemptId
+from stanchion_worker.adapter_runner import LoadedAdapter
 from stanchion_worker.constraints.constraint import MASK_GRACE_S, Constraint
 from stanchion_worker.constraints.library import GrammarLibrary
 from stanchion_worker.constraints.masks import Masks
+from stanchion_worker.engine.adapter_library import AdapterLibrary
 from stanchion_worker.engine.batcher import ScheduledChunk, Step
 from stanchion_worker.engine.commands import Report
+from stanchion_worker.engine.media_queue import MediaQueue
 from stanchion_worker.engine.paged_engine import Commits, PagedEngine
+from stanchion_worker.engine.prompt_images import PromptImages
 from stanchion_worker.engine.sampling import DrawRules, choose, usable
 from stanchion_worker.engine.sequence import Sequence
 from stanchion_worker.engine.thinking_budget import Spellings, ThinkingLimit
@@ -52,6 +56,8 @@ class Engine(PagedEngine):
         speculates: bool = True,
         proposer: Proposer | None = None,
         draft_limits: DraftLimits | None = None,
+        adapters: AdapterLibrary | None = None,
+        media: MediaQueue | None = None,
         on_suspect: Callable[[AttemptId], None] = lambda _: None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -61,10 +67,18 @@ class Engine(PagedEngine):
         self._speculates = speculates and runner.traits.takes_drafts
         num_tokens = count_tokens(assets)
         self._rules = DrawRules(
-            num_tokens, assets.vocab_size, assets.eos_token_ids, card.max_sequence_tokens
+            num_tokens,
+            assets.vocab_size,
+            assets.eos_token_ids,
+            card.max_sequence_tokens,
+            card.speech,
         )
         self._arriving: dict[Sequence, None] = {}  # their matchers are not ready yet
         self._awaiting_spellings: dict[Sequence, None] = {}  # for their thinking budgets
+        self._adapters = adapters
+        self._awaiting_adapters: dict[Sequence, Future[LoadedAdapter]] = {}
+        self._media = media
+        self._step_s = 0.0  # of the last step, until an encoder has had its share of it
         self._constraints: dict[Sequence, Constraint] = {}
         self._drafter = Drafter(proposer, num_tokens, clock) if proposer else None
         self._speculator = Speculator(draft_limits or DraftLimits(), self._drafter, self._wish_of)
@@ -76,16 +90,29 @@ class Engine(PagedEngine):
             awaiting, self._awaiting_spellings = self._awaiting_spellings, {}
             for sequence in awaiting:
                 self._add(sequence)
+        if self._awaiting_adapters:
+            self._collect_adapters()
+        encoded = self._encode(self._media) if self._media else None
+        if (
+            encoded
+            and encoded.is_suspect
+            and encoded.sits_out
+            and not encoded.attempt.is_background
+        ):
+            return True  # as in its steps, nothing runs beside it
         # A model takes time to guess, so it begins only once the last tokens have been reported.
         is_guessed = self._look_ahead()
         self._collect_masks(MASK_GRACE_S if is_guessed else _DRAFT_WAIT_S * bool(self._max_draft()))
         has_computed = super().step()
         if self._drafter is None:
             self._look_ahead()
-        return has_computed
+        # The step may have found that more must be encoded.
+        return bool(self._media and self._media.plan(self._occupancy.running)) or has_computed
 
     def take_report(self) -> Report:
         report = super().take_report()
+        if self._adapters:
+            report.adapters = self._adapters.digests
         # These cannot be computed yet, and must not make an idle worker look full.
         for sequence in self._arriving:
             if not self._constraints[sequence].has_grammar:
@@ -99,8 +126,20 @@ class Engine(PagedEngine):
         spellings.add_done_callback(lambda _: self._grammars.wake())
         return spellings
 
+    def _prepare(self, sequence: Sequence) -> None:
+        spec, card = sequence.attempt.spec, self._card
+        if card.speech and not spec.audio:  # from a gateway that knows of no such models
+            raise bad_request(f"The model {card.model} only transcribes", code="unsupported_task")
+        if spec.images and card.images:
+            sequence.images = PromptImages(spec, card.images, card.max_step_tokens)
+        if self._media and (spec.images or spec.audio):
+            self._media.add(sequence)
+
     def _add(self, sequence: Sequence) -> None:
         spec = sequence.attempt.spec
+        if spec.adapter and self._adapters and not sequence.adapter:
+            self._awaiting_adapters[sequence] = self._adapters.get(spec.adapter)
+            return
         if (budget := spec.thinking_budget) and not self._spellings.done():
             self._awaiting_spellings[sequence] = None
             return
@@ -116,10 +155,14 @@ class Engine(PagedEngine):
     def _remove(self, sequence: Sequence) -> None:
         if sequence in self._arriving:
             del self._arriving[sequence]
+        elif sequence in self._awaiting_adapters:
+            del self._awaiting_adapters[sequence]
         elif sequence in self._awaiting_spellings:
             del self._awaiting_spellings[sequence]
         else:
             super()._remove(sequence)
+        if self._media:
+            self._media.remove(sequence)
         self._constraints.pop(sequence, None)
         self._advances.pop(sequence, None)
         self._ended.append(sequence)
@@ -127,8 +170,35 @@ class Engine(PagedEngine):
     def _note_requeued(self, sequence: Sequence) -> None:
         if self._drafter:
             self._drafter.forget(sequence)
+        if self._media and sequence.attempt.spec.audio:
+            self._media.interrupt(sequence)
+
+    def _collect_adapters(self) -> None:
+        for sequence, future in list(self._awaiting_adapters.items()):
+            if future.done():
+                with self._failing_alone(sequence):
+                    sequence.adapter = future.result()
+                if self._awaiting_adapters.pop(sequence, None):
+                    self._add(sequence)
+
+    def _encode(self, media: MediaQueue) -> Sequence | None:
+        """Gives the encoder its turn. Returns the sequence that it works for."""
+        if sequence := media.plan(self._occupancy.running):
+            if sequence.is_suspect:
+                self._on_suspect(sequence.attempt.id)
+            others = self._occupancy.interactive.running
+            has_streams = any(x.num_pending_tokens == 1 and not x.sits_out for x in others)
+            is_alone = sequence.is_suspect and not sequence.attempt.is_background
+            media.take_turn(self._step_s if has_streams and not is_alone else None)
+        self._step_s = 0.0
+        while media.failures:
+            failed, error = media.failures.pop()
+            if self._sequences.get(failed.attempt.id) is failed:
+                self._fail(failed, error)
+        return sequence
 
     def _note_step(self, step: Step, committed: set[Sequence], duration_s: float) -> None:
+        self._step_s = duration_s
         if self._drafter:
             plan = step.plan
             pairs = list(zip((x.sequence for x in step.scheduled), plan.chunks, strict=True))
@@ -159,7 +229,7 @@ class Engine(PagedEngine):
             with self._failing_alone(sequence):
                 is_awaited = not (constraint.is_slow or sequence in self._arriving)
                 masks = constraint.poll(deadline - time.monotonic() if is_awaited else 0.0)
-                sequence.sits_out = masks is None and constraint.is_slow
+                sequence.has_late_mask = masks is None and constraint.is_slow
                 sequence.draft_ids = masks.draft_ids if masks else []
                 if masks and sequence in self._arriving and not self._would_overtake(sequence):
                     del self._arriving[sequence]

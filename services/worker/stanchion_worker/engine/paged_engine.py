@@ -5,11 +5,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from stanchion_shared.errors import bad_request
+from stanchion_shared.errors import RequestError, bad_request
 from stanchion_shared.wire.cards import Card
 from stanchion_shared.wire.messages import Attempt, AttemptId
+from stanchion_worker.adapter_runner import AdapterRunner
 from stanchion_worker.cache.assembly import build_cache
 from stanchion_worker.cache.hash_journal import HashJournal
+from stanchion_worker.engine.adapter_slots import AdapterSlots
 from stanchion_worker.engine.batcher import Batcher, Step
 from stanchion_worker.engine.commands import Report
 from stanchion_worker.engine.preemption import Occupancy
@@ -40,7 +42,10 @@ class PagedEngine(ABC):
         self._pool = cache.pool
         self._budget = StepBudget(card.max_step_tokens, runner.traits.context_per_token)
         num_seats = min(card.max_num_sequences, card.max_step_tokens)
-        self._occupancy = Occupancy(cache, num_seats, self._note_requeued)
+        self._slots = None
+        if runner.traits.max_loras and isinstance(runner, AdapterRunner):
+            self._slots = AdapterSlots(runner.traits.max_loras, runner.place_adapter)
+        self._occupancy = Occupancy(cache, num_seats, self._note_requeued, self._slots)
         self._batcher = Batcher(cache, self._occupancy, self._budget, runner.traits)
         self._sequences: dict[AttemptId, Sequence] = {}
         self._report = Report()
@@ -56,6 +61,11 @@ class PagedEngine(ABC):
             self._report.fail(attempt, bad_request(message))
             return
         sequence = Sequence(attempt, attempt.prefix_key(self._cache_id))
+        try:
+            self._prepare(sequence)
+        except RequestError as error:
+            self._report.fail(attempt, error)
+            return
         self._sequences[attempt.id] = sequence
         self._add(sequence)
 
@@ -84,6 +94,8 @@ class PagedEngine(ABC):
         if (first := step.scheduled[0].sequence).is_suspect:
             self._on_suspect(first.attempt.id)
         try:
+            if self._slots:
+                self._slots.fill(chunk.sequence for chunk in step.scheduled)
             started_at = self._clock()
             self._runner.forward(step.plan)
             commits = self._read(step)
@@ -128,6 +140,9 @@ class PagedEngine(ABC):
 
     def _note_requeued(self, sequence: Sequence) -> None:  # noqa: B027
         """It has lost its blocks."""
+
+    def _prepare(self, sequence: Sequence) -> None:  # noqa: B027
+        """Before it is held. A `RequestError` refuses it."""
 
     def _add(self, sequence: Sequence) -> None:
         self._occupancy.add(sequence)

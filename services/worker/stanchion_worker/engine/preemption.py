@@ -1,11 +1,12 @@
 """Which sequences hold a seat and blocks, which wait for them, and who gives way to whom."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
 from stanchion_worker.cache.kv_cache import Allocation, KVCache
+from stanchion_worker.engine.adapter_slots import AdapterSlots, adapters_of
 from stanchion_worker.engine.sequence import Sequence
 from stanchion_worker.plan import BlockCopy
 
@@ -33,7 +34,9 @@ class Occupancy:
         cache: KVCache,
         num_seats: int,
         on_requeue: Callable[[Sequence], None] = lambda _: None,
+        slots: AdapterSlots | None = None,
     ) -> None:
+        self._slots = slots
         self._on_requeue = on_requeue
         self._cache = cache
         self._num_seats = num_seats
@@ -55,6 +58,7 @@ class Occupancy:
         if sequence in self.running:
             del self._lane(sequence).running[sequence]
             self._cache.release(self.running.pop(sequence))
+            sequence.encoder_output = None
         else:
             self._lane(sequence).waiting.remove(sequence)
 
@@ -75,8 +79,10 @@ class Occupancy:
 
     def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:
         sequence.num_computed_tokens = self._cache.commit(
-            self.running[sequence], sequence.token_ids, num_computed_tokens
+            self.running[sequence], sequence.cache_ids, num_computed_tokens
         )
+        if sequence.images and sequence.images.holds_features:
+            sequence.images.look_ahead(sequence.num_computed_tokens)
 
     def count_step(self) -> None:
         self._headroom *= _HEADROOM_KEPT
@@ -84,10 +90,22 @@ class Occupancy:
     def match(self, sequence: Sequence) -> Allocation:
         return self._cache.match(
             sequence.prefix_key,
-            sequence.token_ids,
+            sequence.cache_ids,
             sequence.first_logit_index,
             sequence.return_points,
         )
+
+    def candidates(self, lane: Lane) -> Iterator[Sequence]:
+        """Those of its waiting sequences that lack only a seat and blocks."""
+        ready = (sequence for sequence in lane.waiting if not sequence.sits_out)
+        return self._slots.admissible(ready, self._rival_adapters(lane)) if self._slots else ready
+
+    def lacks_slot(self, sequence: Sequence) -> bool:
+        """For its adapter, even if background work gives way."""
+        if not (sequence.adapter and self._slots):
+            return False
+        in_use = self._rival_adapters(self._lane(sequence))
+        return not self._slots.has_room(sequence.adapter.digest, in_use)
 
     def may_start(self, lane: Lane) -> bool:
         """Whether it is worth looking at the lane's waiting sequences."""
@@ -99,14 +117,21 @@ class Occupancy:
     def start(self, sequence: Sequence, hit: Allocation, copies: list[BlockCopy]) -> bool:
         """Gives a waiting sequence a seat and blocks, and adds to `copies` what its hit needs."""
         lane = self._lane(sequence)
-        if not self.may_start(lane):
+        if not self.may_start(lane) or self.lacks_slot(sequence):
             return False
+        if (adapter := sequence.adapter) and self._slots:
+            while not self._slots.has_room(adapter.digest, adapters_of(self.running)):
+                self._take_slot_from_background()
+                hit = self.match(sequence)
         while (needed := self._reserve(sequence, hit)) is None:
             if lane is self.background or not self.background.running:
                 return False
             self.preempt(sequence)
             hit = self.match(sequence)  # as long as before, but perhaps in another block
         lane.waiting.remove(sequence)
+        if adapter and self._slots:
+            sequence.adapter_slot = self._slots.assign(adapter.digest, adapters_of(self.running))
+        sequence.encoder_output = hit.cross.output if hit.cross else None
         self.running[sequence] = lane.running[sequence] = hit
         copies += needed
         sequence.num_computed_tokens = hit.num_cached_tokens
@@ -135,6 +160,17 @@ class Occupancy:
             headroom = self._headroom + self._cache.pool.num_free - num_free
             self._headroom = min(headroom, _MAX_HEADROOM * self._cache.pool.num_blocks)
         return True
+
+    def _rival_adapters(self, lane: Lane) -> set[str]:
+        return adapters_of(lane.running if lane is self.interactive else self.running)
+
+    def _take_slot_from_background(self) -> None:
+        shared = adapters_of(self.interactive.running)
+        victims = [x for x in self.background.running if adapters_of([x]) - shared]
+        for sequence in reversed(victims):
+            if sequence.adapter_slot == victims[-1].adapter_slot:
+                self.requeue(sequence)
+                self.num_preemptions += 1
 
     def _lacks_seat(self, sequence: Sequence) -> bool:
         return sequence not in self.running and len(self.running) >= self._num_seats

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-_TARGET_STEP_S = 0.15  # while a stream is waiting for its next token
+TARGET_STEP_S = 0.15  # while a stream is waiting for its next token
 _MIN_COST = 32.0
 
 
@@ -42,7 +42,7 @@ class StepBudget:
         self.max_tokens = max_tokens
         self.token_limit = max_tokens  # lower for a while after the device ran out of memory
         self._context_per_token = context_per_token
-        self._cost_per_s = 4 * _MIN_COST / _TARGET_STEP_S
+        self._cost_per_s = 4 * _MIN_COST / TARGET_STEP_S
 
     def open(self, decoding_starts: list[int]) -> Allowance:
         """Returns what is left for prompts after one token at each of `decoding_starts`."""
@@ -52,7 +52,7 @@ class StepBudget:
             allowance.spent = count + sum(decoding_starts) / self._context_per_token
             # Prompts get as much as the streams take, even past the target, or they would starve.
             floor = allowance.spent + max(allowance.spent, _MIN_COST)
-            allowance.cost = max(self._cost_per_s * _TARGET_STEP_S, floor)
+            allowance.cost = max(self._cost_per_s * TARGET_STEP_S, floor)
         return allowance
 
     def open_between_decodes(self) -> Allowance:
@@ -64,7 +64,7 @@ class StepBudget:
     def keep_short(self, allowance: Allowance) -> None:
         """Holds the rest of a step to the target, as is done from the start beside streams."""
         if math.isinf(allowance.cost):
-            allowance.cost = max(self._cost_per_s * _TARGET_STEP_S, _MIN_COST)
+            allowance.cost = max(self._cost_per_s * TARGET_STEP_S, _MIN_COST)
 
     def observe(self, cost: float, duration_s: float) -> None:
         self.token_limit = min(self.token_limit + 1, self.max_tokens)

@@ -32,7 +32,7 @@ def check_overrides(folder: Path, overrides: Fields, pooling: PoolingModel | Non
     else:
         aliases = family.ALIASES
         shadowed = {aliases[key] for key in aliases.keys() & text_settings(config).keys()}
-        of_text = {*family.__struct_fields__, *aliases} - shadowed - {"served_length"}
+        of_text = {*family.__struct_fields__, *aliases} - shadowed - {"served_length", "image_feed"}
     of_text |= _OF_ANY_MODEL | (_OF_POOLING_TEXT_PART if pooling else set())
     of_whole = _OF_ANY_MODEL | (POOLING_KEYS if pooling else set())
 

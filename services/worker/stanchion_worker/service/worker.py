@@ -14,13 +14,17 @@ from stanchion_shared.service.holdings import Held, Holder, ids_by_gateway
 from stanchion_shared.service.questions import compile_grammar
 from stanchion_shared.service.roster import LEASE_S, TICK_S
 from stanchion_shared.telemetry.tracing import Headers
+from stanchion_shared.wire.adapters import ADAPTERS
 from stanchion_shared.wire.messages import (
+    AdapterChecked,
     Assets,
     Assign,
     Attempt,
     AttemptId,
     Cancel,
+    CheckAdapter,
     Claims,
+    DescribeImage,
     Failed,
     FetchAssets,
     Heartbeat,
@@ -30,18 +34,22 @@ from stanchion_shared.wire.messages import (
     Output,
     Outputs,
     PrefixCacheReset,
+    Refused,
     ResetPrefixCache,
     Returned,
     SendSnapshot,
 )
 from stanchion_worker.engine.commands import (
+    AdapterRead,
     Admit,
     Booted,
     BootFailed,
     Drop,
     GrammarFetched,
     GrammarWanted,
+    MediaWanted,
     PoolWanted,
+    ReadAdapter,
     Report,
     ResetCache,
     RunningAlone,
@@ -50,6 +58,7 @@ from stanchion_worker.service import spans
 from stanchion_worker.service.cache_feed import CacheFeed
 from stanchion_worker.service.colocation import Colocation
 from stanchion_worker.service.engine_link import EngineLink
+from stanchion_worker.service.media_relay import MediaRelay
 from stanchion_worker.service.metrics import WorkerMetrics
 from stanchion_worker.settings import WorkerSettings
 
@@ -70,9 +79,11 @@ class _Boot:
     link: EngineLink
     booted: Booted
     feed: CacheFeed
+    media: MediaRelay
     report: Report | None = None
     snapshot_at: float = -INDEX_TTL_S
     resets: dict[int, Envelope] = field(default_factory=dict)  # unanswered, by command number
+    adapter_checks: dict[str, list[Envelope]] = field(default_factory=dict)  # likewise, by source
 
 
 class WorkerService(Service):
@@ -127,7 +138,9 @@ class WorkerService(Service):
         step_s = self._link.step_s if self._link else 0.0
         model, aliases = self._settings.served_name, self._settings.aliases
         return Heartbeat(
-            self.id, self.role, self.state, model, card, self._load(), step_s, aliases=aliases
+            *(self.id, self.role, self.state, model, card, self._load(), step_s),
+            aliases=aliases,
+            adapter_names=tuple(module.name for module in self._settings.lora_modules),
         )
 
     def receive(self, envelope: Envelope) -> None:
@@ -141,6 +154,12 @@ class WorkerService(Service):
             case FetchAssets() if self._boot:
                 if message.assets_id == self._boot.booted.card.assets_id:
                     self.bus.answer(envelope, Assets(self._boot.booted.assets))
+            case DescribeImage() if self._boot:
+                self._boot.media.describe(message, envelope)
+            case CheckAdapter() if self._boot and ADAPTERS in self._boot.booted.card.features:
+                if message.source not in self._boot.adapter_checks:
+                    self._boot.link.send(ReadAdapter(message.source))
+                self._boot.adapter_checks.setdefault(message.source, []).append(envelope)
             case ResetPrefixCache():
                 self._reset_cache(envelope)
             case SendSnapshot() if self._boot:
@@ -201,6 +220,11 @@ class WorkerService(Service):
                         self._on_report(event)
                     case GrammarWanted():
                         self.spawn(self._fetch_grammar(event))
+                    case MediaWanted():
+                        assert self._boot
+                        self._boot.media.fetch(event)
+                    case AdapterRead():
+                        self._answer_adapter_checks(event)
                     case RunningAlone():
                         for entry in self._held:
                             entry.is_running_alone = entry.attempt.id == event.attempt
@@ -208,7 +232,10 @@ class WorkerService(Service):
                         self._colocation.claim(self._resident, event.claim, link.answer)
                     case Booted():
                         self._colocation.note(self._resident, is_loading=False)
-                        self._boot = _Boot(link, event, CacheFeed(self.id, event.card.boot_id))
+                        media = MediaRelay(self, self._settings, event, self._gateway_of, link.send)
+                        self._boot = _Boot(
+                            link, event, CacheFeed(self.id, event.card.boot_id), media
+                        )
                         self._has_ever_booted = True
                         self.enter("draining" if self._is_draining else "ready")
                     case BootFailed():
@@ -218,7 +245,8 @@ class WorkerService(Service):
         finally:
             for question in self._boot.resets.values() if self._boot else ():
                 self.bus.answer(question, PrefixCacheReset())  # the cache ends with its engine
-            had_booted, self._boot, self._link = self._boot is not None, None, None
+            ended, self._boot, self._link = self._boot, None, None
+            had_booted = ended is not None
             if self.state not in ("draining", "stopped"):
                 # Requests wait without limit for a worker that is loading, but not one that failed.
                 self.enter("loading" if had_booted else "failed")
@@ -226,6 +254,8 @@ class WorkerService(Service):
             self._hand_back(list(self._held), "declined")
             self._colocation.note(self._resident, is_loading=True)
             fate = await link.close()
+            if ended:
+                await ended.media.close()
             # The memory of an engine that crashed is not free for others: the next one needs it.
             self._colocation.note(self._resident, is_loading=had_booted)
         return fate
@@ -257,7 +287,18 @@ class WorkerService(Service):
             )
             boot.link.send(GrammarFetched(wanted.key, problem=error_.problem))
 
+    def _answer_adapter_checks(self, read: AdapterRead) -> None:
+        for question in self._boot.adapter_checks.pop(read.source) if self._boot else ():
+            if read.adapter:
+                self.bus.answer(question, AdapterChecked(read.adapter))
+            elif read.problem:
+                self.bus.answer(question, Refused(read.problem))
+
     # Sequences.
+
+    def _gateway_of(self, attempt_id: AttemptId) -> str | None:
+        entry = self._held.get(attempt_id)
+        return entry.attempt.gateway if entry else None
 
     def _take(self, assign: Assign, headers: Headers) -> None:
         attempt, boot = assign.attempt, self._boot
@@ -268,6 +309,7 @@ class WorkerService(Service):
             boot is None
             or self.state != "ready"
             or not attempt.can_run_on(boot.booted.card)
+            or attempt.features - attempt.spec.features  # an older scheduler has dropped a field
             or not self._has_seat(attempt, boot.booted.card.max_num_sequences)
         ):
             self.send(attempt.gateway, Returned([attempt.id], "declined"))
@@ -376,7 +418,8 @@ class WorkerService(Service):
     def _report_load(self, boot: _Boot) -> None:
         boot_id = boot.booted.card.boot_id
         serials = {scheduler: serial for scheduler, (serial, _) in self._assigned.items()}
-        self.send_to_all("scheduler", LoadReport(self.id, boot_id, self._load(), serials))
+        adapters = boot.report.adapters if boot.report else frozenset()
+        self.send_to_all("scheduler", LoadReport(self.id, boot_id, self._load(), serials, adapters))
 
     def _send_snapshot(self, boot: _Boot) -> None:
         boot.snapshot_at = self.clock()

@@ -89,5 +89,5 @@ class MtpProposer(Proposer):
 
 
 def _within(chunk: Chunk, start: int, num_tokens: int) -> Chunk:
-    """In the same blocks. The layer has no recurrent state."""
+    """In the same blocks. The layer has no recurrent state, and rope counts only its positions."""
     return Chunk(start, num_tokens, chunk.block_table, chunk.further_tables)
