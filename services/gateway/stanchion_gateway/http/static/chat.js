@@ -31,12 +31,14 @@ async function stream(body, answer, signal) {
   }
 }
 
-async function takeTurn(text, added, request) {
+async function takeTurn(text, images, added, request) {
   const own = conversation;
   const answer = new Answer(request);
-  const nodes = text ? [element("div", "turn user", element("p", "", text)), answer.node] : [answer.node];
+  const question = element("div", "turn user", ...images.map(imageNode), element("p", "", text));
+  const nodes = text || images.length ? [question, answer.node] : [answer.node];
   for (const call of own.openCalls) call.isAnswered = true;
   byId("prompt").value = "";
+  setAttached([]);
   showProblem("");
   transcript.append(...nodes);
   scrollToEnd();
@@ -56,6 +58,7 @@ async function takeTurn(text, added, request) {
   for (const node of nodes) node.remove();
   for (const call of own.openCalls) call.isAnswered = false;
   byId("prompt").value = [text, byId("prompt").value].filter(Boolean).join("\n");
+  setAttached([...images, ...attached]);
   if (!ending.isStopped) showProblem(ending.failure?.message ?? "The server sent no answer.");
 }
 
@@ -63,10 +66,10 @@ byId("chat").addEventListener("submit", (event) => {
   event.preventDefault();
   const text = typed("prompt");
   const results = conversation.openCalls.map((call) => call.resultMessage);
-  const added = [...results, text && { role: "user", content: text }].filter(Boolean);
+  const added = [...results, (text || attached.length) && userMessage(text, attached)].filter(Boolean);
   if (running || !added.length) return;
   try {
-    takeTurn(text, added, chosenRequest([...conversation.messages, ...added]));
+    takeTurn(text, attached, added, chosenRequest([...conversation.messages, ...added]));
   } catch (error) {
     showProblem(error.message);
   }
@@ -84,5 +87,6 @@ byId("clear").addEventListener("click", () => {
   running?.abort();
   conversation = newConversation();
   transcript.replaceChildren();
+  setAttached([]);
   showProblem("");
 });

@@ -10,6 +10,7 @@ function showFailure(error) {
   if (isRefused) {
     showAccess({ isRefused });
     showModels([], "Enter a key to see the models");
+    offerImages({});
   }
   const reason = error instanceof Refusal ? `unavailable (${error.status})` : "unreachable";
   showNoFleet(isRefused ? "needs a key" : reason, { isRefused });
@@ -29,6 +30,7 @@ async function poll(ownRound) {
   showFleet(fleet);
   const generators = fleet.models.filter((model) => fleet.tasks[model] === "generate");
   showModels(generators, "No model here generates text");
+  offerImages(fleet.max_images ?? {});
 }
 
 async function linkToDocs() {
