@@ -42,13 +42,15 @@ print(runpy.run_path(str(path))["cuda"] or "")
 PYTHON
 }
 
-# Installs the package's own requirements, and those of the extra that is named after the variant.
+# Installs the package's own requirements, those for images and audio, and the variant's extra.
 install_requirements() {
     "$venv/bin/python" - "$variant" >"$venv/requirements.txt" <<'PYTHON'
 import sys, tomllib
 with open("pyproject.toml", "rb") as file:
     project = tomllib.load(file)["project"]
-print(*project["dependencies"], *project["optional-dependencies"].get(sys.argv[1], []), sep="\n")
+extras = project["optional-dependencies"]
+print(*project["dependencies"], *extras["images"], *extras["audio"], sep="\n")
+print(*extras.get(sys.argv[1], []), sep="\n")
 PYTHON
     install_pinned --requirement "$venv/requirements.txt"
 }

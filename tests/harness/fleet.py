@@ -5,7 +5,7 @@ import signal
 
 import httpx
 
-from tests.harness.servers import Nats, Redis, free_port, wait_until
+from tests.harness.servers import MODEL, Nats, Redis, free_port, wait_until
 from tests.harness.stack import Stack
 
 # The fake computes nothing, so its steps are slowed to leave time for a fault in mid-stream.
@@ -69,8 +69,8 @@ def kill(process):
 
 
 @contextlib.contextmanager
-def open_fleet(folder, env=FAKE, stores=False):
+def open_fleet(folder, env=FAKE, stores=False, model=MODEL):
     env = {"FAKE_STATE_DIR": str(folder), **env}
     jetstream = ("--jetstream", "--store_dir", folder) if stores else ()
-    with Nats(*jetstream) as nats, Redis() as redis, Fleet(folder, nats, redis, env=env) as fleet:
+    with Nats(*jetstream) as nats, Redis() as redis, Fleet(folder, nats, redis, model, env) as fleet:
         yield fleet
