@@ -29,7 +29,7 @@ async def read(form, size=1000):
 @pytest.mark.parametrize("size", [1, 7, 1000])
 @pytest.mark.parametrize("form", [FILE + PURPOSE + END, PURPOSE + FILE + END])
 async def test_chunks_and_the_order_of_fields_make_no_difference(form, size):
-    assert await read(form, size) == (b"a\r\n--b", {"purpose": b"batch"}, "upload")
+    assert await read(form, size) == (b"a\r\n--b", {"purpose": "batch"}, "upload")
 
 
 @pytest.mark.parametrize(("encoding", "filename"), [("utf-8", "voilà"), ("cp1252", "voil\ufffd")])

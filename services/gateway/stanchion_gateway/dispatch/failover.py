@@ -71,7 +71,7 @@ class Ledger:
         for index, spec in enumerate(specs):
             warm_up = by_prompt.pop(tuple(spec.prompt_ids), None) if by_prompt else None
             sequence = SequenceState(subjects.new_id(), index, request, spec, warm_up)
-            sequence.worker = warm_up.worker if warm_up else None
+            sequence.worker = warm_up.worker if warm_up else request.worker
             self._sequences[sequence.id] = request.sequences[index] = sequence
         for update in resumed:
             request.sequences[update.index].resume_after(update, request.started_at)
@@ -196,6 +196,7 @@ class Ledger:
         self._note_admitted(sequence)
         if sequence.worker != worker_id or not isinstance(sequence.place, WithWorker):
             sequence.place, sequence.worker = WithWorker(worker_id), worker_id
+            sequence.request.worker = worker_id
             self._metrics.count_placement(sequence)
 
     def _deliver(
@@ -316,7 +317,8 @@ class Ledger:
                 for sequence in due:
                     sequence.place = WithScheduler(scheduler)
                     sequence.heard_at, sequence.boot_id = now, None
-                submit = messages.Submit([self._attempt(s) for s in due], request.is_admitted)
+                is_admitted = request.is_admitted or request.is_sequel
+                submit = messages.Submit([self._attempt(s) for s in due], is_admitted)
                 self._send(scheduler, submit, request.spans.begin(due))
 
     def _attempt(self, sequence: SequenceState) -> messages.Attempt:

@@ -71,6 +71,12 @@ class Generation:
         if sequence := self._request.sequences.get(index):
             self._ledger.end([sequence], "stop")
 
+    def hand_on(self, sequel: Request) -> None:
+        """No bound on a queue refuses the sequel, which goes where its media have been heard."""
+        sequel.is_sequel = True
+        if sequel.media.keys() == self._request.media.keys():
+            sequel.worker = self._request.worker
+
     def close(self) -> None:
         """Frees whatever still runs. Must be called, and may be called twice."""
         for request in (self._request, self._warm_up):
@@ -239,6 +245,7 @@ class GatewayService(Service):
         is_background: bool,
         resumed: Sequence[Update] = (),
         media: Mapping[str, bytes] | None = None,
+        follows: Generation | None = None,
     ) -> Generation:
         """Returns once the specs' one grammar has compiled, and they are admitted."""
         if any(self._quarantine.holds(card.model, spec) for spec in specs):
@@ -246,9 +253,11 @@ class GatewayService(Service):
         new_request = partial(Request, id_, card, tenant, time.monotonic(), media=media or {})
         request = new_request(AttemptSpans(self.tracer, "attempt"), is_background)
         warm_up = new_request(AttemptSpans(self.tracer, "warm-up"), is_background, is_warm_up=True)
+        if follows:
+            follows.hand_on(request)
         generation = Generation(self._ledger, request, warm_up)
         try:
-            with self._holding(card.model):
+            with self.holding(card.model):
                 warm_ups, generation.dropped = await self._compile(specs, warm_up)
             self._ledger.open(request, specs, warm_ups, resumed)
             with contextlib.suppress(TimeoutError):
@@ -339,7 +348,8 @@ class GatewayService(Service):
             self._assets.pop(assets_id).cancel()
 
     @contextlib.contextmanager
-    def _holding(self, model: str) -> Iterator[None]:
+    def holding(self, model: str) -> Iterator[None]:
+        """`withdraw` waits for the block, as for a request."""
         self._compiling[model] += 1
         try:
             yield
@@ -410,10 +420,11 @@ class GatewayService(Service):
         if self._is_stranded(request):
             self._ledger.fail(request, stopped(card.model))
             return
+        may_wait = request.is_background or request.is_sequel
         if self.bus.is_connected and (
             card.model in self._catalogue.loading
             or any(isinstance(place, WithWorker | Paused) for place in places)
-            or (request.is_background and (card.model, card.assets_id) in self._catalogue.ready)
+            or (may_wait and (card.model, card.assets_id) in self._catalogue.ready)
         ):
             return
         request.waited_s += TICK_S
@@ -426,7 +437,7 @@ class GatewayService(Service):
         if not self._catalogue.is_stopped(model):
             return False
         has_begun = any(each.output_ids or isinstance(each.place, WithWorker) for each in sequences)
-        return not has_begun or model in self._catalogue.withdrawn
+        return not (has_begun or request.is_sequel) or model in self._catalogue.withdrawn
 
     def _no_worker(self) -> RequestError:
         cause = "; ".join(self.missing()) or "every worker that could serve it is full or gone"

@@ -46,6 +46,8 @@ class Request:
     mailbox: Mailbox = field(default_factory=Mailbox)
     sequences: dict[int, "SequenceState"] = field(default_factory=dict)  # the unfinished, by index
     is_admitted: bool = False
+    is_sequel: bool = False  # a later part of a request that has begun, as a recording's window
+    worker: str | None = None  # the latest that took one of its sequences
     blame: Blame = field(default_factory=Blame)
     waited_s: float = 0.0  # with no sequence at a worker, since the last token
 

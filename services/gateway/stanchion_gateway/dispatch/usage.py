@@ -15,6 +15,7 @@ _COUNTS = {
     "cached_tokens": "Prompt tokens found in the cache",
     "generated_tokens": "Tokens generated",
     "rate_limited": "Requests refused by the key's limits",
+    "audio_seconds": "Seconds of audio transcribed",
 }
 
 

@@ -8,6 +8,7 @@ from stanchion_gateway.batches.archive import Archive
 from stanchion_gateway.conversations.requests import Conversations
 from stanchion_gateway.http.access import Authenticate
 from stanchion_gateway.http.admin_routes import ModelHost, admin_routes
+from stanchion_gateway.http.audio_routes import audio_routes
 from stanchion_gateway.http.batch_routes import batch_routes
 from stanchion_gateway.http.docs_page import add_docs_page
 from stanchion_gateway.http.errors import handle_errors
@@ -44,6 +45,7 @@ def create_app(
     fleet, settings, keyring = pipeline.fleet, pipeline.settings, pipeline.meter.keyring
     app = FastAPI(title="Stanchion", version=__version__, openapi_url=None)
     add_task_routes(app, pipeline, conversations)
+    app.include_router(audio_routes(pipeline))
     app.include_router(response_routes(conversations))
     app.include_router(file_routes(archive, settings))
     app.include_router(batch_routes(archive, fleet, settings))

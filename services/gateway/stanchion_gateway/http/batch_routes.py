@@ -59,7 +59,9 @@ def batch_routes(archive: Archive, fleet: GatewayService, settings: GatewaySetti
             message = f"This key has {_MAX_UNFINISHED} unfinished batches; wait, or cancel some."
             raise RequestError(Problem(429, "too_many_batches", message, retry_after_s=60))
         asked, created_at = request.output_expires_after, now()
-        offered = fleet.offered(key_of(http).models)
+        allowed = key_of(http).models
+        offered = fleet.offered(allowed)
+        aliases = [alias for names in offered.values() for alias in names]
         batch = Batch(
             id=Batch.new_id(),
             tenant=tenant,
@@ -70,7 +72,7 @@ def batch_routes(archive: Archive, fleet: GatewayService, settings: GatewaySetti
             expires_at=created_at + 3600 * int(request.completion_window.removesuffix("h")),
             metadata=request.metadata,
             models=sorted(offered),
-            aliases=[alias for aliases in offered.values() for alias in aliases],
+            aliases=[*aliases, *fleet.adapters(allowed)],
             output_ttl_s=min(asked.seconds, settings.file_ttl) if asked else settings.file_ttl,
         )
         await archive.add_batch(batch)

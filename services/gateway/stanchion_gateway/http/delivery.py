@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 import time
+from abc import ABC, abstractmethod
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -15,7 +16,7 @@ from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_gateway.pipeline.tasks import Caller
 from stanchion_gateway.protocols.adapter import Generate, Work, Writer
 from stanchion_gateway.protocols.errors import INTERNAL_ERROR
-from stanchion_shared.errors import RequestError
+from stanchion_shared.errors import Problem, RequestError
 
 log = logging.getLogger(__name__)
 
@@ -29,18 +30,14 @@ STREAM_HEADERS = {
 }
 
 
-class Delivery(Response):
+class UntilDisconnect(Response, ABC):
     """A response that does all its waiting as it is sent, where a disconnect interrupts it."""
 
-    def __init__(self, pipeline: Pipeline, work: Work, caller: Caller, id_header: str) -> None:
-        super().__init__()
-        self._pipeline = pipeline
-        self._work = work
-        self._caller = caller
-        self._id_header = id_header
+    @abstractmethod
+    async def deliver(self, scope: Scope, receive: Receive, send: Send) -> None: ...
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        delivery = asyncio.create_task(self._deliver(scope, receive, send))
+        delivery = asyncio.create_task(self.deliver(scope, receive, send))
         watch = asyncio.create_task(_wait_for_disconnect(receive))
         watch.add_done_callback(lambda _: delivery.cancel())
         try:
@@ -51,7 +48,16 @@ class Delivery(Response):
         finally:
             watch.cancel()
 
-    async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
+
+class Delivery(UntilDisconnect):
+    def __init__(self, pipeline: Pipeline, work: Work, caller: Caller, id_header: str) -> None:
+        super().__init__()
+        self._pipeline = pipeline
+        self._work = work
+        self._caller = caller
+        self._id_header = id_header
+
+    async def deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
         pipeline, work = self._pipeline, self._work
         if isinstance(work, Generate) and work.task.is_streamed:
             writer = work.writer(await pipeline.plan(work.task, self._caller))
@@ -76,12 +82,24 @@ def reply_headers(request_id: str, warning: str) -> dict[str, str]:
     return {name: value for name, value in named.items() if value}
 
 
+async def begin_stream(send: Send, headers: dict[str, str]) -> None:
+    raw = [(name.encode(), value.encode()) for name, value in (STREAM_HEADERS | headers).items()]
+    await send({"type": "http.response.start", "status": 200, "headers": raw})
+
+
+def failure_in_stream(error: Exception) -> Problem:
+    """Notes it, since the status has already been sent."""
+    if not isinstance(error, RequestError):
+        log.error("A request failed in mid-stream", exc_info=error)
+    problem = error.problem if isinstance(error, RequestError) else INTERNAL_ERROR
+    current_observation().problem = problem
+    return problem
+
+
 async def _stream(run: Run, writer: Writer, send: Send, headers: dict[str, str]) -> None:
     # The status waits for the first news, so that an early failure still gets its own.
     deltas = await run.read()
-    headers = STREAM_HEADERS | headers
-    raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
-    await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+    await begin_stream(send, headers)
     events, sent_at = b"", time.monotonic()  # the events are those that have yet to be sent
     try:
         while not run.is_finished:
@@ -93,13 +111,8 @@ async def _stream(run: Run, writer: Writer, send: Send, headers: dict[str, str])
         events = await _render(deltas, run, writer)
         await writer.save(run.usage())
         events += writer.last_events(run.usage())
-    except RequestError as error:
-        current_observation().problem = error.problem
-        events += writer.error_events(error.problem)
-    except Exception:
-        log.exception("A request failed in mid-stream")
-        current_observation().problem = INTERNAL_ERROR
-        events += writer.error_events(INTERNAL_ERROR)
+    except Exception as error:
+        events += writer.error_events(failure_in_stream(error))
     await send({"type": "http.response.body", "body": events})
 
 

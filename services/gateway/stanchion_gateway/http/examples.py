@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from stanchion_gateway.protocols.adapter import Json
 from stanchion_shared.wire.cards import Card
 
-Kind = Literal["generator", "embedder", "reranker", "classifier"]
+Kind = Literal["generator", "embedder", "reranker", "classifier", "speech"]
 
 
 class Examples(NamedTuple):
@@ -36,7 +36,7 @@ _TOOL_CALL = {
 _GENERATORS: Sequence[Kind] = ("generator",)
 _SCORERS: Sequence[Kind] = ("reranker", "embedder")
 _ENCODERS: Sequence[Kind] = ("embedder", "reranker", "classifier")
-_ALL = (*_GENERATORS, *_ENCODERS)
+_ALL = (*_GENERATORS, *_ENCODERS, "speech")
 
 EXAMPLES = {  # by the endpoint's name
     "chat_completions": Examples(
@@ -62,11 +62,15 @@ EXAMPLES = {  # by the endpoint's name
     "pooling": Examples(_ENCODERS, {"Two texts": {"input": _TEXTS}}),
     "classify": Examples(("classifier", "reranker"), {"Two texts": {"input": _TEXTS}}),
     "score": Examples(_SCORERS, {"Two pairs": {"text_1": _QUESTION, "text_2": _TEXTS}}),
+    "transcribe": Examples(("speech",), {"With times": {"response_format": "verbose_json"}}),
+    "translate": Examples(("speech",), {"Into English": {"response_format": "json"}}),
     "rerank": Examples(_SCORERS, {"Two documents": {"query": _QUESTION, "documents": _TEXTS}}),
 }
 OTHER_EXAMPLES = {  # by path, for the routes that take no task
     "/v1/batches": {"input_file_id": "THE ID OF AN UPLOAD", "endpoint": "/v1/chat/completions"},
     "/admin/models": {"model": "sentence-transformers/all-MiniLM-L6-v2"},
+    "/v1/load_lora_adapter": {"lora_name": "sql", "lora_path": "/adapters/sql"},
+    "/v1/unload_lora_adapter": {"lora_name": "sql"},
 }
 
 
@@ -87,6 +91,8 @@ def for_models(examples: Examples, cards: Sequence[Card] | None) -> Json:
 
 
 def _kind_of(card: Card) -> Kind:
+    if card.speech:
+        return "speech"
     if card.encoder is None:
         return "generator"
     if card.encoder.task == "embed":

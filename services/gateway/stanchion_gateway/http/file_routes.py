@@ -1,4 +1,4 @@
-"""/v1/files: the inputs and results of batches."""
+"""/v1/files: the inputs and results of batches, and images that requests name by id."""
 
 from typing import Literal
 
@@ -21,7 +21,7 @@ _UNFINISHED_UPLOAD_S = 24 * 3600
 
 
 class _Form(Shape):
-    purpose: Literal["batch"]
+    purpose: Literal["batch", "vision", "user_data"]
     ttl_s: int | None = Field(None, ge=1, alias="expires_after[seconds]")
 
 
@@ -30,17 +30,15 @@ def file_routes(archive: Archive, settings: GatewaySettings) -> APIRouter:
 
     @router.post("/v1/files")
     async def upload_file(http: Request) -> Response:
-        """multipart/form-data, with `file` and the `purpose` `batch`."""
+        """multipart/form-data, with `file` and a `purpose`: `batch`, `vision` or `user_data`."""
         upload = Upload(http, settings.max_file_bytes)
         tenant = tenant_of(http)
         file = File(id=File.new_id(), tenant=tenant, expires_at=now() + _UNFINISHED_UPLOAD_S)
         async with archive.receiving(file, upload.content()):
-            form = validate(
-                _Form, {k: v.decode(errors="replace") for k, v in upload.fields.items()}
-            )
+            form = validate(_Form, upload.fields)
             ttl_s = min(form.ttl_s or settings.file_ttl, settings.file_ttl)
             file.filename, file.created_at = upload.filename or "", now()
-            file.expires_at = file.created_at + ttl_s
+            file.purpose, file.expires_at = form.purpose, file.created_at + ttl_s
         return json_response(_describe(file))
 
     @router.get("/v1/files")

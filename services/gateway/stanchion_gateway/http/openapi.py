@@ -12,15 +12,18 @@ from stanchion_gateway.http.examples import EXAMPLES, OTHER_EXAMPLES, for_models
 from stanchion_gateway.keys.keyring import ANYONE, Keyring
 from stanchion_gateway.protocols.adapter import Json
 from stanchion_gateway.protocols.registry import BY_PATH
+from stanchion_gateway.protocols.transcription.form import FORMS
 from stanchion_shared.wire.cards import Card
 
 _JSON = "application/json"
+_FORM = "multipart/form-data"
+_FILE = {"type": "string", "format": "binary"}
 _SCHEMES = {"key": {"type": "http", "scheme": "bearer"}}
 _UPLOAD = {
     "type": "object",
     "properties": {
-        "file": {"type": "string", "format": "binary"},
-        "purpose": {"type": "string", "enum": ["batch"], "default": "batch"},
+        "file": _FILE,
+        "purpose": {"type": "string", "enum": ["batch", "vision", "user_data"], "default": "batch"},
     },
     "required": ["file", "purpose"],
 }
@@ -32,6 +35,17 @@ def takes(*shapes: type[BaseModel]) -> Json:
     options = [s.model_json_schema(ref_template="#/components/schemas/{model}") for s in shapes]
     schema = options[0] if len(options) == 1 else {"anyOf": options}
     return {"requestBody": _body(_JSON, schema)}
+
+
+def takes_audio(shape: type[BaseModel]) -> Json:
+    """Likewise, for a form with a file. /docs would fill in any field that has no default."""
+    fields = shape.model_json_schema()["properties"]
+    for field in fields.values():
+        field.update(field.pop("anyOf", [{}])[0])
+        if field.get("default") is None:
+            field["default"] = ""
+    schema = {"type": "object", "properties": {"file": _FILE, **fields}, "required": ["file"]}
+    return {"requestBody": _body(_FORM, schema)}
 
 
 def add_description(app: FastAPI, fleet: GatewayService, keyring: Keyring) -> None:
@@ -63,21 +77,21 @@ def _completed(document: Json) -> Json:
     """Moves the bodies' shared definitions to where their references point, and adds the rest."""
     components = document.setdefault("components", {})
     for path, methods in document["paths"].items():
-        if body := methods.get("post", {}).get("requestBody"):
-            content = body["content"][_JSON]
+        if content := methods.get("post", {}).get("requestBody", {}).get("content", {}).get(_JSON):
             for option in content["schema"].get("anyOf", [content["schema"]]):
                 components.setdefault("schemas", {}).update(option.pop("$defs", {}))
             if path in OTHER_EXAMPLES:
                 content["example"] = OTHER_EXAMPLES[path]
-    document["paths"]["/v1/files"]["post"]["requestBody"] = _body("multipart/form-data", _UPLOAD)
+    document["paths"]["/v1/files"]["post"]["requestBody"] = _body(_FORM, _UPLOAD)
     return document
 
 
 def _with_examples(document: Json, cards: list[Card] | None) -> Json:
     paths = dict(document["paths"])
-    for path, endpoint in BY_PATH.items():
+    names = {path: endpoint.name for path, endpoint in BY_PATH.items()}
+    for path, name in (names | {path: form.work for path, form in FORMS.items()}).items():
         operation = paths[path]["post"]
-        schema = operation["requestBody"]["content"][_JSON]["schema"]
-        body = _body(_JSON, schema, examples=for_models(EXAMPLES[endpoint.name], cards))
+        [(media_type, content)] = operation["requestBody"]["content"].items()
+        body = _body(media_type, content["schema"], examples=for_models(EXAMPLES[name], cards))
         paths[path] = paths[path] | {"post": operation | {"requestBody": body}}
     return document | {"paths": paths}

@@ -13,9 +13,12 @@ from stanchion_gateway.pipeline.stages import Pipeline
 from stanchion_gateway.pipeline.tasks import Caller
 from stanchion_gateway.protocols.adapter import Endpoint
 from stanchion_gateway.protocols.registry import ENDPOINTS
-from stanchion_shared.errors import bad_request
 
 BACKGROUND_HEADER = (b"x-stanchion-priority", b"background")  # marks a request as bulk work
+
+
+def caller_of(http: Request) -> Caller:
+    return Caller(tenant_of(http), BACKGROUND_HEADER in http.scope["headers"])
 
 
 def add_task_routes(app: FastAPI, pipeline: Pipeline, conversations: Conversations) -> None:
@@ -24,7 +27,7 @@ def add_task_routes(app: FastAPI, pipeline: Pipeline, conversations: Conversatio
     def add(endpoint: Endpoint) -> None:
         async def serve(http: Request) -> Response:
             source = await read_body(http, pipeline.settings.max_body_bytes)
-            caller = Caller(tenant_of(http), BACKGROUND_HEADER in http.scope["headers"])
+            caller = caller_of(http)
             work = await conversations.read(endpoint, source, caller)
             if isinstance(work, Queued):
                 return queued_response(conversations, work)
@@ -43,11 +46,4 @@ def add_task_routes(app: FastAPI, pipeline: Pipeline, conversations: Conversatio
 
     for endpoint in ENDPOINTS:
         add(endpoint)
-
-    @router.post("/v1/load_lora_adapter", include_in_schema=False)
-    @router.post("/v1/unload_lora_adapter", include_in_schema=False)
-    async def lora_adapter() -> Response:
-        message = "LoRA is not supported; merge the adapter into the model and serve that."
-        raise bad_request(message, code="unsupported_parameter")
-
     app.include_router(router)

@@ -22,7 +22,8 @@ class Bill:
     model: str
     num_paid_tokens: int
     is_bulk: bool = False
-    usage: Usage = NO_USAGE  # for the request to fill in
+    usage: Usage = NO_USAGE  # for the request to fill in, as is the next
+    audio_seconds: int = 0
 
 
 class Meter:
@@ -53,6 +54,17 @@ class Meter:
         row.requests += 1
         return bill
 
+    async def foresee(self, caller: Caller, model: str, num_prompt_tokens: int) -> None:
+        """Refuses now, before costly work, a request that `admit` would refuse after it."""
+        if caller.is_background:
+            return
+        key = self.reopen(caller, model, num_prompt_tokens).key
+        headers, refusal = await self._limits.admit(key, num_prompt_tokens, pays=False)
+        if refusal:
+            current_observation().headers = headers
+            self.usage.row(key.name, model).rate_limited += 1
+            raise RequestError(refusal)
+
     def reopen(self, caller: Caller, model: str, num_prompt_tokens: int) -> Bill:
         """For a request that was admitted earlier, by any gateway."""
         key, seen = self._key(caller), current_observation()
@@ -65,6 +77,7 @@ class Meter:
         row.prompt_tokens += usage.num_prompt_tokens
         row.cached_tokens += usage.num_cached_tokens
         row.generated_tokens += usage.num_completion_tokens
+        row.audio_seconds += bill.audio_seconds
         if bill.is_bulk and usage.num_completion_tokens:
             self._limits.note_bulk_answer(bill.key, usage.num_completion_tokens)
         num_used = usage.num_prompt_tokens + usage.num_completion_tokens

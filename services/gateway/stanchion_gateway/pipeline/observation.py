@@ -18,7 +18,9 @@ from stanchion_gateway.pipeline.access_log import AccessLog
 from stanchion_gateway.pipeline.encoder_plan import EncoderPlan
 from stanchion_gateway.pipeline.events import NO_USAGE, Run, Usage
 from stanchion_gateway.pipeline.plan import Plan
+from stanchion_gateway.pipeline.speech_plan import SpeechPlan
 from stanchion_gateway.pipeline.tasks import Chat
+from stanchion_gateway.pipeline.transcript import Transcript
 from stanchion_shared.errors import Problem
 from stanchion_shared.telemetry.logs import current_request_id
 from stanchion_shared.telemetry.tracing import Tracer, mark_failed
@@ -26,6 +28,8 @@ from stanchion_shared.telemetry.tracing import Tracer, mark_failed
 log = logging.getLogger(__name__)
 
 CLIENT_CLOSED_REQUEST = 499
+
+AnyPlan = Plan | EncoderPlan | SpeechPlan
 
 
 @dataclass(slots=True)
@@ -37,8 +41,9 @@ class Observation:
     model: str = ""
     usage: Usage = NO_USAGE
     headers: dict[str, str] = field(default_factory=dict)  # for the response, whichever it is
-    plan: Plan | EncoderPlan | None = None
+    plan: AnyPlan | None = None
     run: Run | None = None
+    transcript: Transcript | None = None
     problem: Problem | None = None
     status: int | None = None  # None until the response begins
     is_complete: bool = False  # whether all of the response was sent
@@ -62,7 +67,7 @@ def current_observation() -> Observation:
 
 
 @contextmanager
-def serving(plan: Plan | EncoderPlan, request_id: str) -> Iterator[None]:
+def serving(plan: AnyPlan, request_id: str) -> Iterator[None]:
     """Names the request in its observation, and in whatever the block logs."""
     seen, token = current_observation(), current_request_id.set(request_id)
     seen.plan, seen.request_id = plan, request_id
@@ -121,7 +126,11 @@ class Observer:
         if seen.plan:
             _describe_plan(span, seen.plan, seen.request_id)
         if seen.run:
-            _describe_run(span, seen.run)
+            span.set_attribute("gen_ai.response.finish_reasons", seen.run.finish_reasons)
+            _describe_usage(span, seen.run.usage())
+        if seen.transcript:
+            span.set_attribute("stanchion.audio.duration_s", seen.transcript.duration_s)
+            _describe_usage(span, seen.transcript.usage)
         if status >= 500:
             mark_failed(span, code)
         elif code:
@@ -144,16 +153,21 @@ def _access_line(seen: Observation, method: str, path: str, elapsed_s: float) ->
         "prompt_tokens": usage.num_prompt_tokens,
         "cached_tokens": usage.num_cached_tokens,
         "generated_tokens": usage.num_completion_tokens,
+        **({"audio_seconds": round(seen.transcript.duration_s, 3)} if seen.transcript else {}),
     }
 
 
-def _describe_plan(span: trace.Span, plan: Plan | EncoderPlan, request_id: str) -> None:
+def _describe_plan(span: trace.Span, plan: AnyPlan, request_id: str) -> None:
     if isinstance(plan, EncoderPlan):
         operation, model = plan.task.operation, plan.card.model
         span.set_attribute("gen_ai.usage.input_tokens", plan.num_tokens)
+    elif isinstance(plan, SpeechPlan):
+        operation, model = plan.task.work, plan.model.name
+        span.set_attribute("gen_ai.request.temperature", plan.sampling.temperature)
+        span.set_attribute("gen_ai.request.stream", plan.task.is_streamed)
     else:
         operation = "chat" if isinstance(plan.task.prompt, Chat) else "text_completion"
-        model, spec = plan.model.card.model, plan.specs[0]
+        model, spec = plan.model.name, plan.specs[0]
         span.set_attributes(
             {
                 "gen_ai.output.type": "json" if plan.layout.is_json else "text",
@@ -172,9 +186,7 @@ def _describe_plan(span: trace.Span, plan: Plan | EncoderPlan, request_id: str) 
     span.set_attributes({"gen_ai.request.model": model, "gen_ai.response.id": request_id})
 
 
-def _describe_run(span: trace.Span, run: Run) -> None:
-    usage = run.usage()
-    span.set_attribute("gen_ai.response.finish_reasons", run.finish_reasons)
+def _describe_usage(span: trace.Span, usage: Usage) -> None:
     span.set_attribute("gen_ai.usage.input_tokens", usage.num_prompt_tokens)
     span.set_attribute("gen_ai.usage.output_tokens", usage.num_completion_tokens)
     span.set_attribute("gen_ai.usage.cache_read.input_tokens", usage.num_cached_tokens)

@@ -1,0 +1,1 @@
+"""Reads uploaded audio. Only child processes import PyAV."""

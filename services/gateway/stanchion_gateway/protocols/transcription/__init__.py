@@ -1,0 +1,1 @@
+"""Transcriptions and translations: a form with a file, and text, subtitles or segments."""
