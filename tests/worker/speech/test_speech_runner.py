@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from stanchion_worker.backends.builtin import choose_backend
+from stanchion_worker.backends.builtin import choose_backend, choose_cuda, choose_npu
 from stanchion_worker.runner import RunnerOptions
 from stanchion_worker.speech.speech_runner import SpeechRunner
 from stanchion_worker.speech.whisper_config import read_config
 from tests.worker.backends.stepping import FLOAT32, random_tokens
+from tests.worker.models.proof import stand_in_for
 from tests.worker.speech.tiny_whisper import (
     VOCAB_SIZE,
     logits_of,
@@ -76,3 +77,14 @@ def test_an_encoding_that_is_given_up_leaves_the_next_one_whole(folder, backend)
     with pytest.raises(StopIteration):
         runner.encode(window_of(noise(500)), [0, 1, 2, 3], lambda: next(pauses))
     assert torch.equal(logits_of(runner, SAMPLES, TOKENS), before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("device", "choose"), [("cuda", choose_cuda), ("npu", choose_npu)])
+def test_accelerators_stay_close(folder, expected, device, choose):
+    options = {"dtype": "float16", "max_step_tokens": 16, "enforce_eager": True}
+    options = RunnerOptions(folder=folder, kv_cache_bytes=2**21, **options)
+    with stand_in_for(device):
+        runner = SpeechRunner(read_config(folder), *choose(options, torch.device("cpu")))
+        logits = logits_of(runner, SAMPLES, TOKENS[:17], chunk_size=16)
+    torch.testing.assert_close(logits, expected[:17], atol=0.03, rtol=0)
