@@ -10,7 +10,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from stanchion_shared.wire.speech import AudioWindow
 from stanchion_worker.plan import Chunk, StepPlan
-from tests.speech import RATE, as_floats
 
 CONTROLS = (
     *("endoftext", "startoftranscript", "en", "de", "translate", "transcribe"),
@@ -78,7 +77,9 @@ def window_of(samples, is_excerpt=False):
 
 def reference_features(samples, num_bins=80, seconds=30, **options):
     extract = transformers.WhisperFeatureExtractor(num_bins, chunk_length=seconds)
-    given = extract(as_floats(samples), sampling_rate=RATE, return_tensors="pt", **options)
+    given = extract(
+        samples / np.float32(2**15), sampling_rate=16_000, return_tensors="pt", **options
+    )
     return given.input_features
 
 
