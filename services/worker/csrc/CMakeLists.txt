@@ -20,6 +20,7 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(engine STATIC
+  adapters.cpp low_rank.cpp
   allocation.cpp attention.cpp bidirectional_attention.cpp code_matrix.cpp convolution.cpp
   dense_matrix.cpp experts.cpp grouped_product.cpp indexer.cpp int16_matrix.cpp kv_cache.cpp
   latent_attention.cpp
@@ -71,8 +72,8 @@ if(NOT nanobind_DIR)
 endif()
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_kernels
-  bindings/cache.cpp bindings/matrices.cpp bindings/module.cpp bindings/operations.cpp
-  bindings/rounding.cpp bindings/sampler.cpp)
+  bindings/adapters.cpp bindings/cache.cpp bindings/matrices.cpp bindings/module.cpp
+  bindings/operations.cpp bindings/rounding.cpp bindings/sampler.cpp)
 target_link_libraries(_kernels PRIVATE engine)
 
 # Workers give the same bits only if their kernels are the same, so this is in their fingerprint.

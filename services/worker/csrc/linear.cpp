@@ -42,6 +42,13 @@ Linear::Linear(SharedProcessor processor, std::shared_ptr<const Matrix> matrix,
   }
 }
 
+void Linear::adapt(std::shared_ptr<const LowRank> low_rank) {
+  require(!low_rank->is_lookup() && low_rank->num_inputs() == matrix_->num_inputs() &&
+              low_rank->num_outputs() == matrix_->num_outputs(),
+          "updates must have their matrix's shape");
+  low_rank_ = std::move(low_rank);
+}
+
 int Linear::output_width(const Widths& input_widths) const {
   int inputs = matrix_->num_inputs(), outputs = matrix_->num_outputs() / (matrix_->gated() ? 2 : 1);
   require(input_widths == std::vector{inputs} || input_widths == std::vector{inputs, outputs},
@@ -90,12 +97,16 @@ void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
   const EvenSplit tiles = {x.count(), ceil_div(x.count(), kernels.max_tile_rows)};
   std::byte* packed = processor_->shared_scratch.reserve(x.count() * row_bytes);
   const int tile_parts = kernels.packs_parts ? ceil_div(tiles.size(0), kPackedRows) : 1;
-  threads.run(tiles.num_parts * tile_parts, [&](int task, int) {
+  const int num_packings = tiles.num_parts * tile_parts;
+  const LowRank::Pass updates(low_rank_.get(), x);
+  threads.run(num_packings + updates.num_tasks(), [&](int task, int) {
+    if (task >= num_packings) return updates.run_task(task - num_packings);
     const int tile = task / tile_parts, part = task % tile_parts, row = tiles.begin(tile);
     const EvenSplit parts = {tiles.size(tile), tile_parts};
     matrix.pack_tile(x, row, tiles.size(tile), {parts.begin(part), parts.begin(part + 1)},
                      packed + row * row_bytes);
   });
+  updates.finish();
 
   const int band_tiles =
       std::max(std::min(kMinBandTiles, ceil_div(kMinBandRows, kernels.max_tile_rows)),
@@ -133,6 +144,9 @@ void Linear::run(const Step&, const Inputs& inputs, Rows& out) {
           .bias = bias(column),
           .gating = gating(),
           .residual = residual ? (*residual)[row] + out_column : nullptr,
+          .updates = updates[row] ? updates[row] + out_column : nullptr,
+          .updates_stride = int(updates.stride()),
+          .second_updates = matrix.num_outputs() / 2,
           .out = out[row] + out_column,
           .out_stride = out.stride(),
           .next_panel = next_panel,

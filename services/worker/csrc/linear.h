@@ -1,6 +1,7 @@
-// x @ matrix.T + bias, gated if the matrix is, plus an optional second input.
+// x @ matrix.T + bias + any adapter's update, gated if the matrix is, plus an optional second input.
 #pragma once
 
+#include "low_rank.h"
 #include "matrix.h"
 #include "program.h"
 
@@ -11,6 +12,9 @@ class Linear final : public Operation {
   // `bias` is empty, or has one value per output of the matrix.
   Linear(SharedProcessor processor, std::shared_ptr<const Matrix> matrix,
          const std::vector<float>& bias, Gating gating = {});
+
+  // From now on `run` adds these updates, before any gate.
+  void adapt(std::shared_ptr<const LowRank> low_rank);
 
   const Matrix& matrix() const { return *matrix_; }
   const float* bias(int column) const { return bias_.empty() ? nullptr : &bias_[column]; }
@@ -33,6 +37,7 @@ class Linear final : public Operation {
   std::shared_ptr<const Matrix> next_matrix_;
   std::vector<float> bias_;  // by column
   Gating gating_;
+  std::shared_ptr<const LowRank> low_rank_;
 };
 
 }  // namespace stanchion

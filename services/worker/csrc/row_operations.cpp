@@ -41,15 +41,34 @@ auto norm_width(int width) {
 
 }  // namespace
 
-SharedOperation embedding(SharedProcessor processor, std::shared_ptr<const Matrix> table) {
+// `indices_of(step)` says which of the table's rows each token takes.
+template <class Indices>
+static SharedOperation lookup(SharedProcessor processor, std::shared_ptr<const Matrix> table,
+                              Indices indices_of) {
   auto output_width = [=](const Widths& widths) {
     require(widths.empty(), "an embedding takes no rows");
     return table->num_inputs();
   };
   return make_operation(output_width, [=](const Step& step, const Inputs&, Rows& out) {
-    out.resize(int(step.token_ids.size()));
-    processor->threads.run(
-        out.count(), [&](int row, int) { table->read_output(step.token_ids[row], out[row]); });
+    const std::vector<int> indices = indices_of(step);
+    out.resize(int(indices.size()));
+    processor->threads.run(out.count(),
+                           [&](int row, int) { table->read_output(indices[row], out[row]); });
+  });
+}
+
+SharedOperation embedding(SharedProcessor processor, std::shared_ptr<const Matrix> table) {
+  return lookup(processor, table, [](const Step& step) { return step.token_ids; });
+}
+
+SharedOperation position_embedding(SharedProcessor processor, std::shared_ptr<const Matrix> table) {
+  return lookup(processor, table, [count = table->num_outputs()](const Step& step) {
+    std::vector<int> positions;
+    for (const Step::Chunk& chunk : step.chunks) {
+      require(chunk.start + chunk.num_tokens <= count, "the table lacks a token's position");
+      for (int i = 0; i < chunk.num_tokens; ++i) positions.push_back(chunk.start + i);
+    }
+    return positions;
   });
 }
 

@@ -8,6 +8,7 @@ namespace stanchion {
 
 // Reads the step's tokens out of a packed matrix, which a `Linear` may share.
 SharedOperation embedding(SharedProcessor processor, std::shared_ptr<const Matrix> table);
+SharedOperation position_embedding(SharedProcessor processor, std::shared_ptr<const Matrix> table);
 
 SharedOperation layer_norm(SharedProcessor processor, std::vector<float> weight,
                            std::vector<float> bias, float epsilon);

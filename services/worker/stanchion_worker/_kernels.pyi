@@ -1,7 +1,7 @@
 """The native module, built from services/worker/csrc. Callers check indices; it checks shapes."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ from stanchion_worker.operations import (
 from stanchion_worker.plan import Draw, StepPlan
 
 SOURCE_DIGEST: str
+STRIP_OUTPUTS: int
 
 def instruction_sets() -> list[str]: ...
 
@@ -125,7 +126,9 @@ class GroupStorage:
     def place_in(self, pool: SharedPool) -> None: ...
     def begin(self, step: Step) -> None: ...
 
-class PagedAttention(GroupStorage): ...
+class PagedAttention(GroupStorage):
+    def fill(self, layer: int, block_table: list[int], rows: NDArray[np.float32]) -> None: ...
+
 class PagedLatents(GroupStorage): ...
 
 def group_storage(
@@ -149,10 +152,30 @@ class Gating:
     @staticmethod
     def clamped_swiglu(limit: float, sharpness: float, /) -> Gating: ...
 
+class Adapter:
+    def __init__(self, num_sites: int, /) -> None: ...
+    def add(self, site: int, down: Tensor, up: Tensor, num_outputs: int, gain: float, /) -> None:
+        """Both are [strips, inputs, STRIP_OUTPUTS]."""
+    @property
+    def num_bytes(self) -> int: ...
+
+class AdapterSlots:
+    def __init__(self, processor: Processor, num_slots: int, /) -> None: ...
+    def place(self, slot: int, adapter: Adapter, /) -> None: ...
+    def begin(self, step: Step, /) -> None: ...
+
+class LowRank:
+    def __init__(
+        self, slots: AdapterSlots, num_inputs: int, widths: Sequence[int], is_lookup: bool = False
+    ) -> None: ...
+
+def add_updates(low_rank: LowRank, /) -> Operation: ...
+
 class Linear(Operation):
     def __init__(
         self, processor: Processor, matrix: Matrix, bias: Sequence[float], gating: Gating = ..., /
     ) -> None: ...
+    def adapt(self, low_rank: LowRank, /) -> None: ...
 
 class LatentAttention(Operation):
     def __init__(
@@ -174,6 +197,7 @@ class Activation(enum.Enum):
     sigmoid = 5
 
 def embedding(processor: Processor, table: Matrix, /) -> Operation: ...
+def position_embedding(processor: Processor, table: Matrix, /) -> Operation: ...
 def layer_norm(
     processor: Processor, weight: Sequence[float], bias: Sequence[float], epsilon: float, /
 ) -> Operation: ...
@@ -205,6 +229,16 @@ def experts(
 ) -> Operation: ...
 def attention(shared: PagedAttention, layer: int, sinks: Sequence[float], /) -> Operation: ...
 def shared_attention(shared: PagedAttention, layer: int, /) -> Operation: ...
+def attend_in_turns(
+    processor: Processor,
+    queries: NDArray[np.float32],
+    keys: NDArray[np.float32],
+    values: NDArray[np.float32],
+    out: NDArray[np.float32],
+    may_round: bool,
+    num_multiplications: int,
+    pause: Callable[[], None],
+) -> None: ...
 def bidirectional_attention(processor: Processor, spec: BidirectionalSpec, /) -> Operation: ...
 def convolution(
     processor: Processor, state: StateStorage, spec: Convolution, activation: Activation | None

@@ -1,21 +1,27 @@
 """Joins a model, its checkpoint and a backend into a `Runner`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 from msgspec import structs
 
-from stanchion_shared.errors import StartupError
+from stanchion_shared.errors import StartupError, bad_request
+from stanchion_worker.adapter_runner import LoadedAdapter
+from stanchion_worker.adapters.base_model import BaseModel
+from stanchion_worker.adapters.fitting import FittedAdapter, Fitting
+from stanchion_worker.adapters.peft_tensors import AdapterFiles
+from stanchion_worker.adapters.sites import Adapting
 from stanchion_worker.backends.base import BLOCK_UNIT, Backend, Geometry
 from stanchion_worker.backends.device_errors import classified_errors
 from stanchion_worker.backends.memory_budget import check_weights_fit, count_blocks
 from stanchion_worker.backends.range_checks import check_draw, check_plan
 from stanchion_worker.backends.stage_pool import StagePool
 from stanchion_worker.micro_batches import cut
-from stanchion_worker.models.loading import read_spec
+from stanchion_worker.models.loading import read_family, read_spec
 from stanchion_worker.models.spec import ModelSpec
-from stanchion_worker.operations import CacheNeeds
+from stanchion_worker.operations import CacheNeeds, Operations
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.runner import RunnerOptions, RunnerTraits, StepTooLargeError
 
@@ -30,6 +36,7 @@ class ModelRunner:
         make_backend: Callable[[Geometry], Backend[Any]],
         spec: ModelSpec | None = None,  # by default, that of the folder's model
     ) -> None:
+        max_loras = 0 if spec else options.max_loras  # adapters are for the folder's generator
         spec, shard = spec or read_spec(options), options.shard
         geometry = Geometry(
             layers=spec.layers,
@@ -41,7 +48,9 @@ class ModelRunner:
             max_step_tokens=options.max_step_tokens,
             max_logit_rows=options.max_logit_rows,
             is_static=spec.is_static,
-            operations=spec.operations,
+            operations={*spec.operations, "adapters"} if max_loras else spec.operations,
+            max_loras=max_loras,
+            max_lora_rank=options.max_lora_rank,
         )
         stages = spec.stages or (CacheNeeds(spec.layers, spec.states),)
         self._pool = pool = StagePool(geometry, stages, shard)
@@ -51,7 +60,7 @@ class ModelRunner:
         check_weights_fit(weight_bytes, backend.device, options, spec.packed_bytes > 0)
         try:
             with classified_errors(backend.device):
-                model = spec.build(backend)
+                model, self._fitting = _build(spec, backend, options, max_loras > 0)
                 workspace = backend.workspace_bytes(model)
                 num_blocks = count_blocks(
                     *(backend.block_bytes, workspace, backend.device, options, weight_bytes),
@@ -76,7 +85,7 @@ class ModelRunner:
 
         # Only full attention costs more as the context grows long.
         layers = [layer for stage in stages for layer in stage.layers]
-        growing = [x for x in layers if not x.window] or layers
+        growing = [x for x in layers if not (x.window or x.cross_length)] or layers
         multiplications_per_key = sum(2 * x.num_heads * x.head_size for x in growing)
         arithmetic = backend.arithmetic, f"weights {geometry.weight_dtype}", *spec.arithmetic
         self.traits = RunnerTraits(
@@ -92,6 +101,7 @@ class ModelRunner:
             block_bytes=backend.block_bytes,
             has_mtp=spec.relay is not None,
             max_logit_rows=options.max_logit_rows,
+            max_loras=max_loras,
             runs_ahead=backend.device.type != "cpu" or shard.num_stages > 1,
         )
 
@@ -122,13 +132,42 @@ class ModelRunner:
 
     def store(self, layer: int, block_table: list[int], keys_and_values: torch.Tensor) -> None:
         """See `Backend.store`."""
+        if not all(0 <= block < self.traits.num_blocks for block in block_table):
+            raise ValueError(f"blocks must be in [0, {self.traits.num_blocks}), got {block_table}")
         with classified_errors(self._backend.device):
             self._backend.store(layer, block_table, keys_and_values)
+
+    def read_adapter(self, folder: Path) -> FittedAdapter:
+        return self.fitting.fit(AdapterFiles.read(folder))
+
+    def place_adapter(self, slot: int, adapter: LoadedAdapter) -> None:
+        if not 0 < slot <= self.traits.max_loras:
+            raise ValueError(f"slot must be in [1, {self.traits.max_loras}], got {slot}")
+        assert isinstance(adapter, FittedAdapter)
+        with classified_errors(self._backend.device):
+            self._backend.place_adapter(slot, adapter.packed)
+
+    @property
+    def fitting(self) -> Fitting:
+        if self._fitting is None:
+            raise bad_request("this model takes no adapters; serve a generator with --enable-lora")
+        return self._fitting
 
     @property
     def logits(self) -> torch.Tensor:
         """[logit rows, vocab_size] of the last step; the next may overwrite them."""
         return self._logits
+
+
+def _build(
+    spec: ModelSpec, backend: Backend[Any], options: RunnerOptions, takes_adapters: bool
+) -> tuple[Callable[[], Any], Fitting | None]:
+    if not takes_adapters:
+        return spec.build(backend), None
+    adapting, family = Adapting(backend), read_family(options.folder)
+    model = spec.build(cast(Operations[Any], adapting))
+    base = BaseModel(options, family.RENAMES if family else {})
+    return model, Fitting(backend, adapting.sites, base, options)
 
 
 def _rank_given_tokens(
@@ -149,12 +188,13 @@ def _rank_given_tokens(
 def _useful_blocks(pool: StagePool) -> int:
     """For one sequence of a modest length, which may hold three recurrent states."""
     length = min(pool.geometry.context_length, _USEFUL_TOKENS)
-    paged = sum(-(-length // group.block_size) for group in pool.groups)
+    paged = sum(-(-(group.cross_length or length) // group.block_size) for group in pool.groups)
     return paged + 3 * pool.blocks_per_state
 
 
 def _check_one_sequence_fits(pool: StagePool, num_blocks: int) -> None:
-    least = len(pool.groups) + pool.blocks_per_state
+    paged = sum(-(-(group.cross_length or 1) // group.block_size) for group in pool.groups)
+    least = paged + pool.blocks_per_state
     if num_blocks < least:
         raise StartupError(
             f"the KV pool has {num_blocks} of the {least} blocks that one token needs in this "

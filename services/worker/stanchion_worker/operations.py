@@ -7,14 +7,14 @@ A model only passes these along and never looks inside, so its calls can be reco
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from stanchion_worker.plan import Window
-from stanchion_worker.weights.weight import Weight
+from stanchion_worker.weights.weight import ALL, Weight
 
 Rows = TypeVar("Rows")
 Unary = Callable[[Rows], Rows]
@@ -22,10 +22,43 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"]
 
 
 @dataclass(frozen=True)
+class Excerpt:
+    """Which part of its module's matrix a projection is."""
+
+    shape: tuple[int, int]  # of the whole
+    rows: slice | Tensor
+    columns: slice
+
+
+@dataclass(frozen=True)
 class Projection:
     weight: Weight
     bias: Tensor | None = None
     name: str = ""  # of its module in the checkpoint, which is how an adapter refers to it
+    excerpt: Excerpt | None = None  # None for the whole, in its order
+
+    @property
+    def place(self) -> Excerpt:
+        num_outputs, num_inputs = self.weight.shape
+        return self.excerpt or Excerpt((num_outputs, num_inputs), ALL, ALL)
+
+    def reordered(self, order: Tensor) -> "Projection":
+        """With these of its outputs."""
+        own = self.place
+        rows = torch.arange(own.shape[0], device="cpu")[own.rows][order]
+        bias = None if self.bias is None else self.bias[order]
+        return Projection(self.weight.part(order), bias, self.name, replace(own, rows=rows))
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """What an adapter adds to a matrix: `up @ down`, both in float32.
+
+    A table counts as a matrix with an input for each token.
+    """
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
 
 
 @dataclass(frozen=True)
@@ -129,11 +162,6 @@ class AttentionSpec:
         index_size = self.indexer.head_size if self.indexer else 0
         return (1 if self.latent_size else 2) * self.num_kv_heads * self.head_size + index_size
 
-    def rope_table(self, positions: Tensor) -> Tensor:
-        """[positions, rotated size]: cosines, then sines."""
-        angles = torch.outer(positions.float(), positions.float().new_tensor(self.rope_frequencies))
-        return torch.cat([angles.cos(), angles.sin()], dim=1)
-
 
 @dataclass(frozen=True, kw_only=True)
 class LayerGroup(AttentionSpec):
@@ -160,6 +188,7 @@ class BidirectionalSpec:
     # [heads, 2 * n + 1], added to the scaled scores by the key's position less the query's, from
     # -n to n. Greater distances take the value at their end.
     distance_bias: Tensor | None = None
+    may_round: bool = False  # its products to int16, beside 16-bit weights; for long sequences
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -241,6 +270,9 @@ class Operations(Protocol[Rows]):
 
     def tied_embedding(self, table: Projection) -> tuple[Callable[[], Rows], Linear[Rows]]:
         """An embedding and an output layer that share one copy of the table."""
+
+    def position_embedding(self, table: Tensor) -> Callable[[], Rows]:
+        """Looks up the positions of the step's tokens. The table covers the context."""
 
     def given_rows(self, supply: Callable[[], Tensor], width: int) -> Callable[[], Rows]:
         """Rows that the host makes for each step, in float32."""
@@ -327,6 +359,41 @@ class Operations(Protocol[Rows]):
 
     def on_tensors(self, apply: Unary[Rows], width: int) -> Unary[Tensor]:
         """Lets such a model call an operation, on rows of this width."""
+
+
+class PackedAdapter(Protocol):
+    """An adapter's updates as one backend keeps them in host memory."""
+
+    @property
+    def num_bytes(self) -> int: ...
+
+
+class AdapterOperations(Operations[Rows], Protocol[Rows]):
+    """Each row gets the update of its chunk's adapter. A row without one keeps its bits.
+
+    The matrices that these operations adapt are numbered in the order of the calls, as sites.
+    Their inputs hold all of a step's rows, or its logit rows.
+    """
+
+    @property
+    def max_adapter_rank(self) -> int: ...
+
+    def adapted(
+        self, product: Linear[Rows], num_inputs: int, widths: Sequence[int]
+    ) -> Linear[Rows]:
+        """Takes over a product, whose parts have these numbers of outputs. Each is a site."""
+
+    def adapted_swiglu(self, gate: Projection, up: Projection) -> Unary[Rows]:
+        """Two sites."""
+
+    def adapted_lookup(self, num_tokens: int, width: int) -> Unary[Rows]:
+        """One site. Takes what the step's tokens have looked up in a table of this shape."""
+
+    def pack_adapter(self, updates: Sequence[LowRank | None]) -> PackedAdapter:
+        """By site, on any thread. Raises an `OverflowError` for values that it cannot hold."""
+
+    def place_adapter(self, slot: int, adapter: Any) -> None:
+        """Between steps. Takes what `pack_adapter` made."""
 
 
 def joined_bias(parts: Sequence[Projection | Norm]) -> Tensor | None:

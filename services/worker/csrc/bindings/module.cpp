@@ -83,6 +83,7 @@ NB_MODULE(_kernels, module) {
   bind_program(module);
   bind_matrices(module);
   bind_cache(module);
+  bind_adapters(module);
   bind_operations(module);
   bind_rounding(module);
   bind_sampler(module);

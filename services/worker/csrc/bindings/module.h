@@ -21,6 +21,7 @@ T field(nb::handle object, const char* name) {
   return nb::cast<T>(object.attr(name));
 }
 
+void bind_adapters(nb::module_& module);
 void bind_cache(nb::module_& module);
 void bind_matrices(nb::module_& module);
 void bind_operations(nb::module_& module);

@@ -52,6 +52,7 @@ void bind_row_operations(nb::module_& module) {
       .value("relu2", Activation::kRelu2)
       .value("sigmoid", Activation::kSigmoid);
   module.def("embedding", embedding);
+  module.def("position_embedding", position_embedding);
   module.def("layer_norm", layer_norm);
   module.def("rms_norm", rms_norm);
   module.def("slice_norms", slice_norms);
@@ -72,7 +73,8 @@ void bind_products(nb::module_& module) {
       });
   nb::class_<Linear, Operation>(module, "Linear")
       .def(nb::init<SharedProcessor, std::shared_ptr<Matrix>, const std::vector<float>&>())
-      .def(nb::init<SharedProcessor, std::shared_ptr<Matrix>, const std::vector<float>&, Gating>());
+      .def(nb::init<SharedProcessor, std::shared_ptr<Matrix>, const std::vector<float>&, Gating>())
+      .def("adapt", &Linear::adapt);
   nb::class_<GroupedProduct>(module, "GroupedProduct").def(nb::init<SharedProcessor>());
   module.def(
       "experts",
@@ -86,6 +88,30 @@ void bind_products(nb::module_& module) {
       "gates"_a.none() = Linears(), "gating"_a = Gating());
 }
 
+using Heads = nb::ndarray<const float, nb::ndim<3>, nb::device::cpu>;  // [heads, tokens, size]
+
+void attend_on_arrays(Processor& processor, Heads queries, Heads keys, Heads values,
+                      nb::ndarray<float, nb::ndim<3>, nb::c_contig, nb::device::cpu> out,
+                      bool may_round, int64_t num_multiplications, nb::callable pause) {
+  const size_t num_tokens = out.shape(0), num_heads = out.shape(1), size = out.shape(2);
+  std::vector<TowerHead> heads;
+  for (size_t head = 0; head < num_heads; ++head) {
+    const auto rows = [&](const Heads& x) {
+      require(x.shape(0) == num_heads && x.shape(1) == num_tokens && x.shape(2) == size &&
+                  x.stride(2) == 1,
+              "queries, keys and values need one shape, and each head's values side by side");
+      return StridedRows{x.data() + head * x.stride(0), size_t(x.stride(1))};
+    };
+    heads.push_back({rows(queries), rows(keys), rows(values), int(num_tokens), int(size), nullptr,
+                     out.data() + head * size, num_heads * size});
+  }
+  nb::gil_scoped_release released;
+  attend_in_turns(processor, std::move(heads), may_round, num_multiplications, [&] {
+    nb::gil_scoped_acquire held;
+    pause();
+  });
+}
+
 void bind_attention(nb::module_& module) {
   module.def("attention", attention);
   module.def("shared_attention", shared_attention);
@@ -95,8 +121,10 @@ void bind_attention(nb::module_& module) {
     return bidirectional_attention(
         processor,
         {field<int>(spec, "num_heads"), field<std::vector<float>>(spec, "rope_frequencies"),
-         field<std::optional<int>>(spec, "reach"), values_of(spec, "distance_bias")});
+         field<std::optional<int>>(spec, "reach"), values_of(spec, "distance_bias"),
+         field<bool>(spec, "may_round")});
   });
+  module.def("attend_in_turns", attend_on_arrays);
 }
 
 void bind_recurrences(nb::module_& module) {

@@ -46,6 +46,7 @@ template <class Pages>
 struct IntegerWeighing {
   using Element = typename Pages::Element;
   static constexpr float kMaxTotal = 32767 - kSpanTokens;  // before rounding
+  static constexpr int kLoneVectors = 8;
 
   template <int kRows>
   static void finish_rows(const SpanAttention& span, const Interval* visible, RowScores* scores,
@@ -57,6 +58,11 @@ struct IntegerWeighing {
       units[row] = softmax(span, scores[row], visible[row], widened(slots, 2 * kLanes), partial);
     }
     int column = 0;
+    if constexpr (kRows == 1) {  // with registers to spare, it reads whole cache lines in one pass
+      for (; column + kLoneVectors * kLanes <= span.head_size; column += kLoneVectors * kLanes) {
+        weigh<1, kLoneVectors>(span, scores, units, widened(slots, 2), column, partials);
+      }
+    }
     for (; column + kAttentionWidth <= span.head_size; column += kAttentionWidth) {
       weigh<kRows, kAttentionVectors>(span, scores, units, widened(slots, 2), column, partials);
     }
@@ -123,8 +129,10 @@ struct IntegerWeighing {
       NOT_UNROLLED for (; token < page_end; token += 2, weight += 2) {
         Words pairs[2 * kLoads];
         UNROLLED for (int i = 0; i < kLoads; ++i) {
-          const Shorts first = Pages::shorts(values + 2 * i * kLanes);
-          const Shorts second = Pages::shorts(values + head_size + 2 * i * kLanes);
+          Shorts first = Pages::shorts(values + 2 * i * kLanes);
+          Shorts second = Pages::shorts(values + head_size + 2 * i * kLanes);
+          // Or GCC merges the widening with the shuffles, and loads the bytes one by one.
+          if constexpr (Pages::kIsInt8) asm("" : "+v"(first), "+v"(second));
           pairs[2 * i] = interleaved<0>(first, second);
           pairs[2 * i + 1] = interleaved<1>(first, second);
         }

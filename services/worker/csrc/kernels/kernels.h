@@ -72,6 +72,9 @@ struct TileProduct {
   const float* bias;
   const Gating* gating;   // if not null, the panel's first half gates its second half
   const float* residual;  // may be null; strided as `out` is
+  // May be null. Adapters' terms, by output. Those of a gated panel's second half lie further on.
+  const float* updates = nullptr;
+  int updates_stride = 0, second_updates = 0;
   float* out;
   size_t out_stride;
   // A panel is multiplied by `num_tiles` tiles in turn, and each requests its part of the next.
@@ -89,6 +92,21 @@ struct ProductKernels {
   int lane_bytes = 4;        // of one column, that lie together in a dense panel
   bool packs_parts = false;  // several threads can pack one tile
   int strip_rows = 0;        // up to this many rows can take an ungated panel strip by strip
+};
+
+inline constexpr int kStripOutputs = 16;  // the unit of an adapter's layout
+
+// Some rows times one of an adapter's matrices. See kernels/low_rank.h.
+struct StripProduct {
+  const float* x;
+  size_t x_stride;
+  const int* rows;  // of `x` and of `out`
+  int num_rows;
+  const std::byte* strips;
+  int num_inputs, num_outputs;
+  float gain;
+  float* out;
+  size_t out_stride;
 };
 
 // See kernels/int16_layout.h.
@@ -195,6 +213,8 @@ struct HeadRecurrence {
   size_t out_stride;
 };
 
+struct TowerKernels;  // in kernels/tower_head.h
+
 struct Kernels {
   int lanes() const { return vector_bytes / sizeof(float); }
   int panel_strips() const { return panel_width / lanes(); }
@@ -208,6 +228,8 @@ struct Kernels {
   ProductKernels products[kNumFormats];
   const Int16Kernels* int16;
   const CodeKernels* codes;  // by type
+  void (*float32_strips)(const StripProduct&);
+  void (*float16_strips)(const StripProduct&);
   void (*widen)(const void* values, Format format, int count, float* out);
   void (*spread)(const float* group, int count, float* out);  // see kernels/integers.h
 
@@ -231,6 +253,7 @@ struct Kernels {
   // `sink` is one more score, which has no value. Minus infinity changes nothing.
   void (*finish)(const std::byte* partial, int head_size, float sink, float* out);
   void (*attend_to_all)(const HeadAttention&);
+  const TowerKernels *exact_tower, *rounded_tower;
 
   void (*convolve)(const TokenConvolution&);
   void (*delta_rule)(const HeadRecurrence&);

@@ -4,8 +4,10 @@
 #include "kernels/bidirectional_attention.h"
 #include "kernels/elementwise.h"
 #include "kernels/logits.h"
+#include "kernels/low_rank.h"
 #include "kernels/product.h"
 #include "kernels/recurrence.h"
+#include "kernels/tower_attention.h"
 #ifdef STANCHION_HAS_MMLA
 #include "kernels/mmla_product.h"
 #else
@@ -39,6 +41,8 @@ extern constinit const Kernels kKernels = {
 #endif
     .int16 = &kInt16Kernels,
     .codes = kCodeKernels,
+    .float32_strips = multiply_low_rank<float>,
+    .float16_strips = multiply_low_rank<uint16_t>,
     .widen = widen,
     .spread = spread,
     .activations = {activate<silu>, activate<gelu>, activate<gelu_tanh>, activate<relu>,
@@ -57,6 +61,8 @@ extern constinit const Kernels kKernels = {
     .merge = merge,
     .finish = finish,
     .attend_to_all = attend_to_all,
+    .exact_tower = &kTowerKernels<Floats>,
+    .rounded_tower = kRoundedTowerKernels,
     .convolve = convolve,
     .delta_rule = advance<true>,
     .state_space = advance<false>,

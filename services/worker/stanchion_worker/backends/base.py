@@ -11,7 +11,13 @@ import torch
 
 from stanchion_worker.backends.kv_format import cache_dtype, token_bytes
 from stanchion_worker.backends.pool_layout import PoolLayout, lay_out
-from stanchion_worker.operations import AttentionSpec, CacheNeeds, LayerGroup, Operations, Rows
+from stanchion_worker.operations import (
+    AdapterOperations,
+    AttentionSpec,
+    CacheNeeds,
+    LayerGroup,
+    Rows,
+)
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.runner import CacheType
 
@@ -34,6 +40,8 @@ class Geometry:
     # Whether a step's work depends on its shape alone, so that a device may record it as a graph.
     is_static: bool = True
     operations: Set[str] | None = None  # those that the self-check tries; None for all
+    max_loras: int = 0  # slots for adapters, numbered from 1
+    max_lora_rank: int | None = None  # None: the backend's own
     agreed_layout: PoolLayout | None = None  # among ranks, whose sizes may differ
 
     @cached_property
@@ -84,7 +92,7 @@ class Geometry:
         return LayerGroup(**vars(spec), num_layers=len(self.layers))
 
 
-class Backend(Operations[Rows], Protocol[Rows]):
+class Backend(AdapterOperations[Rows], Protocol[Rows]):
     @property
     def name(self) -> str: ...
 

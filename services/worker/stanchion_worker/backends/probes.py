@@ -48,6 +48,8 @@ def probe_geometry(name: str, geometry: Geometry) -> Geometry:
     match name:
         case "attention":
             return probe_steps.with_two_layers_a_group(geometry)
+        case "adapters":
+            return replace(probe_steps.without_cache(geometry), max_loras=2, max_lora_rank=24)
         case "convolution":
             return probe_steps.with_state(geometry, (_TAPS - 1) * _CHANNELS)
         case "delta_rule" | "state_space":
@@ -72,11 +74,14 @@ class Probes(Generic[Rows]):
             return
         layers, num_groups = self._geometry.layers, len(self._geometry.groups)
         for layer in range(num_groups, len(layers)):
-            attend = self._latent_attention if layers[layer].latent_size else self._attention
-            yield attend(layer), LONG_PROMPT
+            if layers[layer].cross_length:
+                yield self._cross_attention(layer), LONG_PROMPT
+            else:
+                attend = self._latent_attention if layers[layer].latent_size else self._attention
+                yield attend(layer), LONG_PROMPT
         # Last, since a backend may answer these by giving up its own attention.
         for layer in range(num_groups):
-            if not layers[layer].latent_size:
+            if not (layers[layer].latent_size or layers[layer].cross_length):
                 yield self._sinks_and_shared_attention(layer), SHORT_PROMPT
 
     def _models(self, name: str) -> list[Model[Rows]]:
@@ -182,6 +187,11 @@ class Probes(Generic[Rows]):
 
     def _attention(self, layer: int) -> Model[Rows]:
         return self._feed_tables(self._ops.attention(layer), self._heads(layer))
+
+    def _cross_attention(self, layer: int) -> Model[Rows]:
+        spec = self._geometry.layers[layer]
+        queries = self._heads(layer)[:, : spec.num_heads * spec.head_size]
+        return self._feed_tables(self._ops.shared_attention(layer), queries)
 
     def _sinks_and_shared_attention(self, layer: int) -> Model[Rows]:
         ops, spec = self._ops, self._geometry.layers[layer]

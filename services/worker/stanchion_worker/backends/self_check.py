@@ -11,6 +11,7 @@ from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.backends import kv_format
 from stanchion_worker.backends.base import Backend, Geometry
 from stanchion_worker.backends.portable.backend import PortableBackend
+from stanchion_worker.backends.probe_adapters import AdapterProbes, with_adapters
 from stanchion_worker.backends.probe_steps import VOCAB_SIZE, Steps
 from stanchion_worker.backends.probes import Probes, probe_geometry
 from stanchion_worker.plan import Draw, DrawFailure, Sample
@@ -19,7 +20,7 @@ from stanchion_worker.plan import Draw, DrawFailure, Sample
 # "quantised_linear" for every product and lookup that reads a `Quantised`.
 OPERATIONS = (
     *("embedding", "tied_embedding", "layer_norm", "rms_norm", "slice_norms"),
-    *("linear", "int8_linear", "quantised_linear", "swiglu", "activation"),
+    *("linear", "int8_linear", "quantised_linear", "swiglu", "activation", "adapters"),
     *("experts", "gating", "int8_experts", "quantised_experts"),
     *("scale", "soft_cap", "add", "multiply", "columns"),
     *("bidirectional_attention", "attention", "convolution", "delta_rule", "state_space"),
@@ -31,6 +32,8 @@ _MADE_OF = {
     "int8_experts": ("int8_linear", "experts"),
     "quantised_experts": ("quantised_linear", "experts"),
 }
+# A kernel may be part of others', which then stay in use while it is tried.
+_WITHIN = {"adapters": {"linear", "swiglu"}}
 # Backends round quantised experts' inner activations to int8 in different ways, or not at all.
 _ROUNDED_TOLERANCE = 0.03
 _LOGPROB_TOLERANCE = 1e-4
@@ -52,7 +55,8 @@ def find_faults(
         reference = PortableBackend(sizes, torch.device("cpu"))
         culprit = name
         try:
-            backend = make_backend(sizes, set(OPERATIONS) - {name} - (needed - faults.keys()))
+            in_use = {name} | (needed | _WITHIN.get(name, set())) - faults.keys()
+            backend = make_backend(sizes, set(OPERATIONS) - in_use)
             culprit = _kernel_behind(name, backend)
             if name == "gating" and culprit != name:  # it has been tried with the experts
                 continue
@@ -85,12 +89,15 @@ def _least_tolerance(name: str, geometry: Geometry) -> float:
 def _compare_outputs(
     name: str, backend: Backend[Any], reference: Backend[Any], geometry: Geometry, tolerance: float
 ) -> str | None:
-    probes = (Probes(each, geometry).of(name) for each in (backend, reference))
+    kind = AdapterProbes if name == "adapters" else Probes
+    probes = (kind(each, geometry).of(name) for each in (backend, reference))
     for (model, length), (reference_model, _) in zip(*probes, strict=True):
-        steps = Steps(geometry.layout, length)
+        steps = Steps(geometry, length)
         run = backend.prepare(model, steps.num_blocks)
         run_reference = reference.prepare(reference_model, steps.num_blocks)
-        for plan in steps:
+        steps.store(backend)
+        steps.store(reference)
+        for plan in with_adapters(steps) if name == "adapters" else steps:
             actual, expected = run(plan).cpu(), run_reference(plan)
             error = float((actual - expected).abs().max() / expected.abs().max())
             if not error <= tolerance:

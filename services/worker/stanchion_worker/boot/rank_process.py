@@ -24,15 +24,17 @@ from stanchion_worker.boot.generator import load_shard, with_device
 from stanchion_worker.boot.pooling import load_pooling_shard
 from stanchion_worker.checkpoint.overlay import errors_naming_originals
 from stanchion_worker.checkpoint.served_folder import locate_served
+from stanchion_worker.model_runner import ModelRunner
 from stanchion_worker.models.pooling_model import describe, is_pooling
-from stanchion_worker.plan import StepPlan
 from stanchion_worker.ranks import collectives
+from stanchion_worker.ranks.adapter_sharing import AdapterReceiver
 from stanchion_worker.ranks.link import (
     Configure,
     Failed,
     Hello,
     Link,
     Loaded,
+    Order,
     Start,
     Step,
     send,
@@ -69,10 +71,10 @@ def _dial(settings: WorkerSettings, folder: Path, rank: int) -> tuple[Link, Star
         time.sleep(_RETRY_S)
 
 
-def _read_plans(link: Link, plans: queue.SimpleQueue[StepPlan]) -> NoReturn:
+def _read_orders(link: Link, orders: queue.SimpleQueue[Order]) -> NoReturn:
     """On a thread of its own, so that the engine's end is noticed in a collective too."""
-    while isinstance(message := link.receive(), Step):
-        plans.put(message.plan)
+    while isinstance(message := link.receive(), Order):
+        orders.put(message)
     os._exit(0)
 
 
@@ -86,8 +88,8 @@ def _load(settings: WorkerSettings, folder: Path, shard: Shard) -> Runner:
 def _serve(
     settings: WorkerSettings, folder: Path, rank: int, parent: Link, link: Link, start: Start
 ) -> NoReturn:
-    plans: queue.SimpleQueue[StepPlan] = queue.SimpleQueue()
-    reader = threading.Thread(target=_read_plans, args=(link, plans), daemon=True)
+    orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+    reader = threading.Thread(target=_read_orders, args=(link, orders), daemon=True)
     reader.start()
     try:
         device = collectives.claim_device(settings, rank)
@@ -98,10 +100,17 @@ def _serve(
         )
         runner = _load(settings, folder, shard)
         gc.freeze()
-        send(Loaded(runner.traits.arithmetic), *{link, parent})
+        adapters, modules = None, []
+        if isinstance(runner, ModelRunner) and runner.traits.max_loras:
+            adapters = AdapterReceiver(runner, lambda answer: send(answer, link))
+            modules = runner.fitting.modules
+        send(Loaded(runner.traits.arithmetic, modules), *{link, parent})
         log.info("Loaded its shard")
         while True:
-            runner.forward(plans.get())
+            if isinstance(order := orders.get(), Step):
+                runner.forward(order.plan)
+            elif adapters:
+                adapters.take(order)
     except Exception as error:
         is_expected = isinstance(error, StartupError)
         send(Failed(str(error) if is_expected else f"{type(error).__name__}: {error}"), link)

@@ -12,8 +12,10 @@ from typing import Generic
 import torch
 from torch.nn import functional
 
+from stanchion_worker.adapters.sites import Adapting
 from stanchion_worker.operations import (
     AttentionSpec,
+    Excerpt,
     Linear,
     Norm,
     Operations,
@@ -53,7 +55,7 @@ class Scope(Generic[Rows]):
         inputs = ALL if columns is None else slice(columns.start, columns.stop)
         weight = self.weights.weight(module, shape).part(outputs, inputs)
         bias = None if inputs.start else self.weights.bias(module, shape, outputs, has_bias)
-        return Projection(weight, bias, module)
+        return Projection(weight, bias, module, Excerpt(shape, outputs, inputs))
 
     def embedding(
         self, name: str, shape: tuple[int, int], columns: range | None = None
@@ -61,8 +63,11 @@ class Scope(Generic[Rows]):
         """Ranks split it by column, so that a lookup needs no mask."""
         columns = columns or range(shape[1])
         own = self.shard.part(len(columns))
-        table = self.projection(name, shape, columns=columns[own.start : own.stop]).weight
-        embed, join = self.ops.embedding(table), self.joined(len(columns))
+        table = self.projection(name, shape, columns=columns[own.start : own.stop])
+        embed, join = self.ops.embedding(table.weight), self.joined(len(columns))
+        if isinstance(self.ops, Adapting):
+            update = self.ops.lookup_update(table)
+            return lambda: join(update(embed()))
         return lambda: join(embed())
 
     def scale(self, factor: float) -> Unary[Rows]:

@@ -16,17 +16,22 @@ from typing import Generic, NoReturn, TypeVar
 from stanchion_shared.errors import StartupError
 from stanchion_shared.process.children import start_blocking_child
 from stanchion_shared.process.supervision import Watchdog
+from stanchion_worker.adapter_runner import LoadedAdapter
 from stanchion_worker.backends.range_checks import check_plan
+from stanchion_worker.model_runner import ModelRunner
 from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.ranks import collectives
+from stanchion_worker.ranks.adapter_sharing import AdapterSender, OtherRanks
 from stanchion_worker.ranks.assembly import await_ranks
 from stanchion_worker.ranks.link import (
     LOOPBACK,
     RANK_MODULE,
+    AdapterRead,
     Configure,
     Failed,
     Link,
     Loaded,
+    Message,
     Start,
     Step,
     send,
@@ -57,8 +62,9 @@ class GroupRunner(Generic[Own]):
             )
         self._report_failure: Callable[[str], None] | None = report_failure
         self._max_step_tokens = settings.max_step_tokens
-        self._arithmetics: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
-        self._ending = threading.Lock()
+        self._loaded: queue.SimpleQueue[tuple[int, Loaded]] = queue.SimpleQueue()
+        self._adapters_read: queue.SimpleQueue[AdapterRead] = queue.SimpleQueue()
+        self._sending, self._ending = threading.Lock(), threading.Lock()
         self._watchdogs: dict[int, Watchdog] = {}
         num_ranks = settings.num_ranks
         device = collectives.claim_device(settings, 0)
@@ -80,21 +86,36 @@ class GroupRunner(Generic[Own]):
         num_stages = settings.pipeline_parallel_size
         self.own = load_shard(collectives.join(self._store, 0, num_ranks, host, device, num_stages))
         # Hosts may differ in their CPUs, and so in how each one's part is rounded.
-        others = [text for _, text in sorted(self._arithmetics.get() for _ in links)]
+        loaded = dict(self._loaded.get() for _ in links)
+        others = [loaded[rank].arithmetic for rank in sorted(loaded)]
         arithmetic = _arithmetic_of([self.own.traits.arithmetic, *others], num_stages)
         self.traits = dataclasses.replace(self.own.traits, arithmetic=arithmetic)
+        if isinstance(self.own, ModelRunner):
+            modules = {module for each in loaded.values() for module in each.adapted_modules}
+            ranks = OtherRanks(self._send, self._adapters_read, len(links), modules)
+            self._adapters = AdapterSender(self.own, ranks)
         self._report_failure = None
 
     def forward(self, plan: StepPlan) -> None:
         check_plan(plan, self.traits, self._max_step_tokens)  # while it can still fail alone
         try:
-            send(Step(plan), *self._links)
+            self._send(Step(plan))
             self.own.forward(plan)
         except Exception as error:
             raise DeviceError(f"the ranks are out of step after this error: {error}") from error
 
     def sample(self, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
         return self.own.sample(draws)
+
+    def read_adapter(self, folder: Path) -> LoadedAdapter:
+        return self._adapters.read(folder)
+
+    def place_adapter(self, slot: int, adapter: LoadedAdapter) -> None:
+        self._adapters.place(slot, adapter)
+
+    def _send(self, message: Message) -> None:
+        with self._sending:
+            send(message, *self._links)
 
     def _start_rank(self, settings: WorkerSettings, folder: Path, rank: int) -> Link:
         child, connection = start_blocking_child(RANK_MODULE, str(rank))
@@ -104,8 +125,11 @@ class GroupRunner(Generic[Own]):
         return link
 
     def _watch_link(self, rank: int, link: Link) -> NoReturn:
-        while isinstance(message := link.receive(), Loaded):
-            self._arithmetics.put((rank, message.arithmetic))
+        while isinstance(message := link.receive(), Loaded | AdapterRead):
+            if isinstance(message, Loaded):
+                self._loaded.put((rank, message))
+            else:
+                self._adapters_read.put(message)
         fate = self._watchdogs[rank].kill_reason if rank in self._watchdogs else None
         if isinstance(message, Failed):
             fate = f"failed: {message.reason}"

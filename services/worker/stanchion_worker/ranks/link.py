@@ -36,6 +36,9 @@ _AGREED_SETTINGS = (
     "block_size",
     "max_model_len",
     "max_num_seqs",
+    "language_model_only",
+    "limit_mm_per_prompt",
+    "max_lora_rank",
 )
 
 
@@ -66,6 +69,7 @@ class Start(_Message):
 
 class Loaded(_Message):
     arithmetic: str
+    adapted_modules: list[str] = []
 
 
 class Failed(_Message):
@@ -76,7 +80,29 @@ class Step(_Message):
     plan: StepPlan
 
 
-Message = Configure | Hello | Start | Loaded | Failed | Step
+class AdapterPiece(_Message):
+    """Of its encoded files. Each rank answers the last."""
+
+    number: int
+    content: bytes
+    is_last: bool
+
+
+class AdapterRead(_Message):
+    refusal: str | None
+
+
+class PlaceAdapter(_Message):
+    slot: int
+    number: int
+
+
+class ForgetAdapter(_Message):
+    number: int
+
+
+Order = Step | AdapterPiece | PlaceAdapter | ForgetAdapter  # to a rank that has started
+Message = Configure | Hello | Start | Loaded | Failed | AdapterRead | Order
 
 _decode = msgspec.msgpack.Decoder(Message).decode
 
@@ -114,6 +140,7 @@ def terms_of(settings: WorkerSettings, folder: Path) -> dict[str, str]:
     flags["--max-num-batched-tokens"] = str(settings.max_step_tokens)
     # The other methods guess on the first rank alone.
     flags["--speculative-config's mtp"] = "on" if settings.loads_mtp else "off"
+    flags["--max-loras, with --enable-lora"] = str(settings.runner_options(folder).max_loras)
     return {"version": __version__, **flags, "weights": model_files.identify_weights(folder)}
 
 

@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence, Set
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 from stanchion_shared.wire.sequences import TokenLogprobs
 from stanchion_worker import _kernels
 from stanchion_worker.backends.base import Geometry
+from stanchion_worker.backends.cpu import adapter_strips
 from stanchion_worker.backends.cpu.cache import Cache, without_layers
-from stanchion_worker.backends.cpu.direct_calls import DirectCalls
+from stanchion_worker.backends.cpu.direct_calls import DirectCalls, attend_on_tensors
 from stanchion_worker.backends.cpu.products import format_of, listed
 from stanchion_worker.backends.cpu.shared_products import SharedProducts
 from stanchion_worker.backends.cpu.tape import Handle, Operation, Tape, TorchOperation
@@ -26,8 +28,10 @@ from stanchion_worker.operations import (
     DeltaRule,
     FeedForward,
     Linear,
+    LowRank,
     Mixture,
     Norm,
+    PackedAdapter,
     Projection,
     Router,
     StateSpace,
@@ -38,7 +42,7 @@ from stanchion_worker.plan import Draw, DrawFailure, Sample, StepPlan
 from stanchion_worker.runner import ProductType
 from stanchion_worker.weights.quantised import Quantised
 from stanchion_worker.weights.w8a8 import W8A8
-from stanchion_worker.weights.weight import Weight
+from stanchion_worker.weights.weight import Floats, Weight
 
 # Logits for a whole prompt can take hundreds of megabytes. No more than this outlasts the need.
 _RESIDENT_LOGIT_BYTES = 64 * 2**20
@@ -46,6 +50,17 @@ _RESIDENT_LOGIT_BYTES = 64 * 2**20
 _MAX_LANES = 8
 
 _Recorder = Callable[..., Handle]
+
+
+@dataclass(frozen=True)
+class _Product:
+    """Records one native product, which can take adapters' updates in as it writes its outputs."""
+
+    tape: Tape
+    linear: _kernels.Linear
+
+    def __call__(self, x: Handle, residual: Handle | None = None, /) -> Handle:
+        return self.tape.record(self.linear, x, residual)
 
 
 class CpuBackend:
@@ -75,6 +90,7 @@ class CpuBackend:
         portable = without_layers(geometry) if attends else geometry
         self._portable = PortableBackend(portable, self.device)
         self._uses_torch = bool(fallbacks)
+        self._may_round = geometry.weight_dtype != torch.float32 or quantization is not None
         self._tape = Tape()
         self._num_tokens = 0  # in the current step
         self._direct_calls = DirectCalls(geometry.max_step_tokens)
@@ -82,6 +98,7 @@ class CpuBackend:
         self._products = SharedProducts(
             matrices, self._processor, geometry.weight_dtype, quantization, keeps_float32
         )
+        self._adapters = _kernels.AdapterSlots(self._processor, geometry.max_loras)
         self._num_lanes = num_threads if 1 < num_threads <= _MAX_LANES and not fallbacks else 0
         self._make_lane = partial(
             CpuBackend,
@@ -125,10 +142,14 @@ class CpuBackend:
         if self._falls_back("tied_embedding", table.weight):
             return self.embedding(table.weight), self.linear(table)
         matrix = self._products.table(table.weight, is_multiplied=True)
-        return (
-            self._kernel(_kernels.embedding, matrix),
-            self._kernel(_kernels.Linear, matrix, []),
-        )
+        head = _Product(self._tape, _kernels.Linear(self._processor, matrix, []))
+        return self._kernel(_kernels.embedding, matrix), head
+
+    def position_embedding(self, table: Tensor) -> Callable[[], Handle]:
+        if "embedding" in self._fallbacks:
+            return self._by_torch(self._portable.position_embedding(table), table.shape[1])
+        matrix = self._products.table(Floats(table), is_multiplied=False)
+        return self._kernel(_kernels.position_embedding, matrix)
 
     def given_rows(self, supply: Callable[[], Tensor], width: int) -> Callable[[], Handle]:
         return self._by_torch(supply, width)
@@ -155,7 +176,7 @@ class CpuBackend:
     def linear(self, *parts: Projection) -> Linear[Handle]:
         if self._falls_back("linear", *(part.weight for part in parts)):
             return self._by_torch(self._portable.linear(*parts), sum(len(p.weight) for p in parts))
-        products = [self._recorder(each) for each in self._products.linears(*parts)]
+        products = [_Product(self._tape, each) for each in self._products.linears(*parts)]
         if len(products) == 1:
             return products[0]
         join = self._kernel(_kernels.side_by_side)
@@ -173,6 +194,54 @@ class CpuBackend:
             return self._recorder(fused)
         project, activate = self.linear(gate, up), self.activation("silu", is_gated=True)
         return lambda x: activate(project(x))
+
+    @property
+    def max_adapter_rank(self) -> int:
+        if "adapters" in self._fallbacks:
+            return self._portable.max_adapter_rank
+        return self._geometry.max_lora_rank or adapter_strips.MAX_RANK
+
+    def adapted(
+        self, product: Linear[Handle], num_inputs: int, widths: Sequence[int]
+    ) -> Linear[Handle]:
+        if "adapters" in self._fallbacks:
+            update = self._by_torch(self._portable.adding_updates(num_inputs, widths))
+        else:
+            low_rank = _kernels.LowRank(self._adapters, num_inputs, widths)
+            if isinstance(product, _Product):
+                product.linear.adapt(low_rank)
+                return product
+            update = self._recorder(_kernels.add_updates(low_rank))
+        return lambda x, residual=None: update(product(x, residual), x)
+
+    def adapted_swiglu(self, gate: Projection, up: Projection) -> Unary[Handle]:
+        width, num_inputs = up.weight.shape
+        by_torch = (
+            self._falls_back("swiglu", gate.weight, up.weight) or "adapters" in self._fallbacks
+        )
+        if not by_torch and (fused := self._products.gated(gate, up, "silu")):
+            return self.adapted(_Product(self._tape, fused), num_inputs, [width, width])
+        project = self.adapted(self.linear(gate, up), num_inputs, [width, width])
+        activate = self.activation("silu", is_gated=True)
+        return lambda x: activate(project(x))
+
+    def adapted_lookup(self, num_tokens: int, width: int) -> Unary[Handle]:
+        if "adapters" in self._fallbacks:
+            return self._by_torch(self._portable.adapted_lookup(num_tokens, width))
+        low_rank = _kernels.LowRank(self._adapters, num_tokens, [width], is_lookup=True)
+        return self._recorder(_kernels.add_updates(low_rank))
+
+    def pack_adapter(self, updates: Sequence[LowRank | None]) -> PackedAdapter:
+        if "adapters" in self._fallbacks:
+            return self._portable.pack_adapter(updates)
+        is_wide = self._geometry.weight_dtype == torch.float32
+        return adapter_strips.pack(updates, torch.float32 if is_wide else torch.float16)
+
+    def place_adapter(self, slot: int, adapter: Any) -> None:
+        if "adapters" in self._fallbacks:
+            self._portable.place_adapter(slot, adapter)
+        else:
+            self._adapters.place(slot, adapter)
 
     def activation(self, kind: Activation, is_gated: bool = False) -> Unary[Handle]:
         if "activation" in self._fallbacks:
@@ -209,6 +278,7 @@ class CpuBackend:
         if "bidirectional_attention" in self._fallbacks:
             apply = self._portable.bidirectional_attention(spec)
             return lambda x: self._by_torch(apply, x.width // 3)(x)
+        spec = replace(spec, may_round=spec.may_round and self._may_round)
         return self._kernel(_kernels.bidirectional_attention, spec)
 
     def attention(self, layer: int, sinks: Tensor | None = None) -> Unary[Handle]:
@@ -296,8 +366,20 @@ class CpuBackend:
         return self._by_torch(run, width)
 
     def on_tensors(self, apply: Unary[Handle], width: int) -> Unary[Tensor]:
-        output = apply(Handle(width))
+        first, x = len(self._tape), Handle(width)
+        output = apply(x)
+        if len(self._tape) > first + 1:  # a product and its updates, of which one has fallen back
+            return self._tape.split_off(first, x, output, self._geometry.max_step_tokens)
         return self._direct_calls.bind(self._tape.take_back(), width, output.width)
+
+    def on_views(self, apply: Unary[Handle], width: int) -> Unary[Tensor]:
+        """`on_tensors` without its copies; see `DirectCalls.lend`."""
+        output = apply(Handle(width))
+        return self._direct_calls.lend(self._tape.take_back(), width, output.width)
+
+    def attention_on_tensors(self) -> Callable[..., Tensor]:
+        """See `attend_on_tensors`."""
+        return partial(attend_on_tensors, self._processor, self._may_round)
 
     def workspace_bytes(self, model: Callable[[], Handle]) -> int:
         return 0
@@ -314,6 +396,8 @@ class CpuBackend:
         def run(plan: StepPlan) -> Tensor:
             step, self._num_tokens = _kernels.Step(plan), len(plan.token_ids)
             self._cache.begin(step)
+            if self._geometry.max_loras:
+                self._adapters.begin(step)
             if self._uses_torch:
                 self._portable.begin(plan)
             if not plan.chunks:

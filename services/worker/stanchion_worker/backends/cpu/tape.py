@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from stanchion_worker import _kernels
+from stanchion_worker.plan import StepPlan
 
 Segment = Callable[[_kernels.Step], None]
 
@@ -58,6 +59,9 @@ class Tape:
     def __init__(self) -> None:
         self._calls: list[_Call] = []
 
+    def __len__(self) -> int:
+        return len(self._calls)
+
     def record(self, operation: Operation, *given: Handle | None) -> Handle:
         """None stands for an optional input that is left out."""
         inputs = tuple(filter(None, given))
@@ -80,6 +84,24 @@ class Tape:
         operation = self._calls.pop().operation
         assert not isinstance(operation, _Either)
         return operation
+
+    def split_off(
+        self, first: int, x: Handle, result: Handle, max_rows: int
+    ) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Makes a function of the calls from `first` on, which read only `x` and no step."""
+        given: list[torch.Tensor] = []
+        tape, step = Tape(), _kernels.Step(StepPlan([], [], [], []))
+        tape._calls = [_Call(TorchOperation(given.pop), (), x), *self._calls[first:]]
+        del self._calls[first:]
+        segments, buffers = tape.compile(result, max_rows)
+
+        def run(rows: torch.Tensor) -> torch.Tensor:
+            given.append(rows)
+            for segment in segments:
+                segment(step)
+            return torch.from_numpy(buffers[result].view().copy())
+
+        return run
 
     def compile(
         self, result: Handle, max_rows: int

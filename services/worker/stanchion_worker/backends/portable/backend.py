@@ -4,7 +4,7 @@ import platform
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ from stanchion_worker.backends.portable.attention import PagedAttention
 from stanchion_worker.backends.portable.bidirectional import attend_both_ways
 from stanchion_worker.backends.portable.experts import Experts
 from stanchion_worker.backends.portable.int8 import Int8Linear, all_w8a8
+from stanchion_worker.backends.portable.low_rank import DEFAULT_MAX_RANK, AdapterSlots, HostAdapter
 from stanchion_worker.backends.portable.packed import PackedMatrix
 from stanchion_worker.backends.portable.sampler import sample_row
 from stanchion_worker.backends.portable.states import States
@@ -34,6 +35,7 @@ from stanchion_worker.operations import (
     DeltaRule,
     FeedForward,
     Linear,
+    LowRank,
     Mixture,
     Norm,
     Projection,
@@ -58,6 +60,7 @@ class PortableBackend:
     _owns_pool = True
     _states: States  # if the model has any
     _dequantising_bytes = 0  # the most that any packed matrix needs
+    _adapter_slots: Tensor | None = None  # by token; None does where no token has an adapter
 
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         self.device = device
@@ -94,6 +97,10 @@ class PortableBackend:
             return lambda: packed.rows(self._token_ids), partial(packed.linear, None)
         held = self._held(table.weight.dequantised(self._dtype))
         return lambda: held[self._token_ids], partial(_linear, held, None)
+
+    def position_embedding(self, table: Tensor) -> Callable[[], Tensor]:
+        held = self._held(table)
+        return lambda: held[self._positions()]
 
     def given_rows(self, supply: Callable[[], Tensor], width: int) -> Callable[[], Tensor]:
         return lambda: supply().to(self.device, self._dtype)
@@ -133,8 +140,52 @@ class PortableBackend:
         return products[0] if len(products) == 1 else partial(_side_by_side, products)
 
     def swiglu(self, gate: Projection, up: Projection) -> Unary[Tensor]:
-        project = self.linear(gate, up)
-        return lambda x: gated("silu", project(x))
+        project, activate = self.linear(gate, up), self._swiglu_activation()
+        return lambda x: activate(project(x))
+
+    @property
+    def max_adapter_rank(self) -> int:
+        return self._geometry.max_lora_rank or DEFAULT_MAX_RANK
+
+    def adapted(
+        self, product: Linear[Tensor], num_inputs: int, widths: Sequence[int]
+    ) -> Linear[Tensor]:
+        update = self.adding_updates(num_inputs, widths)
+        return lambda x, residual=None: update(product(x, residual), x)
+
+    def adding_updates(
+        self, num_inputs: int, widths: Sequence[int]
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        """The result takes a product and its inputs."""
+        update = self._adapters.product(num_inputs, widths)
+
+        def apply(product: Tensor, x: Tensor) -> Tensor:
+            if (slots := self._adapter_slots) is None:
+                return product
+            return product + update(x, slots if len(x) == len(slots) else slots[self._logit_rows])
+
+        return apply
+
+    def adapted_swiglu(self, gate: Projection, up: Projection) -> Unary[Tensor]:
+        width, num_inputs = up.weight.shape
+        project = self.adapted(self.linear(gate, up), num_inputs, [width, width])
+        activate = self._swiglu_activation()
+        return lambda x: activate(project(x))
+
+    def adapted_lookup(self, num_tokens: int, width: int) -> Unary[Tensor]:
+        update = self._adapters.lookup(num_tokens, width)
+
+        def apply(x: Tensor) -> Tensor:
+            slots = self._adapter_slots
+            return x if slots is None else x + update(self._token_ids, slots)
+
+        return apply
+
+    def pack_adapter(self, updates: Sequence[LowRank | None]) -> HostAdapter:
+        return self._adapters.pack(updates)
+
+    def place_adapter(self, slot: int, adapter: HostAdapter) -> None:
+        self._adapters.place(slot, adapter)
 
     def activation(self, kind: Activation, is_gated: bool = False) -> Unary[Tensor]:
         return partial(gated, kind) if is_gated else ACTIVATIONS[kind]
@@ -257,6 +308,10 @@ class PortableBackend:
         self._chunks = plan.chunks
         self._token_ids = torch.tensor(plan.token_ids, dtype=torch.long, device=self.device)
         self._logit_rows = torch.tensor(plan.logit_rows, dtype=torch.long, device=self.device)
+        self._adapter_slots = None
+        if any(chunk.adapter for chunk in plan.chunks):
+            slots = [chunk.adapter for chunk in plan.chunks for _ in range(chunk.num_tokens)]
+            self._adapter_slots = torch.tensor(slots, device=self.device)
         self._begin_cache(plan, range(len(self._cache.storages)))
         if self._geometry.states:
             self._states.begin(plan.chunks)
@@ -281,6 +336,15 @@ class PortableBackend:
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample | DrawFailure]:
         return [sample_row(logits[draw.row].numpy(), draw) for draw in draws]
+
+    @cached_property
+    def _adapters(self) -> AdapterSlots:
+        sizes = self._geometry.max_loras, self.max_adapter_rank
+        return AdapterSlots(*sizes, self.device, self._dtype)
+
+    def _swiglu_activation(self) -> Unary[Tensor]:
+        """Takes gates and values side by side."""
+        return partial(gated, "silu")
 
     def _allocate(
         self, storage: Callable[..., object], num_blocks: int, pool: Tensor | None = None

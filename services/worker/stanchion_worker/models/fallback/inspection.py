@@ -1,6 +1,7 @@
 """Finds out, by running it, what each of a model's attention layers needs."""
 
 import inspect
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from stanchion_worker.plan import Window
 
 _NUM_TOKENS = 4
 _HEAD_UNIT = 16  # the native kernels take multiples of this
+_EXPERT = re.compile(r"\.experts\.")  # which may get every token of a short text by chance
 _APPLIED_OPTIONS = {"sliding_window", "softcap", "s_aux"}
 _IDLE_OPTIONS = {"dropout", "position_ids", "cache_position", "logits_to_keep"}
 
@@ -27,6 +29,7 @@ class Inspection:
     sinks: tuple[Tensor | None, ...]
     vocab_size: int
     called: set[str]  # whereas another module's weights may be read directly
+    by_token: set[str]  # those of them that are given one row for each token, in order
     dtype: torch.dtype  # of the weights
 
 
@@ -35,7 +38,12 @@ def inspect_model(model: Any, dtype: torch.dtype, context_length: int) -> Inspec
     compute_in_float32(model)
     interface.select(model, interface.WITH_MASKS)
     calls: list[AttentionCall] = []
-    called: set[nn.Module] = set()
+    called: dict[nn.Module, bool] = {}  # whether always by token
+
+    def note(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        shapes = [x.shape[:-1] for x in inputs if isinstance(x, Tensor)]
+        is_by_token = shapes in ([(_NUM_TOKENS,)], [(1, _NUM_TOKENS)])
+        called[module] = is_by_token and called.get(module, True)
 
     def attend_to_itself(call: AttentionCall) -> Tensor:
         _check_call(call)
@@ -43,7 +51,7 @@ def inspect_model(model: Any, dtype: torch.dtype, context_length: int) -> Inspec
         return call.values.repeat_interleave(call.queries.shape[1] // call.values.shape[1], dim=1)
 
     positions = torch.arange(_NUM_TOKENS)
-    hook = nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.add(module))
+    hook = nn.modules.module.register_module_forward_pre_hook(note)
     with hook, torch.inference_mode():
         logits = interface.run(model, attend_to_itself, positions + 10, positions)
     if not calls:
@@ -55,6 +63,11 @@ def inspect_model(model: Any, dtype: torch.dtype, context_length: int) -> Inspec
         sinks=tuple(_sinks(call) for call in calls),
         vocab_size=logits.shape[1],
         called={name for name, module in model.named_modules() if module in called},
+        by_token={
+            name
+            for name, module in model.named_modules()
+            if called.get(module) and not _EXPERT.search(name)
+        },
         dtype=dtype,
     )
 

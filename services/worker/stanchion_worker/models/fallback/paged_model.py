@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,11 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from stanchion_worker.adapters.sites import Adapting
 from stanchion_worker.models.fallback import interface
 from stanchion_worker.models.fallback.inspection import Inspection
 from stanchion_worker.models.fallback.linear_layers import hand_over, projections
-from stanchion_worker.operations import AttentionSpec, Operations, Unary
+from stanchion_worker.operations import AttentionSpec, Operations, Projection, Unary
 from stanchion_worker.weights.int4 import Int4Reader
+from stanchion_worker.weights.weight import Floats
 
 
 class PagedModel(nn.Module):
@@ -31,13 +34,26 @@ class PagedModel(nn.Module):
             partial(_attend, spec, ops.on_tensors(ops.attention(index, sinks), _width(spec)))
             for index, (spec, sinks) in enumerate(zip(found.layers, found.sinks, strict=True))
         ]
+        if isinstance(ops, Adapting):
+            _adapt_embedding(model, ops)
         for projection, module in projections(model, found.called, found.dtype, rounding):
-            hand_over(projection, module, found.dtype, ops)
+            # An adapter can update only rows whose tokens are known.
+            name = projection.name if projection.name in found.by_token else ""
+            hand_over(replace(projection, name=name), module, found.dtype, ops)
 
     def forward(self, token_ids: Tensor, positions: Tensor, logit_rows: Tensor) -> Tensor:
         layers = iter(self._layers)
         run = partial(interface.run, self._model, lambda x: next(layers)(x), token_ids, positions)
         return run(logits_to_keep=logit_rows) if self._picks_rows else run()[logit_rows]
+
+
+def _adapt_embedding(model: Any, ops: Adapting[Any]) -> None:
+    table = model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is table)
+    gain = float(getattr(table, "embed_scale", 1))
+    update = ops.lookup_update(Projection(Floats(table.weight), name=name), gain)
+    apply = ops.on_tensors(update, table.weight.shape[1])
+    table.register_forward_hook(lambda _, __, found: apply(found.flatten(0, -2)).view_as(found))
 
 
 def _width(spec: AttentionSpec) -> int:

@@ -1,0 +1,86 @@
+#include "adapters.h"
+
+#include <cstring>
+#include <numeric>
+
+#include "thread_pool.h"
+
+namespace stanchion {
+namespace {
+
+constexpr int kTileRows = 12;
+
+}  // namespace
+
+void Adapter::add(int site, Update update, std::span<const std::byte> down,
+                  std::span<const std::byte> up) {
+  require(0 <= site && site < int(updates_.size()), "an update needs one of the adapter's sites");
+  require(update.rank > 0 && down.size() == update.num_down_strips() * update.down_strip_bytes() &&
+              up.size() == update.num_up_strips() * update.up_strip_bytes(),
+          "an update needs whole strips of its rank");
+  auto copy = [&](std::span<const std::byte> strips) {
+    Memory own = memory_.take(strips.size());
+    std::memcpy(own.get(), strips.data(), strips.size());
+    num_bytes_ += strips.size();
+    return own;
+  };
+  update.down = copy(down);
+  update.up = copy(up);
+  updates_[site] = std::move(update);
+}
+
+int AdapterSlots::add_site(Site site) {
+  require(site.num_inputs > 0 && site.num_outputs > 0, "a matrix cannot be empty");
+  require(std::ranges::count(slots_, nullptr) == std::ssize(slots_), "sites come before adapters");
+  sites_.push_back(site);
+  return int(sites_.size()) - 1;
+}
+
+void AdapterSlots::place(int slot, std::shared_ptr<const Adapter> adapter) {
+  require(0 < slot && slot < int(slots_.size()), "there is no such slot for an adapter");
+  auto fits = [](const Update& update, Site site) { return !update.rank || update.site == site; };
+  require(std::ranges::equal(adapter->updates(), sites_, fits), "the adapter has other sites");
+  slots_[slot] = std::move(adapter);
+  is_in_use_ = false;  // the last step's tiles may point at what the slot held
+}
+
+void AdapterSlots::begin(const Step& step) {
+  is_in_use_ = std::ranges::any_of(step.chunks, &Step::Chunk::adapter);
+  if (!is_in_use_) return;
+  std::vector<int> of_tokens, of_logits;
+  for (const Step::Chunk& chunk : step.chunks) {
+    of_tokens.insert(of_tokens.end(), chunk.num_tokens, chunk.adapter);
+  }
+  for (int row : step.logit_rows) of_logits.push_back(of_tokens.at(row));
+  all_rows_ = sorted(of_tokens);
+  logit_rows_ = sorted(of_logits);
+  token_ids_ = step.token_ids;
+}
+
+const RowsBySlot* AdapterSlots::rows_of(const Rows& x) const {
+  if (!is_in_use_) return nullptr;
+  if (x.count() == int(all_rows_.rows.size())) return &all_rows_;
+  require(x.count() == int(logit_rows_.rows.size()),
+          "an adapted product takes all of a step's rows, or its logit rows");
+  return &logit_rows_;
+}
+
+RowsBySlot AdapterSlots::sorted(const std::vector<int>& slot_of_row) const {
+  RowsBySlot result = {std::vector<int>(slot_of_row.size()), {}};
+  std::vector<int>& rows = result.rows;
+  auto slot_of = [&](int row) { return slot_of_row[row]; };
+  std::iota(rows.begin(), rows.end(), 0);
+  std::ranges::stable_sort(rows, {}, slot_of);
+  for (int first = 0; first < int(rows.size());) {
+    const int slot = slot_of(rows[first]);
+    const int count = int(std::ranges::upper_bound(rows, slot, {}, slot_of) - rows.begin()) - first;
+    const EvenSplit tiles = {count, ceil_div(count, kTileRows)};
+    for (int tile = 0; tile < tiles.num_parts; ++tile) {
+      result.tiles.push_back({slots_.at(slot).get(), first + tiles.begin(tile), tiles.size(tile)});
+    }
+    first += count;
+  }
+  return result;
+}
+
+}  // namespace stanchion

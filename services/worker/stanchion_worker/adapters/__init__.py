@@ -1,0 +1,1 @@
+"""LoRA adapters: reading those that PEFT writes, and fitting them to a model."""

@@ -1,0 +1,72 @@
+"""Builds a model so that adapters can update it, and notes which matrix lies where."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from stanchion_worker.operations import (
+    AdapterOperations,
+    Excerpt,
+    Linear,
+    LowRank,
+    Projection,
+    Rows,
+    Unary,
+)
+
+EMBEDDING, OUTPUT_LAYER = "model.embed_tokens", "lm_head"
+
+
+@dataclass(frozen=True)
+class Site:
+    """The part of a module that one product or lookup of this rank's has."""
+
+    module: str
+    excerpt: Excerpt
+    is_lookup: bool = False
+    gain: float = 1.0
+
+    def own_part(self, update: LowRank) -> LowRank:
+        """Where ranks divide the inputs, their updates are summed with their products."""
+        rows, columns = self.excerpt.rows, self.excerpt.columns
+        inputs, outputs = (rows, columns) if self.is_lookup else (columns, rows)
+        return LowRank(update.down[:, inputs], update.up[outputs] * self.gain)
+
+
+class Adapting(Generic[Rows]):
+    """Stands in for a backend. Every product of named projections becomes an adapted one."""
+
+    def __init__(self, backend: AdapterOperations[Rows]) -> None:
+        self._backend = backend
+        self.sites: list[Site] = []  # as the backend numbers them
+
+    def __getattr__(self, operation: str) -> Any:
+        return getattr(self._backend, operation)
+
+    def linear(self, *parts: Projection) -> Linear[Rows]:
+        product = self._backend.linear(*parts)
+        return self._adapted(product, *parts) if any(part.name for part in parts) else product
+
+    def swiglu(self, gate: Projection, up: Projection) -> Unary[Rows]:
+        self._note(gate, up)
+        return self._backend.adapted_swiglu(gate, up)
+
+    def tied_embedding(self, table: Projection) -> tuple[Callable[[], Rows], Linear[Rows]]:
+        embed, head = self._backend.tied_embedding(table)
+        update = self.lookup_update(table)
+        return lambda: update(embed()), self._adapted(head, table)
+
+    def lookup_update(self, table: Projection, gain: float = 1.0) -> Unary[Rows]:
+        """`gain` is what the rows have been multiplied by since they were looked up."""
+        self.sites.append(Site(table.name, table.place, is_lookup=True, gain=gain))
+        return self._backend.adapted_lookup(*table.weight.shape)
+
+    def _adapted(self, product: Linear[Rows], *parts: Projection) -> Linear[Rows]:
+        self._note(*parts)
+        widths = [len(part.weight) for part in parts]
+        return self._backend.adapted(product, parts[0].weight.shape[1], widths)
+
+    def _note(self, *parts: Projection) -> None:
+        """To an adapter a tied output layer is a module of its own."""
+        names = (OUTPUT_LAYER if part.name == EMBEDDING else part.name for part in parts)
+        self.sites += (Site(name, part.place) for name, part in zip(names, parts, strict=True))
