@@ -71,7 +71,7 @@ format: $(INSTALLED)
 sanitize: $(INSTALLED) ## The kernels' tests under AddressSanitizer
 	services/worker/csrc/sanitize.sh $(abspath $(BIN)/python)
 
-chaos: $(INSTALLED) servers ## 1,000 requests through random faults, on loopback
+chaos: $(INSTALLED) servers ## Text, adapters, images and speech through random faults, on loopback
 	$(BIN)/python -m soaks.chaos $(ARGS)
 
 bulk: $(INSTALLED) servers ## A 50,000-line batch through kills, then 1,000 prompts with shared prefixes

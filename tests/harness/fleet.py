@@ -72,5 +72,9 @@ def kill(process):
 def open_fleet(folder, env=FAKE, stores=False, model=MODEL):
     env = {"FAKE_STATE_DIR": str(folder), **env}
     jetstream = ("--jetstream", "--store_dir", folder) if stores else ()
-    with Nats(*jetstream) as nats, Redis() as redis, Fleet(folder, nats, redis, model, env) as fleet:
+    with (
+        Nats(*jetstream) as nats,
+        Redis() as redis,
+        Fleet(folder, nats, redis, model, env) as fleet,
+    ):
         yield fleet
