@@ -18,16 +18,16 @@ SUBJECTS = {
     "answers": """generation_config override_generation_config seed default_chat_template_kwargs
         tool_call_parser reasoning_parser enable_auto_tool_choice enable_force_include_usage
         return_tokens_as_token_ids chat_flags_by_model""",
-    "adapters": "enable_lora lora_modules max_loras max_lora_rank",
-    "images and audio": """language_model_only limit_mm_per_prompt mm_processor_kwargs
-        max_image_pixels max_image_bytes allowed_media_domains media_fetch_timeout max_audio_bytes
-        max_audio_seconds""",
     "device and memory": """device backend threads numa_bind dtype quantization kv_cache_memory
         kv_cache_dtype gpu_memory_utilization block_size""",
     "speed": """max_num_seqs max_num_batched_tokens enable_prefix_caching speculation
         speculative_config enforce_eager""",
     "parallelism": """workers spread_workers worker_index tensor_parallel_size
         pipeline_parallel_size enable_expert_parallel nnodes node_rank master_addr master_port""",
+    "adapters": "enable_lora lora_modules max_loras max_lora_rank",
+    "images and audio": """language_model_only limit_mm_per_prompt mm_processor_kwargs
+        max_image_pixels max_image_bytes allowed_media_domains media_fetch_timeout max_audio_bytes
+        max_audio_seconds""",
     "listening": """host port uds root_path probe_port ssl_certfile ssl_keyfile ssl_ca_certs
         ssl_cert_reqs ssl_ciphers disable_fastapi_docs""",
     "access": """api_key keys_file admin_key share_prefix_cache allowed_hosts allowed_origins

@@ -68,6 +68,15 @@ WORKS = (
         "For [the formats that we have](quantisation.md). Rounding to `fp8` gives 8-bit integers.",
     ),
     Works(
+        "--enable-lora --lora-modules+ --max-loras= --max-lora-rank=",
+        "With higher defaults. See [Adapters](lora.md).",
+    ),
+    Works(
+        """--limit-mm-per-prompt= --mm-processor-kwargs= --language-model-only
+        --allowed-media-domains+""",
+        "No URL is fetched until its host is listed. See [Images](images.md).",
+    ),
+    Works(
         """--tensor-parallel-size/-tp= --pipeline-parallel-size/-pp=
         --nnodes/-n= --node-rank/-r= --master-addr= --master-port=""",
         f"{_SAME} See [Parallelism](parallelism.md).",
@@ -290,7 +299,7 @@ IGNORED = (
 REFUSED = (
     Refused(
         "--default-mm-loras= *--prompt-adapters+",
-        "Merge the adapter into the weights, and serve those.",
+        "Name a LoRA adapter as a request's model, or merge the adapter into the weights.",
     ),
     Refused(
         "--load-format=",

@@ -10,6 +10,7 @@ import shlex
 import httpx
 import pytest
 
+from tests.adapters import write_adapter
 from tests.architectures import write_model
 from tests.checkpoints import smollm2_folder
 from tests.harness.servers import wait_until
@@ -49,7 +50,10 @@ def test_it_starts_and_answers(command, tmp_path_factory, monkeypatch):
     (folder / "config.yaml").write_text("port: 6379\nuvicorn-log-level: info")
     settings, [model] = served(command.removeprefix("vllm serve"))
     words = shlex.split(command)[1:]
-    words[words.index(model.model)] = stand_in(model, folder / "model")
+    words[words.index(model.model)] = tiny = stand_in(model, folder / "model")
+    for module in model.lora_modules:
+        write_adapter(tiny, folder / module.name)
+        words[words.index(f"{module.name}={module.path}")] = f"{module.name}={module.name}"
     local = {
         "tokenizer": smollm2_folder(),
         "chat_template": "{{ messages[0].content }}",
