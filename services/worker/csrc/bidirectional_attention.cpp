@@ -1,9 +1,14 @@
 #include "bidirectional_attention.h"
 
+#include <limits>
+
 #include "rope.h"
 
 namespace stanchion {
 namespace {
+
+constexpr int64_t kEndless = std::numeric_limits<int64_t>::max();
+constexpr int kPackingCost = 100;  // of a key's and a value's dimension, in multiplications
 
 class BidirectionalAttention final : public Operation {
  public:
@@ -16,6 +21,8 @@ class BidirectionalAttention final : public Operation {
     const size_t size = spec_.distance_bias.size();
     require(size == 0 || (size % spec_.num_heads == 0 && size / spec_.num_heads % 2),
             "each head needs a bias for as many distances in both directions");
+    require(!spec_.may_round || (!size && !spec_.reach && spec_.rope_frequencies.empty()),
+            "only attention without rope, reach or bias can be rounded");
   }
 
   int output_width(const Widths& widths) const override {
@@ -29,15 +36,37 @@ class BidirectionalAttention final : public Operation {
   void run(const Step& step, const Inputs& inputs, Rows& out) override;
 
  private:
+  void run_rounded(const Rows& x, int first_row, int num_tokens, Rows& out) const;
+
   SharedProcessor processor_;
   BidirectionalSpec spec_;
   Rotations rotations_;  // by position, up to the longest chunk so far
 };
 
+void BidirectionalAttention::run_rounded(const Rows& x, int first_row, int num_tokens,
+                                         Rows& out) const {
+  const int width = out.width(), size = width / spec_.num_heads;
+  std::vector<TowerHead> heads;
+  for (int column = 0; column < width; column += size) {
+    const auto part = [&](int index) {
+      return StridedRows{x[first_row] + index * width + column, x.stride()};
+    };
+    heads.push_back({part(0), part(1), part(2), num_tokens, size, nullptr, out[first_row] + column,
+                     out.stride()});
+  }
+  attend_in_turns(*processor_, std::move(heads), true, kEndless, [] {});
+}
+
 void BidirectionalAttention::run(const Step& step, const Inputs& inputs, Rows& out) {
   const Rows& x = *inputs[0];
   const std::vector<int> first_rows = step.first_rows(x);
   out.resize(x.count());
+  if (spec_.may_round) {
+    for (size_t i = 0; i < step.chunks.size(); ++i) {
+      run_rounded(x, first_rows[i], step.chunks[i].num_tokens, out);
+    }
+    return;
+  }
   int longest = 0;
   for (const Step::Chunk& chunk : step.chunks) longest = std::max(longest, chunk.num_tokens);
   while (rotations_.count() < longest) rotations_.append(rotations_.count());
@@ -80,6 +109,36 @@ void BidirectionalAttention::run(const Step& step, const Inputs& inputs, Rows& o
 
 SharedOperation bidirectional_attention(SharedProcessor processor, BidirectionalSpec spec) {
   return std::make_shared<BidirectionalAttention>(std::move(processor), std::move(spec));
+}
+
+void attend_in_turns(Processor& processor, std::vector<TowerHead> heads, bool may_round,
+                     int64_t num_multiplications, const std::function<void()>& pause) {
+  require(!heads.empty() && heads[0].num_tokens > 0, "attention needs heads and tokens");
+  const int num_heads = int(heads.size()), count = heads[0].num_tokens, size = heads[0].head_size;
+  require(0 < size && size <= kMaxTowerHeadSize, "a head can have at most 256 dimensions");
+  const TowerKernels& kernels =
+      *(may_round ? processor.kernels.rounded_tower : processor.kernels.exact_tower);
+  const size_t head_bytes = kernels.packed_bytes(count, size);
+  std::byte* packed = processor.shared_scratch.reserve(num_heads * head_bytes);
+  for (TowerHead& head : heads) head.packed = std::exchange(packed, packed + head_bytes);
+
+  const auto in_turns = [&](int num_tasks, int64_t task_cost, const auto& body) {
+    const int num_threads = processor.threads.size();
+    const int64_t rounds = num_multiplications / task_cost / num_threads;
+    const int per_turn = int(std::clamp<int64_t>(rounds, 1, num_tasks)) * num_threads;
+    for (int first = 0; first < num_tasks; first += per_turn) {
+      if (first) pause();
+      processor.threads.run(std::min(per_turn, num_tasks - first),
+                            [&](int task, int) { body(first + task); });
+    }
+  };
+  const int64_t head_values = int64_t(count) * size;
+  in_turns(num_heads, head_values * kPackingCost, [&](int head) { kernels.pack(heads[head]); });
+  const int per_head = ceil_div(count, kTowerQueries);
+  in_turns(num_heads * per_head, 2 * head_values * kTowerQueries, [&](int task) {
+    const int first = task % per_head * kTowerQueries;
+    kernels.attend(heads[task / per_head], first, std::min(kTowerQueries, count - first));
+  });
 }
 
 }  // namespace stanchion

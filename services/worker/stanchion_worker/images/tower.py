@@ -15,6 +15,7 @@ from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.builtin import choose_backend
 from stanchion_worker.backends.device_errors import classified_errors
 from stanchion_worker.images.pacing import MAX_ROWS, Pacer
+from stanchion_worker.images.tower_attention import TowerAttention
 from stanchion_worker.images.tower_layers import TowerLayers
 from stanchion_worker.images.tower_weights import TowerWeights
 from stanchion_worker.images.vision_families import VisionFamily
@@ -53,7 +54,9 @@ class Tower:
             for parameter in self._model.parameters():
                 parameter.data = parameter.data.to(self._dtype)  # buffers, as rope's, keep theirs
             self._model.to(self.device)
-        self.arithmetic = f"{backend.arithmetic}, {self._layers.arithmetic}"
+        attention = TowerAttention(backend, self._pacer)
+        attention.serve(self._model)
+        self.arithmetic = f"{backend.arithmetic}, {attention.arithmetic}"
 
     @torch.inference_mode()
     def encode(

@@ -15,7 +15,6 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from stanchion_shared.errors import bad_request
 from stanchion_worker.backends.base import Backend
 from stanchion_worker.images.pacing import ROW_UNIT, Pacer
-from stanchion_worker.images.tower_attention import TowerAttention
 from stanchion_worker.images.tower_weights import TowerWeights, own_name
 from stanchion_worker.operations import Activation, Norm, Projection
 
@@ -49,6 +48,8 @@ class TowerLayers:
             if forward := self._forward(name, module, weights.projections.pop(name, None)):
                 # Only a layer's own code is known to take rows that lie apart.
                 module.forward = forward if name.startswith(layers) else _contiguous(forward)
+                if kernel := getattr(module, "kernel_size", None):
+                    module.forward = partial(_convolve, module.forward, kernel)
         for name, module in modules.items():
             if name.startswith(layers) and name.rpartition(".")[2] in _MLP_NAMES:
                 # Its wide rows then stay in the processor's cache, and a large image's fit at all.
@@ -56,7 +57,6 @@ class TowerLayers:
                     math.prod(x) for key, x in self._shapes.items() if key.startswith(f"{name}.")
                 )
                 module.forward = partial(pacer.in_pieces, module.forward, max(own))
-        self.arithmetic = TowerAttention(weights, backend, pacer).arithmetic
 
     def adapt(self, updates: Updates) -> None:
         """For the images that follow."""
@@ -64,9 +64,9 @@ class TowerLayers:
         for name, (down, up) in updates.items():
             if self._shapes.get(own_name(name)) != (len(up), down.shape[1]):
                 raise bad_request(
-                    f"The adapter changes {name}, from {down.shape[1]} inputs to {len(up)} outputs, "
-                    "and this model's vision tower has no such linear layer; use an adapter that "
-                    "was trained on this model",
+                    f"The adapter changes {name}, of {down.shape[1]} inputs and {len(up)} "
+                    "outputs, and this model's vision tower has no such linear layer; use an "
+                    "adapter that was trained on this model",
                     param="model",
                 )
             device = self._backend.device
@@ -79,11 +79,9 @@ class TowerLayers:
         if projection:
             shape = projection.weight.shape
             multiply = self._bound(self._backend.linear(projection), shape[1])
-            product = self._paced(partial(self._product, name, multiply), math.prod(shape))
-            if not isinstance(module, nn.Linear):
-                return partial(_convolve, product, module.kernel_size)
-            self._shapes[name] = tuple(shape)
-            return product
+            if isinstance(module, nn.Linear):
+                self._shapes[name] = tuple(shape)
+            return self._paced(partial(self._product, name, multiply), math.prod(shape))
         if kind := _ACTIVATIONS.get(type(module)):
             return partial(self._activate, kind)
         if isinstance(module, nn.LayerNorm):
@@ -130,7 +128,7 @@ def _contiguous(forward: _Function) -> _Function:
 
 
 def _convolve(product: _Function, kernel: tuple[int, ...], x: Tensor) -> Tensor:
-    """Of [batch, colours, ...], as a product of its patches."""
+    """Of [batch, colours, ...], as a product of its patches. Each patch's results stay adjacent."""
     for axis, size in enumerate(kernel, start=2):
         x = x.unfold(axis, size, size)
     patches = x.movedim(1, 1 + len(kernel)).flatten(1 + len(kernel))
