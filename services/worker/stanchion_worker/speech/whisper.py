@@ -90,7 +90,7 @@ def build_encoder(config: WhisperConfig, host: Host, scope: Scope[Rows]) -> Call
     convolved = _convolutions(own, config, host)
     positions = _positions(own, config.max_source_positions, width)
     attend = ops.bidirectional_attention(
-        BidirectionalSpec(num_heads=config.encoder_attention_heads)
+        BidirectionalSpec(num_heads=config.encoder_attention_heads, may_round=True)
     )
     stages: list[Unary[Rows]] = [pause]
     for index in range(config.encoder_layers):
