@@ -23,6 +23,7 @@ class FakeWorker(Service):
         self.finishes_at_once = finishes_at_once
         self.received, self.serials = [], {}
         self.num_snapshots_asked = 0
+        self.adapters = frozenset()
 
     def heartbeat(self):
         return Heartbeat(self.id, self.role, self.state, self.card.model, self.card)
@@ -38,7 +39,8 @@ class FakeWorker(Service):
                 self.num_snapshots_asked += 1
 
     def finish_all(self):
-        self.send_to_all("scheduler", LoadReport(self.id, self.id, Load(), self.serials))
+        report = LoadReport(self.id, self.id, Load(), self.serials, self.adapters)
+        self.send_to_all("scheduler", report)
 
 
 class FakeGateway(Service):

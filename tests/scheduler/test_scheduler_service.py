@@ -6,8 +6,11 @@ from stanchion_scheduler.service import SchedulerService
 from stanchion_scheduler.settings import SchedulerSettings
 from stanchion_shared.bus import EmbeddedBus
 from stanchion_shared.hints import MemoryHints
-from stanchion_shared.wire.hashing import routing_hashes
+from stanchion_shared.wire.adapters import Adapter
+from stanchion_shared.wire.hashing import routing_hashes, with_images
+from stanchion_shared.wire.images import ImageSpan
 from stanchion_shared.wire.messages import CacheEvent, Cancel, Submit
+from stanchion_shared.wire.speech import Audio
 from tests.harness import builders
 from tests.harness.servers import eventually
 from tests.scheduler.peers import FakeGateway, FakeWorker
@@ -81,6 +84,44 @@ async def test_a_prompt_goes_to_the_worker_that_has_a_snapshot_of_it(fleet):
     snapshot = routing_hashes(builders.attempt(PREFIX).prefix_key(), PREFIX)[-2:-1]
     await fleet.hints.apply(CacheEvent(workers[2].id, workers[2].id, 1, snapshot, is_reset=True))
     assert await fleet.worker_of(fleet.submit(PREFIX)) == workers[2].id
+
+
+async def test_a_prompt_goes_to_the_worker_that_has_seen_its_image(fleet):
+    workers = [await fleet.add_worker(finishes_at_once=True) for _ in range(3)]
+    images = [(ImageSpan(digit * 64, 20, 300),) for digit in "abc"]
+    for worker, spans in zip(workers, images, strict=True):
+        hashes = routing_hashes(builders.attempt(PREFIX).prefix_key(), with_images(PREFIX, spans))
+        await fleet.hints.apply(CacheEvent(worker.id, worker.id, 1, hashes, is_reset=True))
+    for index in (2, 2, 0, 1):
+        attempt = fleet.submit(PREFIX, images=images[index])
+        assert await fleet.worker_of(attempt) == workers[index].id
+
+
+async def test_audio_goes_to_the_worker_that_has_heard_it_whatever_its_prompt(fleet):
+    workers = [await fleet.add_worker() for _ in range(3)]
+    heard = builders.attempt([1], audio=Audio("heard")).prefix_key().root_hash()
+    await fleet.hints.apply(CacheEvent(workers[1].id, workers[1].id, 1, [heard], is_reset=True))
+    for seed in range(4):
+        attempt = fleet.submit([seed] * 4, audio=Audio("heard"))
+        assert await fleet.worker_of(attempt) == workers[1].id
+    assert await fleet.worker_of(fleet.submit([0] * 4, audio=Audio("new"))) != workers[1].id
+
+
+async def test_an_adapter_draws_requests_to_its_holder_until_that_is_busy(fleet):
+    workers = [await fleet.add_worker() for _ in range(3)]
+    workers[2].adapters = frozenset({"held"})
+    workers[2].finish_all()
+    adapter = Adapter("held", "/folder")
+    chosen = [await fleet.worker_of(fleet.submit([n] * 20, adapter=adapter)) for n in range(16)]
+    assert chosen[:4] == [workers[2].id] * 4
+    assert len(set(chosen)) > 1
+
+
+async def test_a_burst_for_an_adapter_that_nobody_holds_gathers_on_one_worker(fleet):
+    for _ in range(4):
+        await fleet.add_worker()
+    burst = [fleet.submit([n] * 20, adapter=Adapter("new", "/folder")) for n in range(4)]
+    assert len({await fleet.worker_of(attempt) for attempt in burst}) == 1
 
 
 async def test_a_hot_prefix_spreads_once_its_worker_is_full(fleet):
