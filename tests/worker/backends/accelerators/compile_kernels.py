@@ -72,6 +72,8 @@ def attention(dtype, cache_type="auto"):
         score_cap=50.0,
         sharpening=Sharpening(0.1, 8192),
         window=Window(8192, is_fixed=True),
+        rope_axes=(0, 1) * 32,
+        sees_ahead=True,
     )
     backend = backend_for(dtype, PLAIN, other, cache_type=cache_type)
     embed, attend = zeros(backend, 48 * 128), backend.attention(0)

@@ -1,11 +1,17 @@
 """Steps with images or audio, run on an accelerator and on the portable backend side by side."""
 
+import numpy as np
 import torch
 
-from stanchion_worker.plan import BlockCopy, Chunk, ImageRows, StepPlan, Window
+from stanchion_shared.wire.sequences import Sampling
+from stanchion_worker.plan import BlockCopy, Chunk, Draw, ImageRows, StepPlan, Window
+from stanchion_worker.runner import RunnerOptions
+from stanchion_worker.speech.speech_runner import SpeechRunner
+from stanchion_worker.speech.whisper_config import read_config
 from tests.worker.backends.accelerators.npu_attention_models import heads
 from tests.worker.backends.accelerators.npu_parts import noise, relative_error
 from tests.worker.backends.stepping import random_tokens
+from tests.worker.speech import tiny_whisper
 
 TOKENS = random_tokens(200)
 RUNS = ((3, 8), (30, 150))  # the second is longer than the window, and crosses a page
@@ -95,3 +101,23 @@ def listen(pair):
     pair.step((1, 2, 3), (0, 20, 22))
     pair.store(1, seed=3)
     pair.step((1, 3, 4))
+
+
+def decode_speech(choose, device, folder, dtype):
+    """Six tokens of a tiny Whisper, one at a time, against transformers."""
+    tiny_whisper.write_whisper(folder, dtype, d_model=128)
+    options = RunnerOptions(folder=folder, kv_cache_bytes=2**23, max_step_tokens=4)
+    runner = SpeechRunner(read_config(folder), *choose(options, device))
+    assert "attention by torch" not in runner.traits.arithmetic
+    samples, token_ids = tiny_whisper.noise(12_000), [*tiny_whisper.PROMPT, 40, 41, 42]
+    expected = tiny_whisper.reference_logits(folder, samples, token_ids)
+    actual = tiny_whisper.logits_of(runner, samples, token_ids, chunk_size=1)
+    assert relative_error(actual, expected) < (0.01 if dtype == torch.float16 else 0.05)
+
+    first, logits = tiny_whisper.FIRST_TIMESTAMP, actual[-1]
+    mask = np.full(-(-len(logits) // 32), -1, np.int32)
+    (drawn,) = runner.sample(
+        [Draw(0, Sampling(temperature=0), mask=mask, first_timestamp_id=first)]
+    )
+    lowest = first if logits[first:].logsumexp(0) > logits[:first].max() else 0
+    assert drawn.token_id == lowest + logits[lowest:].argmax()

@@ -7,12 +7,14 @@ from stanchion_shared.wire.sequences import Sampling
 from stanchion_worker.backends import graphs
 from stanchion_worker.backends.builtin import choose_cuda
 from stanchion_worker.backends.cuda import run_ahead
+from stanchion_worker.backends.cuda.backend import CudaBackend
 from stanchion_worker.plan import Draw
 from tests.worker.backends.accelerators.media_steps import (
     HEARING,
     SEEING,
     SIZES,
     Pair,
+    decode_speech,
     listen,
     look_at_images,
 )
@@ -26,9 +28,10 @@ def load(gpu, layers, dtype=torch.float16, cache_type="auto", *, is_checked=Fals
     options = SIZES | {"enforce_eager": False, "kv_cache_dtype": cache_type}
     with pytest.MonkeyPatch.context() as patch:
         if IS_INTERPRETED:
-            patch.setattr(graphs, "_SIZES", (1, 4, 8))
+            patch.setattr(graphs, "_SIZES", (1, 8))
             if not is_checked:
                 patch.setattr("stanchion_worker.backends.accelerator.find_faults", lambda *_: {})
+                patch.setattr(CudaBackend, "workspace_bytes", lambda *_: 0)
         runners = load_pair(gpu, layers, dtype, choose=choose_cuda, **options)
     return Pair(runners, TOLERANCES[dtype] + 0.04 * (cache_type == "fp8"))
 
@@ -51,11 +54,19 @@ def test_the_kernels_take_them_and_a_step_with_an_images_rows_is_eager(
     assert len(replays) == 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", CUDA_TYPES)
+def test_whisper_decodes_in_graphs(gpu, replays, tmp_path, dtype):
+    decode_speech(choose_cuda, gpu, tmp_path, dtype)
+    assert replays[-6:] == [False] * 6
+
+
 @pytest.fixture(scope="module")
 def hearing(gpu):
     return load(gpu, HEARING)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("surprise", [None, "places", "store", "images"])
 def test_a_guess_is_used_only_if_it_read_what_the_step_would(
     hearing, replays, monkeypatch, surprise

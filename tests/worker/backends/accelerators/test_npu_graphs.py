@@ -13,6 +13,7 @@ from stanchion_worker.plan import Chunk, StepPlan, Window
 from stanchion_worker.ranks import collectives
 from stanchion_worker.runner import DeviceError
 from tests.worker.backends.accelerators import scenarios
+from tests.worker.backends.accelerators.adapter_steps import AdaptedPair, mix_adapters
 from tests.worker.backends.accelerators.npu_attention_models import heads, latents, load_pair
 from tests.worker.backends.accelerators.npu_parts import relative_error, write_deepseek
 from tests.worker.backends.hand_cache import Pool, Sequence
@@ -94,6 +95,11 @@ def test_there_are_none_with(npu, replayed, caplog, layers, options):
     logits_of(runner, TOKENS[:3], chunk_size=1)
     assert not replayed
     assert not caplog.messages
+
+
+def test_each_row_of_a_graph_gets_what_its_adapters_slot_now_holds(npu, replayed, tmp_path):
+    mix_adapters(AdaptedPair(choose_npu, npu, tmp_path))
+    assert replayed[-3:] == [3] * 3
 
 
 def keep_the_captured_lengths(graph, given):

@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 
+from stanchion_worker.backends.self_check import find_faults
 from stanchion_worker.plan import Chunk, StepPlan, Window
 from tests.worker.backends.cpu.sequences import (
     LENGTHS,
@@ -117,3 +118,24 @@ def test_entries_that_do_not_fit_are_refused():
         backend.store(0, TABLES[1], torch.zeros(99, 192))
     with pytest.raises(ValueError, match="must hold every entry"):
         backend.store(0, [1, 2], torch.zeros(100, 192))
+
+
+@pytest.mark.parametrize(
+    ("spec", "mistake"),
+    [
+        (with_axes(PLAIN), {"rope_axes": (0,) * 24}),
+        (replace(PLAIN, sees_ahead=True, window=Window(512)), {"sees_ahead": False}),
+        (replace(PLAIN, rope_frequencies=(), cross_length=1500), {"cross_length": 288}),
+    ],
+    ids=["axes", "runs", "cross"],
+)
+def test_the_self_check_passes_the_kernels_and_notices_a_mistake(spec, mistake):
+    def mistaken(sizes, fallbacks):
+        return portable(replace(sizes, layers=tuple(replace(x, **mistake) for x in sizes.layers)))
+
+    def right(sizes, fallbacks):
+        return native(sizes, "generic", fallbacks=fallbacks)
+
+    geometry = geometry_of(layers=(spec,), operations={"attention"})
+    assert not find_faults(right, geometry, 1e-4)
+    assert "differs from the reference" in find_faults(mistaken, geometry, 0.03)["attention"]
