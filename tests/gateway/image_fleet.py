@@ -44,7 +44,7 @@ def image_model(template=None, **card_fields):
 
 def layout_of(data):
     if not (size := data.partition(b" ")[0]).isdigit():
-        raise bad_request("The file is no picture.", code="invalid_image")
+        raise bad_request("The file is no picture.")
     return ImageLayout(f"{EDGE}{'<image>' * int(size)}{EDGE}", int(size))
 
 

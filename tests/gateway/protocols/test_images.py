@@ -142,8 +142,7 @@ def test_a_data_url_is_read_as_people_write_it(gateway, fleet, monkeypatch, url)
 @pytest.mark.parametrize(
     ("source", "code", "words"),
     [
-        (b"broken", "invalid_image", "is no picture"),
-        (b"", "invalid_image", "empty"),
+        (b"broken", "invalid_value", "is no picture"),
         (b"1 " + b"x" * 999, "limit_exceeded", "--max-image-bytes"),
         (f"data:image/png;base64,{ENCODED.encode()}", "invalid_value", "decode()"),
         (f"data:image/png;base64,{ENCODED[:41]}", "invalid_value", "not valid base64"),
@@ -181,7 +180,10 @@ def test_too_many_images_are_refused_but_an_agent_loses_only_its_oldest(gateway,
     error = gateway.refusal(CHAT, messages=asking(*[b"1 refused"] * 6))
     assert (error["code"], error["param"]) == ("limit_exceeded", "messages[0].content[4]")
     pictures = [b"1 step %d" % number for number in range(6)]
+    gateway.reply(RESPONSES, input=steps_showing(*pictures[:5]))
+    [before] = fleet.specs
     response = gateway.post(RESPONSES, input=steps_showing(*pictures))
+    assert fleet.specs[0].images[:3] == before.images
     assert "--limit-mm-per-prompt" in response.headers["x-stanchion-warning"]
     assert fleet.pictures == sorted(fleet.described) == pictures[2:]
     assert gateway.last_prompt().count("input_image was left out") == 2

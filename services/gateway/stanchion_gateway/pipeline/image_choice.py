@@ -37,7 +37,9 @@ def shown_images(model: Model, task: PromptTask) -> list[int]:
     if traits.is_two_way and isinstance(task, GenerationTask):
         _refuse_prompt_logprobs(model, task)
     others = [index for index, image in enumerate(images) if not image.is_needed]
-    return sorted(needed + others[max(len(others) - room, 0) :])
+    # Many at a time, since each that goes costs all that is cached after it.
+    num_over, stride = max(len(others) - room, 0), max(traits.max_per_prompt // 2, 1)
+    return sorted(needed + others[num_over + -num_over % stride :])
 
 
 def attach_images(model: Model, task: Task, loaded: Mapping[int, LoadedImage]) -> Task:
@@ -46,7 +48,7 @@ def attach_images(model: Model, task: Task, loaded: Mapping[int, LoadedImage]) -
         return replace(task, loaded_images=loaded)
     if traits := model.card.images:
         told = "only the latest images are shown"
-        reason = f"beyond the latest {traits.max_per_prompt} (--limit-mm-per-prompt)"
+        reason = f"the oldest, since --limit-mm-per-prompt allows {traits.max_per_prompt}"
     else:
         told, reason = "you can read only text", "since the model reads only text"
 

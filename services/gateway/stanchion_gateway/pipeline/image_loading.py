@@ -91,8 +91,6 @@ class ImageLoader:
         settings, data = model.settings, await self._read(model, image, caller)
         if data is None or len(data) > settings.max_image_bytes:
             raise image_too_large(image.param, settings.max_image_bytes)
-        if not data:
-            raise bad_field(image.param, "is an empty file", code="invalid_image")
         tally.num_bytes += len(data)
         if tally.num_bytes > settings.max_body_bytes:  # or URLs would get around that limit
             complaint = (
@@ -104,7 +102,7 @@ class ImageLoader:
         try:
             layout = await self._layouts.get(model.card, digest, data, caller.is_background)
         except RequestError as error:
-            if (problem := error.problem).status not in (400, 413, 422):
+            if (problem := error.problem).status != 400:
                 raise
             message = f"{image.param}: {problem.message}"
             raise RequestError(replace(problem, message=message, param=image.param)) from None

@@ -37,7 +37,7 @@ class ModelRequest(Body):
     model: str | None = Field(None, description="May be left out if one model is served.")
 
 
-class _SamplingFields(Shape):
+class SamplingFields(Shape):
     temperature: Annotated[float, Field(ge=0, le=2), NUMERIC] | None = None
     top_p: Probability | None = None
     top_k: Annotated[int, Field(ge=-1), NUMERIC] | None = None
@@ -66,7 +66,7 @@ class _TaskFields(Shape):
     include_reasoning: bool = True
 
 
-class GenerationRequest(_SamplingFields, _TaskFields, ConstraintFields, ModelRequest):
+class GenerationRequest(SamplingFields, _TaskFields, ConstraintFields, ModelRequest):
     synonyms = synonyms_with("max_tokens", "max_output_tokens")
     unsupported = ModelRequest.unsupported | {
         **dict.fromkeys(
@@ -111,7 +111,7 @@ class GenerationRequest(_SamplingFields, _TaskFields, ConstraintFields, ModelReq
         """`own` is the prompt, and whatever else the protocol has fields of its own for."""
         if self.stream and self.prompt_logprobs:
             raise bad_field("prompt_logprobs", "cannot be streamed; set stream to false")
-        sampling = {name: getattr(self, name) for name in _SamplingFields.model_fields}
+        sampling = {name: getattr(self, name) for name in SamplingFields.model_fields}
         return GenerationTask(
             **{name: getattr(self, name) for name in _TaskFields.model_fields},
             model=self.model,
