@@ -74,9 +74,9 @@ class Recording:
 
 class _ForkServer:
     def __init__(self) -> None:
-        process, self.link = start_blocking_child("stanchion_gateway.audio.decoder_process")
+        self.process, self.link = start_blocking_child("stanchion_gateway.audio.decoder_process")
         self.link.setblocking(False)
-        weakref.finalize(self, _end, process, self.link)
+        weakref.finalize(self, _end, self.process, self.link)
 
 
 def _end(process: subprocess.Popen[bytes], link: socket.socket) -> None:
