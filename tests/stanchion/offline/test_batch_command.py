@@ -105,6 +105,22 @@ async def test_a_server_that_now_has_another_model_adds_nothing(run, tmp_path):
     assert await run(request_line(0) + request_line(1, model=MODEL))  # this line asks for it
 
 
+@pytest.mark.parametrize("where", [{}, {"url": None, "model": MODEL}], ids=["remote", "local"])
+async def test_another_adapter_of_the_same_name_adds_nothing(run, tmp_path, monkeypatch, where):
+    fingerprints = iter(["x-lora-aaa", "y-lora-aaa", "x-lora-bbb"])
+
+    async def post(_):
+        body = {"model": "sql", "system_fingerprint": next(fingerprints)}
+        return Reply(200, "", json.dumps(body).encode())
+
+    monkeypatch.setattr(batch_command, "_server", lambda _: nullcontext(post))
+    assert await run(request_lines(1, model="sql"), **where)
+    assert await run(request_lines(2, model="sql"), **where)
+    with pytest.raises(StartupError, match=r"from sql \(adapter aaa\), not sql \(adapter bbb\)"):
+        await run(request_lines(3, model="sql"), **where)
+    assert len(parse((tmp_path / "out").read_text())) == 2
+
+
 async def test_an_indented_array_with_integer_ids_is_answered(run, tmp_path):
     requests = [each | {"custom_id": n} for n, each in enumerate(parse(request_lines(3)))]
     assert await run(json.dumps(requests[:2], indent=2))

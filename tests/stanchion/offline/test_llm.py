@@ -155,8 +155,10 @@ def test_mistakes_are_explained(llm):
         llm.generate("a", {"n": 2})
     with pytest.raises(TypeError, match="a list of messages"):
         llm.chat("Hello")
-    with pytest.raises(ValueError, match="multi_modal_data is not supported"):
-        llm.generate({"prompt": "What is this?", "multi_modal_data": {"image": b"PNG"}})
+    with pytest.raises(ValueError, match=r"multi_modal_data\['video'\] is not supported"):
+        llm.generate({"prompt": "What is this?", "multi_modal_data": {"video": b"MP4"}})
+    [blind] = llm.generate({"prompt": "What is this?", "multi_modal_data": {"image": b"PNG"}})
+    assert "reads only text" in blind.error.message
     with pytest.raises(TypeError, match=r"no setting max_length; did you mean max_\w+"):
         LLM(MODEL, max_length=4)
     with pytest.raises(StartupError, match="no backend 'absent'"):

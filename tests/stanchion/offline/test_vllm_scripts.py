@@ -12,6 +12,7 @@ import transformers
 from tqdm import tqdm
 
 from stanchion import LLM, SamplingParams, TextPrompt, TokensPrompt
+from stanchion.lora.request import LoRARequest
 from stanchion.offline.transformers_tokenizer import build_tokenizer
 from stanchion.sampling_params import GuidedDecodingParams, StructuredOutputsParams
 from stanchion_shared.wire.cards import ModelAssets
@@ -152,8 +153,8 @@ def test_arguments_that_cannot_change_an_answer_are_taken(llm, capsys):
 
 
 def test_the_others_are_refused_with_advice(llm):
-    with pytest.raises(ValueError, match="lora_request is not supported; merge"):
-        llm.chat(CHAT, lora_request=object())
+    with pytest.raises(ValueError, match="enable_lora=True"):
+        llm.chat(CHAT, lora_request=LoRARequest("sql", 1, "/adapters/sql"))
     with pytest.raises(ValueError, match="content as one string"):
         llm.chat(CHAT, chat_template_content_format="openai")
     with pytest.raises(ValueError, match=r"tokenization_kwargs\['padding'\] is not supported; use"):
