@@ -14,7 +14,8 @@ tests() {
         tests/worker/backends/accelerators/test_architectures.py \
         tests/worker/backends/accelerators/test_encoders.py \
         tests/worker/backends/accelerators/test_families.py \
-        tests/worker/backends/accelerators/test_int8_attention.py
+        tests/worker/backends/accelerators/test_int8_attention.py \
+        tests/worker/images/test_tower_on_gpu.py
 }
 
 sanitizer() {
