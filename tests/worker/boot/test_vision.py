@@ -80,6 +80,11 @@ def test_text_is_served_without_the_tower_s_tensors(folder):
     assert "lacks the tensor visual." in why_only_text(folder)
 
 
+def test_a_start_that_lacks_memory_offers_to_leave_the_tower_out(original):
+    with pytest.raises(StartupError, match="--language-model-only"):
+        load(original, kv_cache_memory=2**50)
+
+
 @pytest.mark.slow
 def test_a_step_must_hold_an_image_whose_tokens_see_each_other(tmp_path):
     folder = write_vlm(tmp_path, "gemma3")

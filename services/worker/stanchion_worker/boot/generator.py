@@ -59,7 +59,12 @@ def load_model(
         from stanchion_worker.models.config_keys import check_overrides  # loads torch
 
         check_overrides(folder, settings.hf_overrides, pooling=None)
-    runner = _load_runner(settings, folder, report_failure, lambda x: vision.load(adjust(x)))
+    try:
+        runner = _load_runner(settings, folder, report_failure, lambda x: vision.load(adjust(x)))
+    except StartupError as error:
+        if vision.tower and "memory" in str(error):
+            raise StartupError(f"{error}. --language-model-only frees the vision tower's") from None
+        raise
     if settings.chat_template is None and vision.chat_template:
         settings = settings.model_copy(update={"chat_template": vision.chat_template})
     card, assets = describe_model(settings, folder, boot_id, runner.traits, started_at)

@@ -33,7 +33,6 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_LIMIT = 999  # vLLM's
 _TRIAL_SIZE = 256, 32  # thin, since some processors would enlarge it to many tiles
-_ACCELERATOR_BYTES = 2 * 2**30  # left to the tower's activations
 
 
 class _UnusableError(Exception):
@@ -62,16 +61,15 @@ class Vision:
         if not options.takes_images or not (family := vision_family(self._config)):
             return options
         try:
-            is_on_cpu = self._load(family, options)
+            reserved = self._load(family, options)
         except _UnusableError as error:
             self.why_no_images = str(error)
             log.warning("Only text is served. %s", error)
             return replace(options, takes_images=not options.shard.is_alone)  # as the others do
-        reserved = 0 if is_on_cpu else _ACCELERATOR_BYTES
         return replace(options, reserved_bytes=options.reserved_bytes + reserved)
 
-    def _load(self, family: VisionFamily, options: RunnerOptions) -> bool:
-        """Says whether the tower is on the CPU."""
+    def _load(self, family: VisionFamily, options: RunnerOptions) -> int:
+        """Returns the bytes to leave free for its activations."""
         if not find_spec("PIL"):
             raise _UnusableError("Images need Pillow; install stanchion[images]")
         if not any((self._folder / x).exists() for x in (PROCESSOR_FILE, IMAGE_PROCESSOR_FILE)):
@@ -99,7 +97,7 @@ class Vision:
         self.traits = ImageTraits(
             preprocessor.placeholder, preprocessor.token_id, self._max_per_prompt, family.is_two_way
         )
-        return tower.device.type == "cpu"
+        return tower.workspace_bytes(preprocessor.max_pixels)
 
     def _try_processor(self, options: dict[str, Any]) -> "tuple[Preprocessor, int]":
         """With the number of tokens that it gives a small picture."""

@@ -48,7 +48,7 @@ class Preprocessor:
         self.chat_template = saved.pop("chat_template", None)
         saved.pop("video_processor", None)
         self._images = _class_named(family.image_processor).from_dict(of_images)
-        self._has_grid = family.inputs == "patches"
+        self._inputs = family.inputs
         added_tokens = {token["content"]: token["id"] for token in read_added_tokens(folder)}
         tokenizer = _tokenizer_of(list(added_tokens), read_special_tokens(folder))
         self._processor = _without_video(_class_named(family.processor)).from_dict(
@@ -62,6 +62,17 @@ class Preprocessor:
         self._options = self._with_size(options)
         settings = [family.processor, saved, of_images, options]
         self.digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+
+    @property
+    def max_pixels(self) -> int | None:
+        """In one call of the tower, unless that is always given a tile of its own size."""
+        size = dict(self._options.get("size", self._images.size))
+        match self._inputs:
+            case "patches":
+                return int(size["longest_edge"])
+            case "whole":
+                return int(max(size.values()) ** 2)
+        return None
 
     def prepare(self, picture: Image.Image) -> Prepared:
         try:
@@ -79,7 +90,7 @@ class Preprocessor:
         text = made["text_replacement_offsets"][0][0]["replacement"]
         pixels = np.ascontiguousarray(made["pixel_values"], dtype=np.uint8)
         tensors, grid = {"pixels": pixels, "levels": self._levels()}, None
-        if self._has_grid:
+        if self._inputs == "patches":
             tensors["shape"] = made["image_grid_thw"]
             _, rows, columns = (tensors["shape"][0] // self._images.merge_size).tolist()
             grid = rows, columns
@@ -101,7 +112,7 @@ class Preprocessor:
 
     def _with_size(self, options: dict[str, Any]) -> dict[str, Any]:
         """Qwen's processor wants both bounds, and takes them under their older names no more."""
-        if not self._has_grid:
+        if self._inputs != "patches":
             return options
         bounds = {edge: options[name] for name, edge in _PIXEL_BOUNDS.items() if name in options}
         rest = {name: value for name, value in options.items() if name not in _PIXEL_BOUNDS}

@@ -23,6 +23,8 @@ from stanchion_worker.runner import BuiltinBackend, RunnerOptions
 from stanchion_worker.towers import Pause
 
 _OPERATIONS = frozenset({"linear", "activation", "layer_norm", "rms_norm"})
+_LEAST_BYTES = 256 * 2**20  # for a piece of an MLP, and the libraries' own
+_BYTES_PER_VALUE = 40  # of the hidden states: queries, keys, values and rope's float32 copies
 
 
 class Tower:
@@ -57,6 +59,14 @@ class Tower:
         attention = TowerAttention(backend, self._pacer)
         attention.serve(self._model)
         self.arithmetic = f"{backend.arithmetic}, {attention.arithmetic}"
+
+    def workspace_bytes(self, max_pixels: int | None) -> int:
+        """Of an accelerator's memory, for so many pixels or else for one tile."""
+        if self.device.type == "cpu":
+            return 0
+        config = self._model.config.vision_config
+        num_patches = (max_pixels or config.image_size**2) // config.patch_size**2
+        return int(_LEAST_BYTES + num_patches * config.hidden_size * _BYTES_PER_VALUE)
 
     @torch.inference_mode()
     def encode(

@@ -73,9 +73,10 @@ def _empty_model(fields: dict[str, Any]) -> Any:
     config = transformers.AutoConfig.for_model(**fields)
     text = config.text_config
     text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
+    config.vision_config.vision_use_head = False  # SigLIP's, whose result no connector reads
     with no_init_weights():
         model = transformers.AutoModel.from_config(  # type: ignore[no-untyped-call]
-            config, dtype="float32"
+            config, dtype="float32", attn_implementation="eager"
         )
     for name in [name for name, _ in model.named_children() if not is_of_tower(f"{name}.")]:
         delattr(model, name)
