@@ -4,8 +4,6 @@ import re
 from collections.abc import Mapping
 from functools import cached_property
 
-from torch import Tensor
-
 from stanchion_worker.checkpoint import text_part
 from stanchion_worker.runner import RunnerOptions
 from stanchion_worker.weights.registry import open_weights
@@ -38,12 +36,8 @@ class BaseModel:
         starts = tuple(f"{each}." for each in _spellings(module))
         return any(f"{name}.".startswith(starts) for name in self._entries)
 
-    def holds(self, tensor: str, values: Tensor) -> bool:
-        """Either side may be a rounded copy of the other."""
-        if (entry := self.floats(tensor)) is None:
-            return False
-        own = entry.load()
-        return own.to(values.dtype).equal(values) or values.to(own.dtype).equal(own)
+    def floats_of_shape(self, shape: tuple[int, ...]) -> list[Entry]:
+        return [x for x in self._entries.values() if x.shape == shape and x.type in FLOAT_TYPES]
 
     @cached_property
     def _entries(self) -> dict[str, Entry]:

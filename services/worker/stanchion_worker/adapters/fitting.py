@@ -148,15 +148,21 @@ class Fitting:
         site = self._by_module.get(module) if kind == "weight" else None
         if site and (site.is_lookup or module == OUTPUT_LAYER):
             _check_shape(module, tuple(values.shape), site.excerpt.shape)
-        if site and module == OUTPUT_LAYER and not self._base.has_module(module):  # it is tied
-            module = next((other for other, x in self._sites if x.is_lookup), module)
-        if site and _FROZEN in name and not self._base.floats(f"{module}.weight"):
+        own = [entry] if (entry := self._base.floats(f"{module}.{kind}")) else []
+        if site and module == OUTPUT_LAYER and not self._base.has_module(module):
+            own = self._base.floats_of_shape(site.excerpt.shape)  # it is tied, or renamed
+        if site and _FROZEN in name and not own:
             return  # training left it alone, and a quantised copy could not confirm that
-        if not self._base.holds(f"{module}.{kind}", values):
+        if not any(_are_same(entry.load(), values) for entry in own):
             setting = "bias" if kind == "bias" else "modules_to_save"
             raise UnusableError(
                 f"has its own {name} ({setting}), which differs from the model's; {MERGE}"
             )
+
+
+def _are_same(own: Tensor, given: Tensor) -> bool:
+    """Either may be a rounded copy of the other."""
+    return own.to(given.dtype).equal(given) or given.to(own.dtype).equal(own)
 
 
 def _check_shape(module: str, given: tuple[int, ...], own: tuple[int, ...]) -> None:

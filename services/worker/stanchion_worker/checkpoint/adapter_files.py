@@ -1,6 +1,5 @@
 """Finds a PEFT adapter's folder, on this machine or on the hub."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,11 +17,15 @@ def locate_adapter(
     """Its folder, its source as any worker should name it, and the hub's commit if it is there."""
     if not source or "\0" in source:
         raise bad_request("an adapter's source must be a folder or a repository on the hub")
-    path = os.path.abspath(os.path.expanduser(source))
-    if revision is None and os.path.isdir(path):
-        return Path(path), path, None
-    if revision is None and os.path.exists(path):
-        raise bad_request(f"{source} is a file; give the adapter's folder, which has {CONFIG}")
+    try:
+        # Links stay as they are, since on another host they may lead elsewhere.
+        path = Path(source).expanduser().absolute()
+        if revision is None and path.is_dir():
+            return path, str(path), None
+        if revision is None and path.exists():
+            raise bad_request(f"{source} is a file; give the adapter's folder, which has {CONFIG}")
+    except (OSError, RuntimeError) as error:  # the latter for an unknown user's home
+        raise bad_request(f"cannot look for the adapter {source}: {error}") from None
     if source.startswith(("/", ".", "~")):
         raise bad_request(f"the worker has no folder {source}; give one that every worker can read")
     folder = _from_hub(source, revision, download_dir)

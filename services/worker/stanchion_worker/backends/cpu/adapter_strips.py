@@ -26,7 +26,7 @@ def pack(updates: Sequence[LowRank | None], dtype: torch.dtype) -> _kernels.Adap
 
 
 def _strips(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, float]:
-    """[strips, inputs, outputs of a strip], and the power of two that they are to be taken times."""
+    """[strips, inputs, outputs of a strip], and the power of two that they were divided by."""
     exponent = max(math.frexp(float(matrix.abs().max()))[1], _LEAST_EXPONENT)
     gain, unit = 2.0 ** (exponent - _TOP_EXPONENT), _kernels.STRIP_OUTPUTS
     padded = functional.pad((matrix / gain).to(dtype), (0, 0, 0, -len(matrix) % unit))
