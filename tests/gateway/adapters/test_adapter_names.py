@@ -88,13 +88,14 @@ async def test_changes_outlive_their_gateway_and_their_worker(fleet, gateway):
     assert [await later.who(name) for name in ("sql", "new", "gone")] == ["second", "second", 404]
 
 
-async def test_a_change_lapses_when_the_flag_names_another_adapter(fleet, gateway):
+async def test_a_change_lapses_only_when_the_flag_names_another_path(fleet, gateway):
     worker = await fleet.add_worker(modules=SQL)
-    await gateway.unload("sql")
-    await worker.stop()
-    fleet.folders["/sql"] = "retrained"
-    await fleet.add_worker(modules=SQL)
-    assert await gateway.who("sql") == "retrained"
+    await gateway.load("sql", "/other", load_inplace=True)
+    fleet.folders |= {"/sql": "retrained", "/newest": "third"}
+    for path, expected in {"/sql": "second", "/newest": "third"}.items():
+        await worker.stop()
+        worker = await fleet.add_worker(modules={"sql": path})
+        assert await gateway.who("sql") == expected
 
 
 async def test_loads_on_two_gateways_at_once_all_count(fleet, gateway):
@@ -181,3 +182,13 @@ async def test_only_an_admin_loads_and_only_so_many(fleet, gateway, monkeypatch)
     assert "limit" in error_of(await gateway.load("more", "/sql"))[1]
     assert (await gateway.load(name, "/other", load_inplace=True)).is_success
     assert await gateway.who(name, "user") == "second"
+
+
+async def test_adapters_stay_listed_while_the_only_worker_that_had_them_is_away(fleet, gateway):
+    worker = await fleet.add_worker(modules=SQL)
+    await fleet.add_worker(takes_adapters=False)
+    worker.enter("loading")  # its engine is being replaced
+    await eventually(lambda: gateway.service.roster.get(worker.id).state == "loading")
+    assert await gateway.listed() == ["base", "sql"]
+    await worker.stop()
+    await eventually(lambda: not gateway.service.adapters())

@@ -72,7 +72,7 @@ class AdapterLoader:
         """Loading again what the name already stands for changes nothing, so a retry is safe."""
         if self._catalogue.is_model(name):
             message = f"{name!r} is the name of a model; give the adapter another."
-            raise bad_request(message, param="lora_name", code="model_exists")
+            raise bad_request(message, param="lora_name")
         named = NamedAdapter(name, base, await self.check(base, source))
 
         def edit(changes: Changes) -> Changes:
@@ -85,7 +85,7 @@ class AdapterLoader:
             if sum(bool(each.loaded) for n, each in changes.items() if n != name) >= MAX_LOADED:
                 message = f"{MAX_LOADED} adapters are loaded, which is the limit; unload one."
                 raise bad_request(message, code="too_many_adapters")
-            return changes | {name: Change(named, self._configured_digest(name))}
+            return changes | {name: Change(named, self._configured_source(name))}
 
         await self._update(edit)
         log.info("Loaded the adapter %r of %s from %r", name, base, source)
@@ -97,9 +97,9 @@ class AdapterLoader:
             if name not in changed(self._catalogue.configured_adapters(), changes):
                 message = f"The adapter {name!r} cannot be found; /v1/models lists those loaded."
                 raise RequestError(Problem(404, "model_not_found", message, "lora_name"))
-            digest = self._configured_digest(name)
+            source = self._configured_source(name)
             others = {other: change for other, change in changes.items() if other != name}
-            return others | {name: Change(None, digest)} if digest else others
+            return others | {name: Change(None, source)} if source else others
 
         await self._update(edit)
         log.info("Unloaded the adapter %r", name)
@@ -118,9 +118,9 @@ class AdapterLoader:
                     await self._loaded.reread()
             await asyncio.sleep(TICK_S)
 
-    def _configured_digest(self, name: str) -> str | None:
+    def _configured_source(self, name: str) -> str | None:
         configured = self._catalogue.configured_adapters().get(name)
-        return configured.adapter.digest if configured else None
+        return configured.adapter.source if configured else None
 
     async def _update(self, edit: Callable[[Changes], Changes]) -> None:
         """Returns once the other gateways know, so that the admin's next request may go to any."""

@@ -12,10 +12,11 @@ Adapters = Mapping[str, NamedAdapter]  # by name
 
 
 class Change(msgspec.Struct, frozen=True, omit_defaults=True):
-    """To one name. It lapses if `--lora-modules` comes to give that name another adapter."""
+    """To one name. It lapses if `--lora-modules` comes to give that name another path."""
 
     loaded: NamedAdapter | None = None  # None: it was unloaded
-    hidden_digest: str | None = None  # of what `--lora-modules` gave the name then
+    # What `--lora-modules` gave then. Not a digest, which a restarted worker may find changed.
+    hidden_source: str | None = None
 
 
 Changes = dict[str, Change]
@@ -24,7 +25,7 @@ Changes = dict[str, Change]
 def changed(configured: Adapters, changes: Changes) -> dict[str, NamedAdapter]:
     adapters = dict(configured)
     for name, change in changes.items():
-        if name in configured and configured[name].adapter.digest != change.hidden_digest:
+        if name in configured and configured[name].adapter.source != change.hidden_source:
             continue
         adapters.pop(name, None)
         if change.loaded:

@@ -48,6 +48,8 @@ def status_routes(
             "created": started,
             "owned_by": "stanchion",
             "max_model_len": card.max_sequence_tokens,
+            "root": card.model,
+            "parent": None,
         }
 
     probes = Probes("gateway", fleet, render_metrics, _as_error)
