@@ -75,9 +75,10 @@ def test_text_is_served_without_a_usable_processor(folder):
     assert "no preprocessor_config.json" in why_only_text(folder)
 
 
-def test_text_is_served_without_the_tower_s_tensors(folder):
+def test_text_is_served_without_the_tower_s_tensors(folder, caplog):
     with_tensors(folder, lambda tensors: {k: x for k, x in tensors.items() if "visual" not in k})
-    assert "lacks the tensor visual." in why_only_text(folder)
+    assert why_only_text(folder) == "The vision tower cannot be loaded; see the worker's log"
+    assert "lacks the tensor visual." in caplog.text
 
 
 def test_a_start_that_lacks_memory_offers_to_leave_the_tower_out(original):
@@ -97,6 +98,7 @@ def test_a_step_must_hold_an_image_whose_tokens_see_each_other(tmp_path):
     [
         ({"mm_processor_kwargs": {"max_pixel": 5}}, "nothing reads max_pixel.*max_pixels"),
         ({"mm_processor_kwargs": {"max_pixels": "many"}}, "cannot take"),
+        ({"mm_processor_kwargs": {"size": {"height": 64}}}, "got height"),
         ({"mm_processor_kwargs": {"image_mean": [1, 2]}}, "cannot take"),
         ({"limit_mm_per_prompt": {"images": 2}}, "got 'images'"),
         ({"limit_mm_per_prompt": {"image": -1}}, "got -1"),

@@ -80,11 +80,12 @@ def test_neither_threads_nor_pauses_nor_an_abandoned_image_change_a_bit(
     adapter = SimpleNamespace(tower_updates=updates)
     expected = rows_of(tower_of(folder), prepared, updates)
     monkeypatch.setattr(pacing, "_PER_THREAD", 1)
+    monkeypatch.setattr(pacing, "_LARGE_TENSOR", 5000)
     tower, pauses = tower_of(folder, num_threads=2), []
     assert np.array_equal(tower.encode(prepared, adapter, lambda: pauses.append(1)), expected)
     assert len(pauses) > 3 * 4 * 3  # blocks, their products, and pieces of 64 patches
 
-    for count in range(0, len(pauses), 7):
+    for count in range(0, len(pauses), len(pauses) // 12):
         with pytest.raises(IndexError):
             tower.encode(prepared, None, pauses[:count].pop)
     assert np.array_equal(rows_of(tower, prepared, updates), expected)

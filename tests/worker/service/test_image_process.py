@@ -61,6 +61,7 @@ async def test_one_child_serves_callers_at_once_and_outlives_bad_files(images, f
     assert children() == [child]
 
 
+@pytest.mark.slow
 async def test_a_child_that_hangs_fails_one_image_and_one_that_died_none(images, monkeypatch):
     layout = await images.describe("a", FILE)
     children()[0].send_signal(signal.SIGSTOP)
@@ -73,7 +74,6 @@ async def test_a_child_that_hangs_fails_one_image_and_one_that_died_none(images,
     assert await images.describe("c", FILE) == layout
 
 
-@pytest.mark.slow
 async def test_an_image_that_kills_its_child_fails_alone(images, monkeypatch):
     run = images._run
 

@@ -5,6 +5,7 @@ A tower that cannot be used never keeps the model from serving text. The card th
 
 import logging
 from dataclasses import replace
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -36,7 +37,7 @@ _TRIAL_SIZE = 256, 32  # thin, since some processors would enlarge it to many ti
 
 
 class _UnusableError(Exception):
-    """Says why there are no images, and the remedy."""
+    """Tells clients why there are no images. Its cause, which may name files, is for the log."""
 
 
 def wants_images(settings: WorkerSettings, folder: Path) -> bool:
@@ -64,7 +65,7 @@ class Vision:
             reserved = self._load(family, options)
         except _UnusableError as error:
             self.why_no_images = str(error)
-            log.warning("Only text is served. %s", error)
+            log.warning("Only text is served. %s. %s", error, error.__cause__ or "")
             return replace(options, takes_images=not options.shard.is_alone)  # as the others do
         return replace(options, reserved_bytes=options.reserved_bytes + reserved)
 
@@ -88,9 +89,11 @@ class Vision:
         try:
             tower = Tower(family, self._settings.backend, options)
         except Exception as error:  # transformers has many ways to refuse a configuration
-            raise _UnusableError(f"The vision tower cannot be loaded: {error}") from error
-        self.tower, self.arithmetic = tower, tower.arithmetic
-        self.processor_digest = preprocessor.digest
+            raise _UnusableError(
+                "The vision tower cannot be loaded; see the worker's log"
+            ) from error
+        self.tower, self.processor_digest = tower, preprocessor.digest
+        self.arithmetic = ", ".join([tower.arithmetic, *map(version, ("pillow", "transformers"))])
         if preprocessor.placeholder not in read_chat_templates(self._folder).get("default", ""):
             listed = read_json(self._folder / "chat_template.json").get("chat_template")
             self.chat_template = preprocessor.chat_template or listed
@@ -114,8 +117,8 @@ class Vision:
                     f"--mm-processor-kwargs has a value that the processor cannot take: {error}"
                 ) from error
             raise _UnusableError(
-                f"The checkpoint's processor cannot be used ({error}); take its files and the "
-                "tokenizer from the original model"
+                "The checkpoint's processor cannot be used; take its files and the tokenizer from "
+                "the original model"
             ) from error
         return preprocessor, layout.num_rows
 

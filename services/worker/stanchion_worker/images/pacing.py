@@ -4,9 +4,11 @@ Work is counted in multiplications and not timed, so an image is always divided 
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from stanchion_worker.towers import Pause
 
@@ -15,6 +17,20 @@ ROW_UNIT = 64  # pieces begin at multiples of it
 
 _PER_THREAD = 640 * 10**6
 _ON_ACCELERATOR = 500 * 10**9
+_LARGE_TENSOR = 2**20  # values
+
+
+class PausingTorch(TorchFunctionMode):
+    """Pauses after each of torch's own large results, of which rope has a dozen in a row."""
+
+    def __init__(self, pause: Pause) -> None:
+        self._pause = pause
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor) and result.numel() >= _LARGE_TENSOR:
+            self._pause()
+        return result
 
 
 class Pacer:

@@ -89,7 +89,8 @@ class Preprocessor:
             ) from None
         text = made["text_replacement_offsets"][0][0]["replacement"]
         pixels = np.ascontiguousarray(made["pixel_values"], dtype=np.uint8)
-        tensors, grid = {"pixels": pixels, "levels": self._levels()}, None
+        tensors: dict[str, NDArray[Any]] = {"pixels": pixels, "levels": self._levels()}
+        grid = None
         if self._inputs == "patches":
             tensors["shape"] = made["image_grid_thw"]
             _, rows, columns = (tensors["shape"][0] // self._images.merge_size).tolist()
@@ -114,6 +115,10 @@ class Preprocessor:
         """Qwen's processor wants both bounds, and takes them under their older names no more."""
         if self._inputs != "patches":
             return options
+        if unread := options.get("size", {}).keys() - _PIXEL_BOUNDS.values():
+            raise ValueError(
+                f"size has shortest_edge and longest_edge, in pixels, got {min(unread)}"
+            )
         bounds = {edge: options[name] for name, edge in _PIXEL_BOUNDS.items() if name in options}
         rest = {name: value for name, value in options.items() if name not in _PIXEL_BOUNDS}
         return rest | {"size": dict(self._images.size) | options.get("size", {}) | bounds}

@@ -1,6 +1,7 @@
 """transformers' vision tower and connector, run on one image at a time on a backend of its own."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, assert_never, cast
 
@@ -14,7 +15,7 @@ from stanchion_worker.adapter_runner import LoadedAdapter
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.builtin import choose_backend
 from stanchion_worker.backends.device_errors import classified_errors
-from stanchion_worker.images.pacing import MAX_ROWS, Pacer
+from stanchion_worker.images.pacing import MAX_ROWS, Pacer, PausingTorch
 from stanchion_worker.images.tower_attention import TowerAttention
 from stanchion_worker.images.tower_layers import TowerLayers
 from stanchion_worker.images.tower_weights import TowerWeights
@@ -75,7 +76,8 @@ class Tower:
         if self.device.type != "cpu":
             self._runtime.set_device(self.device)
         self._pacer.pause = pause
-        with classified_errors(self.device):
+        may_be_large = self.device.type == "cpu" and self._inputs in ("patches", "whole")
+        with classified_errors(self.device), PausingTorch(pause) if may_be_large else nullcontext():
             self._layers.adapt(adapter.tower_updates if adapter else {})
             parts = self._parts(safetensors.numpy.load(prepared))
             return torch.cat([self._rows(*part).float().cpu() for part in parts]).numpy()
