@@ -42,7 +42,7 @@ async def read_adapters(
             adapters[path] = await loader.check(base, _source(path))
         except RequestError as error:
             raise ValueError(f"lora_request {request.name!r}: {error.problem.message}") from None
-    return [each and NamedAdapter(each.name, base, adapters[each.path]) for each in requests]
+    return [NamedAdapter(x.name, base, adapters[x.path]) if x else None for x in requests]
 
 
 def _source(path: str) -> str:

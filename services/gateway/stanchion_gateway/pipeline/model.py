@@ -45,7 +45,7 @@ class Model:
 
     @property
     def named_adapter(self) -> NamedAdapter | None:
-        return self.adapter and NamedAdapter(self.name, self.card.model, self.adapter)
+        return NamedAdapter(self.name, self.card.model, self.adapter) if self.adapter else None
 
     def with_adapter(self, named: NamedAdapter | None) -> "Model":
         return replace(self, adapter=named.adapter, adapter_name=named.name) if named else self
