@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-# The linear layers of the text part's blocks, less those that cannot be adapted.
+# The linear layers of the text part's blocks that every backend can adapt.
 BLOCKS = r"(?!.*(\.experts\.|kv_b_proj|visual|vision|connector|projector|mtp)).*(_proj|\.c_\w+)"
 
 

@@ -20,12 +20,10 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(engine STATIC
-  adapters.cpp low_rank.cpp
-  allocation.cpp attention.cpp bidirectional_attention.cpp code_matrix.cpp convolution.cpp
-  dense_matrix.cpp experts.cpp grouped_product.cpp indexer.cpp int16_matrix.cpp kv_cache.cpp
-  latent_attention.cpp
-  layer_group.cpp linear.cpp pool.cpp processor.cpp recurrence.cpp rounding.cpp row_operations.cpp
-  sampler.cpp thread_pool.cpp)
+  adapters.cpp allocation.cpp attention.cpp bidirectional_attention.cpp code_matrix.cpp
+  convolution.cpp dense_matrix.cpp experts.cpp grouped_product.cpp indexer.cpp int16_matrix.cpp
+  kv_cache.cpp latent_attention.cpp layer_group.cpp linear.cpp low_rank.cpp pool.cpp processor.cpp
+  recurrence.cpp rounding.cpp row_operations.cpp sampler.cpp thread_pool.cpp)
 target_link_libraries(engine PUBLIC Threads::Threads)
 target_include_directories(engine PUBLIC .)
 # Left to itself the compiler would fuse a product and a sum in one copy of a loop and not in

@@ -29,11 +29,10 @@ void Adapter::add(int site, Update update, std::span<const std::byte> down,
   updates_[site] = std::move(update);
 }
 
-int AdapterSlots::add_site(Site site) {
+void AdapterSlots::add_site(Site site) {
   require(site.num_inputs > 0 && site.num_outputs > 0, "a matrix cannot be empty");
   require(std::ranges::count(slots_, nullptr) == std::ssize(slots_), "sites come before adapters");
   sites_.push_back(site);
-  return int(sites_.size()) - 1;
 }
 
 void AdapterSlots::place(int slot, std::shared_ptr<const Adapter> adapter) {
@@ -52,8 +51,8 @@ void AdapterSlots::begin(const Step& step) {
     of_tokens.insert(of_tokens.end(), chunk.num_tokens, chunk.adapter);
   }
   for (int row : step.logit_rows) of_logits.push_back(of_tokens.at(row));
-  all_rows_ = sorted(of_tokens);
-  logit_rows_ = sorted(of_logits);
+  all_rows_ = sorted(of_tokens, {int(of_tokens.size())});
+  logit_rows_ = sorted(of_logits, {int(of_logits.size())});
   token_ids_ = step.token_ids;
 }
 
@@ -65,22 +64,26 @@ const RowsBySlot* AdapterSlots::rows_of(const Rows& x) const {
   return &logit_rows_;
 }
 
-RowsBySlot AdapterSlots::sorted(const std::vector<int>& slot_of_row) const {
-  RowsBySlot result = {std::vector<int>(slot_of_row.size()), {}};
-  std::vector<int>& rows = result.rows;
-  auto slot_of = [&](int row) { return slot_of_row[row]; };
+RowsBySlot AdapterSlots::sorted(std::vector<int> slots, const std::vector<int>& counts) const {
+  std::vector<int> rows(slots.size());
+  std::vector<RowsBySlot::Tile> tiles;
+  auto slot_of = [&](int row) { return slots[row]; };
   std::iota(rows.begin(), rows.end(), 0);
-  std::ranges::stable_sort(rows, {}, slot_of);
-  for (int first = 0; first < int(rows.size());) {
-    const int slot = slot_of(rows[first]);
-    const int count = int(std::ranges::upper_bound(rows, slot, {}, slot_of) - rows.begin()) - first;
-    const EvenSplit tiles = {count, ceil_div(count, kTileRows)};
-    for (int tile = 0; tile < tiles.num_parts; ++tile) {
-      result.tiles.push_back({slots_.at(slot).get(), first + tiles.begin(tile), tiles.size(tile)});
+  auto first = rows.begin();
+  for (int expert = 0; expert < int(counts.size()); ++expert) {
+    const auto end = first + counts[expert];
+    std::ranges::stable_sort(first, end, {}, slot_of);
+    while (first < end) {
+      const int slot = slot_of(*first), offset = int(first - rows.begin());
+      const int count = int(std::ranges::upper_bound(first, end, slot, {}, slot_of) - first);
+      const EvenSplit parts = {count, ceil_div(count, kTileRows)};
+      for (int i = 0; i < parts.num_parts; ++i) {
+        tiles.push_back({slots_.at(slot).get(), expert, offset + parts.begin(i), parts.size(i)});
+      }
+      first += count;
     }
-    first += count;
   }
-  return result;
+  return {std::move(slots), std::move(rows), std::move(tiles)};
 }
 
 }  // namespace stanchion

@@ -45,15 +45,14 @@ class Adapter {
   size_t num_bytes_ = 0;
 };
 
-// Some of a step's rows, sorted by slot and cut into tiles.
+// A product's rows, sorted by expert and slot, and cut into tiles.
 struct RowsBySlot {
   struct Tile {
-    const Update* update(int site) const {
-      return adapter && adapter->updates()[site].rank ? &adapter->updates()[site] : nullptr;
-    }
     const Adapter* adapter;  // may be null
+    int expert;              // 0 in a plain product
     int first, count;        // in `rows`
   };
+  std::vector<int> slots;  // by row
   std::vector<int> rows;
   std::vector<Tile> tiles;
 };
@@ -63,20 +62,21 @@ class AdapterSlots {
   AdapterSlots(SharedProcessor processor, int num_slots)
       : processor(std::move(processor)), slots_(num_slots + 1) {}
 
-  int add_site(Site site);  // returns its number
+  int num_sites() const { return int(sites_.size()); }
+  void add_site(Site site);
   void place(int slot, std::shared_ptr<const Adapter> adapter);
   void begin(const Step& step);
 
   // For an input that holds all of the step's rows, or its logit rows. Null if none has an adapter.
   const RowsBySlot* rows_of(const Rows& x) const;
+  // Of rows that have these slots and lie expert by expert, so many for each.
+  RowsBySlot sorted(std::vector<int> slots, const std::vector<int>& counts) const;
   const std::vector<int>& token_ids() const { return token_ids_; }
 
   const SharedProcessor processor;
   Scratch narrow, updates;  // of the product that is running
 
  private:
-  RowsBySlot sorted(const std::vector<int>& slot_of_row) const;
-
   std::vector<Site> sites_;
   std::vector<std::shared_ptr<const Adapter>> slots_;  // the first stays empty
   bool is_in_use_ = false;

@@ -79,6 +79,15 @@ Experts::Experts(std::shared_ptr<GroupedProduct> product, std::shared_ptr<Linear
           "a bias or a gain needs one value per expert");
 }
 
+void Experts::adapt(std::shared_ptr<AdapterSlots> slots) {
+  auto sites = [&](int num_inputs, const Widths& widths, int count) {
+    return std::make_shared<LowRank>(slots, num_inputs, widths, false, count);
+  };
+  router_->adapt(sites(router_->matrix().num_inputs(), {num_experts()}, 1));
+  inward_ = sites(width_, Widths(activation_ ? 1 : 2, inner_width_), num_held());
+  outward_ = sites(inner_width_, {out_width_}, num_held());
+}
+
 int Experts::output_width(const Widths& input_widths) const {
   const int routed_width = router_->matrix().num_inputs();
   require(
@@ -144,6 +153,19 @@ std::vector<int> Experts::sort_by_expert() {
   return counts;
 }
 
+// Of the sorted rows, if any has an adapter.
+std::optional<RowsBySlot> Experts::adapted_rows(const Rows& x,
+                                                const std::vector<int>& counts) const {
+  const RowsBySlot* given = inward_ ? inward_->slots().rows_of(x) : nullptr;
+  if (!given) return std::nullopt;
+  std::vector<int> slots(std::reduce(counts.begin(), counts.end()));
+  for (size_t i = 0; i < choices_.size(); ++i) {
+    if (const auto row = choices_[i].sorted_row)
+      slots[*row] = given->slots[i / routing_.num_chosen];
+  }
+  return inward_->slots().sorted(std::move(slots), counts);
+}
+
 void Experts::run(const Step& step, const Inputs& inputs, Rows& out) {
   const Rows& x = *inputs[0];
   const Rows* residual = inputs.size() > 2 ? inputs[2].get() : nullptr;
@@ -178,27 +200,32 @@ void Experts::run(const Step& step, const Inputs& inputs, Rows& out) {
     }
   };
   for_each_span(processor.threads, x.count(), width_, num_chosen + 1, copy_to_experts);
+  const std::optional<RowsBySlot> adapted = adapted_rows(x, counts);
+  const LowRank::Pass inward(inward_.get(), sorted, adapted ? &*adapted : nullptr);
+  inward.run();
   // Those that gate themselves have more panels than the others, and so a loop of their own.
   auto ups = groups_of(ups_, counts), gated_apart = ups;
   for (size_t i = 0; i < ups.size(); ++i) {
     (activation_ || ups[i].layer->gating() ? gated_apart : ups)[i].layer = nullptr;
   }
-  product_->run(ups, sorted, inner);
+  product_->run(ups, sorted, inner, &inward);
   if (activation_) {
     processor.threads.run(num_sorted, [&](int row, int) {
       processor.kernels.activations[int(*activation_)](inner[row], inner_width_, inner[row]);
     });
   } else if (std::ranges::any_of(gated_apart, [](const auto& group) { return group.layer; })) {
     Rows& gates = product_->buffer(kGates, num_sorted, inner_width_);
-    product_->run(gated_apart, sorted, inner);
-    product_->run(groups_of(gates_, counts), sorted, gates);
+    product_->run(gated_apart, sorted, inner, &inward, inner_width_);
+    product_->run(groups_of(gates_, counts), sorted, gates, &inward);
     processor.threads.run(int(choices_.size()), [&](int index, int) {
       const auto row = choices_[index].sorted_row;
       if (!row || !gates_[choices_[index].expert - routing_.first_held]) return;
       processor.kernels.gate(gating_, gates[*row], inner_width_, inner[*row]);
     });
   }
-  product_->run(groups_of(downs_, counts), inner, results);
+  const LowRank::Pass outward(outward_.get(), inner, adapted ? &*adapted : nullptr);
+  outward.run();
+  product_->run(groups_of(downs_, counts), inner, results, &outward);
 
   auto add_results = [&](int row, int first, int count) {
     float* total = out[row] + first;

@@ -21,7 +21,7 @@ struct Routing {
   float gain;
   std::vector<float> expert_gains;  // may be empty
   bool weighs_inputs;
-  int first_held;  // the experts that are given are this one and those that follow
+  int first_held;               // the experts that are given are this one and those that follow
   std::optional<int> num_held;  // by default, all
 };
 
@@ -33,6 +33,9 @@ class Experts final : public Operation {
   Experts(std::shared_ptr<GroupedProduct> product, std::shared_ptr<Linear> router, Routing routing,
           Linears ups, std::optional<Activation> activation, Linears downs, Linears gates = {},
           Gating gating = {});
+
+  // Adds the sites that `adapt_experts` in stanchion_worker/operations.py lists.
+  void adapt(std::shared_ptr<AdapterSlots> slots);
 
   int output_width(const Widths& input_widths) const override;
   void run(const Step& step, const Inputs& inputs, Rows& out) override;
@@ -49,6 +52,7 @@ class Experts final : public Operation {
   void score(float* logits) const;
   void choose(const float* scores, float* merits, Choice* choices) const;
   std::vector<int> sort_by_expert();
+  std::optional<RowsBySlot> adapted_rows(const Rows& x, const std::vector<int>& counts) const;
 
   std::shared_ptr<GroupedProduct> product_;
   std::shared_ptr<Linear> router_;
@@ -58,6 +62,7 @@ class Experts final : public Operation {
   Linears downs_;
   Linears gates_;
   Gating gating_;
+  std::shared_ptr<const LowRank> inward_, outward_;
   int width_;
   int inner_width_;
   int out_width_;

@@ -45,7 +45,8 @@ size_t GroupedProduct::divide_work(const std::vector<Group>& groups) {
   return packed;
 }
 
-void GroupedProduct::run(const std::vector<Group>& groups, const Rows& x, Rows& out) {
+void GroupedProduct::run(const std::vector<Group>& groups, const Rows& x, Rows& out,
+                         const LowRank::Pass* updates, int first_update) {
   std::byte* packed = processor_->shared_scratch.reserve(divide_work(groups));
   if (tiles_.empty()) return;
   ThreadPool& threads = processor_->threads;
@@ -70,8 +71,10 @@ void GroupedProduct::run(const std::vector<Group>& groups, const Rows& x, Rows& 
     const Matrix& matrix = layer.matrix();
     const int run = task % runs.num_parts;
     const int column = runs.begin(run) * processor_->kernels.panel_width;
+    const int out_column = matrix.gated() ? column / 2 : column;
     for (int i = 0; i < band.num_tiles; ++i) {
       const Tile& tile = tiles_[band.first_tile + i];
+      const float* update = updates ? (*updates)[tile.first_row] : nullptr;
       matrix.product_kernels().multiply({
           .tile = packed + tile.packed,
           .num_rows = tile.num_rows,
@@ -83,7 +86,10 @@ void GroupedProduct::run(const std::vector<Group>& groups, const Rows& x, Rows& 
           .bias = layer.bias(column),
           .gating = layer.gating(),
           .residual = nullptr,
-          .out = out[tile.first_row] + (matrix.gated() ? column / 2 : column),
+          .updates = update ? update + first_update + out_column : nullptr,
+          .updates_stride = update ? int(updates->stride()) : 0,
+          .second_updates = matrix.num_outputs() / 2,
+          .out = out[tile.first_row] + out_column,
           .out_stride = out.stride(),
           .next_panel = panel_of(std::min(task + 1, num_tasks - 1)),
           .tile_index = i,

@@ -28,7 +28,9 @@ class GroupedProduct {
   Rows& buffer(int role, int count, int width);
 
   // The groups' rows lie end to end in `x`, and likewise in `out`.
-  void run(const std::vector<Group>& groups, const Rows& x, Rows& out);
+  // `updates` are added to the outputs, from their column `first_update` on.
+  void run(const std::vector<Group>& groups, const Rows& x, Rows& out,
+           const LowRank::Pass* updates = nullptr, int first_update = 0);
 
  private:
   struct Tile {

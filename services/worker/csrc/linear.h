@@ -1,4 +1,5 @@
-// x @ matrix.T + bias + any adapter's update, gated if the matrix is, plus an optional second input.
+// x @ matrix.T + bias + any adapter's update, gated if the matrix is, plus an optional second
+// input.
 #pragma once
 
 #include "low_rank.h"

@@ -13,22 +13,32 @@ constexpr int64_t kMinDividedWeights = 64 << 10;
 }  // namespace
 
 LowRank::LowRank(std::shared_ptr<AdapterSlots> slots, int num_inputs,
-                 const std::vector<int>& widths, bool is_lookup)
-    : slots_(std::move(slots)), num_inputs_(num_inputs), is_lookup_(is_lookup) {
-  require(!widths.empty(), "a product needs a part");
-  for (int width : widths) {
-    first_site_ = slots_->add_site({num_inputs, width}) - num_parts();
-    first_columns_.push_back(num_outputs() + width);
+                 const std::vector<int>& widths, bool is_lookup, int num_experts)
+    : slots_(std::move(slots)),
+      num_inputs_(num_inputs),
+      is_lookup_(is_lookup),
+      first_site_(slots_->num_sites()) {
+  require(!widths.empty() && num_experts > 0, "a product needs a part");
+  for (int width : widths) first_columns_.push_back(num_outputs() + width);
+  for (int expert = 0; expert < num_experts; ++expert) {
+    for (int width : widths) slots_->add_site({num_inputs, width});
   }
 }
 
-LowRank::Pass::Pass(const LowRank* owner, const Rows& x) : owner_(owner), x_(x) {
-  if (!owner || !(rows_ = owner->slots_->rows_of(x))) return;
+const Update* LowRank::update(const RowsBySlot::Tile& tile, int part) const {
+  if (!tile.adapter) return nullptr;
+  const Update& found = tile.adapter->updates()[first_site_ + tile.expert * num_parts() + part];
+  return found.rank ? &found : nullptr;
+}
+
+LowRank::Pass::Pass(const LowRank* owner, const Rows& x, const RowsBySlot* rows)
+    : owner_(owner), x_(x), rows_(rows) {
+  if (!owner || !rows) return;
   const int num_parts = owner->num_parts();
   int max_rank = 0, num_busy = 0;
   for (const RowsBySlot::Tile& tile : rows_->tiles) {
     for (int part = 0; part < num_parts; ++part) {
-      if (const Update* update = tile.update(owner->first_site_ + part)) {
+      if (const Update* update = owner->update(tile, part)) {
         max_rank = std::max(max_rank, update->rank);
         ++num_busy;
       }
@@ -60,10 +70,16 @@ void LowRank::Pass::finish() const {
                         [&](int task, int) { expand(task / num_pieces_, task % num_pieces_); });
 }
 
+void LowRank::Pass::run() const {
+  if (!updates_) return;
+  owner_->threads().run(num_tasks(), [&](int task, int) { run_task(task); });
+  finish();
+}
+
 void LowRank::Pass::shrink(int unit, int piece) const {
   const int num_parts = owner_->num_parts(), part = unit % num_parts;
   const RowsBySlot::Tile& tile = rows_->tiles[unit / num_parts];
-  const Update* update = tile.update(owner_->first_site_ + part);
+  const Update* update = owner_->update(tile, part);
   if (!update) return;
   const EvenSplit strips = {update->num_down_strips(), num_pieces_};
   StripProduct product = {
@@ -84,9 +100,10 @@ void LowRank::Pass::shrink(int unit, int piece) const {
   for (int i = 0; i < tile.count * strips.size(piece); ++i) {
     const int strip = i / tile.count, *row = product.rows + i % tile.count;
     const size_t offset = owner_->slots_->token_ids()[*row] * update->value_bytes() * kStripOutputs;
-    multiply(*update, {&kOne, 0, row, 1, product.strips + strip * update->down_strip_bytes() + offset,
-                       1, kStripOutputs, product.gain, product.out + strip * kStripOutputs,
-                       product.out_stride});
+    multiply(
+        *update,
+        {&kOne, 0, row, 1, product.strips + strip * update->down_strip_bytes() + offset, 1,
+         kStripOutputs, product.gain, product.out + strip * kStripOutputs, product.out_stride});
   }
 }
 
@@ -100,7 +117,7 @@ void LowRank::Pass::expand(int unit, int piece) const {
   const int begin = strips.begin(piece) * kStripOutputs;
   const int count = std::min(strips.size(piece) * kStripOutputs, width - begin);
   float* out = updates_ + first_column + begin;
-  const Update* update = tile.update(owner_->first_site_ + part);
+  const Update* update = owner_->update(tile, part);
   if (!update) {
     for (int i = 0; i < tile.count; ++i) std::fill_n(out + rows[i] * stride_, count, -0.0f);
     return;
@@ -127,15 +144,15 @@ void LowRank::Pass::multiply(const Update& update, const StripProduct& product) 
 SharedOperation add_updates(std::shared_ptr<const LowRank> low_rank) {
   const int width = low_rank->num_outputs();
   auto output_width = [=](const Widths& widths) {
-    require(widths == (low_rank->is_lookup() ? Widths{width} : Widths{width, low_rank->num_inputs()}),
-            "updates are added to a product, from its inputs");
+    require(
+        widths == (low_rank->is_lookup() ? Widths{width} : Widths{width, low_rank->num_inputs()}),
+        "updates are added to a product, from its inputs");
     return width;
   };
   return make_operation(output_width, [=](const Step&, const Inputs& inputs, Rows& out) {
     out.resize(common_count(inputs));
     const LowRank::Pass pass(low_rank.get(), *inputs.back());
-    low_rank->threads().run(pass.num_tasks(), [&](int task, int) { pass.run_task(task); });
-    pass.finish();
+    pass.run();
     for_each_row(low_rank->threads(), out.count(), width, [&](int row) {
       const float *given = (*inputs[0])[row], *update = pass[row];
       if (update) {

@@ -389,6 +389,12 @@ class AdapterOperations(Operations[Rows], Protocol[Rows]):
     def adapted_lookup(self, num_tokens: int, width: int) -> Unary[Rows]:
         """One site. Takes what the step's tokens have looked up in a table of this shape."""
 
+    def adapt_experts(self, mixture: Mixture[Rows]) -> Mixture[Rows] | None:
+        """Takes over a result of `experts`, unless its kernels leave no room for updates.
+
+        The sites are the router, then each expert's gate if any and `up`, then each one's `down`.
+        """
+
     def pack_adapter(self, updates: Sequence[LowRank | None]) -> PackedAdapter:
         """By site, on any thread. Raises an `OverflowError` for values that it cannot hold."""
 

@@ -13,7 +13,8 @@ from tests.worker.backends.stepping import random_tokens
 TOKENS = random_tokens(70, vocab_size=90)  # enough for a long rope's long factors
 POOL = {"kv_cache_bytes": 2**24}
 
-_REFUSED = re.compile(r"\.experts\.|\.(gate|router)(\.|$)|kv_b_proj|wpe|embed_positions")
+_REFUSED = re.compile(r"kv_b_proj|wpe|embed_positions")
+_ROUTING = re.compile(r"\.experts\.(?!.*bias)|\.(gate|router)(\.\w+)?\.weight$")
 
 
 class Adapted:
@@ -35,8 +36,11 @@ class Adapted:
         return self._runner.logits
 
 
-def write_with_peft(model_folder, folder, tokens=TOKENS, strength=0.1, **config):
-    """By default for every linear layer and table that we take. Returns peft's logprobs."""
+def write_with_peft(model_folder, folder, tokens=TOKENS, strength=0.1, *, routes=True, **config):
+    """By default for every linear layer and table that we take. Returns peft's logprobs.
+
+    `routes` includes any routed experts and their routers.
+    """
     import peft
     from transformers.pytorch_utils import Conv1D
 
@@ -49,11 +53,13 @@ def write_with_peft(model_folder, folder, tokens=TOKENS, strength=0.1, **config)
         re.escape(name)
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D)
-        if not _REFUSED.search(name)
+        if not (_REFUSED.search(name) or _ROUTING.search(f"{name}.weight"))
     ]
-    config = {"target_modules": "|".join(targets), "r": 5, "lora_alpha": 10} | config
-    # For some types peft would add the routed experts, and for Mamba's refuse `out_proj`.
-    model.config.model_type = "any"
+    parameters = [name for name, _ in model.named_parameters() if routes and _ROUTING.search(name)]
+    defaults = {"target_modules": "|".join(targets), "target_parameters": parameters or None}
+    config = defaults | {"r": 5, "lora_alpha": 10} | config
+    if config["target_modules"] == defaults["target_modules"]:
+        model.config.model_type = "any"  # for some, peft would rewrite the targets or refuse them
     generator = torch.Generator().manual_seed(0)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         model = peft.get_peft_model(model, peft.LoraConfig(**config)).eval()

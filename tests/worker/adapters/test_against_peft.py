@@ -1,13 +1,16 @@
 """Adapters that peft has written give peft's logprobs."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
-from tests.architectures import write_model
+from tests.adapters import write_adapter
+from tests.architectures import reference_logprobs, with_tensors, write_model
 from tests.checkpoints import smollm2_folder, write_llama, write_qwen2
 from tests.worker.adapters.adapted import POOL, TOKENS, Adapted, write_with_peft
 from tests.worker.backends.stepping import FLOAT32, load, logits_of
@@ -45,7 +48,7 @@ def test_every_linear_layer_and_table_of_a_family_is_adapted(tmp_path, name):
 def test_a_model_that_runs_by_its_code_in_transformers_is_adapted(tmp_path, name):
     model, adapter = tmp_path / "model", tmp_path / "adapter"
     write_model(model, name, **test_fallback.MODELS[name])
-    expected = write_with_peft(model, adapter)
+    expected = write_with_peft(model, adapter, routes=False)
     for backend in ("cpu", "portable"):
         assert_matches(load(backend, model, **EXACT), adapter, expected)
 
@@ -69,6 +72,46 @@ def test_peft_s_settings_are_honoured(tmp_path, config):
     model, adapter = write_qwen2(tmp_path / "model"), tmp_path / "adapter"
     expected = write_with_peft(model, adapter, **config)
     assert_matches(load("cpu", model, **EXACT), adapter, expected)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"target_modules": "all-linear"},  # which peft turns into the two stacks and the router
+        {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.down_proj"]},
+        {
+            "target_modules": [],
+            "target_parameters": ["gate_up_proj"],
+            "alpha_pattern": {"gate_up_proj": 30},
+        },
+    ],
+    ids=["all", "outward", "inward"],
+)
+def test_experts_are_adapted_as_peft_targets_them_also_where_ranks_have_whole_ones(
+    tmp_path, config
+):
+    model, adapter = write_model(tmp_path / "model", "qwen3_moe"), tmp_path / "adapter"
+    expected = write_with_peft(model, adapter, **{"target_parameters": None} | config)
+    group = ThreadedGroup("cpu", model, 2, has_whole_experts=True, **EXACT)
+    assert_matches(group, adapter, expected)
+
+
+@pytest.mark.parametrize("name", slow_but(["qwen3_moe", "mixtral"], "mixtral"))
+def test_experts_that_were_modules_of_their_own_in_training_are_adapted(tmp_path, name):
+    """As in transformers 4. The reference is the model with the updates merged into its weights."""
+    model = WRITERS[name](tmp_path / "model")
+    adapter = write_adapter(model, tmp_path / "adapter", modules=r".*(experts\.[0-2]\..*|\.gate)")
+    factors = load_file(adapter / "adapter_model.safetensors")
+
+    def merged(tensors):
+        for name in tensors:
+            module = "base_model.model." + name.removesuffix(".weight")
+            if (down := factors.get(f"{module}.lora_A.weight")) is not None:
+                tensors[name] = tensors[name] + 2 * factors[f"{module}.lora_B.weight"] @ down
+        return tensors
+
+    twin = with_tensors(shutil.copytree(model, tmp_path / "twin"), merged)
+    assert_matches(load("cpu", model, **EXACT), adapter, reference_logprobs(twin, TOKENS))
 
 
 def test_stages_of_several_ranks_share_an_adapter(tmp_path):
@@ -111,6 +154,5 @@ def assert_real_model_matches(model, adapter, options, limit):
         logits_of(each, tokens).log_softmax(1).gather(1, likeliest)
         for each in (Adapted(runner, adapter), runner)
     )
-    print("ERR", (adapted - expected).abs().max(), (plain - expected).abs().max())
     torch.testing.assert_close(adapted, expected, atol=limit, rtol=0)
     assert (plain - expected).abs().max() > 0.5

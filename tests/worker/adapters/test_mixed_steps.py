@@ -17,6 +17,7 @@ from tests.checkpoints import write_llama, write_qwen2
 from tests.worker.adapters.adapted import POOL, TOKENS, Adapted
 from tests.worker.backends.hand_cache import Pool, Sequence
 from tests.worker.backends.stepping import FLOAT32, load, logits_of, random_tokens
+from tests.worker.models.proof import stand_in_for
 from tests.worker.models.tiny_mtp import write_mtp
 
 EVERYTHING = f"{BLOCKS}|.*embed_tokens|lm_head"
@@ -85,6 +86,13 @@ def test_that_holds_over_other_weights_too(model, adapters, options):
     assert_mixing_changes_no_bit(model, adapters, **options)
 
 
+def test_that_holds_for_routed_experts_too(tmp_path):
+    model = write_model(tmp_path / "model", "qwen3_moe")
+    kinds = [(16, r".*(_proj|\.gate)"), (3, r".*experts\.[12]\.(gate|down)_proj"), (5, ".*_proj")]
+    adapters = [write_adapter(model, tmp_path / str(r), rank=r, modules=x) for r, x in kinds]
+    assert_mixing_changes_no_bit(model, adapters)
+
+
 def test_an_update_over_quantised_weights_is_the_one_over_floats(model, tmp_path):
     adapter = write_adapter(model, tmp_path, modules="lm_head|.*_proj", strength=0.5)
 
@@ -121,9 +129,8 @@ def test_an_adapter_that_overflows_spoils_only_its_own_rows(model, adapters, tmp
     assert torch.equal(runner.logits[:20], before[:20])
 
 
+@pytest.mark.slow
 def test_values_that_float16_cannot_hold_are_refused_on_an_accelerator(model, tmp_path):
-    from tests.worker.models.proof import stand_in_for
-
     write_adapter(model, tmp_path, strength=1e12)
     with stand_in_for("npu") as load_on_device:
         runner = load_on_device(model, dtype="float16", enforce_eager=True, max_loras=1, **POOL)

@@ -13,6 +13,7 @@ from tests.architectures import write_model
 from tests.checkpoints import write_llama, write_qwen2
 from tests.worker.adapters.adapted import POOL, TOKENS, Adapted
 from tests.worker.backends.stepping import load, logits_of
+from tests.worker.models.proof import stand_in_for
 from tests.worker.ranks.every_family import WRITERS
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -63,7 +64,6 @@ def pair(module, num_outputs, num_inputs):
         ({"trainable_token_indices": [5]}, "trained embeddings"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "repeats layers"),
         ({"alora_invocation_tokens": [5]}, "activated LoRA"),
-        ({"target_parameters": ["experts.down_proj"]}, "routed experts"),
         ({"use_qalora": True}, "variant of LoRA (use_qalora)"),
         ({"future_config": {"size": 1}}, "variant of LoRA (future_config)"),
         *(({"init_lora_weights": x}, x) for x in ("pissa_niter_4", "olora", "loftq", "corda")),
@@ -111,18 +111,24 @@ def test_another_model_s_adapter_is_refused_with_that_model_s_name(runner, tmp_p
     assert "k_proj to be [64, 96], where the model has [32, 96]; it names some/llama" in reason
 
 
-@pytest.mark.parametrize(
-    ("modules", "reason"),
-    [
-        (r".*experts\.0\.up_proj", "routed experts cannot"),
-        (r".*mlp\.gate", "routers of experts cannot"),
-        (r".*kv_b_proj", "latent attention absorbs cannot"),
-    ],
-)
-def test_a_module_that_cannot_be_adapted_is_named(tmp_path, modules, reason):
+def test_a_module_that_cannot_be_adapted_is_named(tmp_path):
     model = write_model(tmp_path / "model", "deepseek_v3")
     runner = load("portable", model, max_loras=1, **POOL)
-    assert reason in refusal(runner, write_adapter(model, tmp_path, modules=modules))
+    adapter = write_adapter(model, tmp_path / "absorbed", modules=".*kv_b_proj")
+    assert "kv_b_proj, but latent attention absorbs" in refusal(runner, adapter)
+    adapter = write_adapter(model, tmp_path / "more")
+    change_tensors(adapter, pair("model.layers.1.mlp.experts.99.up_proj", 8, 8))
+    assert "experts.99.up_proj, which the model lacks" in refusal(runner, adapter)
+
+
+@pytest.mark.slow
+def test_an_accelerator_refuses_routed_experts_and_takes_the_rest(tmp_path):
+    model = write_model(tmp_path / "model", "qwen3_moe")
+    with stand_in_for("npu") as load_on_device:
+        runner = load_on_device(model, dtype="float16", enforce_eager=True, max_loras=1, **POOL)
+        runner.place_adapter(1, runner.read_adapter(write_adapter(model, tmp_path / "rest")))
+    adapter = write_adapter(model, tmp_path / "experts", modules=r".*experts\.0.*")
+    assert "on the cpu and portable backends" in refusal(runner, adapter)
 
 
 @pytest.mark.parametrize(

@@ -76,11 +76,12 @@ void bind_products(nb::module_& module) {
       .def(nb::init<SharedProcessor, std::shared_ptr<Matrix>, const std::vector<float>&, Gating>())
       .def("adapt", &Linear::adapt);
   nb::class_<GroupedProduct>(module, "GroupedProduct").def(nb::init<SharedProcessor>());
+  nb::class_<Experts, Operation>(module, "Experts").def("adapt", &Experts::adapt);
   module.def(
       "experts",
       [](SharedProduct product, std::shared_ptr<Linear> scorer, nb::handle router, Linears ups,
          std::optional<Activation> activation, Linears downs, Linears gates,
-         Gating gating) -> SharedOperation {
+         Gating gating) {
         return std::make_shared<Experts>(product, scorer, read_routing(router), ups, activation,
                                          downs, gates, gating);
       },

@@ -39,7 +39,8 @@ template <class Stored, int kRows>
     long input = 0;
     _Pragma("GCC unroll 2") for (; input + 2 <= num_inputs; input += 2) {
       const uintptr_t ahead = reinterpret_cast<uintptr_t>(weights) + kStripAheadBytes;
-      UNROLLED for (size_t line = 0; line < 2 * kStripOutputs * sizeof(Stored); line += kCacheLine) {
+      UNROLLED for (size_t line = 0; line < 2 * kStripOutputs * sizeof(Stored);
+                    line += kCacheLine) {
         __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
       }
       add_input(even, input);

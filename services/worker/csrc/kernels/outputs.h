@@ -43,7 +43,8 @@ inline void write_outputs(const TileProduct product, const RowSums* sums) {
     Floats value = load(sums[row] + column);
     if (product.scales) value *= load(product.scales + column);
     if (product.bias) value += load(product.bias + column);
-    if (product.updates) value += load(product.updates + size_t(row) * product.updates_stride + update);
+    if (product.updates)
+      value += load(product.updates + size_t(row) * product.updates_stride + update);
     return value;
   };
   int width = output_width(product);

@@ -13,17 +13,18 @@ from stanchion_shared.errors import StartupError, bad_request
 from stanchion_worker.adapters.base_model import BaseModel
 from stanchion_worker.adapters.errors import MERGE, UnusableError
 from stanchion_worker.adapters.peft_config import PeftConfig, read_config
-from stanchion_worker.adapters.peft_tensors import AdapterFiles, ModuleUpdate, read_tensors
-from stanchion_worker.adapters.sites import OUTPUT_LAYER, Site
+from stanchion_worker.adapters.peft_tensors import NESTED, AdapterFiles, ModuleUpdate, read_tensors
+from stanchion_worker.adapters.sites import OUTPUT_LAYER, Site, Spellings
 from stanchion_worker.checkpoint.text_part import is_of_tower
-from stanchion_worker.operations import AdapterOperations, PackedAdapter
+from stanchion_worker.operations import AdapterOperations, LowRank, PackedAdapter
 from stanchion_worker.runner import RunnerOptions
 
-_FROZEN = ".base_layer"  # PEFT saves an adapted embedding's own weights too, under this name
-_KINDS = {  # of modules that a model may have, and that no adapter can update
-    r"\.experts\b": "routed experts",
-    r"\.(gate|router)$": "the routers of experts",
-    r"\.kv_b_proj$": "the projections that latent attention absorbs",
+_TWICE = "has two updates for one module; save one adapter at a time"
+_KINDS = {  # of modules that a model may have without a site
+    r"\.experts\b|\.(gate|router)\b": "routed experts and their routers can be adapted only in "
+    "built-in families, on the cpu and portable backends",
+    r"\.kv_b_proj$": "latent attention absorbs that projection, and so cannot adapt it",
+    "": "only linear layers and the tokens' embedding can be adapted",
 }
 
 
@@ -47,7 +48,7 @@ class Fitting:
     def __init__(
         self,
         backend: AdapterOperations[Any],
-        sites: Sequence[Site],
+        sites: Sequence[Spellings],
         base: BaseModel,
         options: RunnerOptions,
     ) -> None:
@@ -55,8 +56,8 @@ class Fitting:
         self._takes_images = options.takes_images
         # The first rank alone sees to it that nothing in an adapter is left over.
         self._is_first_rank = options.shard.group_rank == 0
-        self._sites = [(base.own_name(site.module), site) for site in sites]
-        self._by_module = dict(self._sites)
+        self._sites = [{base.own_name(site.module): site for site in each} for each in sites]
+        self._by_module = {name: site for each in self._sites for name, site in each.items()}
         self.modules = list(self._by_module)
 
     def fit(self, files: AdapterFiles, elsewhere: Set[str] = frozenset()) -> FittedAdapter:
@@ -82,7 +83,8 @@ class Fitting:
         listed, others = read_tensors(files, config)
         updates = {self._base.own_name(update.module): update for update in listed}
         if len(updates) < len(listed):
-            raise UnusableError("has two updates for one module; save one adapter at a time")
+            raise UnusableError(_TWICE)
+        self._orient_stacks(updates)
         for module, update in updates.items():
             if site := self._by_module.get(module):
                 self._check_update(update, site)
@@ -95,31 +97,43 @@ class Fitting:
             in_tower = self._for_tower(in_tower, is_all=len(in_tower) == len(updates))
             for name, values in others.items():
                 self._check_unchanged(name, values)
-        own = [
-            site.own_part(updates[name].matrices) if name in updates else None
-            for name, site in self._sites
-        ]
+        own = [_own_part(spellings, updates) for spellings in self._sites]
         arrays = {k: (x.matrices.down.numpy(), x.matrices.up.numpy()) for k, x in in_tower.items()}
         return FittedAdapter(files.digest(), self._backend.pack_adapter(own), arrays)
+
+    def _orient_stacks(self, updates: dict[str, ModuleUpdate]) -> None:
+        """In some families and releases PEFT takes the experts' outputs for their inputs.
+
+        A square stack does not show that, and goes as its neighbour does.
+        """
+        sites = {name: x for name in updates if (x := self._by_module.get(name)) and x.expert}
+        turned = {
+            name.rpartition(".")[0]
+            for name, site in sites.items()
+            if updates[name].shape != site.shape == updates[name].transposed().shape
+        }
+        for name in sites:
+            if name.rpartition(".")[0] in turned:
+                updates[name] = updates[name].transposed()
 
     def _check_update(self, update: ModuleUpdate, site: Site) -> None:
         if update.is_lookup != site.is_lookup:
             raise _OtherModelError(f"takes {update.module} for another kind of module")
-        _check_shape(update.module, update.shape, site.excerpt.shape)
-        if (rank := len(update.matrices.down)) > (limit := self._backend.max_adapter_rank):
+        _check_shape(update.module, update.shape, site.shape)
+        if update.rank > (limit := self._backend.max_adapter_rank):
             raise UnusableError(
-                f"has rank {rank} in {update.module}, and the limit is {limit}; raise "
+                f"has rank {update.rank} in {update.module}, and the limit is {limit}; raise "
                 "--max-lora-rank"
             )
 
     def _why_unplaced(self, module: str, update: ModuleUpdate) -> UnusableError:
-        # A checkpoint may have its experts stacked, and so lack one's own name.
-        if not self._base.has_module(re.sub(r"(?<=\.experts)\..*", "", module)):
+        parent = re.sub(r"(?<=\.experts)\..*", "", module)  # a checkpoint may stack them or not
+        has_others = parent != module and any(x.startswith(f"{parent}.") for x in self.modules)
+        if has_others or not self._base.has_module(parent):
             return _OtherModelError(f"adapts {update.module}, which the model lacks")
-        kinds = (kind for pattern, kind in _KINDS.items() if re.search(pattern, module))
+        reason = next(reason for pattern, reason in _KINDS.items() if re.search(pattern, module))
         return UnusableError(
-            f"adapts {update.module}, and {next(kinds, 'such modules')} cannot be adapted here; "
-            f"leave them out of target_modules, or {MERGE}"
+            f"adapts {update.module}, but {reason}; leave it out of target_modules, or {MERGE}"
         )
 
     def _for_tower(
@@ -142,7 +156,7 @@ class Fitting:
         return updates
 
     def _check_unchanged(self, name: str, values: Tensor) -> None:
-        module, _, kind = self._base.own_name(name.replace(_FROZEN, "")).rpartition(".")
+        module, _, kind = self._base.own_name(name.replace(NESTED, "")).rpartition(".")
         if is_of_tower(f"{module}.") and not self._takes_images:
             return
         site = self._by_module.get(module) if kind == "weight" else None
@@ -151,13 +165,20 @@ class Fitting:
         own = [entry] if (entry := self._base.floats(f"{module}.{kind}")) else []
         if site and module == OUTPUT_LAYER and not self._base.has_module(module):
             own = self._base.floats_of_shape(site.excerpt.shape)  # it is tied, or renamed
-        if site and _FROZEN in name and not own:
-            return  # training left it alone, and a quantised copy could not confirm that
+        if site and NESTED in name and not own:
+            return  # PEFT saves an adapted table's frozen weights, which no quantised copy equals
         if not any(_are_same(entry.load(), values) for entry in own):
             setting = "bias" if kind == "bias" else "modules_to_save"
             raise UnusableError(
                 f"has its own {name} ({setting}), which differs from the model's; {MERGE}"
             )
+
+
+def _own_part(spellings: dict[str, Site], updates: dict[str, ModuleUpdate]) -> LowRank | None:
+    found = [site.own_part(updates[x].matrices) for x, site in spellings.items() if x in updates]
+    if len(found) > 1:
+        raise UnusableError(_TWICE)
+    return found[0] if found else None
 
 
 def _are_same(own: Tensor, given: Tensor) -> bool:

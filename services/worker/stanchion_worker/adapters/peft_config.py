@@ -18,7 +18,6 @@ _NOT_COMPUTED = {
     "trainable_token_indices": "has trained embeddings of its own",
     "layer_replication": "repeats layers",
     "alora_invocation_tokens": "is an activated LoRA",
-    "target_parameters": "adapts routed experts or other bare parameters",
 }
 # PEFT names the setting of each variant so. These few matter only in training.
 _VARIANT = re.compile(r"use_\w+|\w+_config")
@@ -35,8 +34,12 @@ class PeftConfig(msgspec.Struct, frozen=True):
     use_rslora: bool | None = None
     rank_pattern: dict[str, _Rank] | None = None
     alpha_pattern: dict[str, float] | None = None
+    target_parameters: list[str] | None = None  # such as stacks of experts
     init_lora_weights: bool | str | None = True
     base_model_name_or_path: str | None = None  # only a hint, since a quantised copy may be served
+
+    def targets(self, parameter: str) -> bool:
+        return any(f".{parameter}".endswith(f".{end}") for end in self.target_parameters or ())
 
     def rank(self, module: str) -> int:
         pattern = self.rank_pattern or {}

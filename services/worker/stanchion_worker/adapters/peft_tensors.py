@@ -4,7 +4,7 @@ import hashlib
 import io
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -19,6 +19,8 @@ from stanchion_worker.checkpoint.adapter_files import CONFIG, files_to_read
 from stanchion_worker.operations import LowRank
 
 _WRAPPER = "base_model.model."
+_STACKS = ("gate_up_proj", "up_proj"), ("down_proj",)  # what the two of a layer may be called
+NESTED = ".base_layer"  # in a name, for what one of PEFT's layers wraps
 # A training script that saves the state itself leaves the adapter's own name in.
 _FACTOR = re.compile(
     r"(?P<module>.+)\.lora_(?P<table>embedding_)?(?P<side>[AB])(\.default)?(\.weight)?"
@@ -52,13 +54,21 @@ class AdapterFiles(msgspec.Struct, frozen=True):
 class ModuleUpdate:
     module: str  # as the adapter names it
     is_lookup: bool
-    matrices: LowRank
+    matrices: LowRank  # for a stack of experts, each has them as its first axis
 
     @property
-    def shape(self) -> tuple[int, int]:
+    def rank(self) -> int:
+        return self.matrices.up.shape[-1]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
         """As its module's weight has it."""
-        outputs, inputs = len(self.matrices.up), self.matrices.down.shape[1]
-        return (inputs, outputs) if self.is_lookup else (outputs, inputs)
+        *count, outputs, _ = self.matrices.up.shape
+        inputs = self.matrices.down.shape[-1]
+        return (inputs, outputs) if self.is_lookup else (*count, outputs, inputs)
+
+    def transposed(self) -> "ModuleUpdate":
+        return replace(self, matrices=LowRank(self.matrices.up.mT, self.matrices.down.mT))
 
 
 def read_tensors(
@@ -105,20 +115,37 @@ def _update(
 ) -> ModuleUpdate:
     if len(sides) < 2:
         raise UnusableError(f"has only one of the two matrices of {module}; {SAVE_AGAIN}")
-    down, up, rank = sides["A"], sides["B"], config.rank(module)
+    down, up, stack = sides["A"], sides["B"], _stack_named(module, config)
+    module = stack or module
+    key = f"{module}.weight" if config.targets(f"{module}.weight") else module
+    rank = config.rank(key)
+    count = max(len(down) // rank, 1) if stack and down.dim() else 1
     if down.dim() > 2:
         raise UnusableError(f"adapts the convolution {module}, which is not supported; {MERGE}")
-    if not (down.dim() == up.dim() == 2 and len(down) == up.shape[1] == rank):
+    if not (down.dim() == up.dim() == 2 and len(down) == up.shape[1] == count * rank):
         raise UnusableError(
             f"has matrices of {list(down.shape)} and {list(up.shape)} for {module}, to which its "
             f"{CONFIG} gives rank {rank}; take both files from the same adapter"
         )
     if not (down.is_floating_point() and up.is_floating_point()):
         raise UnusableError(f"has matrices for {module} that are not floats; {SAVE_AGAIN}")
-    matrices = LowRank(down.float(), up.float() * config.scale(module))
+    if stack:  # its two matrices order their ranks and experts in opposite ways
+        down = torch.unflatten(down, 0, (count, rank))
+        up = torch.unflatten(up, 1, (rank, count)).permute(2, 0, 1)
+    matrices = LowRank(down.float(), up.float().contiguous() * config.scale(key))
     if not (matrices.down.isfinite().all() and matrices.up.isfinite().all()):
         raise UnusableError(
             f"has values for {module} that are not finite; use a checkpoint from before its "
             "training diverged"
         )
     return ModuleUpdate(module, is_lookup, matrices)
+
+
+def _stack_named(module: str, config: PeftConfig) -> str | None:
+    """PEFT wraps a module of experts once for each stack that it adapts, the first innermost."""
+    parent, depth = module.replace(NESTED, ""), module.count(NESTED)
+    if not parent.endswith(".experts"):
+        return None
+    targeted = ([x for x in names if config.targets(f"{parent}.{x}")] for names in _STACKS)
+    stacks = [f"{parent}.{names[0]}" for names in targeted if names]
+    return stacks[-1 - depth] if depth < len(stacks) else None

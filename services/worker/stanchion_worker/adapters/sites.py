@@ -1,6 +1,6 @@
 """Builds a model so that adapters can update it, and notes which matrix lies where."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -9,6 +9,7 @@ from stanchion_worker.operations import (
     Excerpt,
     Linear,
     LowRank,
+    Mixture,
     Projection,
     Rows,
     Unary,
@@ -25,12 +26,22 @@ class Site:
     excerpt: Excerpt
     is_lookup: bool = False
     gain: float = 1.0
+    expert: tuple[int, int] | None = None  # if the module is a stack: which, and of how many
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the module's weights."""
+        return (self.expert[1], *self.excerpt.shape) if self.expert else self.excerpt.shape
 
     def own_part(self, update: LowRank) -> LowRank:
         """Where ranks divide the inputs, their updates are summed with their products."""
         rows, columns = self.excerpt.rows, self.excerpt.columns
         inputs, outputs = (rows, columns) if self.is_lookup else (columns, rows)
-        return LowRank(update.down[:, inputs], update.up[outputs] * self.gain)
+        own = self.expert[0] if self.expert else ...
+        return LowRank(update.down[own][:, inputs], update.up[own][outputs] * self.gain)
+
+
+Spellings = tuple[Site, ...]  # of one site. An expert is a module of its own, or part of a stack
 
 
 class Adapting(Generic[Rows]):
@@ -38,7 +49,7 @@ class Adapting(Generic[Rows]):
 
     def __init__(self, backend: AdapterOperations[Rows]) -> None:
         self._backend = backend
-        self.sites: list[Site] = []  # as the backend numbers them
+        self.sites: list[Spellings] = []  # as the backend numbers them
 
     def __getattr__(self, operation: str) -> Any:
         return getattr(self._backend, operation)
@@ -58,8 +69,14 @@ class Adapting(Generic[Rows]):
 
     def lookup_update(self, table: Projection, gain: float = 1.0) -> Unary[Rows]:
         """`gain` is what the rows have been multiplied by since they were looked up."""
-        self.sites.append(Site(table.name, table.place, is_lookup=True, gain=gain))
+        self.sites.append((Site(table.name, table.place, is_lookup=True, gain=gain),))
         return self._backend.adapted_lookup(*table.weight.shape)
+
+    def adapted_experts(self, mixture: Mixture[Rows], sites: Iterable[Spellings]) -> Mixture[Rows]:
+        if (adapted := self._backend.adapt_experts(mixture)) is None:
+            return mixture
+        self.sites += sites
+        return adapted
 
     def _adapted(self, product: Linear[Rows], *parts: Projection) -> Linear[Rows]:
         self._note(*parts)
@@ -69,4 +86,4 @@ class Adapting(Generic[Rows]):
     def _note(self, *parts: Projection) -> None:
         """To an adapter a tied output layer is a module of its own."""
         names = (OUTPUT_LAYER if part.name == EMBEDDING else part.name for part in parts)
-        self.sites += (Site(name, part.place) for name, part in zip(names, parts, strict=True))
+        self.sites += ((Site(name, part.place),) for name, part in zip(names, parts, strict=True))

@@ -20,8 +20,8 @@ from stanchion_worker.plan import Draw, DrawFailure, Sample
 # "quantised_linear" for every product and lookup that reads a `Quantised`.
 OPERATIONS = (
     *("embedding", "tied_embedding", "layer_norm", "rms_norm", "slice_norms"),
-    *("linear", "int8_linear", "quantised_linear", "swiglu", "activation", "adapters"),
-    *("experts", "gating", "int8_experts", "quantised_experts"),
+    *("linear", "int8_linear", "quantised_linear", "swiglu", "activation"),
+    *("experts", "gating", "int8_experts", "quantised_experts", "adapters"),
     *("scale", "soft_cap", "add", "multiply", "columns"),
     *("bidirectional_attention", "attention", "convolution", "delta_rule", "state_space"),
     *("logit_rows", "sample"),
@@ -33,7 +33,7 @@ _MADE_OF = {
     "quantised_experts": ("quantised_linear", "experts"),
 }
 # A kernel may be part of others', which then stay in use while it is tried.
-_WITHIN = {"adapters": {"linear", "swiglu"}}
+_WITHIN = {"adapters": {"linear", "swiglu", "experts"}}
 # Backends round quantised experts' inner activations to int8 in different ways, or not at all.
 _ROUNDED_TOLERANCE = 0.03
 _LOGPROB_TOLERANCE = 1e-4
@@ -91,7 +91,8 @@ def _compare_outputs(
 ) -> str | None:
     kind = AdapterProbes if name == "adapters" else Probes
     probes = (kind(each, geometry).of(name) for each in (backend, reference))
-    for (model, length), (reference_model, _) in zip(*probes, strict=True):
+    # A backend whose experts take no adapters has no probe for them.
+    for (model, length), (reference_model, _) in zip(*probes, strict=name != "adapters"):
         steps = Steps(geometry, length)
         run = backend.prepare(model, steps.num_blocks)
         run_reference = reference.prepare(reference_model, steps.num_blocks)

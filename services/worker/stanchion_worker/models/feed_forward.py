@@ -5,15 +5,32 @@ some whole experts instead. Either way one sum ends the layer.
 """
 
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
 
 from stanchion_shared.errors import StartupError
+from stanchion_worker.adapters.sites import Adapting, Site
 from stanchion_worker.models.decoder import Decoder
-from stanchion_worker.models.mlp_layout import SEPARATE, MlpLayout, read_experts, read_mlp
+from stanchion_worker.models.mlp_layout import (
+    SEPARATE,
+    MlpLayout,
+    expert_sites,
+    read_experts,
+    read_mlp,
+)
 from stanchion_worker.models.scope import Scope
-from stanchion_worker.operations import Activation, ClampedSwiglu, Linear, Mixture, Router, Rows
+from stanchion_worker.operations import (
+    Activation,
+    ClampedSwiglu,
+    Excerpt,
+    Linear,
+    Mixture,
+    Router,
+    Rows,
+)
+from stanchion_worker.weights.weight import ALL
 
 _ACTIVATIONS: dict[str, Activation] = {  # by transformers' names
     "silu": "silu",
@@ -46,12 +63,11 @@ def gated_mlp(
     """The layout may leave out the gate."""
     ops, kind = scope.ops, activation or activation_named(config.hidden_act)
     weights = read_mlp(scope, layout, (inner_size, config.hidden_size), config.mlp_bias)
-    down = ops.linear(weights.down)
     if weights.gate and kind == "silu":
-        swiglu = ops.swiglu(weights.gate, weights.up)
+        swiglu, down = ops.swiglu(weights.gate, weights.up), ops.linear(weights.down)
         return lambda x, residual=None: down(swiglu(x), residual)
     up = ops.linear(weights.gate, weights.up) if weights.gate else ops.linear(weights.up)
-    activate = ops.activation(kind, weights.gate is not None)
+    activate, down = ops.activation(kind, weights.gate is not None), ops.linear(weights.down)
     return lambda x, residual=None: down(activate(up(x)), residual)
 
 
@@ -75,7 +91,12 @@ def routed_experts(
     _check_choice(router)
     shape = inner_size, width or config.hidden_size
     experts = read_experts(scope, layout, num_experts, shape, has_bias)
-    return scope.ops.experts(router, experts, activation or activation_named(config.hidden_act))
+    mixture = scope.ops.experts(router, experts, activation or activation_named(config.hidden_act))
+    if not isinstance(scope.ops, Adapting):
+        return mixture
+    scorer = Site(scope.prefix + router_name, Excerpt(scores, ALL, ALL))
+    sites = expert_sites(scope, layout, num_experts, shape)
+    return scope.ops.adapted_experts(mixture, chain([(scorer,)], sites))
 
 
 def with_shared_expert(routed: Linear[Rows], shared: Linear[Rows]) -> Linear[Rows]:

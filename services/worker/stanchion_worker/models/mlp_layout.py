@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from stanchion_worker.adapters.sites import Site, Spellings
 from stanchion_worker.models.scope import Scope
-from stanchion_worker.operations import FeedForward, Projection
+from stanchion_worker.operations import Excerpt, FeedForward, Projection
 from stanchion_worker.shard import WHOLE
 from stanchion_worker.weights.stacks import Stack
 from stanchion_worker.weights.weight import ALL
@@ -54,7 +55,7 @@ def read_experts(
     own = held or range(count)
     for names in (
         (layout.up, layout.down),
-        ("experts.gate_up_proj" if layout.gate else "experts.up_proj", "experts.down_proj"),
+        _stack_names(layout),
     ):
         inward, outward = (Stack(source, scope.prefix + name) for name in names)
         if inward.matrix or outward.matrix:
@@ -63,6 +64,45 @@ def read_experts(
     if layout.gate and source.matrix(f"{scope.prefix}experts.0.{SEPARATE.gate}"):
         layout = SEPARATE
     return (read_mlp(scope.child(f"experts.{i}"), layout, shape, has_bias) for i in own)
+
+
+def expert_sites(
+    scope: Scope[Any], layout: MlpLayout, count: int, shape: tuple[int, int]
+) -> Iterator[Spellings]:
+    """What adapters call the matrices that `read_experts` finds, in `adapt_experts`' order."""
+    (inner_size, width), held = shape, scope.shard.experts(count)
+    part = (WHOLE if held else scope.shard).part(inner_size)
+    gate, up, own = _stacked_rows(layout, inner_size, part)
+    inward, outward = _stack_names(layout)
+    stacked = inner_size * (2 if layout.gate else 1), width
+
+    def spellings(index: int, role: str, alone: Excerpt, stack: str, within: Excerpt) -> Spellings:
+        names = (f"{scope.prefix}experts.{index}.{getattr(x, role)}" for x in (SEPARATE, NUMBERED))
+        in_stack = Site(scope.prefix + stack, within, expert=(index, count))
+        return *(Site(name, alone) for name in names), in_stack
+
+    for index in held or range(count):
+        for role, rows in [("gate", gate)] * bool(layout.gate) + [("up", up)]:
+            yield spellings(
+                index, role, Excerpt(shape, own, ALL), inward, Excerpt(stacked, rows, ALL)
+            )
+    down = Excerpt((width, inner_size), ALL, own)
+    yield from (spellings(index, "down", down, outward, down) for index in held or range(count))
+
+
+def _stack_names(layout: MlpLayout) -> tuple[str, str]:
+    """In transformers."""
+    return "experts.gate_up_proj" if layout.gate else "experts.up_proj", "experts.down_proj"
+
+
+def _stacked_rows(layout: MlpLayout, inner_size: int, part: range) -> tuple[slice, slice, slice]:
+    """Where a part of the inner size lies among an expert's gates, its `up`, and on its own."""
+    gate = up = own = slice(part.start, part.stop)
+    if layout.is_interleaved:
+        gate, up = (slice(2 * part.start + turn, 2 * part.stop, 2) for turn in (0, 1))
+    elif layout.gate:
+        up = slice(inner_size + part.start, inner_size + part.stop)
+    return gate, up, own
 
 
 def _unstacked(
@@ -85,12 +125,7 @@ def _unstacked(
         bias = None if columns.start else weights.bias(module, size, rows, has_bias)
         return Projection(weight, bias, module)
 
-    part = scope.shard.part(inner_size)
-    gate = up = own = slice(part.start, part.stop)
-    if layout.is_interleaved:
-        gate, up = (slice(2 * part.start + turn, 2 * part.stop, 2) for turn in (0, 1))
-    elif layout.gate:
-        up = slice(inner_size + part.start, inner_size + part.stop)
+    gate, up, own = _stacked_rows(layout, inner_size, scope.shard.part(inner_size))
     for index in indices:
         yield FeedForward(
             projection(inward, index, gate) if layout.gate else None,

@@ -63,6 +63,17 @@ class _Product:
         return self.tape.record(self.linear, x, residual)
 
 
+@dataclass(frozen=True)
+class _Mixture:
+    tape: Tape
+    operation: Operation
+
+    def __call__(
+        self, x: Handle, residual: Handle | None = None, /, *, routed_on: Handle | None = None
+    ) -> Handle:
+        return self.tape.record(self.operation, x, routed_on or x, residual)
+
+
 class CpuBackend:
     name = "cpu"
     max_blocks = sys.maxsize
@@ -231,6 +242,13 @@ class CpuBackend:
         low_rank = _kernels.LowRank(self._adapters, num_tokens, [width], is_lookup=True)
         return self._recorder(_kernels.add_updates(low_rank))
 
+    def adapt_experts(self, mixture: Mixture[Handle]) -> Mixture[Handle] | None:
+        assert isinstance(mixture, _Mixture)
+        if "adapters" in self._fallbacks or not isinstance(mixture.operation, _kernels.Experts):
+            return None
+        mixture.operation.adapt(self._adapters)
+        return mixture
+
     def pack_adapter(self, updates: Sequence[LowRank | None]) -> PackedAdapter:
         if "adapters" in self._fallbacks:
             return self._portable.pack_adapter(updates)
@@ -330,18 +348,11 @@ class CpuBackend:
             experts = list(experts)
             parts = (part for x in experts for part in (x.gate, x.up, x.down) if part)
             falls_back = self._falls_back("experts", *(part.weight for part in parts))
-        if falls_back:
-            apply = self._portable.experts(router, experts, activation)
-            record = self._by_torch(lambda x, on, *residual: apply(x, *residual, routed_on=on))
-        else:
-            record = self._recorder(self._products.experts(router, experts, activation))
-
-        def mix(
-            x: Handle, residual: Handle | None = None, /, *, routed_on: Handle | None = None
-        ) -> Handle:
-            return record(x, routed_on or x, residual)
-
-        return mix
+        if not falls_back:
+            return _Mixture(self._tape, self._products.experts(router, experts, activation))
+        apply = self._portable.experts(router, experts, activation)
+        by_torch = TorchOperation(lambda x, on, *residual: apply(x, *residual, routed_on=on))
+        return _Mixture(self._tape, by_torch)
 
     def logit_rows(self, x: Handle) -> Handle:
         if "logit_rows" in self._fallbacks:

@@ -17,9 +17,13 @@ from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.kv_storage import KVStorage
 from stanchion_worker.backends.portable import recurrences
 from stanchion_worker.backends.portable.activations import ACTIVATIONS, capped, gated
+from stanchion_worker.backends.portable.adapted_experts import (
+    AdaptableExperts,
+    Expert,
+    ExpertsBySlot,
+)
 from stanchion_worker.backends.portable.attention import PagedAttention
 from stanchion_worker.backends.portable.bidirectional import attend_both_ways
-from stanchion_worker.backends.portable.experts import Experts
 from stanchion_worker.backends.portable.int8 import Int8Linear, all_w8a8
 from stanchion_worker.backends.portable.low_rank import DEFAULT_MAX_RANK, AdapterSlots, HostAdapter
 from stanchion_worker.backends.portable.packed import PackedMatrix
@@ -160,9 +164,8 @@ class PortableBackend:
         update = self._adapters.product(num_inputs, widths)
 
         def apply(product: Tensor, x: Tensor) -> Tensor:
-            if (slots := self._adapter_slots) is None:
-                return product
-            return product + update(x, slots if len(x) == len(slots) else slots[self._logit_rows])
+            slots = self._slots_of(x)
+            return product if slots is None else product + update(x, slots)
 
         return apply
 
@@ -180,6 +183,12 @@ class PortableBackend:
             return x if slots is None else x + update(self._token_ids, slots)
 
         return apply
+
+    def adapt_experts(self, mixture: Mixture[Tensor]) -> Mixture[Tensor] | None:
+        if not isinstance(mixture, AdaptableExperts):
+            return None
+        self._adapters.add_experts(by_slot := ExpertsBySlot(mixture, self._slots_of))
+        return by_slot
 
     def pack_adapter(self, updates: Sequence[LowRank | None]) -> HostAdapter:
         return self._adapters.pack(updates)
@@ -270,7 +279,7 @@ class PortableBackend:
         activation: Activation | ClampedSwiglu = "silu",
     ) -> Mixture[Tensor]:
         held = [self._expert(expert, activation) for expert in experts]
-        return Experts(self._held_spec(router), held)
+        return AdaptableExperts(self._held_spec(router), held)
 
     def logit_rows(self, x: Tensor) -> Tensor:
         return x[self._logit_rows]
@@ -372,18 +381,20 @@ class PortableBackend:
             )
             self._cache.storages[group].begin(own)
 
-    def _expert(self, expert: FeedForward, activation: Activation | ClampedSwiglu) -> Unary[Tensor]:
-        down = self.linear(expert.down)
+    def _expert(self, expert: FeedForward, activation: Activation | ClampedSwiglu) -> Expert:
+        activate: Unary[Tensor] = partial(gated, activation)
         if expert.gate is None:
             if isinstance(activation, ClampedSwiglu):
                 raise ValueError("a clamped SwiGLU needs experts that have a gate")
-            up, activate = self.linear(expert.up), ACTIVATIONS[activation]
+            activate = ACTIVATIONS[activation]
         elif activation == "silu":
-            gate_up = self.swiglu(expert.gate, expert.up)
-            return lambda x: down(gate_up(x))
-        else:
-            up, activate = self.linear(expert.gate, expert.up), partial(gated, activation)
-        return lambda x: down(activate(up(x)))
+            activate = self._swiglu_activation()
+        parts = [*filter(None, [expert.gate]), expert.up]
+        return Expert(self.linear(*parts), activate, self.linear(expert.down), len(parts))
+
+    def _slots_of(self, x: Tensor) -> Tensor | None:
+        slots = self._adapter_slots
+        return slots if slots is None or len(x) == len(slots) else slots[self._logit_rows]
 
     def _positions(self) -> Tensor:
         return torch.tensor(positions_of(self._chunks), device=self.device)

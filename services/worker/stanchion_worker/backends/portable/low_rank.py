@@ -6,11 +6,13 @@ is multiplied by every slot's `down`, and keeps only its own slot's part of that
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from stanchion_worker.backends.portable.adapted_experts import ExpertsBySlot
 from stanchion_worker.operations import LowRank
 
 DEFAULT_MAX_RANK = 64
@@ -31,8 +33,8 @@ class AdapterSlots:
     ) -> None:
         self._num_slots, self.max_rank = num_slots, max_rank
         self._device, self._dtype = device, dtype
-        # By site, views of [slots, rank, inputs] and [outputs, slots, rank].
-        self._sites: list[tuple[Tensor, Tensor]] = []
+        # Views of a site's [slots, rank, inputs] and [outputs, slots, rank], or a layer of experts.
+        self._sites: list[tuple[Tensor, Tensor] | ExpertsBySlot] = []
 
     def product(self, num_inputs: int, widths: Sequence[int]) -> Callable[[Tensor, Tensor], Tensor]:
         """From inputs and each row's slot to the updates of all parts, side by side."""
@@ -50,13 +52,26 @@ class AdapterSlots:
         widen = self._widening([up])
         return lambda token_ids, slots: widen(table[token_ids], slots)
 
+    def add_experts(self, experts: ExpertsBySlot) -> None:
+        """They are too many to set room aside for, and no graph records them."""
+        self._sites.append(experts)
+
     def pack(self, updates: Sequence[LowRank | None]) -> HostAdapter:
         return HostAdapter([each and self._rounded(each) for each in updates])
 
     @torch.inference_mode()
     def place(self, slot: int, adapter: HostAdapter) -> None:
-        for (downs, ups), update in zip(self._sites, adapter.updates, strict=True):
-            down, up = downs[slot - 1].zero_(), ups[:, slot - 1].zero_()
+        updates = iter(adapter.updates)
+        for site in self._sites:
+            if isinstance(site, ExpertsBySlot):
+                own = islice(updates, site.num_sites)
+                site.place(slot, [each and self._on_device(each) for each in own])
+                continue
+            down, up, update = (
+                site[0][slot - 1].zero_(),
+                site[1][:, slot - 1].zero_(),
+                next(updates),
+            )
             if update:
                 rank = len(update.down)
                 down[:rank].copy_(update.down)
@@ -84,6 +99,9 @@ class AdapterSlots:
         if not (down.isfinite().all() and up.isfinite().all()):  # zero times that reaches all rows
             raise OverflowError(str(self._dtype).removeprefix("torch."))
         return LowRank(down, up)
+
+    def _on_device(self, update: LowRank) -> LowRank:
+        return LowRank(update.down.to(self._device), update.up.to(self._device))
 
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self._dtype, device=self._device)
