@@ -129,6 +129,15 @@ def test_eight_at_once_equal_each_alone(server, reference):
 
 
 @slow
+def test_a_text_that_outgrows_its_window_is_finished(server):
+    samples = speak_for(22, first=2)
+    result = transcribe(server, samples, extra_body={"max_completion_tokens": 45})
+    words = ("river", "milk", "garden", "Friday", "project", "question")
+    assert [result.text.count(word) for word in words] == [1] * 6
+    assert "warning" not in result.model_dump()
+
+
+@slow
 def test_silence_and_noise_are_heard_to_their_end(server):
     noise = np.random.default_rng(0).normal(0, 2000, 35 * RATE).astype(np.int16)
     samples = np.concatenate([silence(35), noise, silence(20), speak(SENTENCES[6])])

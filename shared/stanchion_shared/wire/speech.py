@@ -21,6 +21,8 @@ class SpeechTraits(msgspec.Struct, frozen=True):
     suppressed_ids: tuple[int, ...] = ()  # in all of a transcript
     first_suppressed_ids: tuple[int, ...] = ()  # as its first token
     max_first_timestamp: int | None = None  # counted from that of 0 s
+    fft_size: int = 400
+    num_mel_bins: int = 80
 
 
 class AudioWindow(msgspec.Struct, frozen=True):
@@ -29,6 +31,10 @@ class AudioWindow(msgspec.Struct, frozen=True):
     samples: bytes  # mono little-endian int16 at the model's rate; no more than a window holds
     # Of a file that is longer than a window. Whisper then pads the features, and not the samples.
     is_excerpt: bool = False
+    # An excerpt's features are cut from those of its whole file, so it comes with some of the rest.
+    before: bytes = b""  # whole hops
+    after: bytes = b""
+    peak: float | None = None  # log10 of the file's largest mel power; None if all of it is here
 
 
 class Audio(msgspec.Struct, frozen=True, omit_defaults=True):

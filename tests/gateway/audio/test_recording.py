@@ -10,6 +10,7 @@ import wave
 from contextlib import asynccontextmanager
 
 import av
+import msgspec
 import numpy as np
 import psutil
 import pytest
@@ -18,12 +19,13 @@ from stanchion_gateway.audio import recording
 from stanchion_gateway.audio.recording import Decoders
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_shared.errors import RequestError
-from tests.gateway.fake_whisper import counting
+from tests.gateway.fake_whisper import counting, served_whisper
 from tests.harness.servers import eventually
-from tests.speech import KINDS, RATE, SENTENCES, audio_file, speak
+from tests.speech import KINDS, RATE, SENTENCES, as_floats, audio_file, speak
 
 SPEECH = speak(SENTENCES[1])
-LONG = counting(600)
+LONG = counting(300)
+TRAITS = served_whisper().card.speech
 
 
 @pytest.fixture(scope="module")
@@ -32,17 +34,17 @@ def decoders():
 
 
 @asynccontextmanager
-async def opened(decoders, data):
+async def opened(decoders, data, traits=TRAITS):
     with tempfile.TemporaryFile() as file:
         file.write(data)
         file.flush()
-        async with decoders.open(file, RATE) as sound:
+        async with decoders.open(file, traits) as sound:
             yield sound
 
 
 async def read(decoders, data):
     async with opened(decoders, data) as sound:
-        return np.frombuffer(await sound.peek(10**9), "<i2")
+        return np.frombuffer(await sound.read(0, 10**9), "<i2")
 
 
 def fork_server(decoders):
@@ -146,11 +148,10 @@ async def test_joined_files_may_change_their_rate(decoders):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-async def test_a_file_that_breaks_off_is_refused_before_its_first_sample(decoders, kind):
+async def test_a_file_that_breaks_off_is_refused(decoders, kind):
     data = audio_file(np.tile(SPEECH, 3), kind)
-    async with opened(decoders, data[: len(data) * 2 // 3]) as sound:
-        with pytest.raises(RequestError, match="damaged or incomplete"):
-            await sound.peek(1)
+    with pytest.raises(RequestError, match="damaged or incomplete"):
+        await read(decoders, data[: len(data) * 2 // 3])
 
 
 @pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"wav"}))
@@ -167,8 +168,7 @@ async def test_an_mp3_that_states_no_length_warns_if_it_ends_within_a_frame(deco
     data = audio_file(SPEECH, "mp3", rate, options={"write_xing": "0"})
     for given, num_warnings in (data, 0), (data[:-10], 1):
         async with opened(decoders, given) as sound:
-            await sound.peek(10**9)
-            assert len(sound.warnings) == num_warnings
+            assert len(sound.survey.warnings) == num_warnings
 
 
 async def test_what_is_no_audio_is_refused_by_its_fault(decoders, tmp_path):
@@ -194,25 +194,25 @@ async def test_a_decoder_is_confined_and_its_death_fails_one_file(decoders):
     await read(decoders, wav(SPEECH))
     await eventually(lambda: not fork_server(decoders).children())
     async with opened(decoders, LONG) as doomed:
-        await doomed.peek(1)
+        await doomed.read(0, 1)
         [decoder] = fork_server(decoders).children()
         assert decoder.rlimit(psutil.RLIMIT_NOFILE) == (0, 0)
         assert 0 < decoder.rlimit(psutil.RLIMIT_DATA)[1] <= 2**29
         async with opened(decoders, LONG) as other:
             decoder.kill()
             with pytest.raises(RequestError, match="crashed its decoder"):
-                await doomed.peek(10**9)
-            assert len(await other.peek(10**9)) == 600 * RATE * 2
+                await doomed.read(0, 10**9)
+            assert len(await other.read(0, 10**9)) == 300 * RATE * 2
 
 
 async def test_a_decoder_that_hangs_is_given_up(decoders, monkeypatch):
     async with opened(decoders, LONG) as sound:
-        await sound.peek(1)
+        await sound.read(0, 1)
         monkeypatch.setattr(recording, "MAX_SILENCE_S", 0.1)
         for decoder in (children := fork_server(decoders).children()):
             decoder.send_signal(signal.SIGSTOP)
         with pytest.raises(RequestError, match="too long to decode"):
-            await sound.peek(10**9)
+            await sound.read(0, 10**9)
     for decoder in children:
         decoder.send_signal(signal.SIGCONT)
     await eventually(lambda: not fork_server(decoders).children())
@@ -220,11 +220,11 @@ async def test_a_decoder_that_hangs_is_given_up(decoders, monkeypatch):
 
 async def test_the_process_that_forks_decoders_is_replaced(decoders):
     async with opened(decoders, LONG) as sound:
-        await sound.peek(1)
+        await sound.read(0, 1)
         (server := fork_server(decoders)).kill()
         await eventually(lambda: server.status() == psutil.STATUS_ZOMBIE)
         assert np.array_equal(await read(decoders, wav(SPEECH)), SPEECH)
-        assert len(await sound.peek(10**9)) == 600 * RATE * 2
+        assert len(await sound.read(0, 10**9)) == 300 * RATE * 2
 
 
 async def test_decoders_are_bounded_and_a_file_that_has_ended_needs_none(decoders, monkeypatch):
@@ -232,7 +232,7 @@ async def test_decoders_are_bounded_and_a_file_that_has_ended_needs_none(decoder
     async with opened(decoders, LONG) as sound:
         with pytest.raises(RequestError, match="already reading"):
             await read(decoders, LONG)
-        await sound.peek(10**9)
+        await sound.read(0, 10**9)
         assert np.array_equal(await read(decoders, wav(SPEECH)), SPEECH)
 
 
@@ -240,3 +240,19 @@ async def test_without_pyav_the_error_names_the_extra(monkeypatch):
     monkeypatch.setattr(recording, "find_spec", lambda name: None)
     with pytest.raises(RequestError, match=r"install stanchion\[audio\]"):
         await read(Decoders(GatewaySettings()), wav(SPEECH))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("num_mel_bins", [80, 128])
+@pytest.mark.parametrize("click_at", [None, 0, 32_768, -1, -90, -250])
+async def test_the_peak_is_that_of_transformers_features(decoders, num_mel_bins, click_at):
+    from transformers import WhisperFeatureExtractor
+
+    samples = np.resize(SPEECH // 400, 31 * RATE + 77)
+    if click_at is not None:
+        samples[click_at] = 32_000
+    extract = WhisperFeatureExtractor(num_mel_bins)
+    features = extract(as_floats(samples), sampling_rate=RATE, truncation=False, padding="longest")
+    traits = msgspec.structs.replace(TRAITS, num_mel_bins=num_mel_bins)
+    async with opened(decoders, wav(samples), traits) as sound:
+        assert sound.survey.peak == pytest.approx(features.input_features.max() * 4 - 4, abs=1e-4)

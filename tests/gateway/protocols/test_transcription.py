@@ -204,6 +204,16 @@ def test_a_window_that_reaches_the_limit_resumes_at_its_last_timestamp(gateway, 
     assert (result["text"], result.get("warning")) == ("a b c d e f f", None)
 
 
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_short_file_that_reaches_the_limit_is_finished_with_timestamps(
+    gateway, fleet, is_streamed
+):
+    fleet.write(" a b c d e f g h", "<0> A b c<4><4> d e f", "<0> d e f g h<4>", "<0> i<1>")
+    response = post(gateway, language="en", max_completion_tokens=7, stream=is_streamed)
+    result = parse_events(response.text)[-1] if is_streamed else response.json()
+    assert (result["text"], result.get("warning")) == ("a b c d e f g h i", None)
+
+
 def test_a_window_that_cannot_resume_says_which_stretch_it_lost(gateway, fleet):
     fleet.write("<0> a<3>", "<0>" + " la" * 500, "<0> b<3>")
     response = post(gateway, LONG, language="en")

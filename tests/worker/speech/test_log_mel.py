@@ -1,7 +1,9 @@
+import msgspec
 import numpy as np
 import pytest
 
 from stanchion_shared.errors import RequestError
+from stanchion_shared.wire.speech import AudioWindow
 from stanchion_worker.speech.log_mel import LogMel
 from stanchion_worker.speech.whisper_config import WhisperConfig
 from tests.worker.speech.tiny_whisper import noise, reference_features, window_of
@@ -34,6 +36,18 @@ def test_an_excerpts_features_are_padded_with_zeros(log_mel, num_samples):
     features = log_mel(window_of(samples, is_excerpt=True))
     np.testing.assert_allclose(features[: len(expected)], expected, atol=TOLERANCE)
     assert not features[len(expected) :].any()
+
+
+def test_an_excerpt_is_cut_from_the_features_of_its_whole_file(log_mel):
+    samples = noise(48_000)
+    samples[8_000:] //= 4_000  # much of the rest is below the floor that the start sets
+    whole = reference_features(samples, seconds=1, truncation=False, padding="longest")[0].T.numpy()
+    parts = (
+        samples[a:b].tobytes() for a, b in [(16_000, 32_000), (15_680, 16_000), (32_000, None)]
+    )
+    window = AudioWindow(next(parts), True, *parts, peak=float(whole.max()) * 4 - 4)
+    features = log_mel(msgspec.msgpack.encode(window))
+    np.testing.assert_allclose(features, whole[100:200], atol=TOLERANCE)
 
 
 @pytest.mark.parametrize("num_samples", [0, 159, 160, 199])

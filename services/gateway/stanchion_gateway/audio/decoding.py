@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from itertools import chain, groupby
-from typing import BinaryIO, cast
+from typing import BinaryIO, TypeAlias, cast
 
 import av
 import av.filter
@@ -13,10 +12,13 @@ import av.logging
 # PyAV would import these on first use, when a decoder can no longer open a file.
 import av.subtitles.codeccontext
 import av.subtitles.stream
+from av.container import InputContainer
 
 from stanchion_gateway.audio.audio_errors import FORMATS, damaged, invalid_audio, too_long
+from stanchion_gateway.audio.decoder_link import SAMPLE_BYTES
 from stanchion_gateway.audio.file_ends import check_end, drop_tag, is_cut_mp3_frame
 
+PIECE_BYTES = 2**16
 _DEMUXERS = ("wav", "mp3", "mov", "ogg", "flac", "matroska")
 _OPTIONS = {"format_whitelist": ",".join(_DEMUXERS), "protocol_whitelist": "none"}
 _TOLERANCE_S = 0.25  # more than an encoder's padding, or a tag that is taken for an mp3 frame
@@ -24,61 +26,77 @@ _MAX_PLACED_CHANNELS = 8
 _GUESSED_DURATION = "Estimating duration from bitrate"
 
 Log = list[tuple[int, str, str]]  # FFmpeg's: level, source, message
+Packet: TypeAlias = "av.Packet[av.AudioStream]"
 
 
 def decode(
     file: BinaryIO, rate: int, max_seconds: int, warn: Callable[[str], None]
 ) -> Iterator[bytes]:
-    """What the container shows to be wrong is raised before the first sample."""
+    """Each piece but the last has at least `PIECE_BYTES`."""
     av.logging.set_level(av.logging.WARNING)
     av.logging.set_skip_repeated(False)
     if not file.seek(0, os.SEEK_END):
         raise invalid_audio(f"is empty; send {FORMATS}")
     drop_tag(file)
     check_end(file)
-    with _opened(file) as (stream, packets, log):
-        last = _check_length(stream, packets, log, max_seconds)
-        if stream.container.format.name == "mp3" and is_cut_mp3_frame(last):
-            # So does a capture of a broadcast, and such a file does not state its length.
-            warn("The file ends in the middle of a frame, so it may be incomplete.")
-    num_samples = 0
-    with _opened(file) as (_, packets, _):
-        for frame in _resampled(_frames(packets), rate):
-            num_samples += frame.samples
-            if num_samples > (max_seconds + _TOLERANCE_S) * rate:
-                raise too_long(max_seconds)
-            yield bytes(frame.planes[0])[: 2 * frame.samples]
+    num_samples, piece = 0, bytearray()
+    with av.logging.Capture() as log, _opened(file, log) as container:
+        try:
+            for frame in _resampled(_frames(_packets(container, log, warn)), rate):
+                num_samples += frame.samples
+                if num_samples > (max_seconds + _TOLERANCE_S) * rate:
+                    raise too_long(max_seconds)
+                piece += memoryview(frame.planes[0])[: frame.samples * SAMPLE_BYTES]
+                if len(piece) >= PIECE_BYTES:
+                    yield bytes(piece)
+                    piece.clear()
+        except av.FFmpegError as error:
+            raise damaged(error.strerror or "it cannot be decoded") from None
     if not num_samples:
         raise invalid_audio("has an audio track with nothing in it; record it again")
+    yield bytes(piece)
 
 
-@contextmanager
-def _opened(file: BinaryIO) -> Iterator[tuple[av.AudioStream, Iterator[av.Packet], Log]]:
+def _opened(file: BinaryIO, log: Log) -> InputContainer:
     file.seek(0)
-    with av.logging.Capture() as log:
-        try:
-            container = av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore")
-        except (av.FFmpegError, OSError):
-            _raise_logged(log)
-            raise invalid_audio(f"is not audio that can be read; send {FORMATS}") from None
-        with container:
-            stream = container.streams.best("audio")
-            if not isinstance(stream, av.AudioStream):
-                raise invalid_audio("has no audio track; send one with sound")
-            if stream.codec_context is None:
-                raise invalid_audio("has an unknown audio codec; convert it to wav, flac or mp3")
-            stream.codec_context.thread_count = 1
-            try:
-                yield stream, _packets(container.demux(stream), log), log
-            except av.FFmpegError as error:
-                raise damaged(error.strerror or "it cannot be decoded") from None
-
-
-def _packets(demuxed: Iterator[av.Packet], log: Log) -> Iterator[av.Packet]:
-    for packet in demuxed:  # the last is empty, and comes after the file's end
+    try:
+        return av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore")
+    except (av.FFmpegError, OSError):
         _raise_logged(log)
-        log.clear()
+        raise invalid_audio(f"is not audio that can be read; send {FORMATS}") from None
+
+
+def _audio_of(container: InputContainer) -> av.AudioStream:
+    stream = container.streams.best("audio")
+    if not isinstance(stream, av.AudioStream):
+        raise invalid_audio("has no audio track; send one with sound")
+    if stream.codec_context is None:
+        raise invalid_audio("has an unknown audio codec; convert it to wav, flac or mp3")
+    stream.codec_context.thread_count = 1
+    return stream
+
+
+def _packets(container: InputContainer, log: Log, warn: Callable[[str], None]) -> Iterator[Packet]:
+    """Raises at their end, if that comes before the one that the file announced."""
+    stream = _audio_of(container)
+    is_announced = not any(_GUESSED_DURATION in text for _, _, text in log)
+    unit_s, total, last = float(stream.time_base or 0), 0, None
+    announced_s = (stream.duration or 0) * unit_s if is_announced else 0
+    for packet in container.demux(stream):  # the last is empty, and comes after the file's end
+        _raise_logged(log)
+        if packet.size:
+            total, last = total + (packet.duration or 0), packet
         yield packet
+        log.clear()
+    span = (last.pts or 0) + (last.duration or 0) - (stream.start_time or 0) if last else 0
+    # In other containers a gap may be a pause in the recording.
+    if container.format.name == "flac" and (missing_s := (span - total) * unit_s) > _TOLERANCE_S:
+        raise damaged(f"{missing_s:.1f} seconds of it are missing")
+    if (read_s := max(span, total) * unit_s) < announced_s - _TOLERANCE_S:
+        raise damaged(f"it ends after {read_s:.1f} of {announced_s:.1f} seconds")
+    if last and container.format.name == "mp3" and is_cut_mp3_frame(bytes(last)):
+        # So does a capture of a broadcast, and such a file does not state its length.
+        warn("The file ends in the middle of a frame, so it may be incomplete.")
 
 
 def _raise_logged(log: Log) -> None:
@@ -88,27 +106,7 @@ def _raise_logged(log: Log) -> None:
             raise damaged(text.strip().rstrip(".!")[:200]) from None
 
 
-def _check_length(
-    stream: av.AudioStream, packets: Iterator[av.Packet], log: Log, max_seconds: int
-) -> bytes:
-    """Returns the last packet."""
-    is_announced = not any(_GUESSED_DURATION in text for _, _, text in log)
-    unit_s, start = float(stream.time_base or 0), stream.start_time or 0
-    announced_s = (stream.duration or 0) * unit_s if is_announced else 0
-    sound_s, end_s, last = 0.0, 0.0, b""
-    for packet in packets:
-        sound_s += (packet.duration or 0) * unit_s
-        if sound_s > max_seconds + _TOLERANCE_S:
-            raise too_long(max_seconds)
-        if packet.pts is not None:
-            end_s = (packet.pts + (packet.duration or 0) - min(start, 0)) * unit_s
-            last = bytes(packet)
-    if max(sound_s, end_s) < announced_s - _TOLERANCE_S:
-        raise damaged(f"it ends after {end_s:.1f} of {announced_s:.1f} seconds")
-    return last
-
-
-def _frames(packets: Iterator[av.Packet]) -> Iterator[av.AudioFrame]:
+def _frames(packets: Iterator[Packet]) -> Iterator[av.AudioFrame]:
     lost_s = 0.0
     for packet in packets:
         try:

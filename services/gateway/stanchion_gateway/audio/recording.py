@@ -12,13 +12,20 @@ from typing import BinaryIO
 import msgspec
 
 from stanchion_gateway.audio.audio_errors import invalid_audio
-from stanchion_gateway.audio.decoder_link import ORDER, End, Piece
+from stanchion_gateway.audio.decoder_link import (
+    PACKED_ORDER,
+    SAMPLE_BYTES,
+    Order,
+    Piece,
+    Refusal,
+    Survey,
+)
 from stanchion_gateway.settings import GatewaySettings
 from stanchion_shared.errors import Problem, RequestError, unavailable
 from stanchion_shared.process.children import start_blocking_child
 from stanchion_shared.process.framing import receive_frame
+from stanchion_shared.wire.speech import SpeechTraits
 
-SAMPLE_BYTES = 2
 MAX_DECODERS = 64
 MAX_SILENCE_S = 60.0  # of a decoder whose samples are awaited
 _AHEAD_BYTES = 2**19  # asyncio buffers twice this, which is a window
@@ -30,46 +37,51 @@ _NO_PYAV = Problem(
 _decode_piece = msgspec.msgpack.Decoder(Piece).decode
 
 
-class Recording:
-    """Mono little-endian int16, read from start to end."""
+def hop_of(traits: SpeechTraits) -> int:
+    """Samples between the frames of a spectrogram, of which a timestamp counts two."""
+    return round(traits.sample_rate * traits.seconds_per_timestamp / 2)
 
-    def __init__(self, pieces: asyncio.StreamReader, on_end: Callable[[], None]) -> None:
+
+class Recording:
+    def __init__(
+        self, survey: Survey, pieces: asyncio.StreamReader, on_end: Callable[[], None]
+    ) -> None:
+        self.survey = survey
         self._pieces = pieces
         self._on_end = on_end
+        self._start = 0  # of the samples that are held
         self._samples = bytearray()
-        self._has_ended = False
-        self.position = 0  # in samples
-        self.warnings: list[str] = []
 
-    async def peek(self, num_samples: int) -> bytes:
-        """Fewer only if the file ends there, and is whole."""
-        while len(self._samples) < num_samples * SAMPLE_BYTES and not self._has_ended:
-            match await self._next_piece():
-                case bytes() as samples:
-                    self._samples += samples
-                case End(Problem() as problem):
-                    raise RequestError(problem)
-                case End(warnings=warnings):
-                    self._has_ended, self.warnings = True, warnings
-                    self._on_end()
-        return bytes(self._samples[: num_samples * SAMPLE_BYTES])
+    async def read(self, start: int, stop: int) -> bytes:
+        """Up to the file's end, if that is sooner. What lies before `start` is forgotten."""
+        stop = min(stop, self.survey.num_samples)
+        while self._num_received < stop:
+            piece = await _next_piece(self._pieces)
+            assert isinstance(piece, bytes)
+            self._samples += piece
+        if self._num_received == self.survey.num_samples:
+            self._on_end()
+        del self._samples[: (start - self._start) * SAMPLE_BYTES]
+        self._start = start
+        return bytes(self._samples[: (stop - start) * SAMPLE_BYTES])
 
-    def advance(self, num_samples: int) -> None:
-        """Over samples that have been peeked at, and no further."""
-        num_samples = min(num_samples, len(self._samples) // SAMPLE_BYTES)
-        del self._samples[: num_samples * SAMPLE_BYTES]
-        self.position += num_samples
+    @property
+    def _num_received(self) -> int:
+        return self._start + len(self._samples) // SAMPLE_BYTES
 
-    async def _next_piece(self) -> Piece:
-        try:
-            async with asyncio.timeout(MAX_SILENCE_S):
-                body = await receive_frame(self._pieces)
-        except TimeoutError:
-            raise invalid_audio("takes too long to decode; export it again") from None
-        if body is None:
-            raise invalid_audio("crashed its decoder; export it again, or in another format")
-        piece: Piece = _decode_piece(body)
-        return piece
+
+async def _next_piece(pieces: asyncio.StreamReader) -> bytes | Survey:
+    try:
+        async with asyncio.timeout(MAX_SILENCE_S):
+            body = await receive_frame(pieces)
+    except TimeoutError:
+        raise invalid_audio("takes too long to decode; export it again") from None
+    if body is None:
+        raise invalid_audio("crashed its decoder; export it again, or in another format")
+    piece: Piece = _decode_piece(body)
+    if isinstance(piece, Refusal):
+        raise RequestError(piece.problem)
+    return piece
 
 
 class _ForkServer:
@@ -92,8 +104,11 @@ class Decoders:
         self._server: _ForkServer | None = None
 
     @asynccontextmanager
-    async def open(self, file: BinaryIO, rate: int) -> AsyncIterator[Recording]:
-        """The decoder ends with the block, or sooner with the file."""
+    async def open(self, file: BinaryIO, traits: SpeechTraits) -> AsyncIterator[Recording]:
+        """Enters once all of the file is known to be sound. Its decoder ends with its samples."""
+        spectrogram = hop_of(traits), traits.fft_size, traits.num_mel_bins
+        max_seconds = self._settings.max_audio_seconds
+        order = Order(traits.sample_rate, max_seconds, traits.window_samples, *spectrogram)
         await self._take_place()
         with ExitStack() as decoder:
             decoder.callback(self._places.release)
@@ -101,8 +116,10 @@ class Decoders:
             with theirs:
                 pieces, writer = await asyncio.open_connection(sock=ours, limit=_AHEAD_BYTES)
                 decoder.callback(writer.close)
-                self._order(ORDER.pack(rate, self._settings.max_audio_seconds), file, theirs)
-            yield Recording(pieces, decoder.close)
+                self._order(PACKED_ORDER.pack(*order), file, theirs)
+            while not isinstance(survey := await _next_piece(pieces), Survey):
+                pass
+            yield Recording(survey, pieces, decoder.close)
 
     async def _take_place(self) -> None:
         try:

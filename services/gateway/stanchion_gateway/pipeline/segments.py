@@ -5,8 +5,12 @@ last pair may run past the window, and is heard again in the next, unless one ti
 """
 
 from collections.abc import Sequence
+from difflib import SequenceMatcher
 from itertools import pairwise
 from typing import NamedTuple
+
+_MIN_SHARED = 2  # tokens in a row, by which two tellings are aligned
+_MAX_UNSHARED = 8
 
 
 class Span(NamedTuple):
@@ -44,6 +48,15 @@ def divide(
         start, end = (token_ids[i] - zero_id for i in (first, stop - 1))
         spans.append(Span(slice(first, stop), max(start, 0), end if end >= 0 else None))
     return Division(spans, None if is_whole or (is_closed and not is_cut) else spans[-1].end)
+
+
+def untold_start(told: Sequence[int], retold: Sequence[int]) -> int | None:
+    """Where a second telling passes the end of the first. None if they have parted long before."""
+    blocks = SequenceMatcher(None, told, retold, autojunk=False).get_matching_blocks()
+    shared = [block for block in blocks if block.size >= min(len(told), _MIN_SHARED)]
+    if not shared or len(told) - shared[-1].a - shared[-1].size > _MAX_UNSHARED:
+        return None
+    return shared[-1].b + len(told) - shared[-1].a
 
 
 def _seams(token_ids: Sequence[int], zero_id: int) -> list[int]:

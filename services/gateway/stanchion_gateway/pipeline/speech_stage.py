@@ -8,7 +8,8 @@ from typing import BinaryIO
 
 import msgspec
 
-from stanchion_gateway.audio.recording import SAMPLE_BYTES, Decoders, Recording
+from stanchion_gateway.audio.decoder_link import SAMPLE_BYTES
+from stanchion_gateway.audio.recording import Decoders, Recording, hop_of
 from stanchion_gateway.dispatch.mailbox import Update
 from stanchion_gateway.dispatch.service import GatewayService, Generation
 from stanchion_gateway.pipeline.events import Usage
@@ -19,9 +20,8 @@ from stanchion_gateway.pipeline.tasks import Caller
 from stanchion_gateway.pipeline.transcript import TextDelta, Token, Transcript, Window
 from stanchion_shared.wire.hashing import media_digest
 from stanchion_shared.wire.sequences import SequenceSpec
-from stanchion_shared.wire.speech import Audio, AudioWindow
+from stanchion_shared.wire.speech import Audio, AudioWindow, SpeechTraits
 
-_FRAMES_PER_TIMESTAMP = 2
 _MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -48,13 +48,38 @@ class SpeechStage:
         try:
             with serving(plan, request_id), fleet.holding(plan.model.card.model):
                 async with (
-                    self._decoders.open(file, plan.traits.sample_rate) as recording,
+                    self._decoders.open(file, plan.traits) as recording,
                     aclosing(_Hearing(fleet, transcript, request_id).of(recording)) as deltas,
                 ):
+                    transcript.warnings += recording.survey.warnings
                     yield deltas
         finally:
             bill.usage, bill.audio_seconds = transcript.usage, math.ceil(transcript.duration_s)
             await meter.settle(bill)
+
+
+async def _audio_of(window: Window, recording: Recording, traits: SpeechTraits) -> AudioWindow:
+    """With what a worker needs to cut the window's features from those of the whole file."""
+    peak, hop = recording.survey.peak, hop_of(traits)
+    if peak is None:
+        samples = await recording.read(0, traits.window_samples)
+        if not window.start:
+            return AudioWindow(samples)
+        # The rest of a short file, which includes the silence that pads it.
+        samples = samples.ljust(traits.window_samples * SAMPLE_BYTES, b"\0")
+        seam = window.start * SAMPLE_BYTES
+        return AudioWindow(samples[seam:], is_excerpt=True, before=samples[:seam])
+    margin = math.ceil(traits.fft_size / 2 / hop) * hop
+    first = max(window.start - margin, 0)
+    samples = await recording.read(first, window.start + window.length + margin)
+    start, stop = ((window.start + x - first) * SAMPLE_BYTES for x in (0, window.length))
+    return AudioWindow(
+        samples[start:stop],
+        is_excerpt=True,
+        before=samples[:start],
+        after=samples[stop:],
+        peak=peak,
+    )
 
 
 class _Hearing:
@@ -68,21 +93,17 @@ class _Hearing:
 
     async def of(self, recording: Recording) -> AsyncGenerator[TextDelta]:
         plan, traits, transcript = self._plan, self._plan.traits, self._transcript
-        most = traits.window_samples
-        frame = round(traits.sample_rate * traits.seconds_per_timestamp / _FRAMES_PER_TIMESTAMP)
-        is_long = len(await recording.peek(most + frame)) == (most + frame) * SAMPLE_BYTES
+        total, start = recording.survey.num_samples, 0
+        has_timestamps = plan.task.wants_times or recording.survey.peak is not None
         for number in count():
-            samples = await recording.peek(most)
-            window = Window(recording.position, len(samples) // SAMPLE_BYTES)
-            transcript.duration_s = (window.start + window.length) / traits.sample_rate
-            if number and window.length < frame:
+            if start and total - start < hop_of(traits):
                 break
-            if number and not is_long:  # the rest of a short file, and of the silence that pads it
-                samples = samples.ljust((most - window.start) * SAMPLE_BYTES, b"\0")
-            digest = self._offer(AudioWindow(samples, is_excerpt=is_long or number > 0))
+            window = Window(start, min(total - start, traits.window_samples))
+            transcript.duration_s = (start + window.length) / traits.sample_rate
+            digest = self._offer(await _audio_of(window, recording, traits))
             if number == 0 and len(plan.languages) > 1:
                 await self._detect_language(digest)
-            audio = Audio(digest, has_timestamps=is_long or plan.task.wants_times)
+            audio = Audio(digest, has_timestamps=has_timestamps)
             specs = [plan.transcript(audio, transcript.language, number), *plan.no_speech(digest)]
             with closing(generation := await self._generate(specs)):
                 while not generation.is_finished:
@@ -90,9 +111,13 @@ class _Hearing:
                         self._take(update, window, specs[0])
                     yield transcript.read(window) if plan.task.is_streamed else TextDelta()
             delta, num_heard = transcript.close(window)
-            recording.advance(window.length if num_heard is None else num_heard)
+            if transcript.is_cut and not has_timestamps:  # only they let a window be resumed
+                transcript.begin_again()
+                start, has_timestamps = 0, True
+            else:
+                start += window.length if num_heard is None else num_heard
             yield delta
-        transcript.warnings += recording.warnings
+        transcript.duration_s = total / traits.sample_rate
         yield transcript.finish()
 
     def _offer(self, window: AudioWindow) -> str:

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from stanchion_gateway.pipeline.events import Usage
-from stanchion_gateway.pipeline.segments import Span, divide, num_settled
+from stanchion_gateway.pipeline.segments import Span, divide, num_settled, untold_start
 from stanchion_gateway.pipeline.speech_plan import SpeechPlan
 from stanchion_gateway.text.codec import Detokenizer
 
@@ -63,6 +63,7 @@ class Transcript:
         self._held_space = ""
         self._cut_stretches: list[str] = []
         self._num_crawls = 0
+        self._retold: list[Token] | None = None
 
     @property
     def text(self) -> str:
@@ -103,9 +104,20 @@ class Transcript:
             self._cut_stretches.append(f"{start_s:.0f}-{end_s:.0f} s")
         return delta, None
 
+    def begin_again(self) -> None:
+        """After a text without timestamps was cut. That stays, and `finish` adds what it lacks."""
+        self._retold = []
+        self._cut_stretches.clear()
+
     def finish(self) -> TextDelta:
-        """Part of a character may be left."""
-        return TextDelta(self._append(self._detokenizer.flush()))
+        rest: list[Token] = []
+        if (retold := self._retold) is not None:
+            start = untold_start([t.id for t in self.tokens], [t.id for t in retold])
+            if start is None:
+                self._cut_stretches = [f"0-{self.duration_s:.0f} s"]
+            else:
+                rest = retold[start:]
+        return TextDelta(self._show(rest) + self._append(self._detokenizer.flush()), rest)
 
     def _body(self, window: Window) -> list[int]:
         end_ids = self.plan.model.codec.eos_token_ids
@@ -114,9 +126,14 @@ class Transcript:
     def _tell(self, window: Window, num_tokens: int) -> TextDelta:
         tokens = [t for t in window.tokens[window.num_told : num_tokens] if self._is_text(t.id)]
         window.num_told = max(window.num_told, num_tokens)
+        if self._retold is None:
+            return TextDelta(self._show(tokens), tokens)
+        self._retold += tokens
+        return TextDelta()
+
+    def _show(self, tokens: list[Token]) -> str:
         self.tokens += tokens
-        text = "".join(self._detokenizer.feed(token.id) for token in tokens)
-        return TextDelta(self._append(text), tokens)
+        return self._append("".join(self._detokenizer.feed(token.id) for token in tokens))
 
     def _append(self, text: str) -> str:
         """The whole has no space at either end, so a delta's last waits for what follows it."""

@@ -40,9 +40,13 @@ class LogMel:
             samples = np.pad(samples, (0, min(room, size + 2 * hop)))
         if not (num_frames := len(samples) // hop):
             return features
+        before, after = (np.frombuffer(x, _SAMPLE) for x in (window.before, window.after))
+        samples = np.concatenate([before, samples, after])
         frames = sliding_window_view(np.pad(samples, size // 2, "reflect"), size)[::hop]
-        levels = np.log10(np.maximum(self._mel_power(frames[:num_frames]), _LEAST_POWER))
-        features[:num_frames] = (np.maximum(levels, levels.max() - _DYNAMIC_RANGE).T + 4) / 4
+        levels = np.log10(np.maximum(self._mel_power(frames[: len(samples) // hop]), _LEAST_POWER))
+        floor = (levels.max() if window.peak is None else window.peak) - _DYNAMIC_RANGE
+        own = levels.T[len(before) // hop :][:num_frames]
+        features[:num_frames] = (np.maximum(own, floor) + 4) / 4
         if not window.is_excerpt:
             features[num_frames:] = features[num_frames - 1]
         return features
@@ -52,11 +56,12 @@ class LogMel:
             window = msgspec.msgpack.decode(data, type=AudioWindow)
         except msgspec.DecodeError as error:
             raise bad_request(f"A window of audio cannot be read ({error}).") from error
-        num_bytes, limit = len(window.samples), self._config.window_samples
-        if num_bytes % _SAMPLE.itemsize or num_bytes > limit * _SAMPLE.itemsize:
-            raise bad_request(
-                f"A window of audio holds up to {limit} samples of 16 bits, got {num_bytes} bytes."
-            )
+        limit = self._config.window_samples
+        for size in map(len, (window.before, window.samples, window.after)):
+            if size % _SAMPLE.itemsize or size > limit * _SAMPLE.itemsize:
+                raise bad_request(
+                    f"A window of audio holds up to {limit} samples of 16 bits, got {size} bytes."
+                )
         return window
 
     def _mel_power(self, frames: NDArray[np.int16]) -> NDArray[np.float64]:

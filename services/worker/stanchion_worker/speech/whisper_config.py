@@ -137,6 +137,8 @@ def read_traits(folder: Path, config: WhisperConfig) -> SpeechTraits:
         suppressed_ids=known(decoding.suppress_tokens),
         first_suppressed_ids=known(decoding.begin_suppress_tokens),
         max_first_timestamp=decoding.max_initial_timestamp_index,
+        fft_size=spectrogram.n_fft,
+        num_mel_bins=config.num_mel_bins,
     )
 
 
