@@ -29,6 +29,6 @@ import _kernels
 
 sys.modules["stanchion_worker._kernels"] = stanchion_worker._kernels = _kernels
 tests = """backends/cpu backends/test_range_checks.py models/test_architectures.py models/families
-    weights""".split()
+    weights adapters/test_mixed_steps.py""".split()
 sys.exit(pytest.main([*(f"tests/worker/{x}" for x in tests), "--capture=sys", *sys.argv[2:]]))
 PYTHON

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from gguf import GGMLQuantizationType as Type
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
@@ -18,6 +19,8 @@ from tests.worker.models import test_fallback
 from tests.worker.models.proof import TOLERANCE, stand_in_for
 from tests.worker.ranks.every_family import WRITERS, slow_but
 from tests.worker.ranks.threaded_group import ThreadedGroup
+from tests.worker.weights.gguf_fixtures.archives import GgufFile, converted
+from tests.worker.weights.gguf_fixtures.convert_families import CASES, write_original
 
 EXACT = POOL | FLOAT32 | {"max_loras": 2, "max_lora_rank": 24}
 TEXT = (
@@ -112,6 +115,24 @@ def test_experts_that_were_modules_of_their_own_in_training_are_adapted(tmp_path
 
     twin = with_tensors(shutil.copytree(model, tmp_path / "twin"), merged)
     assert_matches(load("cpu", model, **EXACT), adapter, reference_logprobs(twin, TOKENS))
+
+
+@pytest.mark.parametrize(
+    "name", slow_but(["llama", "mixtral", "qwen3.5", "qwen3.5-moe-fused", "gemma3"], "mixtral")
+)
+def test_a_gguf_file_takes_the_adapter_of_its_original(tmp_path, name):
+    """Also where the parts of one product, or a gate and its `up`, are quantised differently."""
+    with torch.no_grad():
+        original = write_original(tmp_path / "original", *CASES[name][:2])
+    expected = write_with_peft(original, adapter := tmp_path / "adapter")
+    file = GgufFile.read(converted(name, tmp_path))
+    assert_matches(load("cpu", file.folder(tmp_path / "floats"), **EXACT), adapter, expected)
+
+    mixed = file.quantised(Type.Q8_0, Type.Q5_0).folder(tmp_path / "mixed")
+    reference = Adapted(load("portable", mixed, **EXACT), adapter)
+    assert_matches(
+        load("cpu", mixed, **EXACT), adapter, logits_of(reference, TOKENS).log_softmax(1)
+    )
 
 
 def test_stages_of_several_ranks_share_an_adapter(tmp_path):

@@ -59,7 +59,7 @@ def pair(module, num_outputs, num_inputs):
     ("config", "reason"),
     [
         ({"use_dora": True}, "is DoRA"),
-        ({"peft_type": "IA3"}, "of the kind IA3"),
+        ({"peft_type": "IA3"}, "of the kind 'IA3'"),
         ({"lora_bias": True}, "trained biases"),
         ({"trainable_token_indices": [5]}, "trained embeddings"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "repeats layers"),
@@ -70,7 +70,7 @@ def pair(module, num_outputs, num_inputs):
         ({"r": 4}, "gives rank 4"),
         ({"r": 0}, "damaged adapter_config.json"),
         ({"lora_alpha": "much"}, "lora_alpha"),
-        ({"lora_alpha": float("inf")}, "not finite"),
+        ({"lora_alpha": float("nan")}, "lora_alpha"),
         ({"alpha_pattern": {"*.q_proj": 3}}, "no regular expression"),
         ({"rank": 17}, "the limit is 16; raise --max-lora-rank"),
     ],

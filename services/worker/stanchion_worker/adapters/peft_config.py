@@ -11,6 +11,7 @@ from stanchion_worker.adapters.errors import MERGE, SAVE_AGAIN, UnusableError
 from stanchion_worker.checkpoint.adapter_files import CONFIG
 
 _Rank = Annotated[int, msgspec.Meta(ge=1)]
+_Alpha = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]  # which leaves out NaN
 
 _NOT_COMPUTED = {
     "use_dora": "is DoRA",
@@ -30,10 +31,10 @@ class PeftConfig(msgspec.Struct, frozen=True):
     """With PEFT's defaults."""
 
     r: _Rank = 8
-    lora_alpha: float = 8
+    lora_alpha: _Alpha = 8
     use_rslora: bool | None = None
     rank_pattern: dict[str, _Rank] | None = None
-    alpha_pattern: dict[str, float] | None = None
+    alpha_pattern: dict[str, _Alpha] | None = None
     target_parameters: list[str] | None = None  # such as stacks of experts
     init_lora_weights: bool | str | None = True
     base_model_name_or_path: str | None = None  # only a hint, since a quantised copy may be served
@@ -70,7 +71,9 @@ def _check_kind(fields: dict[str, Any]) -> None:
     if "peft_type" not in fields:
         raise UnusableError(f"has no peft_type in its {CONFIG}; give one that PEFT has saved")
     if (kind := fields["peft_type"]) != "LORA":
-        raise UnusableError(f"is of the kind {kind} (peft_type), and only LORA is served; {MERGE}")
+        raise UnusableError(
+            f"is of the kind {kind!r} (peft_type), and only LORA is served; {MERGE}"
+        )
     for key, value in fields.items():
         is_variant = _VARIANT.fullmatch(key) and not _OF_TRAINING.fullmatch(key)
         if value and key != "use_rslora" and (is_variant or key in _NOT_COMPUTED):

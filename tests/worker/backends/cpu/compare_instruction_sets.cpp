@@ -52,6 +52,7 @@ struct Case {
   float tolerance;  // relative to the largest logit
   Mixer mixer = Mixer::kAttention;
   const Quantised* quantised = nullptr;  // replaces `weights`
+  bool has_adapter = false;
 };
 
 // The generic kernels do not round the activations of these products, hence the tolerance.
@@ -74,6 +75,7 @@ constexpr Case kCases[] = {
     {"int8 latents and an indexer", Format::kFloat32, Format::kInt8, 1e-3f, Mixer::kLatent},
     {"bidirectional attention", Format::kFloat32, Format::kFloat32, 1e-5f, Mixer::kBidirectional},
     {"clamped experts", Format::kFloat32, Format::kFloat32, 1e-5f, Mixer::kExperts},
+    {"an adapter", Format::kBFloat16, Format::kInt16, 2e-4f, Mixer::kAttention, nullptr, true},
     with_codes("4-bit codes", kInt4),
     with_codes("4-bit codes with minima", kWithMinima),
     with_codes("5-bit codes", kInt5),
@@ -204,8 +206,9 @@ class Model : RandomWeights {
     auto x = add(rms_norm(processor_, std::vector(kHidden, 1.0f), 1e-5f), {hidden});
     x = mix(setup.mixer, x);
     hidden = add(linear(matrix(kHidden, x->width(), false)), {x, hidden});
-    x = add(linear(matrix(kInner, kHidden, true)), {hidden});
-    hidden = add(linear(matrix(kHidden, kInner, false)), {x, hidden});
+    auto up = linear(matrix(kInner, kHidden, true)), down = linear(matrix(kHidden, kInner, false));
+    if (setup.has_adapter) adapt(*up, *down);
+    hidden = add(down, {add(up, {hidden}), hidden});
     logits_ = add(linear(table), {hidden});
   }
 
@@ -217,11 +220,12 @@ class Model : RandomWeights {
     for (int start = 0, size = max_chunk; start < kNumTokens; size = size % max_chunk + 1) {
       Step step;
       const int end = std::min(start + size, kNumTokens);
-      step.chunks = {{start, end - start, {table}, state, {{end, next}}}};
+      step.chunks = {{start, end - start, {table}, state, {{end, next}}, slots_ ? 1 : 0}};
       while (start < end) step.token_ids.push_back(start++ * 7 % 200);
       state = next;
       for (int& block : next) block = kNumBlocks + (block - kNumBlocks + 3) % 6;
       if (storage_) storage_->begin(step);
+      if (slots_) slots_->begin(step);
       program_.run(step);
       for (int row = 0; row < logits_->count(); ++row) {
         all.insert(all.end(), (*logits_)[row], (*logits_)[row] + kVocabSize);
@@ -232,6 +236,26 @@ class Model : RandomWeights {
 
  private:
   using Value = std::shared_ptr<Rows>;
+
+  void adapt(Linear& up, Linear& down) {
+    slots_ = std::make_shared<AdapterSlots>(processor_, 1);
+    up.adapt(std::make_shared<LowRank>(slots_, kHidden, Widths{kInner, kInner}, false));
+    down.adapt(std::make_shared<LowRank>(slots_, kInner, Widths{kHidden}, false));
+    auto adapter = std::make_shared<Adapter>(3);
+    for (int site = 0; site < 3; ++site) {
+      const Site shape = site < 2 ? Site{kHidden, kInner} : Site{kInner, kHidden};
+      const Update update = {shape, 19, Format::kFloat16, 0.05f};
+      auto strips = [&](size_t num_bytes) {
+        std::vector<uint16_t> halves;  // of either sign, from 1/4 to 1/2
+        for (float x : values(num_bytes / 2)) halves.push_back(0x3400 | (int(x * 1e5f) & 0x83ff));
+        return halves;
+      };
+      const auto first = strips(update.num_down_strips() * update.down_strip_bytes());
+      const auto second = strips(update.num_up_strips() * update.up_strip_bytes());
+      adapter->add(site, update, std::as_bytes(std::span(first)), std::as_bytes(std::span(second)));
+    }
+    slots_->place(1, adapter);
+  }
 
   Value mix(Mixer mixer, Value x) {
     switch (mixer) {
@@ -338,6 +362,7 @@ class Model : RandomWeights {
   Format cache_format_;
   std::shared_ptr<SharedPool> pool_;
   std::shared_ptr<GroupStorage> storage_;
+  std::shared_ptr<AdapterSlots> slots_;
   Program program_;
   Value logits_;
 };
