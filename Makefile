@@ -8,19 +8,20 @@ INSTALLED := $(VENV)/.installed
 CLIENTS ?= build/clients
 DEPLOY_TOOLS ?= build/deploy-tools
 REFERENCE ?= build/sentence-transformers
+FASTER_WHISPER ?= build/faster-whisper
 GPU_PYTHON ?= 3.12
 TORCH_NPU ?= 2.13.0
 KERNELS := $(shell find services/worker/csrc -type f)
 QUICK_TESTS := tests/test_*.py tests/shared tests/scheduler tests/grammar tests/stanchion/bench \
 	tests/stanchion/arguments \
-	$(addprefix tests/gateway/,conversations dialects dispatch http keys pipeline protocols text) \
+	$(addprefix tests/gateway/,audio conversations dialects dispatch http keys pipeline protocols text) \
 	$(addprefix tests/worker/,backends/cpu cache checkpoint constraints engine models weights)
 
 # Debian puts nats-server there.
 export PATH := $(PATH):/usr/sbin
 
 .PHONY: run bench test test-clients test-deploy test-hosts lint docs format servers sanitize chaos bulk pin
-.PHONY: test-quick test-slow bench-embeddings bench-precision
+.PHONY: test-quick test-slow bench-embeddings bench-precision bench-speech
 .PHONY: test-images test-gpu test-npu gpu-wheels check-npu-schemas
 
 run: $(INSTALLED) ## Serve MODEL; further flags go in ARGS
@@ -81,6 +82,9 @@ bulk: $(INSTALLED) servers ## A 50,000-line batch through kills, then 1,000 prom
 bench-embeddings: $(INSTALLED) $(REFERENCE)/.installed ## Encoders against sentence-transformers
 	PYTHONPATH=$(REFERENCE) $(BIN)/python -m benchmarks.embeddings $(ARGS)
 
+bench-speech: $(INSTALLED) servers $(FASTER_WHISPER)/.installed ## Whisper against faster-whisper and transformers
+	PYTHONPATH=$(FASTER_WHISPER) $(BIN)/python -m benchmarks.speech $(ARGS)
+
 bench-precision: $(INSTALLED) ## The cpu backend's distance from float32, against that of bfloat16
 	$(BIN)/python -m benchmarks.precision --references build/precision $(ARGS)
 
@@ -118,8 +122,10 @@ $(CLIENTS)/.installed: tests/clients/requirements.txt
 	@touch $@
 
 # Beside the environment and without dependencies, so that both sides use the same torch.
-$(REFERENCE)/.installed: benchmarks/sentence-transformers.txt | $(INSTALLED)
-	$(BIN)/pip install --no-deps --upgrade --target $(REFERENCE) --requirement $<
+$(REFERENCE)/.installed: benchmarks/sentence-transformers.txt
+$(FASTER_WHISPER)/.installed: benchmarks/faster-whisper.txt
+$(REFERENCE)/.installed $(FASTER_WHISPER)/.installed: | $(INSTALLED)
+	$(BIN)/pip install --no-deps --upgrade --target $(@D) --requirement $<
 	@touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt $(KERNELS)
