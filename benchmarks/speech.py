@@ -29,7 +29,10 @@ from tests.harness.whisper_reference import Reference
 from tests.speech import RATE, audio_file, speak_for
 
 NUM_FILES = 8
-FLAGS = {"float32": ("--dtype", "float32"), "int8": ("--quantization", "int8")}
+FLAGS = {
+    "float32": ("--dtype", "float32", "--kv-cache-dtype", "float32"),
+    "int8": ("--quantization", "int8"),
+}
 GREEDY = {"language": "en", "beam_size": 1, "temperature": 0, "condition_on_previous_text": False}
 MIN_AGREEMENT = 0.9
 

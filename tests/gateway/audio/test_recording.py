@@ -44,6 +44,7 @@ async def opened(decoders, data, traits=TRAITS):
 
 async def read(decoders, data):
     async with opened(decoders, data) as sound:
+        assert sound.survey.warnings == []
         return np.frombuffer(await sound.read(0, 10**9), "<i2")
 
 
@@ -145,6 +146,16 @@ async def test_recordings_with_other_layouts(decoders, tmp_path):
 async def test_joined_files_may_change_their_rate(decoders):
     data = audio_file(SPEECH, "mp3") + audio_file(SPEECH, "mp3", 44_100, "stereo")
     assert len(await read(decoders, data)) == pytest.approx(2 * len(SPEECH), abs=0.2 * RATE)
+
+
+async def test_scattered_frames_that_cannot_be_decoded_are_reported(decoders):
+    data = bytearray(audio_file(np.tile(SPEECH, 3), "m4a"))
+    with av.open(io.BytesIO(data)) as file:
+        for packet in [*file.demux()][5:105:10]:
+            data[packet.pos : packet.pos + packet.size] = bytes(packet.size)
+    async with opened(decoders, data) as sound:
+        [warning] = sound.survey.warnings
+    assert "seconds of the file could not be decoded" in warning
 
 
 @pytest.mark.parametrize("kind", KINDS)

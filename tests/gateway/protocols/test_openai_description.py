@@ -9,7 +9,8 @@ from jsonschema import Draft202012Validator
 from stanchion_shared.dialects.known import HERMES
 from stanchion_shared.errors import unavailable
 from tests.gateway.fake_fleet import HANG, served_model
-from tests.gateway.serving import CHAT, COMPLETIONS, HELLO, RESPONSES, parse_events
+from tests.gateway.fake_whisper import TRANSCRIPTIONS, TRANSLATIONS, FakeWhisper, counting
+from tests.gateway.serving import CHAT, COMPLETIONS, HELLO, RESPONSES, parse_events, serve
 from tests.gateway.tool_templates import OPTIONAL_THINKING
 
 DESCRIPTION = Path(__file__).parents[4] / "shared/data/openai-openapi/openapi.yaml"
@@ -128,3 +129,18 @@ def test_kept_and_background_responses(storing, check):
     check("Response", queued, storing.http.get(path).json(), storing.reply(f"{path}/cancel"))
     check("ResponseItemList", storing.http.get(f"{path}/input_items").json())
     check("ResponseStreamEvent", *parse_events(storing.http.get(f"{path}?stream=true").text))
+
+
+def test_transcriptions_and_translations(check):
+    files, verbose = {"file": counting(3)}, {"response_format": "verbose_json"}
+    logprobs = {"include[]": "logprobs"}
+    with serve(fleet=FakeWhisper()) as gateway:
+        for path, fields, name in [
+            (TRANSCRIPTIONS, logprobs, "CreateTranscriptionResponseJson"),
+            (TRANSCRIPTIONS, verbose, "CreateTranscriptionResponseVerboseJson"),
+            (TRANSLATIONS, {}, "CreateTranslationResponseJson"),
+            (TRANSLATIONS, verbose, "CreateTranslationResponseVerboseJson"),
+        ]:
+            check(name, gateway.http.post(path, files=files, data=fields).json())
+        stream = gateway.http.post(TRANSCRIPTIONS, files=files, data={"stream": True, **logprobs})
+        check("CreateTranscriptionResponseStreamEvent", *parse_events(stream.text))

@@ -3,6 +3,7 @@
 import math
 import socket
 import tracemalloc
+from functools import partial
 
 import httpx
 import openai
@@ -301,6 +302,12 @@ def test_the_file_has_a_limit_of_its_own():
         assert reply(gateway, counting(60))["usage"]["seconds"] == 60
         assert refusal(gateway, LONG, stream=True)["code"] == "audio_too_long"
         assert "--max-audio-bytes" in refusal(gateway, LONG + b"1", status=413)["message"]
+
+
+def test_a_full_disk_is_named(gateway, monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryFile", partial(open, "/dev/full", "wb"))
+    error = refusal(gateway, status=507)
+    assert (error["code"], "TMPDIR" in error["message"]) == ("storage_full", True)
 
 
 def test_the_description_has_the_form_and_an_example(gateway):

@@ -22,6 +22,7 @@ PIECE_BYTES = 2**16
 _DEMUXERS = ("wav", "mp3", "mov", "ogg", "flac", "matroska")
 _OPTIONS = {"format_whitelist": ",".join(_DEMUXERS), "protocol_whitelist": "none"}
 _TOLERANCE_S = 0.25  # more than an encoder's padding, or a tag that is taken for an mp3 frame
+_USUAL_PACKET_S = 0.02
 _MAX_PLACED_CHANNELS = 8
 _GUESSED_DURATION = "Estimating duration from bitrate"
 
@@ -42,7 +43,7 @@ def decode(
     num_samples, piece = 0, bytearray()
     with av.logging.Capture() as log, _opened(file, log) as container:
         try:
-            for frame in _resampled(_frames(_packets(container, log, warn)), rate):
+            for frame in _resampled(_frames(_packets(container, log, warn), warn), rate):
                 num_samples += frame.samples
                 if num_samples > (max_seconds + _TOLERANCE_S) * rate:
                     raise too_long(max_seconds)
@@ -106,15 +107,22 @@ def _raise_logged(log: Log) -> None:
             raise damaged(text.strip().rstrip(".!")[:200]) from None
 
 
-def _frames(packets: Iterator[Packet]) -> Iterator[av.AudioFrame]:
-    lost_s = 0.0
+def _frames(packets: Iterator[Packet], warn: Callable[[str], None]) -> Iterator[av.AudioFrame]:
+    """A glitch is passed over, as a player would, but not a stretch of them."""
+    lost_s = bad_stretch_s = 0.0
     for packet in packets:
+        duration_s = float((packet.duration or 0) * (packet.time_base or 0))
+        lost_s += 0 if packet.is_discard else duration_s
         try:
-            yield from packet.decode()
+            frames, bad_stretch_s = packet.decode(), 0.0
         except av.InvalidDataError:
-            lost_s += float(packet.duration * packet.time_base) if packet.duration else 0.02
-            if lost_s > _TOLERANCE_S:
+            frames, bad_stretch_s = [], bad_stretch_s + (duration_s or _USUAL_PACKET_S)
+            if bad_stretch_s > _TOLERANCE_S:
                 raise
+        lost_s -= sum(frame.samples / frame.sample_rate for frame in frames)
+        yield from frames
+    if lost_s > _TOLERANCE_S:
+        warn(f"{lost_s:.1f} seconds of the file could not be decoded, and were left out.")
 
 
 def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioFrame]:

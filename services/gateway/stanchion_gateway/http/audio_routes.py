@@ -64,7 +64,7 @@ async def _spool(upload: Upload, stack: ExitStack) -> BinaryIO:
             await asyncio.to_thread(_write, file, content)
     except OSError as error:
         message = f"The server has no room for the upload in its TMPDIR: {error.strerror}."
-        raise RequestError(Problem(507, "insufficient_storage", message)) from None
+        raise RequestError(Problem(507, "storage_full", message)) from None
     return file
 
 
