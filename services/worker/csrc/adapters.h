@@ -49,7 +49,7 @@ class Adapter {
 struct RowsBySlot {
   struct Tile {
     const Adapter* adapter;  // may be null
-    int expert;              // 0 in a plain product
+    int expert;              // or head; 0 in a plain product
     int first, count;        // in `rows`
   };
   std::vector<int> slots;  // by row

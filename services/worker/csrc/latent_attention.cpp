@@ -224,6 +224,12 @@ int LatentAttention::output_width(const Widths& input_widths) const {
   return num_heads * value_size_;
 }
 
+void LatentAttention::adapt(std::shared_ptr<AdapterSlots> slots) {
+  const int size = shared_->latent_size(), num_heads = shared_->num_heads();
+  inward_ = std::make_shared<LowRank>(slots, plain_size_, Widths{size}, false, num_heads);
+  outward_ = std::make_shared<LowRank>(slots, size, Widths{value_size_}, false, num_heads);
+}
+
 void LatentAttention::run(const Step& step, const Inputs& inputs, Rows& out) {
   const Rows& queries = *inputs[0];
   const int num_rows = common_count(inputs), num_heads = shared_->num_heads();
@@ -243,9 +249,20 @@ void LatentAttention::run(const Step& step, const Inputs& inputs, Rows& out) {
       std::copy_n(query, plain_size_, plain[head * num_rows + row]);
     }
   });
-  product_->run(groups_of(into_latent_, num_rows), plain, heads);
+  std::optional<RowsBySlot> adapted;
+  if (const RowsBySlot* given = inward_ ? inward_->slots().rows_of(queries) : nullptr) {
+    std::vector<int> slots(plain.count());
+    for (int row = 0; row < plain.count(); ++row) slots[row] = given->slots[row % num_rows];
+    adapted = inward_->slots().sorted(std::move(slots), std::vector(num_heads, num_rows));
+  }
+  auto multiply = [&](const Linears& layers, const LowRank* sites, const Rows& x, Rows& result) {
+    const LowRank::Pass updates(sites, x, adapted ? &*adapted : nullptr);
+    updates.run();
+    product_->run(groups_of(layers, num_rows), x, result, &updates);
+  };
+  multiply(into_latent_, inward_.get(), plain, heads);
   shared_->attend(layer_, step, queries, heads);
-  product_->run(groups_of(to_value_, num_rows), heads, values);
+  multiply(to_value_, outward_.get(), heads, values);
   threads.run(num_rows, [&](int row, int) {
     for (int head = 0; head < num_heads; ++head) {
       std::copy_n(values[head * num_rows + row], value_size_, out[row] + head * value_size_);

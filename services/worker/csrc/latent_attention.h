@@ -76,6 +76,9 @@ class LatentAttention final : public Operation {
   LatentAttention(std::shared_ptr<PagedLatents> shared, int layer,
                   std::shared_ptr<GroupedProduct> product, Linears into_latent, Linears to_value);
 
+  // Adds a site for each head's product into the latents' space, and then for each one out of it.
+  void adapt(std::shared_ptr<AdapterSlots> slots);
+
   int output_width(const Widths& input_widths) const override;
   void run(const Step& step, const Inputs& inputs, Rows& out) override;
 
@@ -85,6 +88,7 @@ class LatentAttention final : public Operation {
   std::shared_ptr<GroupedProduct> product_;
   Linears into_latent_;
   Linears to_value_;
+  std::shared_ptr<const LowRank> inward_, outward_;
   int plain_size_;
   int value_size_;
 };

@@ -190,6 +190,7 @@ class LatentAttention(Operation):
         to_value: Sequence[Linear],
         /,
     ) -> None: ...
+    def adapt(self, slots: AdapterSlots, /) -> None: ...
 
 class Activation(enum.Enum):
     silu = 0

@@ -167,7 +167,7 @@ def _build(
     adapting, family = Adapting(backend), read_family(options.folder)
     model = spec.build(cast(Operations[Any], adapting))
     base = BaseModel(options, family.RENAMES if family else {})
-    return model, Fitting(backend, adapting.sites, base, options)
+    return model, Fitting(backend, adapting, base, options)
 
 
 def _rank_given_tokens(

@@ -395,6 +395,9 @@ class AdapterOperations(Operations[Rows], Protocol[Rows]):
         The sites are the router, then each expert's gate if any and `up`, then each one's `down`.
         """
 
+    def adapt_latent_attention(self, attend: Callable[..., Rows]) -> Callable[..., Rows] | None:
+        """Likewise. The sites are each head's `key_up`, transposed, then each one's `value_up`."""
+
     def pack_adapter(self, updates: Sequence[LowRank | None]) -> PackedAdapter:
         """By site, on any thread. Raises an `OverflowError` for values that it cannot hold."""
 

@@ -13,7 +13,7 @@ from tests.worker.backends.stepping import random_tokens
 TOKENS = random_tokens(70, vocab_size=90)  # enough for a long rope's long factors
 POOL = {"kv_cache_bytes": 2**24}
 
-_REFUSED = re.compile(r"kv_b_proj|wpe|embed_positions")
+_REFUSED = re.compile(r"wpe|embed_positions")
 _ROUTING = re.compile(r"\.experts\.(?!.*bias)|\.(gate|router)(\.\w+)?\.weight$")
 
 

@@ -86,8 +86,8 @@ def test_that_holds_over_other_weights_too(model, adapters, options):
     assert_mixing_changes_no_bit(model, adapters, **options)
 
 
-def test_that_holds_for_routed_experts_too(tmp_path):
-    model = write_model(tmp_path / "model", "qwen3_moe")
+def test_that_holds_for_routed_experts_and_latent_attention_too(tmp_path):
+    model = write_model(tmp_path / "model", "deepseek_v3")
     kinds = [(16, r".*(_proj|\.gate)"), (3, r".*experts\.[12]\.(gate|down)_proj"), (5, ".*_proj")]
     adapters = [write_adapter(model, tmp_path / str(r), rank=r, modules=x) for r, x in kinds]
     assert_mixing_changes_no_bit(model, adapters)

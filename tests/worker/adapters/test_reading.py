@@ -111,23 +111,27 @@ def test_another_model_s_adapter_is_refused_with_that_model_s_name(runner, tmp_p
     assert "k_proj to be [64, 96], where the model has [32, 96]; it names some/llama" in reason
 
 
-def test_a_module_that_cannot_be_adapted_is_named(tmp_path):
+def test_a_module_that_cannot_be_adapted_is_named(runner, adapter):
+    change_tensors(adapter, pair("model.norm", 8, 8))
+    assert "adapts model.norm, but only linear layers" in refusal(runner, adapter)
+
+
+def test_an_expert_that_the_model_lacks_is_refused(tmp_path):
     model = write_model(tmp_path / "model", "deepseek_v3")
     runner = load("portable", model, max_loras=1, **POOL)
-    adapter = write_adapter(model, tmp_path / "absorbed", modules=".*kv_b_proj")
-    assert "kv_b_proj, but latent attention absorbs" in refusal(runner, adapter)
     adapter = write_adapter(model, tmp_path / "more")
     change_tensors(adapter, pair("model.layers.1.mlp.experts.99.up_proj", 8, 8))
     assert "experts.99.up_proj, which the model lacks" in refusal(runner, adapter)
 
 
 @pytest.mark.slow
-def test_an_accelerator_refuses_routed_experts_and_takes_the_rest(tmp_path):
-    model = write_model(tmp_path / "model", "qwen3_moe")
+@pytest.mark.parametrize("modules", [r".*experts\.0.*", ".*kv_b_proj"])
+def test_an_accelerator_refuses_experts_and_latents_and_takes_the_rest(tmp_path, modules):
+    model = write_model(tmp_path / "model", "deepseek_v3")
     with stand_in_for("npu") as load_on_device:
         runner = load_on_device(model, dtype="float16", enforce_eager=True, max_loras=1, **POOL)
         runner.place_adapter(1, runner.read_adapter(write_adapter(model, tmp_path / "rest")))
-    adapter = write_adapter(model, tmp_path / "experts", modules=r".*experts\.0.*")
+    adapter = write_adapter(model, tmp_path / "refused", modules=modules)
     assert "on the cpu and portable backends" in refusal(runner, adapter)
 
 

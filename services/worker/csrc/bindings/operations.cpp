@@ -117,7 +117,8 @@ void bind_attention(nb::module_& module) {
   module.def("attention", attention);
   module.def("shared_attention", shared_attention);
   nb::class_<LatentAttention, Operation>(module, "LatentAttention")
-      .def(nb::init<std::shared_ptr<PagedLatents>, int, SharedProduct, Linears, Linears>());
+      .def(nb::init<std::shared_ptr<PagedLatents>, int, SharedProduct, Linears, Linears>())
+      .def("adapt", &LatentAttention::adapt);
   module.def("bidirectional_attention", [](SharedProcessor processor, nb::handle spec) {
     return bidirectional_attention(
         processor,

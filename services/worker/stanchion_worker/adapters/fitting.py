@@ -1,7 +1,7 @@
 """Checks an adapter against the model, and packs this rank's part of it."""
 
 import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,18 +14,13 @@ from stanchion_worker.adapters.base_model import BaseModel
 from stanchion_worker.adapters.errors import MERGE, UnusableError
 from stanchion_worker.adapters.peft_config import PeftConfig, read_config
 from stanchion_worker.adapters.peft_tensors import NESTED, AdapterFiles, ModuleUpdate, read_tensors
-from stanchion_worker.adapters.sites import OUTPUT_LAYER, Site, Spellings
+from stanchion_worker.adapters.sites import OUTPUT_LAYER, Adapting, Site
 from stanchion_worker.checkpoint.text_part import is_of_tower
 from stanchion_worker.operations import AdapterOperations, LowRank, PackedAdapter
 from stanchion_worker.runner import RunnerOptions
 
+_LEAVE_OUT = f"leave it out of target_modules, or {MERGE}"
 _TWICE = "has two updates for one module; save one adapter at a time"
-_KINDS = {  # of modules that a model may have without a site
-    r"\.experts\b|\.(gate|router)\b": "routed experts and their routers can be adapted only in "
-    "built-in families, on the cpu and portable backends",
-    r"\.kv_b_proj$": "latent attention absorbs that projection, and so cannot adapt it",
-    "": "only linear layers and the tokens' embedding can be adapted",
-}
 
 
 class _OtherModelError(UnusableError):
@@ -48,7 +43,7 @@ class Fitting:
     def __init__(
         self,
         backend: AdapterOperations[Any],
-        sites: Sequence[Spellings],
+        built: Adapting[Any],
         base: BaseModel,
         options: RunnerOptions,
     ) -> None:
@@ -56,7 +51,8 @@ class Fitting:
         self._takes_images = options.takes_images
         # The first rank alone sees to it that nothing in an adapter is left over.
         self._is_first_rank = options.shard.group_rank == 0
-        self._sites = [{base.own_name(site.module): site for site in each} for each in sites]
+        self._sites = [{base.own_name(site.module): site for site in each} for each in built.sites]
+        self._declined = built.declined
         self._by_module = {name: site for each in self._sites for name, site in each.items()}
         self.modules = list(self._by_module)
 
@@ -86,6 +82,11 @@ class Fitting:
             raise UnusableError(_TWICE)
         self._orient_stacks(updates)
         for module, update in updates.items():
+            if module in self._declined:
+                raise UnusableError(
+                    f"adapts {update.module}, but routed experts, routers and kv_b_proj can be "
+                    f"adapted only on the cpu and portable backends; {_LEAVE_OUT}"
+                )
             if site := self._by_module.get(module):
                 self._check_update(update, site)
         in_tower = {}
@@ -131,9 +132,9 @@ class Fitting:
         has_others = parent != module and any(x.startswith(f"{parent}.") for x in self.modules)
         if has_others or not self._base.has_module(parent):
             return _OtherModelError(f"adapts {update.module}, which the model lacks")
-        reason = next(reason for pattern, reason in _KINDS.items() if re.search(pattern, module))
         return UnusableError(
-            f"adapts {update.module}, but {reason}; leave it out of target_modules, or {MERGE}"
+            f"adapts {update.module}, but only linear layers and the tokens' embedding can be "
+            f"adapted; {_LEAVE_OUT}"
         )
 
     def _for_tower(

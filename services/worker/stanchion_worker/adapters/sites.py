@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 from stanchion_worker.operations import (
     AdapterOperations,
@@ -17,6 +17,8 @@ from stanchion_worker.operations import (
 
 EMBEDDING, OUTPUT_LAYER = "model.embed_tokens", "lm_head"
 
+_Adapted = TypeVar("_Adapted")
+
 
 @dataclass(frozen=True)
 class Site:
@@ -25,6 +27,7 @@ class Site:
     module: str
     excerpt: Excerpt
     is_lookup: bool = False
+    is_transposed: bool = False  # the product takes the part's outputs for its inputs
     gain: float = 1.0
     expert: tuple[int, int] | None = None  # if the module is a stack: which, and of how many
 
@@ -38,7 +41,8 @@ class Site:
         rows, columns = self.excerpt.rows, self.excerpt.columns
         inputs, outputs = (rows, columns) if self.is_lookup else (columns, rows)
         own = self.expert[0] if self.expert else ...
-        return LowRank(update.down[own][:, inputs], update.up[own][outputs] * self.gain)
+        down, up = update.down[own][:, inputs], update.up[own][outputs] * self.gain
+        return LowRank(up.T, down.T) if self.is_transposed else LowRank(down, up)
 
 
 Spellings = tuple[Site, ...]  # of one site. An expert is a module of its own, or part of a stack
@@ -50,6 +54,7 @@ class Adapting(Generic[Rows]):
     def __init__(self, backend: AdapterOperations[Rows]) -> None:
         self._backend = backend
         self.sites: list[Spellings] = []  # as the backend numbers them
+        self.declined: set[str] = set()  # modules that it cannot adapt
 
     def __getattr__(self, operation: str) -> Any:
         return getattr(self._backend, operation)
@@ -73,9 +78,18 @@ class Adapting(Generic[Rows]):
         return self._backend.adapted_lookup(*table.weight.shape)
 
     def adapted_experts(self, mixture: Mixture[Rows], sites: Iterable[Spellings]) -> Mixture[Rows]:
-        if (adapted := self._backend.adapt_experts(mixture)) is None:
-            return mixture
-        self.sites += sites
+        return self._with_sites(self._backend.adapt_experts(mixture), sites) or mixture
+
+    def adapted_latent_attention(
+        self, attend: Callable[..., Rows], sites: Iterable[Spellings]
+    ) -> Callable[..., Rows]:
+        return self._with_sites(self._backend.adapt_latent_attention(attend), sites) or attend
+
+    def _with_sites(self, adapted: _Adapted | None, sites: Iterable[Spellings]) -> _Adapted | None:
+        if adapted:
+            self.sites += sites
+        else:
+            self.declined |= {site.module for spellings in sites for site in spellings}
         return adapted
 
     def _adapted(self, product: Linear[Rows], *parts: Projection) -> Linear[Rows]:

@@ -1,13 +1,24 @@
 """Attention with grouped queries, for this rank's heads."""
 
+from collections.abc import Callable
 from typing import Literal, assert_never
 
 import torch
 
+from stanchion_worker.adapters.sites import Adapting, Site, Spellings
 from stanchion_worker.models.decoder import Attention, Decoder
 from stanchion_worker.models.scope import Scope
-from stanchion_worker.operations import AttentionSpec, Linear, Norm, Projection, Rows, Unary
+from stanchion_worker.operations import (
+    AttentionSpec,
+    Excerpt,
+    Linear,
+    Norm,
+    Projection,
+    Rows,
+    Unary,
+)
 from stanchion_worker.shard import Shard, scaled
+from stanchion_worker.weights.weight import ALL
 
 Layout = Literal[
     "plain",  # q_proj, k_proj and v_proj
@@ -69,6 +80,31 @@ def attention_output(
     shape, own = (config.hidden_size, spec.num_heads * value_size), scaled(heads, value_size)
     projection = scope.projection("o_proj", shape, columns=own, has_bias=config.attention_bias)
     return scope.ops.linear(projection)
+
+
+def adapted_latents(
+    scope: Scope[Rows],
+    attend: Callable[..., Rows],
+    spec: AttentionSpec,
+    plain_size: int,
+    value_size: int,
+) -> Callable[..., Rows]:
+    """Lets adapters update kv_b_proj, which `attend` has absorbed."""
+    if not isinstance(scope.ops, Adapting):
+        return attend
+    heads, _ = scope.shard.heads(spec.num_heads, spec.num_kv_heads)
+    size, module = plain_size + value_size, f"{scope.prefix}kv_b_proj"
+    shape = spec.num_heads * size, spec.latent_size or 0
+
+    def sites(start: int, end: int, *, is_transposed: bool) -> list[Spellings]:
+        parts = (Excerpt(shape, slice(x * size + start, x * size + end), ALL) for x in heads)
+        return [(Site(module, part, is_transposed=is_transposed),) for part in parts]
+
+    keys, values = (
+        sites(0, plain_size, is_transposed=True),
+        sites(plain_size, size, is_transposed=False),
+    )
+    return scope.ops.adapted_latent_attention(attend, keys + values)
 
 
 def _projections(

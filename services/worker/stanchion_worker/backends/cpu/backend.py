@@ -74,6 +74,15 @@ class _Mixture:
         return self.tape.record(self.operation, x, routed_on or x, residual)
 
 
+@dataclass(frozen=True)
+class _Latents:
+    tape: Tape
+    attention: _kernels.LatentAttention
+
+    def __call__(self, *inputs: Handle) -> Handle:
+        return self.tape.record(self.attention, *inputs)
+
+
 class CpuBackend:
     name = "cpu"
     max_blocks = sys.maxsize
@@ -249,6 +258,12 @@ class CpuBackend:
         mixture.operation.adapt(self._adapters)
         return mixture
 
+    def adapt_latent_attention(self, attend: _Recorder) -> _Recorder | None:
+        if "adapters" in self._fallbacks or not isinstance(attend, _Latents):
+            return None
+        attend.attention.adapt(self._adapters)
+        return attend
+
     def pack_adapter(self, updates: Sequence[LowRank | None]) -> PackedAdapter:
         if "adapters" in self._fallbacks:
             return self._portable.pack_adapter(updates)
@@ -317,7 +332,7 @@ class CpuBackend:
         into_latent = [self._products.exact(head.T) for head in key_up]
         to_value = [self._products.exact(head) for head in value_up]
         arguments = *self._cache.places[layer], self._products.grouped, into_latent, to_value
-        return self._recorder(_kernels.LatentAttention(*arguments))
+        return _Latents(self._tape, _kernels.LatentAttention(*arguments))
 
     def convolution(self, state: int, spec: Convolution) -> Unary[Handle]:
         if "convolution" in self._fallbacks:

@@ -16,6 +16,7 @@ from stanchion_worker.backends import kv_format
 from stanchion_worker.backends.base import Geometry
 from stanchion_worker.backends.kv_storage import KVStorage
 from stanchion_worker.backends.portable import recurrences
+from stanchion_worker.backends.portable.absorbed import AbsorbedAttention
 from stanchion_worker.backends.portable.activations import ACTIVATIONS, capped, gated
 from stanchion_worker.backends.portable.adapted_experts import (
     AdaptableExperts,
@@ -187,8 +188,15 @@ class PortableBackend:
     def adapt_experts(self, mixture: Mixture[Tensor]) -> Mixture[Tensor] | None:
         if not isinstance(mixture, AdaptableExperts):
             return None
-        self._adapters.add_experts(by_slot := ExpertsBySlot(mixture, self._slots_of))
+        self._adapters.add_group(by_slot := ExpertsBySlot(mixture, self._slots_of))
         return by_slot
+
+    def adapt_latent_attention(self, attend: Callable[..., Tensor]) -> Callable[..., Tensor] | None:
+        # A subclass may record graphs.
+        if self.name != PortableBackend.name or not isinstance(attend, AbsorbedAttention):
+            return None
+        self._adapters.add_group(attend)
+        return attend
 
     def pack_adapter(self, updates: Sequence[LowRank | None]) -> HostAdapter:
         return self._adapters.pack(updates)
@@ -247,18 +255,12 @@ class PortableBackend:
     def latent_attention(
         self, layer: int, key_up: Tensor, value_up: Tensor
     ) -> Callable[..., Tensor]:
-        key_up, value_up = self._held(key_up), self._held(value_up)
-        num_heads, plain_size, _ = key_up.shape
-
-        def apply(queries: Tensor, latents: Tensor, *for_indexer: Tensor) -> Tensor:
-            heads = torch.unflatten(queries, 1, (num_heads, -1))
-            absorbed = torch.einsum("thp,hpl->thl", heads[..., :plain_size], key_up)
-            heads = torch.cat([absorbed, heads[..., plain_size:]], dim=2)
+        def attend(heads: Tensor, *others: Tensor) -> Tensor:
             storage, index = self._cache.places[layer]
-            attended = storage.attend_to_latents(index, heads, latents, *for_indexer)
-            return torch.einsum("thl,hvl->thv", attended, value_up).flatten(1)
+            attended: Tensor = storage.attend_to_latents(index, heads, *others)
+            return attended
 
-        return apply
+        return AbsorbedAttention(self._held(key_up), self._held(value_up), attend, self._slots_of)
 
     def convolution(self, state: int, spec: Convolution) -> Unary[Tensor]:
         advance = partial(recurrences.convolve, self._held_spec(spec))

@@ -7,12 +7,12 @@ is multiplied by every slot's `down`, and keeps only its own slot's part of that
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stanchion_worker.backends.portable.adapted_experts import ExpertsBySlot
 from stanchion_worker.operations import LowRank
 
 DEFAULT_MAX_RANK = 64
@@ -27,14 +27,22 @@ class HostAdapter:
         return sum(each.down.nbytes + each.up.nbytes for each in self.updates if each)
 
 
+class SiteGroup(Protocol):
+    """Of experts or heads, which are too many to set room aside for. It keeps what it is given."""
+
+    num_sites: int
+
+    def place(self, slot: int, updates: Sequence[LowRank | None]) -> None: ...
+
+
 class AdapterSlots:
     def __init__(
         self, num_slots: int, max_rank: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         self._num_slots, self.max_rank = num_slots, max_rank
         self._device, self._dtype = device, dtype
-        # Views of a site's [slots, rank, inputs] and [outputs, slots, rank], or a layer of experts.
-        self._sites: list[tuple[Tensor, Tensor] | ExpertsBySlot] = []
+        # Views of a site's [slots, rank, inputs] and [outputs, slots, rank], or a group of sites.
+        self._sites: list[tuple[Tensor, Tensor] | SiteGroup] = []
 
     def product(self, num_inputs: int, widths: Sequence[int]) -> Callable[[Tensor, Tensor], Tensor]:
         """From inputs and each row's slot to the updates of all parts, side by side."""
@@ -52,9 +60,8 @@ class AdapterSlots:
         widen = self._widening([up])
         return lambda token_ids, slots: widen(table[token_ids], slots)
 
-    def add_experts(self, experts: ExpertsBySlot) -> None:
-        """They are too many to set room aside for, and no graph records them."""
-        self._sites.append(experts)
+    def add_group(self, group: SiteGroup) -> None:
+        self._sites.append(group)
 
     def pack(self, updates: Sequence[LowRank | None]) -> HostAdapter:
         return HostAdapter([each and self._rounded(each) for each in updates])
@@ -63,7 +70,7 @@ class AdapterSlots:
     def place(self, slot: int, adapter: HostAdapter) -> None:
         updates = iter(adapter.updates)
         for site in self._sites:
-            if isinstance(site, ExpertsBySlot):
+            if not isinstance(site, tuple):
                 own = islice(updates, site.num_sites)
                 site.place(slot, [each and self._on_device(each) for each in own])
                 continue

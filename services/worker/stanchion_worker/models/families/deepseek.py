@@ -8,7 +8,7 @@ import msgspec
 import torch
 
 from stanchion_shared.errors import StartupError
-from stanchion_worker.models.attention import attention_output
+from stanchion_worker.models.attention import adapted_latents, attention_output
 from stanchion_worker.models.decoder import Attention, Count, Size
 from stanchion_worker.models.families.deepseek_moe import DeepseekMoe
 from stanchion_worker.models.scope import Scope
@@ -54,6 +54,7 @@ class _Deepseek(DeepseekMoe, frozen=True):
         up = scope.weights.floats(f"{scope.prefix}kv_b_proj", shape)
         by_head = up.reshape(spec.num_heads, -1, rank)[heads.start : heads.stop]
         attend = ops.latent_attention(layer, by_head[:, :plain], by_head[:, plain:])
+        attend = adapted_latents(scope, attend, spec, plain, value)
 
         def mix(x: Rows) -> Rows:
             latent = query_latent(x)
