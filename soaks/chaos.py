@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 
 from soaks import background_responses
-from soaks.faults import COUNTS, Faults
+from soaks.faults import COUNTS
 from soaks.traffic import KINDS
 from tests.harness.fleet import open_fleet
 from tests.harness.servers import wait_until
@@ -74,7 +74,7 @@ def soak(kind, folder, options):
         traffic.prepare(fleet.ensure(**COUNTS), folder)
         with ThreadPoolExecutor(CONCURRENCY) as pool:
             expected = list(pool.map(answer, requests))
-        faults, num_faults = Faults(fleet, rng), options.faults or traffic.num_faults
+        faults, num_faults = traffic.faults(fleet, rng), options.faults or traffic.num_faults
         answers, memory = run_with_faults(fleet, answer, requests, faults, num_faults)
         fleet.wait_until_idle()
         failovers = fleet.metric("stanchion_failovers_total")

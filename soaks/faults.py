@@ -49,11 +49,6 @@ class Faults:
         engine.kill()
         wait_until(lambda: set(worker.engines()) - {engine}, "another engine")
 
-    def kill_image_process(self):
-        for process in self._any("worker").descendants("stanchion_worker.images"):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-
     def freeze_worker(self):
         self._freeze(self._any("worker"))
 
@@ -85,3 +80,10 @@ class Faults:
     def flush_redis(self):
         with Redis.from_url(self.fleet.redis.url) as redis:
             redis.flushall()
+
+
+class ImageFaults(Faults):
+    def kill_image_process(self):
+        for process in self._any("worker").descendants("stanchion_worker.images"):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()

@@ -3,6 +3,7 @@
 import json
 import random
 
+from soaks.faults import Faults, ImageFaults
 from tests import pictures, speech
 from tests.adapters import write_adapter
 from tests.checkpoints import smollm2_folder
@@ -16,7 +17,7 @@ WORDS = ["the", "river", "city", "seven", "blue", "engine", "walks", "under", "l
 class Text:
     """Its pool, like the others', is so small that it evicts and preempts."""
 
-    model = MODEL
+    model, faults = MODEL, Faults
     num_requests, num_faults = 1000, 55
 
     def settings(self, folder):
@@ -55,12 +56,13 @@ class Text:
 class Adapters(Text):
     """More than a step has slots for. A new worker has never seen those that an admin loaded."""
 
-    num_requests, num_faults = 200, 12
+    num_requests, num_faults = 200, 11
     names = ("given", "first", "second", "third")
 
     def settings(self, folder):
+        base = smollm2_folder()
         for seed, name in enumerate(self.names):
-            write_adapter(smollm2_folder(), folder / name, seed=seed)
+            write_adapter(base, folder / name, seed=seed)
         own = {"lora_modules": f"given={folder / 'given'}", "max_loras": "3"}
         return super().settings(folder) | own | {"admin_key": ADMIN_KEY}
 
@@ -77,7 +79,7 @@ class Adapters(Text):
 
 
 class Images(Text):
-    model = pictures.SMOLVLM
+    model, faults = pictures.SMOLVLM, ImageFaults
     num_requests, num_faults = 96, 12
 
     def settings(self, folder):
@@ -103,7 +105,7 @@ class Images(Text):
 
 class Speech(Text):
     model = "openai/whisper-tiny"
-    num_requests, num_faults = 96, 12
+    num_requests, num_faults = 96, 11
 
     def settings(self, folder):
         return {"kv_cache_memory": "64MiB"}
