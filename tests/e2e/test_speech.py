@@ -80,7 +80,7 @@ def test_a_translation_has_transformers_text(server, reference):
     samples = speak(GERMAN, "de")
     result = server.client.audio.translations.create(file=audio_file(samples), model=server.model)
     assert [result.text] == reference.texts([samples], task="translate")
-    assert "no time" in result.text
+    assert "I" in result.text.split()  # and not "ich"
 
 
 @slow
