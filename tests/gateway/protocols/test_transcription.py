@@ -318,4 +318,5 @@ def test_the_description_has_the_form_and_an_example(gateway):
     assert example["value"]["model"] == MODEL
     fields = content["schema"]["properties"].items()
     defaults = {name: field["default"] for name, field in fields if name != "file"}
-    assert reply(gateway, **defaults | example["value"])["text"] == "Hello there."
+    assert example["value"].items() <= defaults.items()
+    assert reply(gateway, **defaults)["text"] == "Hello there."

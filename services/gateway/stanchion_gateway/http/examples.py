@@ -62,7 +62,7 @@ EXAMPLES = {  # by the endpoint's name
     "pooling": Examples(_ENCODERS, {"Two texts": {"input": _TEXTS}}),
     "classify": Examples(("classifier", "reranker"), {"Two texts": {"input": _TEXTS}}),
     "score": Examples(_SCORERS, {"Two pairs": {"text_1": _QUESTION, "text_2": _TEXTS}}),
-    "transcribe": Examples(("speech",), {"With times": {"response_format": "verbose_json"}}),
+    "transcribe": Examples(("speech",), {"A recording": {"response_format": "json"}}),
     "translate": Examples(("speech",), {"Into English": {"response_format": "json"}}),
     "rerank": Examples(_SCORERS, {"Two documents": {"query": _QUESTION, "documents": _TEXTS}}),
 }

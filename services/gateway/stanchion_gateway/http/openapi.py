@@ -86,12 +86,22 @@ def _completed(document: Json) -> Json:
     return document
 
 
+def _with_defaults(schema: Json, values: Json) -> Json:
+    """/docs fills in a form from its defaults, and not from its examples."""
+    fields = schema["properties"]
+    filled = {name: fields[name] | {"default": value} for name, value in values.items()}
+    return schema | {"properties": fields | filled}
+
+
 def _with_examples(document: Json, cards: list[Card] | None) -> Json:
     paths = dict(document["paths"])
     names = {path: endpoint.name for path, endpoint in BY_PATH.items()}
     for path, name in (names | {path: form.work for path, form in FORMS.items()}).items():
         operation = paths[path]["post"]
         [(media_type, content)] = operation["requestBody"]["content"].items()
-        body = _body(media_type, content["schema"], examples=for_models(EXAMPLES[name], cards))
+        schema, examples = content["schema"], for_models(EXAMPLES[name], cards)
+        if media_type == _FORM:
+            schema = _with_defaults(schema, next(iter(examples.values()))["value"])
+        body = _body(media_type, schema, examples=examples)
         paths[path] = paths[path] | {"post": operation | {"requestBody": body}}
     return document | {"paths": paths}
