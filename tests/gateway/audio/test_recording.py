@@ -130,6 +130,38 @@ async def test_a_wav_from_a_pipe_has_no_length(decoders, size):
     assert np.array_equal(await read(decoders, data), SPEECH)
 
 
+@pytest.mark.parametrize(("num_channels", "channel"), [(2, 1), (3, 2), (6, 3), (8, 3), (9, 8)])
+async def test_a_speaker_on_any_one_channel_is_heard(decoders, num_channels, channel):
+    samples = np.zeros((len(SPEECH), num_channels), np.int16)
+    samples[:, channel] = SPEECH
+    data = wav(SPEECH, num_channels)[:44] + samples.tobytes()
+    assert np.abs(await read(decoders, data) - SPEECH / num_channels).max() <= 2
+
+
+async def test_a_wav_that_is_longer_than_its_header_says_is_read_whole(decoders):
+    stale = wav(SPEECH[:RATE]) + SPEECH[RATE:].tobytes()
+    assert np.array_equal(await read(decoders, stale), SPEECH)
+    with pytest.raises(RequestError, match="several wav files"):
+        await read(decoders, wav(SPEECH) * 2)
+
+
+@pytest.mark.parametrize("name", [b"cue ", b"_PMX", b"ID3\x04"])
+async def test_what_follows_a_wavs_samples_is_not_heard(decoders, name):
+    data = wav(SPEECH) + name + struct.pack("<I", 2000) + bytes(2000)
+    assert np.array_equal(await read(decoders, data), SPEECH)
+
+
+async def test_tracks_that_are_not_heard_are_reported(decoders):
+    with av.open(written := io.BytesIO(), "w", "mp4") as file:
+        for track in [file.add_stream("aac", RATE, layout="mono") for _ in range(2)]:
+            frame = av.AudioFrame.from_ndarray(SPEECH[None], "s16", "mono")
+            frame.sample_rate = RATE
+            file.mux([*track.encode(frame), *track.encode(None)])
+    async with opened(decoders, written.getvalue()) as sound:
+        [warning] = sound.survey.warnings
+    assert "Only audio track 1 of 2" in warning
+
+
 async def test_recordings_with_other_layouts(decoders, tmp_path):
     last_index, first_index = audio_file(SPEECH, "m4a"), with_index_first(tmp_path)
     assert last_index.index(b"mdat") < last_index.index(b"moov")

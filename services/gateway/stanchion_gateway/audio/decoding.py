@@ -16,14 +16,13 @@ from av.container import InputContainer
 
 from stanchion_gateway.audio.audio_errors import FORMATS, damaged, invalid_audio, too_long
 from stanchion_gateway.audio.decoder_link import SAMPLE_BYTES
-from stanchion_gateway.audio.file_ends import check_end, drop_tag, is_cut_mp3_frame
+from stanchion_gateway.audio.file_ends import check_end, drop_tag, is_cut_mp3_frame, outruns_header
 
 PIECE_BYTES = 2**16
 _DEMUXERS = ("wav", "mp3", "mov", "ogg", "flac", "matroska")
 _OPTIONS = {"format_whitelist": ",".join(_DEMUXERS), "protocol_whitelist": "none"}
 _TOLERANCE_S = 0.25  # more than an encoder's padding, or a tag that is taken for an mp3 frame
 _USUAL_PACKET_S = 0.02
-_MAX_PLACED_CHANNELS = 8
 _GUESSED_DURATION = "Estimating duration from bitrate"
 
 Log = list[tuple[int, str, str]]  # FFmpeg's: level, source, message
@@ -59,9 +58,10 @@ def decode(
 
 
 def _opened(file: BinaryIO, log: Log) -> InputContainer:
+    options = _OPTIONS | {"ignore_length": "1"} if outruns_header(file) else _OPTIONS
     file.seek(0)
     try:
-        return av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore")
+        return av.open(file, "r", container_options=options, metadata_errors="ignore")
     except (av.FFmpegError, OSError):
         _raise_logged(log)
         raise invalid_audio(f"is not audio that can be read; send {FORMATS}") from None
@@ -79,7 +79,10 @@ def _audio_of(container: InputContainer) -> av.AudioStream:
 
 def _packets(container: InputContainer, log: Log, warn: Callable[[str], None]) -> Iterator[Packet]:
     """Raises at their end, if that comes before the one that the file announced."""
-    stream = _audio_of(container)
+    stream, tracks = _audio_of(container), list(container.streams.audio)
+    if len(tracks) > 1:
+        number = tracks.index(stream) + 1
+        warn(f"Only audio track {number} of {len(tracks)} was heard; mix them to have all.")
     is_announced = not any(_GUESSED_DURATION in text for _, _, text in log)
     unit_s, total, last = float(stream.time_base or 0), 0, None
     announced_s = (stream.duration or 0) * unit_s if is_announced else 0
@@ -134,9 +137,9 @@ def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioF
 
 
 def _averaged_if_many(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
-    """The resampler mixes only channels whose places it knows, unlike a field recorder's tracks."""
+    """The resampler would guess their places, and drop the one that it takes for a subwoofer's."""
     first = next(frames)
-    if (num_channels := first.layout.nb_channels) <= _MAX_PLACED_CHANNELS:
+    if (num_channels := first.layout.nb_channels) <= 2:
         yield from chain([first], frames)
         return
     graph = av.filter.Graph()

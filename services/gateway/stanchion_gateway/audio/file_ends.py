@@ -1,11 +1,11 @@
-"""Finds that a file breaks off, where FFmpeg would take it for a shorter one."""
+"""Finds where a file really ends, in the cases in which FFmpeg would take it for a shorter one."""
 
 import math
 import os
 import struct
 from typing import BinaryIO
 
-from stanchion_gateway.audio.audio_errors import damaged
+from stanchion_gateway.audio.audio_errors import damaged, invalid_audio
 
 _RIFF = struct.Struct("<4sI")
 _UNKNOWN_SIZE = 0x7F00_0000  # a program that writes to a pipe announces 2 GiB or so, or 4
@@ -46,6 +46,27 @@ def check_end(file: BinaryIO) -> None:
         raise damaged(f"it has {size} of {announced + _RIFF.size} bytes")
     if head.startswith(_PAGE_START) and _end_of_pages(file) > size:
         raise damaged("its last page breaks off")
+
+
+def outruns_header(file: BinaryIO) -> bool:
+    """Whether a wav's samples go on past their stated end, as when its recorder has crashed."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    if file.read(12)[:4] != b"RIFF":
+        return False
+    name = b""
+    while name != b"data" and size - file.tell() >= _RIFF.size:
+        name, length = _RIFF.unpack(file.read(_RIFF.size))
+        file.seek(length, os.SEEK_CUR)
+        if length % 2 and file.read(1) not in (b"", b"\0"):  # not all writers pad a chunk
+            file.seek(-1, os.SEEK_CUR)
+    if (rest := size - file.tell()) <= _MAX_MISCOUNT:
+        return False
+    name, length = _RIFF.unpack(file.read(_RIFF.size))
+    if name == b"RIFF":
+        raise invalid_audio("is several wav files in a row; send each alone, or export them as one")
+    is_chunk = name.rstrip().replace(b"_", b"").isalnum() and length < rest
+    return not (is_chunk or name.startswith(b"ID3"))
 
 
 def _end_of_pages(file: BinaryIO) -> int:
