@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from stanchion_gateway.field_errors import bad_field
 from stanchion_gateway.pipeline.tasks import Image
 from stanchion_shared.byte_cache import ByteCache
@@ -59,8 +61,8 @@ class PictureFiles:
                 try:
                     file = _as_png(picture)
                 except (OSError, TypeError, ValueError) as error:
-                    complaint = f"is not a whole picture ({error})"
-                    raise bad_field(param, complaint, code="invalid_image") from None
+                    complaint = f"is not a usable picture ({error})"
+                    raise bad_field(param, complaint) from None
                 self._files.put(key, file, len(file))
         return file
 
@@ -70,6 +72,9 @@ def _as_png(picture: Any) -> bytes:
     from PIL import Image as Pillow  # an extra
 
     image = picture if isinstance(picture, Pillow.Image) else Pillow.fromarray(picture)
+    if image.mode == "F":
+        raise ValueError("its values are floats, of no known range; convert them to uint8")
+    image.load()  # which turns a TIFF upright, and takes its orientation away
     exif = Pillow.Exif()
     exif[_ORIENTATION] = image.getexif().get(_ORIENTATION, 1)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
@@ -78,6 +83,8 @@ def _as_png(picture: Any) -> bytes:
         with suppress(ImageCms.PyCMSError):
             profiles = io.BytesIO(profile), ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, *profiles, outputMode="RGB") or image
+    if image.mode.startswith("I"):  # grey in 16 bits, of either byte order or widened to 32
+        image = Pillow.fromarray(np.asarray(image).clip(0, 2**16 - 1).astype("<u2"))
     if image.mode not in _PNG_MODES:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     file = io.BytesIO()

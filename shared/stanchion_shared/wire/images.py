@@ -3,6 +3,7 @@
 import msgspec
 
 IMAGES = "images"  # the feature of workers that honour `SequenceSpec.images`
+IMAGE_TEMPLATE = "images"  # a processor's chat template, where the default one writes none
 
 
 class ImageTraits(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -189,6 +189,33 @@ def test_too_many_images_are_refused_but_an_agent_loses_only_its_oldest(gateway,
     assert gateway.last_prompt().count("input_image was left out") == 2
 
 
+def test_an_unusable_image_in_an_agents_history_becomes_a_note(gateway, fleet):
+    steps = steps_showing(b"a TIFF", CAT, DOG)
+    steps[-1]["output"][0]["image_url"] = "http://localhost/unlisted.png"
+    response = gateway.post(RESPONSES, input=steps)
+    assert fleet.pictures == [CAT]
+    assert gateway.last_prompt().count("left out, because its file cannot be read") == 2
+    warning = response.headers["x-stanchion-warning"]
+    assert "The file is no picture" in warning
+    assert "--allowed-media-domains" in warning
+
+
+def test_an_image_in_a_text_part_is_not_dropped(gateway):
+    response = gateway.post(CHAT, messages=asking(image_part(CAT) | text("What is it?")))
+    assert response.json()["error"]["param"] == "messages[0].content[0].image_url"
+
+
+def test_only_a_chat_with_images_gets_the_processors_template(gateway, fleet):
+    model = image_model(assets_id="two templates")
+    templates = {"default": "own {{ messages[0].content }}"}
+    templates["images"] = model.assets.chat_templates["default"]
+    fleet.served = model._replace(assets=replace(model.assets, chat_templates=templates))
+    gateway.reply(CHAT, messages=HELLO)
+    assert gateway.last_prompt().startswith("own ")
+    gateway.reply(CHAT, messages=asking(CAT))
+    assert fleet.pictures == [CAT]
+
+
 def test_what_cannot_fit_is_refused_before_its_images_are_read(gateway, fleet):
     fleet.served = image_model(context_length=100, images=replace(TRAITS, max_per_prompt=50))
     error = gateway.refusal(CHAT, messages=asking(b"1 unread", "word " * 100))

@@ -112,7 +112,7 @@ def test_a_bad_picture_fails_alone(llm):
     cut_short = Image.open(io.BytesIO(saved(picture(), "JPEG")[:900]))
     good, *bad = about(llm, picture(), b"PNG", cut_short, "cat.jpg", [picture()] * 2)
     assert good.error is None
-    complaints = "another format", "not a whole picture", "got a str", "1 times, for 2 images"
+    complaints = "another format", "not a usable picture", "got a str", "1 times, for 2 images"
     for output, complaint in zip(bad, complaints, strict=True):
         assert complaint in output.error.message
     with pytest.raises(ValueError, match=r"LLM\(mm_processor_kwargs"):

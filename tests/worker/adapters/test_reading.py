@@ -72,6 +72,7 @@ def pair(module, num_outputs, num_inputs):
         ({"lora_alpha": "much"}, "lora_alpha"),
         ({"lora_alpha": float("nan")}, "lora_alpha"),
         ({"alpha_pattern": {"*.q_proj": 3}}, "no regular expression"),
+        ({"rank_pattern": {r"(.|..?|[a-z.])+\d{9}": 8}}, "too long to match"),
         ({"rank": 17}, "the limit is 16; raise --max-lora-rank"),
     ],
 )

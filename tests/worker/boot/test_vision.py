@@ -109,11 +109,19 @@ def test_a_setting_that_would_have_no_effect_is_refused(original, fields, messag
         load(original, **fields)
 
 
-def test_the_processor_s_template_replaces_one_that_writes_no_images(folder):
+def test_the_processor_s_template_stands_beside_one_that_writes_no_images(folder):
     own = json.loads((folder / "chat_template.json").read_text())["chat_template"]
     (folder / "chat_template.jinja").write_text(plain := "{{ messages[0].content }}")
-    assert load(folder)[3].chat_templates == {"default": own}
+    assert load(folder)[3].chat_templates == {"default": plain, "images": own}
     assert load(folder, language_model_only=True)[3].chat_templates == {"default": plain}
+    (folder / "chat_template.json").write_text("")
+    assert "chat_template.json is damaged" in load(folder)[2].why_no_images
+
+
+def test_settings_for_videos_change_nothing(original):
+    assert (
+        load(original, mm_processor_kwargs={"fps": 2})[2].assets_id == load(original)[2].assets_id
+    )
 
 
 def test_a_processor_that_transformers_5_saved_in_one_file_is_the_same(folder):

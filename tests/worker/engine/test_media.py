@@ -167,6 +167,34 @@ def test_a_two_way_picture_is_computed_whole_although_steps_have_shrunk():
     assert rig.answer([HEAD, CAT, QUESTION]) == MediaRig().answer([HEAD, CAT, QUESTION])
 
 
+def test_a_two_way_picture_that_fills_a_step_gets_one_between_those_of_the_streams():
+    rig = MediaRig(is_two_way=True, step_tokens=24, speculates=False)
+    rig.ask([HEAD], 2000)
+    pictures = [rig.ask([CAT, QUESTION]), rig.ask([HEAD, DOG, QUESTION])]
+    for _ in range(40):
+        rig.step()
+    assert [len(rig.tokens(each)) for each in pictures] == [4, 4]
+
+
+def test_a_step_that_recalls_a_picture_does_not_let_the_loop_sleep():
+    rig = MediaRig()
+    rig.answer([HEAD, CAT])
+    rig.ask([QUESTION, CAT])
+    assert rig.engine.step()
+
+
+def test_a_suspect_that_waits_for_its_next_picture_is_not_blamed_for_others():
+    announced = []
+    rig = MediaRig(on_suspect=announced.append)
+    rig.answer([CAT])
+    rig.delivers = False
+    rig.ask([HEAD], 1000)
+    suspect = rig.ask([HEAD, CAT, DOG], is_suspect=True)
+    for _ in range(6):
+        rig.step()
+    assert announced == [suspect, None]
+
+
 def test_sequences_on_one_window_share_one_run_of_the_encoder():
     rig = MediaRig(hears=True)
     first, second = rig.ask([[20]], audio="word"), rig.ask([HEAD], audio="word")
@@ -206,6 +234,36 @@ def test_a_busy_adapter_cannot_keep_another_waiting_for_ever():
         rig.step()
         assert rig.tokens(base)
     assert len(rig.tokens(waiting)) == 4
+
+
+def test_a_waiting_adapter_gets_the_slot_that_can_free_first():
+    rig = MediaRig(max_loras=2, speculates=False)
+    for name in "abc":
+        rig.library.add(name)
+    rig.ask([HEAD], 2000, adapter="a")
+    rig.ask([HEAD], 20, adapter="b")
+    waiting = rig.ask([HEAD], adapter="c")
+    for _ in range(70):
+        rig.ask([HEAD], 20, adapter="b")
+        rig.step()
+    assert rig.tokens(waiting)
+
+
+def test_those_that_wait_for_a_slot_are_no_backlog_and_hold_up_no_picture():
+    rig = MediaRig(max_loras=1)
+    for name in "ab":
+        rig.library.add(name)
+    rig.delivers = False
+    waiting = [rig.ask([HEAD, (f"cat{number}", 2, 2)], adapter="b") for number in range(6)]
+    rig.step()
+    rig.ask([HEAD], 2000, adapter="a")
+    rig.step()
+    rig.delivers = True
+    base = rig.ask([HEAD, DOG])
+    for _ in range(40):
+        rig.step()
+    assert len(rig.tokens(base)) == 4
+    assert rig.report.prefilling == {sequence_id: 0 for sequence_id, _ in waiting}
 
 
 def test_background_work_gives_up_its_slot():

@@ -26,7 +26,7 @@ from stanchion_shared.dialects.notation import JSON
 from stanchion_shared.dialects.probes import THINKING_SWITCHES, as_parts, tool_variables
 from stanchion_shared.errors import RequestError, bad_request
 from stanchion_shared.prefixes import common_length
-from stanchion_shared.wire.images import ImageSpan
+from stanchion_shared.wire.images import IMAGE_TEMPLATE, ImageSpan
 
 _PUNCTUATION = re.compile(r"[^\w\s]")
 _NEXT_TURN = [{"role": "assistant", "content": "~"}, {"role": "user", "content": "~"}]
@@ -79,7 +79,7 @@ def _encode_chat(task: PromptTask, chat: Chat, limits: PromptLimits) -> ChatProm
     settings, codec, param = limits.model.settings, limits.model.codec, limits.param
     controls = codec.tokenizer.controls
     has_tools = bool(chat.tools) and chat.tool_choice.mode != "none"
-    name = _template_name(codec, param, has_tools=has_tools)
+    name = _template_name(codec, param, has_tools=has_tools, has_images=bool(task.loaded_images))
     template, dialect = codec.templates[name], limits.model.dialect(name)
     constraint = task.constraint if has_tools and chat.tool_choice.mode == "auto" else None
     if constraint and not (dialect.content.starts or openings_unlike_json(dialect.calls)):
@@ -182,7 +182,9 @@ def _num_characters(messages: list[dict[str, Any]], tools: list[dict[str, Any]])
     return num_in_content + len(msgspec.json.encode([calls, tools]))
 
 
-def _template_name(codec: Codec, param: str, *, has_tools: bool) -> str:
+def _template_name(codec: Codec, param: str, *, has_tools: bool, has_images: bool) -> str:
+    if has_images and IMAGE_TEMPLATE in codec.templates:
+        return IMAGE_TEMPLATE
     name = "tool_use" if has_tools and "tool_use" in codec.templates else "default"
     if name not in codec.templates:
         raise bad_request(

@@ -52,12 +52,15 @@ def attach_images(model: Model, task: Task, loaded: Mapping[int, LoadedImage]) -
     else:
         told, reason = "you can read only text", "since the model reads only text"
 
+    wanted = set(shown_images(model, task))
+
     def note(mark: re.Match[str]) -> str:
         if (index := int(mark[1])) in loaded:
             return mark[0]
-        return f"[Content of type {task.images[index].kind} was left out, because {told}.]"
+        cause = "its file cannot be read" if index in wanted else told
+        return f"[Content of type {task.images[index].kind} was left out, because {cause}.]"
 
-    kinds = {image.kind: None for index, image in enumerate(task.images) if index not in loaded}
+    kinds = {image.kind: None for index, image in enumerate(task.images) if index not in wanted}
     messages = [replace(each, content=IMAGE_MARK.sub(note, each.content)) for each in chat.messages]
     return replace(
         task,

@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import assert_never
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from stanchion_gateway.dispatch.image_layouts import ImageLayouts
 from stanchion_gateway.field_errors import bad_field
@@ -56,11 +56,14 @@ class ImageLoader:
         self._read_file = read_file
 
     async def load(self, model: Model, task: Task, caller: Caller, *, must_fit: bool) -> Task:
-        """Whatever can be refused without the images is refused first."""
+        """Whatever can be refused without the images is refused first.
+
+        One in an agent's history is left out if it is unusable, or it would fail every later turn.
+        """
         model.require_generator()
-        shown, loaded = shown_images(model, task), {}
+        shown, loaded, faults = shown_images(model, task), {}, {}
         for image in (task.images[index] for index in shown):
-            if isinstance(image.source, str) and not is_data_url(image.source):
+            if image.is_needed and isinstance(image.source, str) and not is_data_url(image.source):
                 allowed_url(image.source, image.param, model.settings)
         tally = _Tally(PromptLimits(model, task.names.prompt), must_fit)
         if shown and must_fit:
@@ -74,7 +77,13 @@ class ImageLoader:
         async def load_some(indices: Iterator[int]) -> None:
             for index in indices:
                 tally.refuse_overlong()
-                loaded[index] = await self._load(model, task.images[index], caller, salt, tally)
+                image = task.images[index]
+                try:
+                    loaded[index] = await self._load(model, image, caller, salt, tally)
+                except RequestError as error:
+                    if image.is_needed or error.problem.status != 400:
+                        raise
+                    faults[index] = f"an image, since {error.problem.message.rstrip('.')}."
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -83,6 +92,7 @@ class ImageLoader:
                     group.create_task(load_some(waiting))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
+        task = replace(task, ignored=[*task.ignored, *(faults[index] for index in sorted(faults))])
         return await asyncio.to_thread(attach_images, model, task, loaded)
 
     async def _load(
@@ -91,13 +101,13 @@ class ImageLoader:
         settings, data = model.settings, await self._read(model, image, caller)
         if data is None or len(data) > settings.max_image_bytes:
             raise image_too_large(image.param, settings.max_image_bytes)
-        tally.num_bytes += len(data)
-        if tally.num_bytes > settings.max_body_bytes:  # or URLs would get around that limit
+        if tally.num_bytes + len(data) > settings.max_body_bytes:  # or URLs would get around that
             complaint = (
                 f"takes the request's images beyond --max-body-bytes, {settings.max_body_bytes}; "
                 "send fewer or smaller ones"
             )
             raise bad_field(image.param, complaint, code="limit_exceeded")
+        tally.num_bytes += len(data)
         digest = await asyncio.to_thread(media_digest, salt, data)
         try:
             layout = await self._layouts.get(model.card, digest, data, caller.is_background)
@@ -105,7 +115,9 @@ class ImageLoader:
             if (problem := error.problem).status != 400:
                 raise
             message = f"{image.param}: {problem.message}"
-            raise RequestError(replace(problem, message=message, param=image.param)) from None
+            raise RequestError(
+                structs.replace(problem, message=message, param=image.param)
+            ) from None
         tally.num_tokens += layout.num_rows - 1
         return LoadedImage(digest, data, layout)
 

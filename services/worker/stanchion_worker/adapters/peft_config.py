@@ -3,9 +3,11 @@
 import json
 import math
 import re
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
+import regex
 
 from stanchion_worker.adapters.errors import MERGE, SAVE_AGAIN, UnusableError
 from stanchion_worker.checkpoint.adapter_files import CONFIG
@@ -13,6 +15,7 @@ from stanchion_worker.checkpoint.adapter_files import CONFIG
 _Rank = Annotated[int, msgspec.Meta(ge=1)]
 _Alpha = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]  # which leaves out NaN
 
+_MATCH_S = 1.0
 _NOT_COMPUTED = {
     "use_dora": "is DoRA",
     "lora_bias": "has trained biases",
@@ -84,9 +87,16 @@ def _check_kind(fields: dict[str, Any]) -> None:
 def _first_match(patterns: dict[str, Any], module: str) -> str:
     """A pattern is a regular expression for the end of a name, from a dot on."""
     try:
-        return next((x for x in patterns if re.match(rf"(.*\.)?({x})$", module)), module)
-    except re.error as error:
+        # Unlike `re`, it lets go of the GIL, which the step thread needs.
+        match = partial(regex.match, string=module, concurrent=True, timeout=_MATCH_S)
+        return next((x for x in patterns if match(rf"(.*\.)?({x})$")), module)
+    except TimeoutError:
         raise UnusableError(
-            f"has a rank_pattern or alpha_pattern that is no regular expression ({error.msg}); "
+            f"has a rank_pattern or alpha_pattern that takes too long to match; simplify it in "
+            f"its {CONFIG}"
+        ) from None
+    except regex.error as error:
+        raise UnusableError(
+            f"has a rank_pattern or alpha_pattern that is no regular expression ({error}); "
             f"correct its {CONFIG}"
         ) from None

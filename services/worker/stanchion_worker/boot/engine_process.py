@@ -226,7 +226,7 @@ class StepLoop:
     def _wake(self) -> None:
         self._inbox.put(None)
 
-    def _announce_suspect(self, attempt_id: AttemptId) -> None:
+    def _announce_suspect(self, attempt_id: AttemptId | None) -> None:
         self._send(RunningAlone(attempt_id))
 
     def _announce_adapter(self, source: str, read: Future[Adapter]) -> None:

@@ -65,17 +65,22 @@ def load_model(
         if vision.tower and "memory" in str(error):
             raise StartupError(f"{error}. --language-model-only frees the vision tower's") from None
         raise
-    if settings.chat_template is None and vision.chat_template:
-        settings = settings.model_copy(update={"chat_template": vision.chat_template})
-    card, assets = describe_model(settings, folder, boot_id, runner.traits, started_at)
+    card, assets = describe_model(
+        settings, folder, boot_id, runner.traits, started_at, vision.chat_template
+    )
     return runner, _with_vision(card, vision), assets
 
 
 def describe_model(
-    settings: WorkerSettings, folder: Path, boot_id: str, traits: RunnerTraits, started_at: float
+    settings: WorkerSettings,
+    folder: Path,
+    boot_id: str,
+    traits: RunnerTraits,
+    started_at: float,
+    image_template: str | None = None,
 ) -> tuple[Card, ModelAssets]:
     _check_traits(traits, settings)
-    assets = read_assets(folder, traits.vocab_size, settings.chat_template)
+    assets = read_assets(folder, traits.vocab_size, settings.chat_template, image_template)
     assets_id, weights_id = assets.digest(), model_files.identify_weights(folder)
     generation = folder, settings.generation_config, settings.override_generation_config
     card = Card(

@@ -44,7 +44,7 @@ def load_pooler(
     settings: WorkerSettings,
     folder: Path,
     boot_id: str,
-    on_suspect: Callable[[AttemptId], None],
+    on_suspect: Callable[[AttemptId | None], None],
     report_failure: Callable[[str], None] = log.error,  # as for a generator
     wake: Callable[[], None] = lambda: None,  # says that the engine has something to report
     claim_pool: ClaimPool | None = None,

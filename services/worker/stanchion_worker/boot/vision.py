@@ -33,6 +33,14 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _DEFAULT_LIMIT = 999  # vLLM's
+_VIDEO_OPTIONS = (
+    "fps",
+    "num_frames",
+    "min_frames",
+    "max_frames",
+    "do_sample_frames",
+    "videos_kwargs",
+)
 _TRIAL_SIZE = 256, 32  # thin, since some processors would enlarge it to many tiles
 
 
@@ -78,12 +86,15 @@ class Vision:
                 f"The checkpoint has no {IMAGE_PROCESSOR_FILE}; add the original model's"
             )
         preprocessor, num_rows = self._try_processor({})
-        if given := self._settings.mm_processor_kwargs:
+        given = self._settings.mm_processor_kwargs
+        if given := {key: value for key, value in given.items() if key not in _VIDEO_OPTIONS}:
             preprocessor = self._with_options(family, given)
         if family.is_two_way and num_rows > options.max_step_tokens:
             raise _UnusableError(
                 f"One step must hold an image's {num_rows} tokens; raise --max-num-batched-tokens"
             )
+        if preprocessor.placeholder not in read_chat_templates(self._folder).get("default", ""):
+            self.chat_template = preprocessor.chat_template or self._listed_template()
         from stanchion_worker.images.tower import Tower  # imports transformers' models
 
         try:
@@ -94,13 +105,18 @@ class Vision:
             ) from error
         self.tower, self.processor_digest = tower, preprocessor.digest
         self.arithmetic = ", ".join([tower.arithmetic, *map(version, ("pillow", "transformers"))])
-        if preprocessor.placeholder not in read_chat_templates(self._folder).get("default", ""):
-            listed = read_json(self._folder / "chat_template.json").get("chat_template")
-            self.chat_template = preprocessor.chat_template or listed
         self.traits = ImageTraits(
             preprocessor.placeholder, preprocessor.token_id, self._max_per_prompt, family.is_two_way
         )
         return tower.workspace_bytes(preprocessor.max_pixels)
+
+    def _listed_template(self) -> str | None:
+        try:
+            return read_json(self._folder / "chat_template.json").get("chat_template")
+        except StartupError as error:
+            raise _UnusableError(
+                "The processor's chat_template.json is damaged; take the original model's"
+            ) from error
 
     def _try_processor(self, options: dict[str, Any]) -> "tuple[Preprocessor, int]":
         """With the number of tokens that it gives a small picture."""

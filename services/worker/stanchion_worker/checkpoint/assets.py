@@ -9,10 +9,12 @@ from stanchion_worker.checkpoint.model_files import read_text
 from stanchion_worker.checkpoint.tokenizer_files import assets_around
 
 
-def read_assets(folder: Path, vocab_size: int, chat_template: str | None) -> ModelAssets:
+def read_assets(
+    folder: Path, vocab_size: int, chat_template: str | None, image_template: str | None = None
+) -> ModelAssets:
     path = folder / "tokenizer.json"
     tokenizer_json = read_text(path) if path.exists() else _convert_word_list(folder)
-    return assets_around(tokenizer_json, folder, vocab_size, chat_template)
+    return assets_around(tokenizer_json, folder, vocab_size, chat_template, image_template)
 
 
 def _convert_word_list(folder: Path) -> str:

@@ -9,6 +9,7 @@ import msgspec
 from stanchion_shared.dialects.analysis import find_markers
 from stanchion_shared.errors import StartupError
 from stanchion_shared.wire.cards import ModelAssets
+from stanchion_shared.wire.images import IMAGE_TEMPLATE
 from stanchion_worker.checkpoint import hub
 from stanchion_worker.checkpoint.model_files import read_json, read_text
 from stanchion_worker.checkpoint.text_part import text_settings
@@ -41,8 +42,15 @@ def read_special_tokens(folder: Path) -> dict[str, str]:
 
 
 def assets_around(
-    tokenizer_json: str, folder: Path, vocab_size: int, chat_template: str | None
+    tokenizer_json: str,
+    folder: Path,
+    vocab_size: int,
+    chat_template: str | None,
+    image_template: str | None = None,
 ) -> ModelAssets:
+    templates = read_chat_templates(folder, chat_template)
+    if image_template and not chat_template:
+        templates = templates | {IMAGE_TEMPLATE if templates else "default": image_template}
     added_tokens = read_added_tokens(folder, tokenizer_json)
     settings = read_json(folder / "tokenizer_config.json")
     special_tokens = read_special_tokens(folder)
@@ -56,7 +64,7 @@ def assets_around(
         tokenizer_json=tokenizer_json,
         vocab_size=vocab_size,
         eos_token_ids=tuple(sorted({id_ for id_ in eos_ids if 0 <= id_ < vocab_size})),
-        chat_templates=read_chat_templates(folder, chat_template),
+        chat_templates=templates,
         special_tokens=special_tokens,
         response_template=json.dumps(response_template) if response_template else "",
     )

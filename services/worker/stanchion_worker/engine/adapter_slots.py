@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from stanchion_worker.adapter_runner import LoadedAdapter
 from stanchion_worker.engine.sequence import Sequence
 
+_PATIENT_STEPS = 32
+
 
 def adapters_of(sequences: Iterable[Sequence]) -> set[str]:
     return {sequence.adapter.digest for sequence in sequences if sequence.adapter}
@@ -21,15 +23,21 @@ class AdapterSlots:
         return digest in in_use or len(in_use) < self._num_slots
 
     def admissible(self, waiting: Iterable[Sequence], in_use: Set[str]) -> Iterator[Sequence]:
-        """Behind one that lacks a slot, the oldest adapter gets no more, so that its slot frees."""
-        draining = None
+        """Behind one that lacks a slot, the oldest adapter gets no more, so that its slot frees.
+
+        That may have a long stream, so after a while no adapter gets any.
+        """
+        draining: Set[str] = set()
         for sequence in waiting:
             if (adapter := sequence.adapter) is None:
                 yield sequence
-            elif not self.has_room(adapter.digest, in_use):
-                draining = next(digest for digest in self._slots if digest in in_use)
-            elif adapter.digest != draining:
-                yield sequence
+            elif self.has_room(adapter.digest, in_use):
+                if adapter.digest not in draining:
+                    yield sequence
+            elif sequence.num_steps_without_slot > _PATIENT_STEPS:
+                draining = in_use
+            elif not draining:
+                draining = {next(digest for digest in self._slots if digest in in_use)}
 
     def assign(self, digest: str, in_use: Set[str]) -> int:
         """Given that it `has_room`."""

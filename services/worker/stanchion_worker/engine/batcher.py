@@ -48,6 +48,7 @@ class Batcher:
         self._budget = budget
         self._traits = traits
         self._is_prompts_turn = self._is_suspects_turn = False
+        self._too_large: Sequence | None = None  # its next image did not fit beside the others
         self.running = occupancy.running
 
     def schedule(self) -> Step | None:
@@ -56,6 +57,8 @@ class Batcher:
             return self._schedule_alone(suspect, Step(self._budget.open([])))
         if suspect := background.suspect():
             return self._take_turns_with(suspect)
+        if self._too_large and (step := self._schedule_image(self._too_large)):
+            return step
         return self._schedule(interactive, then=background) or self._schedule(background)
 
     def retry_smaller(self, step: Step) -> bool:
@@ -153,6 +156,18 @@ class Batcher:
         self._prefill(step, sequence)
         return step if step.scheduled else None
 
+    def _schedule_image(self, sequence: Sequence) -> Step | None:
+        """A step of its own, for an image that must be computed whole."""
+        self._too_large, occupancy, step = None, self._occupancy, Step(self._budget.open([]))
+        self._budget.keep_short(step.allowance)
+        if sequence in occupancy.interactive.waiting or sequence in occupancy.background.waiting:
+            hit = occupancy.match(sequence)
+            if self._chunk_length(step, sequence, hit.num_cached_tokens):
+                occupancy.start(sequence, hit, step.plan.copies)
+        if sequence in self.running:
+            self._prefill(step, sequence)
+        return step if step.scheduled else None
+
     def _admit(self, step: Step, lane: Lane, *, only_short: bool) -> None:
         """Short prompts may pass a long one in progress, but leave it half of the step."""
         if not lane.waiting:
@@ -232,7 +247,9 @@ class Batcher:
             images.look_ahead(start)
             # An image that must be whole may have an empty step, whatever the limit has sunk to.
             room = step.allowance.num_tokens if step.scheduled else self._budget.max_tokens
-            return images.chunk_end(start, start + count, start + room) - start
+            count = images.chunk_end(start, start + count, start + room) - start
+            if not count and images.ready_until > start:
+                self._too_large = self._too_large or sequence
         return count
 
     def _spare_logit_rows(self, step: Step) -> int:

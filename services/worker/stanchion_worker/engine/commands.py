@@ -96,7 +96,7 @@ class AdapterRead(_Message):
 class RunningAlone(_Message):
     """Precedes a suspect's step, so that a crash is blamed on it only if it was running."""
 
-    attempt: AttemptId
+    attempt: AttemptId | None  # None: it has paused, and others run
 
 
 class Report(_Message):

@@ -30,7 +30,7 @@ class DecoderPoolingEngine(PagedEngine):
         *,
         padding_id: int | None = None,
         caches: bool = True,
-        on_suspect: Callable[[AttemptId], None] = lambda _: None,
+        on_suspect: Callable[[AttemptId | None], None] = lambda _: None,
     ) -> None:
         super().__init__(runner, card, caches, on_suspect)
         self._vectors = vectors

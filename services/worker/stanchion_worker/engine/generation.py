@@ -58,7 +58,7 @@ class Engine(PagedEngine):
         draft_limits: DraftLimits | None = None,
         adapters: AdapterLibrary | None = None,
         media: MediaQueue | None = None,
-        on_suspect: Callable[[AttemptId], None] = lambda _: None,
+        on_suspect: Callable[[AttemptId | None], None] = lambda _: None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         super().__init__(runner, card, caches, on_suspect, clock)
@@ -106,14 +106,17 @@ class Engine(PagedEngine):
         has_computed = super().step()
         if self._drafter is None:
             self._look_ahead()
-        # The step may have found that more must be encoded.
-        return bool(self._media and self._media.plan(self._occupancy.running)) or has_computed
+        if media := self._media:  # the step may have found that more is needed
+            has_computed |= media.recall() | bool(media.plan(self._occupancy))
+        return has_computed
 
     def take_report(self) -> Report:
         report = super().take_report()
         if self._adapters:
             report.adapters = self._adapters.digests
         # These cannot be computed yet, and must not make an idle worker look full.
+        for sequence in (*self._awaiting_adapters, *self._occupancy.held_back()):
+            report.prefilling[sequence.attempt.sequence_id] = 0
         for sequence in self._arriving:
             if not self._constraints[sequence].has_grammar:
                 report.prefilling[sequence.attempt.sequence_id] = 0
@@ -183,9 +186,8 @@ class Engine(PagedEngine):
 
     def _encode(self, media: MediaQueue) -> Sequence | None:
         """Gives the encoder its turn. Returns the sequence that it works for."""
-        if sequence := media.plan(self._occupancy.running):
-            if sequence.is_suspect:
-                self._on_suspect(sequence.attempt.id)
+        if sequence := media.plan(self._occupancy):
+            self._announce(sequence)
             others = self._occupancy.interactive.running
             has_streams = any(x.num_pending_tokens == 1 and not x.sits_out for x in others)
             is_alone = sequence.is_suspect and not sequence.attempt.is_background

@@ -1,7 +1,7 @@
 """Fetches the images or audio that sequences lack, and gives their encoder turns between steps."""
 
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from stanchion_shared.errors import Problem, RequestError
 from stanchion_shared.wire.messages import AttemptId
 from stanchion_worker.engine.media_encoding import MediaEncoding
+from stanchion_worker.engine.preemption import Occupancy
 from stanchion_worker.engine.sequence import Sequence
 from stanchion_worker.engine.step_budget import TARGET_STEP_S
 from stanchion_worker.engine.turns import Turns
@@ -69,9 +70,9 @@ class MediaQueue:
                     self.failures.append((need.sequence, RequestError(problem)))
                     self.remove(need.sequence)
 
-    def plan(self, running: Container[Sequence]) -> Sequence | None:
+    def plan(self, occupancy: Occupancy) -> Sequence | None:
         """Fetches what is needed soon. Returns the sequence that the next turn is for."""
-        needs = self._needs(running)
+        needs = self._needs(occupancy)
         known, self._inputs = self._inputs, {need: self._inputs.get(need) for need in needs}
         for need in needs:
             if need not in known:
@@ -107,18 +108,30 @@ class MediaQueue:
         if job.turns.is_done:
             self._job = None
             del self._inputs[job.need]
-            self._recall()
+            self.recall()
 
-    def _needs(self, running: Container[Sequence]) -> list[_Need]:
+    def recall(self) -> bool:
+        """Gives sequences what has been encoded already. Says whether any needs no more."""
+        lacking = [sequence for sequence in self._sequences if sequence.missing_media]
+        for sequence in lacking:
+            try:
+                self._encoding.recall(sequence)
+            except Exception as error:
+                self.failures.append((sequence, error))
+                self.remove(sequence)
+        return not all(x.missing_media and x in self._sequences for x in lacking)
+
+    def _needs(self, occupancy: Occupancy) -> list[_Need]:
         """One for each digest. Results that cannot be used yet hold back others of their kind."""
-        self._recall()
-        lacking = [_Need(x, digest) for x in self._sequences if (digest := x.missing_media)]
-        self._num_waiting = len(lacking) - sum(map(_is_background, lacking))
-        if not lacking:
+        if not any(sequence.missing_media for sequence in self._sequences):
             return []
+        running, held_back = occupancy.running, occupancy.held_back()
+        due = [sequence for sequence in self._sequences if sequence not in held_back]
+        lacking = [_Need(x, digest) for x in due if (digest := x.missing_media)]
+        self._num_waiting = len(lacking) - sum(map(_is_background, lacking))
         parked = [
             x.attempt.is_background
-            for x in self._sequences
+            for x in due
             if x.images and x.images.holds_features and x not in running
         ]
         is_full = {True: len(parked) >= _MAX_AHEAD, False: parked.count(False) >= _MAX_AHEAD}
@@ -127,14 +140,6 @@ class MediaQueue:
             if need.sequence in running or not is_full[_is_background(need)]:
                 by_digest.setdefault(need.digest, need)
         return list(by_digest.values())[:_MAX_AHEAD]
-
-    def _recall(self) -> None:
-        for sequence in [each for each in self._sequences if each.missing_media]:
-            try:
-                self._encoding.recall(sequence)
-            except Exception as error:
-                self.failures.append((sequence, error))
-                self.remove(sequence)
 
 
 def _is_background(need: _Need) -> bool:

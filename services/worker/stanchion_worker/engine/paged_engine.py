@@ -30,13 +30,14 @@ class PagedEngine(ABC):
         runner: Runner,
         card: Card,
         caches: bool,
-        on_suspect: Callable[[AttemptId], None],
+        on_suspect: Callable[[AttemptId | None], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._clock = clock
         self._runner = runner
         self._card = card
         self._on_suspect = on_suspect
+        self._alone: Sequence | None = None  # the suspect that was announced last
         self._journal = HashJournal()
         cache = build_cache(runner.traits, card.max_step_tokens, self._journal, caches)
         self._pool = cache.pool
@@ -91,8 +92,7 @@ class PagedEngine(ABC):
         if step is None:
             return False
         self._occupancy.count_step()
-        if (first := step.scheduled[0].sequence).is_suspect:
-            self._on_suspect(first.attempt.id)
+        self._announce(step.scheduled[0].sequence)
         try:
             if self._slots:
                 self._slots.fill(chunk.sequence for chunk in step.scheduled)
@@ -149,6 +149,17 @@ class PagedEngine(ABC):
 
     def _remove(self, sequence: Sequence) -> None:
         self._occupancy.remove(sequence)
+
+    def _announce(self, sequence: Sequence) -> None:
+        """Before work for it. A suspect that waits, as for its next image, is not to be blamed."""
+        alone = self._alone
+        if sequence.is_suspect:
+            self._alone = sequence
+            self._on_suspect(sequence.attempt.id)
+        elif alone and (sequence.attempt.is_background or not alone.attempt.is_background):
+            self._alone = None
+            if alone.is_suspect and alone.attempt.id in self._sequences:
+                self._on_suspect(None)
 
     def _time(self, step: Step, duration_s: float) -> None:
         """A step that nothing has waited for is timed with the next one that is."""

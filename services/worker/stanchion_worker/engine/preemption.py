@@ -1,7 +1,7 @@
 """Which sequences hold a seat and blocks, which wait for them, and who gives way to whom."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -86,6 +86,9 @@ class Occupancy:
 
     def count_step(self) -> None:
         self._headroom *= _HEADROOM_KEPT
+        for lane in (self.interactive, self.background) if self._slots else ():
+            if first := next(self._without_slot(lane), None):
+                first.num_steps_without_slot += 1
 
     def match(self, sequence: Sequence) -> Allocation:
         return self._cache.match(
@@ -97,8 +100,13 @@ class Occupancy:
 
     def candidates(self, lane: Lane) -> Iterator[Sequence]:
         """Those of its waiting sequences that lack only a seat and blocks."""
-        ready = (sequence for sequence in lane.waiting if not sequence.sits_out)
-        return self._slots.admissible(ready, self._rival_adapters(lane)) if self._slots else ready
+        return (sequence for sequence in self._admissible(lane) if not sequence.sits_out)
+
+    def held_back(self) -> set[Sequence]:
+        """The sequences that wait for an adapter's slot, or behind one that does."""
+        if not self._slots:
+            return set()
+        return {*self._without_slot(self.interactive), *self._without_slot(self.background)}
 
     def lacks_slot(self, sequence: Sequence) -> bool:
         """For its adapter, even if background work gives way."""
@@ -160,6 +168,15 @@ class Occupancy:
             headroom = self._headroom + self._cache.pool.num_free - num_free
             self._headroom = min(headroom, _MAX_HEADROOM * self._cache.pool.num_blocks)
         return True
+
+    def _admissible(self, lane: Lane) -> Iterable[Sequence]:
+        if not (self._slots and lane.waiting):
+            return lane.waiting
+        return self._slots.admissible(lane.waiting, self._rival_adapters(lane))
+
+    def _without_slot(self, lane: Lane) -> Iterator[Sequence]:
+        admissible = set(self._admissible(lane))
+        return (sequence for sequence in lane.waiting if sequence not in admissible)
 
     def _rival_adapters(self, lane: Lane) -> set[str]:
         return adapters_of(lane.running if lane is self.interactive else self.running)

@@ -38,6 +38,7 @@ class Sequence:
     num_turns_to_skip: int = 0  # among the waiting prompts that might pass a long one
     images: PromptImages | None = None
     adapter: LoadedAdapter | None = None
+    num_steps_without_slot: int = 0  # as the first of those that wait for one
     adapter_slot: int = 0  # these two while it has blocks
     encoder_output: EncoderOutput | None = None
 

@@ -63,6 +63,10 @@ from stanchion_worker.service.metrics import WorkerMetrics
 from stanchion_worker.settings import WorkerSettings
 
 _GRAMMAR_FETCH_S = 180.0  # longer than a grammar service takes over a verdict
+# It may have been the cause, so the question must not go on to the next engine.
+_ENDED_WHILE_READING = unavailable(
+    "The worker's engine ended while it read the adapter; see its log", code="unavailable"
+).problem
 
 
 @dataclass(eq=False, kw_only=True)
@@ -245,6 +249,8 @@ class WorkerService(Service):
         finally:
             for question in self._boot.resets.values() if self._boot else ():
                 self.bus.answer(question, PrefixCacheReset())  # the cache ends with its engine
+            for source in list(self._boot.adapter_checks) if self._boot else ():
+                self._answer_adapter_checks(AdapterRead(source, problem=_ENDED_WHILE_READING))
             ended, self._boot, self._link = self._boot, None, None
             had_booted = ended is not None
             if self.state not in ("draining", "stopped"):

@@ -309,6 +309,8 @@ def _text(part: ContentPart | str, param: str, left_out: LeftOut, is_needed: boo
         if is_needed:
             raise unreadable_media(part.type, param)
         return left_out.media(part.type)
+    if part.image_url:
+        raise bad_field(f"{param}.image_url", "is in a text part; give it a part of type image_url")
     text = part.refusal if part.type == "refusal" else part.text
     if text is None:
         raise missing_field(f"{param}.text")
