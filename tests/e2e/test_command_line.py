@@ -36,7 +36,8 @@ def only_error(result):
         (["serve", MODEL, "--block-size", "0"], "--block-size: Input should be"),
         (["serve", MODEL, "--nats-url", "localhost"], "--nats-url must look like"),
         (["serve", MODEL, "--no-such-flag"], "--no-such-flag"),
-        (["serve", MODEL, "--lora-modules", "a=b"], "Merge the adapter"),
+        (["serve", MODEL, "--lora-modules", "a"], "NAME=PATH"),
+        (["serve", MODEL, "--prompt-adapters", "a=b"], "merge the adapter"),
         (["scheduler"], "needs --nats-url"),
     ],
 )
