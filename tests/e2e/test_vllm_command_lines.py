@@ -39,7 +39,7 @@ def stand_in(model, folder):
         heads = {"linear_num_key_heads": 8, "linear_num_value_heads": 8}
         return write_foreseeing_mtp(folder, "qwen3.5", **SIZES | heads)
     write_model(folder, "qwen3", tie_word_embeddings=True, **SIZES)
-    if model.quantization:
+    if model.quantization not in (None, "fp8"):  # which rounds a 16-bit checkpoint
         return write_quantised(folder, model.quantization, only="_proj")[0]
     return without_output_layer(folder) if "Embedding" in model.model else folder
 
