@@ -71,7 +71,9 @@ def test_deepseek_in_w8a8_runs_on_the_devices_own_product(request, tmp_path, cap
     assert bool(torch_npu_stand_in.calls["npu_quant_matmul"]) == (kind == "npu")
 
 
-@pytest.mark.parametrize(("kind", "window"), [("gpu", 20), ("npu", 0), ("npu", 20)])
+@pytest.mark.parametrize(
+    ("kind", "window"), [pytest.param("gpu", 20, marks=pytest.mark.slow), ("npu", 0), ("npu", 20)]
+)
 def test_layers_that_differ_get_the_devices_attention_in_one_pool(
     request, tmp_path, monkeypatch, caplog, kind, window
 ):

@@ -153,8 +153,12 @@ def test_the_router_chooses_as_the_reference_does_and_survives_nan(gpu, name):
     ("router", "formats", "activation"),
     [
         ("plain", ["floats"] * 3, "silu"),
-        ("best two of a group", ["Q4_K", "Q5_K", "Q6_K"], "gelu_tanh"),
-        ("best of a group", ["MXFP4"] * 3, ClampedSwiglu(0.5, 1.7)),
+        pytest.param(
+            "best two of a group", ["Q4_K", "Q5_K", "Q6_K"], "gelu_tanh", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "best of a group", ["MXFP4"] * 3, ClampedSwiglu(0.5, 1.7), marks=pytest.mark.slow
+        ),
         ("weighed inputs", [None, "FP8-128", "int4-zeros-32"], "relu2"),
     ],
 )
