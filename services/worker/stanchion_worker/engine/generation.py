@@ -92,14 +92,8 @@ class Engine(PagedEngine):
                 self._add(sequence)
         if self._awaiting_adapters:
             self._collect_adapters()
-        encoded = self._encode(self._media) if self._media else None
-        if (
-            encoded
-            and encoded.is_suspect
-            and encoded.sits_out
-            and not encoded.attempt.is_background
-        ):
-            return True  # as in its steps, nothing runs beside it
+        if self._media and self._encode(self._media):
+            return True
         # A model takes time to guess, so it begins only once the last tokens have been reported.
         is_guessed = self._look_ahead()
         self._collect_masks(MASK_GRACE_S if is_guessed else _DRAFT_WAIT_S * bool(self._max_draft()))
@@ -184,8 +178,9 @@ class Engine(PagedEngine):
                 if self._awaiting_adapters.pop(sequence, None):
                     self._add(sequence)
 
-    def _encode(self, media: MediaQueue) -> Sequence | None:
-        """Gives the encoder its turn. Returns the sequence that it works for."""
+    def _encode(self, media: MediaQueue) -> bool:
+        """Gives the encoder its turn. True if a suspect waits for it, and nothing else may run."""
+        is_alone = False
         if sequence := media.plan(self._occupancy):
             self._announce(sequence)
             others = self._occupancy.interactive.running
@@ -197,7 +192,7 @@ class Engine(PagedEngine):
             failed, error = media.failures.pop()
             if self._sequences.get(failed.attempt.id) is failed:
                 self._fail(failed, error)
-        return sequence
+        return is_alone and sequence is not None and sequence.sits_out
 
     def _note_step(self, step: Step, committed: set[Sequence], duration_s: float) -> None:
         self._step_s = duration_s
