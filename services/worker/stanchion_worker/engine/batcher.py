@@ -159,6 +159,8 @@ class Batcher:
     def _schedule_image(self, sequence: Sequence) -> Step | None:
         """A step of its own, for an image that must be computed whole."""
         self._too_large, occupancy, step = None, self._occupancy, Step(self._budget.open([]))
+        if sequence.sits_out:  # started without a chunk, it would never get its hit's copy
+            return None
         self._budget.keep_short(step.allowance)
         if sequence in occupancy.interactive.waiting or sequence in occupancy.background.waiting:
             hit = occupancy.match(sequence)
