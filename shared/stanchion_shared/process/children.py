@@ -21,8 +21,23 @@ Linked = tuple[asyncio.subprocess.Process, asyncio.StreamReader, asyncio.StreamW
 
 _PARENT_VARIABLE = "STANCHION_PARENT_PID"
 _PR_SET_PDEATHSIG = 1
+_BUFFER_BYTES = 1 << 22  # more than a socket holds
 
 _started_ahead: dict[tuple[str, ...], Linked] = {}  # by module and arguments
+
+
+class _ReadToTheEnd(asyncio.StreamReaderProtocol):
+    """A write to a child that has died ends the connection, and would lose its last messages."""
+
+    def __init__(self, reader: asyncio.StreamReader, duplicate: socket.socket) -> None:
+        super().__init__(reader)
+        self._duplicate = duplicate
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        with self._duplicate, contextlib.suppress(OSError):
+            if rest := self._duplicate.recv(_BUFFER_BYTES, socket.MSG_DONTWAIT):
+                self.data_received(rest)
+        super().connection_lost(None)  # an error would hide what the reader holds
 
 
 async def start_child(
@@ -46,7 +61,10 @@ async def start_linked_child(module: str, *arguments: str) -> Linked:
     with theirs:
         fd = theirs.fileno()
         child = await start_child(module, *arguments, str(fd), pass_fds=[fd])
-    return child, *await asyncio.open_connection(sock=ours, limit=1 << 22)
+    loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(_BUFFER_BYTES)
+    protocol = _ReadToTheEnd(reader, ours.dup())
+    transport, _ = await loop.create_connection(lambda: protocol, sock=ours)
+    return child, reader, asyncio.StreamWriter(transport, protocol, reader, loop)
 
 
 async def start_ahead(*command: str) -> None:
