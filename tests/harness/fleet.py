@@ -1,11 +1,14 @@
 """The four services as separate commands, which a test can harm one by one."""
 
+import asyncio
 import contextlib
 import signal
 
 import httpx
 
-from tests.harness.servers import MODEL, Nats, Redis, free_port, wait_until
+from stanchion_gateway.storage.jetstream import JetStreamStorage
+from stanchion_shared.bus.nats import NatsBus
+from tests.harness.servers import MODEL, Nats, Redis, eventually, free_port, wait_until
 from tests.harness.stack import Stack
 
 # The fake computes nothing, so its steps are slowed to leave time for a fault in mid-stream.
@@ -68,6 +71,18 @@ def kill(process):
     process.popen.wait()
 
 
+async def make_stream_on_old_nats(nats):
+    """Debian 12's NATS, 2.9, crashes if one gateway reads while another makes the stream."""
+    bus = NatsBus(nats.url)
+    await eventually(lambda: bus.is_connected)
+    version = bus.client.connected_server_version
+    if (version.major, version.minor) < (2, 10):
+        storage = JetStreamStorage(bus)
+        await storage.put("first", b"")
+        await storage.delete("first")
+    await bus.close()
+
+
 @contextlib.contextmanager
 def open_fleet(folder, env=FAKE, stores=False, model=MODEL):
     env = {"FAKE_STATE_DIR": str(folder), **env}
@@ -77,4 +92,6 @@ def open_fleet(folder, env=FAKE, stores=False, model=MODEL):
         Redis() as redis,
         Fleet(folder, nats, redis, model, env) as fleet,
     ):
+        if stores:
+            asyncio.run(make_stream_on_old_nats(nats))
         yield fleet
