@@ -13,6 +13,7 @@ from transformers import AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from stanchion_worker.models.loading import read_spec
+from stanchion_worker.operations import Excerpt
 from stanchion_worker.runner import RunnerOptions
 from stanchion_worker.shard import WHOLE
 from stanchion_worker.weights import registry
@@ -78,6 +79,8 @@ class Scales:
         if isinstance(value, torch.Tensor):
             self.num_values += value.numel()
             self.num_bytes += value.nbytes
+        elif isinstance(value, Excerpt):
+            pass  # its indices tell an adapter where a weight lies, and are no weights
         elif dataclasses.is_dataclass(value):
             self._weigh(vars(value).values())
         elif isinstance(value, Iterable) and not isinstance(value, str):
