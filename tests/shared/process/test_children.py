@@ -8,16 +8,14 @@ import uvloop
 
 from stanchion_shared.process.children import start_linked_child
 from stanchion_shared.process.framing import receive_frame
+from tests.harness.servers import wait_until
 
 
-def block_until_dead(pid):
-    """The event loop stands still meanwhile, as it does on a busy machine."""
+def is_dead(pid):
     try:
-        process = psutil.Process(pid)
-        while process.status() != psutil.STATUS_ZOMBIE:
-            pass
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
-        pass
+        return True
 
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
@@ -31,7 +29,8 @@ def test_what_a_child_said_before_it_died_is_read(run, interrupt, monkeypatch):
         child, reader, writer = await start_linked_child("last_words")
         writer.write(b"?")
         await asyncio.sleep(0)  # uvloop writes once the loop turns
-        block_until_dead(child.pid)
+        # The event loop stands still meanwhile, as it does on a busy machine.
+        wait_until(lambda: is_dead(child.pid), "the child's death")
         interrupt(writer)
         frames = [await receive_frame(reader), await receive_frame(reader)]
         writer.close()
