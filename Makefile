@@ -33,7 +33,7 @@ bench: $(INSTALLED) ## Measure the server that `make run` started; other URLs an
 test: lint servers ## Everything that CI runs
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m "not slow" $(ARGS)
 
-test-quick: $(INSTALLED) servers ## Each part on its own, in about two minutes
+test-quick: $(INSTALLED) servers ## Each part on its own, in about five minutes
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(QUICK_TESTS) $(ARGS)
 
 test-slow: $(INSTALLED) ## Fuzzing, the schema test suite and the other tests that take minutes
